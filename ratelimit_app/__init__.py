@@ -1,0 +1,1 @@
+"""Exact rate limits for Django and DRF, set in the admin and enforced through Redis."""
