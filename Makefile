@@ -1,0 +1,48 @@
+# Each target sets up what it needs. For another Python or Django:
+#   make test PYTHON=python3.13 VENV=.venv-6.0 DJANGO='django==6.0.*'
+PYTHON ?= python3
+VENV ?= .venv
+DJANGO ?= django
+BIN = $(VENV)/bin
+
+.PHONY: help demo test test-postgresql bench lint
+
+help:
+	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
+	@echo "make test             run the tests (ARGS='-k login' goes to pytest)"
+	@echo "make test-postgresql  run the in-process tests on a throw-away PostgreSQL"
+	@echo "make bench            measure the time that the limiter adds to a request"
+	@echo "make lint             check style, types and the direction of imports"
+
+demo: $(VENV)/has-base
+	@$(BIN)/python -m project.demo
+
+test: $(VENV)/has-dev
+	@.ci/install-missing redis nginx postgresql chromium curl
+	$(BIN)/python -m pytest $(ARGS)
+
+test-postgresql: $(VENV)/has-dev
+	@.ci/install-missing redis postgresql chromium
+	$(BIN)/python -m tests.on_postgresql --ignore tests/deployment $(ARGS)
+
+bench: $(VENV)/has-bench
+	@.ci/install-missing redis
+	@$(BIN)/python -m tests.benchmarks
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed. Name one: make PYTHON=python3.12 ..." >&2; exit 1; }
+	@PYTHON='$(PYTHON)' .ci/install-missing venv
+	$(PYTHON) -m venv $(VENV)
+
+# has-dev and has-bench record that the extra of that name is installed; has-base needs none.
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check '$(DJANGO)' \
+		--editable '.$(if $(filter-out base,$*),[$*])'
+	@touch $@
