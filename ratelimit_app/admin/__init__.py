@@ -1,0 +1,17 @@
+"""The admin pages. They join Django's default site; `register` adds them to another."""
+
+from django.contrib import admin
+
+from ratelimit_app import models
+from ratelimit_app.admin.dashboard import DashboardAdmin
+from ratelimit_app.admin.rules import RuleAdmin
+from ratelimit_app.admin.tiers import TierAdmin
+
+
+def register(site: admin.AdminSite) -> None:
+    site.register(models.Dashboard, DashboardAdmin)
+    site.register(models.Rule, RuleAdmin)
+    site.register(models.Tier, TierAdmin)
+
+
+register(admin.site)

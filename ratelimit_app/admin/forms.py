@@ -1,0 +1,182 @@
+"""The rule's form. It gathers plain data, and leaves all judging to `core.validation`."""
+
+import re
+from typing import Any
+
+from django import forms
+from django.utils.functional import cached_property
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app import models
+from ratelimit_app.admin.sentences import tier_in_words
+from ratelimit_app.conf import read_config
+from ratelimit_app.core.rules import BUILT_IN_TIERS, Rule
+from ratelimit_app.core.validation import RuleError, read_rule, read_tier
+from ratelimit_app.services.snapshot import site_of
+
+
+class ListField(forms.CharField):
+    """A list of words, typed on one line or several."""
+
+    def __init__(self, *, lines: bool = False, **kwargs: Any) -> None:
+        widget = forms.Textarea({"rows": 2}) if lines else forms.TextInput({"class": "vTextField"})
+        super().__init__(**{"required": False, "widget": widget, **kwargs})
+        self.joiner = "\n" if lines else ", "
+        # A path may hold a comma or a space, but not just before a slash.
+        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else r"[,+\s]+"
+
+    def prepare_value(self, value: Any) -> Any:
+        return self.joiner.join(map(str, value)) if isinstance(value, list) else value
+
+    def clean(self, value: Any) -> list[str]:
+        return self._split(super().clean(value))
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return (initial or []) != self._split(data or "")
+
+    def _split(self, text: str) -> list[str]:
+        return [word for part in re.split(self.separator, text) if (word := part.strip(" \t,"))]
+
+
+class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
+    paths = ListField(
+        lines=True,
+        label=_("Paths"),
+        help_text=_(
+            "One on each line. <code>*</code> is one segment and <code>**</code> all the rest: "
+            "<code>/api/**</code>, <code>/users/*/avatar/</code>."
+        ),
+    )
+    exclude = ListField(
+        lines=True, label=_("Except paths"), help_text=_("For example <code>/api/health/</code>.")
+    )
+    methods = ListField(
+        label=_("Methods"),
+        help_text=_("For example <code>POST, PUT</code>. Leave empty for all. GET includes HEAD."),
+    )
+    views = ListField(
+        label=_("Views"),
+        help_text=_("URL names, such as <code>order-list, admin:login</code>."),
+    )
+    scopes = ListField(
+        label=_("DRF scopes"),
+        help_text=_(
+            "A view’s <code>throttle_scope</code>, or a viewset’s basename and action, "
+            "such as <code>order.create</code>."
+        ),
+    )
+    key = ListField(
+        label=_("Count per"),
+        required=True,
+        help_text=_(
+            "Who shares a counter: <code>user</code> (the address when anonymous), "
+            "<code>ip</code>, or <code>global</code> for everyone together. "
+            "Combine them with commas."
+        ),
+    )
+
+    class Meta:
+        model = models.Rule
+        fields = ["name", "mode", "paths", "exclude", "methods", "views", "scopes", "key"]
+        help_texts = {
+            "name": _(
+                "Such as <code>api</code>. Clients see it in headers. "
+                "Renaming a rule restarts its counters."
+            ),
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.site = site_of(read_config())
+        if self.site.keys and "key" in self.fields:
+            own_keys = ", ".join(f"<code>{name}</code>" for name in self.site.keys)
+            key = self.fields["key"]
+            key.help_text = f"{key.help_text} {_('This site adds:')} {own_keys}."
+
+    def clean(self) -> dict[str, Any]:
+        """The rule's own fields. `LimitFormSet` then judges it whole."""
+        super().clean()
+        try:
+            rule = read_rule({**self.cleaned_data, "limits": [{"rate": "unlimited"}]}, self.site)
+        except RuleError as error:
+            for problem in error.problems:
+                if problem.field not in self.errors:
+                    self.add_error(problem.field, problem.message)
+        else:
+            tidy = rule.as_data()
+            self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
+        return self.cleaned_data
+
+
+class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
+    class Meta:
+        model = models.Limit
+        fields = ["tier", "rate", "burst", "algorithm"]
+        widgets = {
+            "tier": forms.Select,
+            "rate": forms.TextInput({"placeholder": "100/minute", "size": 16}),
+        }
+
+    def __init__(self, *args: Any, tiers: list[str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        names = dict.fromkeys(["", *BUILT_IN_TIERS, *tiers, self.instance.tier])
+        self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
+        algorithm: Any = self.fields["algorithm"]
+        algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]
+        for field in self.fields.values():
+            field.widget.attrs["aria-label"] = field.label
+
+
+class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    rule: Rule | None = None
+
+    @cached_property
+    def site(self) -> Any:
+        return site_of(read_config())
+
+    def get_form_kwargs(self, index: int | None) -> dict[str, Any]:
+        return {**super().get_form_kwargs(index), "tiers": list(self.site.tiers)}
+
+    def clean(self) -> None:
+        super().clean()
+        rows = [
+            form
+            for form in self.forms
+            if (form.instance.pk or form.has_changed()) and not form.cleaned_data.get("DELETE")
+        ]
+        if any(form.errors for form in rows):
+            return
+        data = self.instance.as_data([form.instance for form in rows])
+        try:
+            self.rule = read_rule(data, self.site)
+        except RuleError as error:
+            for problem in error.problems:
+                if problem.row is not None:
+                    rows[problem.row].add_error(problem.field, problem.message)
+            if whole := [p.message for p in error.problems if p.field == "limits"]:
+                raise forms.ValidationError(whole) from None
+
+
+class TierForm(forms.ModelForm):  # type: ignore[type-arg]
+    class Meta:
+        model = models.Tier
+        fields = ["name", "rank", "groups", "users"]
+        help_texts = {
+            "name": _(
+                "Such as <code>pro</code>. <code>anonymous</code> and "
+                "<code>authenticated</code> are built in."
+            ),
+            "rank": _("A user in several tiers gets the one with the highest rank."),
+            "groups": _("Every member of these groups is in the tier."),
+            "users": _("Single users, beside the groups."),
+        }
+
+    def clean(self) -> dict[str, Any]:
+        super().clean()
+        try:
+            read_tier({name: self.cleaned_data.get(name, 0) for name in ("name", "rank")})
+        except RuleError as error:
+            for problem in error.problems:
+                if problem.field not in self.errors:
+                    self.add_error(problem.field, problem.message)
+        return self.cleaned_data

@@ -1,0 +1,27 @@
+"""What staff should know of the set-up, shown above our pages."""
+
+from collections.abc import Iterator
+
+from django.http import HttpRequest
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+
+from ratelimit_app.models import Marker
+from ratelimit_app.services import identity, runtime
+
+
+def notices(request: HttpRequest) -> Iterator[str]:
+    active = runtime.current()
+    if not active.config.enabled:
+        yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')
+    if active.config.trusted_proxies is None:
+        seen = Marker.objects.filter(name=Marker.PROXY).values_list("value", flat=True).first()
+        if proxy := identity.untrusted_proxy(request, active) or seen:
+            yield format_html(
+                _(
+                    "Requests come through a proxy at {proxy}, so all clients share its address. "
+                    "If it is yours, add to your settings: <code>{setting}</code>"
+                ),
+                proxy=proxy,
+                setting=identity.proxy_setting(proxy),
+            )

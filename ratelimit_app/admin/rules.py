@@ -1,0 +1,205 @@
+"""The rule list and the rule's page."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import OuterRef, QuerySet, Subquery, Sum
+from django.db.models.functions import Coalesce
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+from django.urls import URLPattern, path
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
+from django.views.decorators.http import require_POST
+
+from ratelimit_app import models
+from ratelimit_app.admin import sentences
+from ratelimit_app.admin.coverage import covered_routes
+from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
+from ratelimit_app.admin.notices import notices
+from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.core.validation import RuleError, Site
+from ratelimit_app.services import history, runtime
+from ratelimit_app.services.snapshot import read_stored
+
+_ROUTES_SHOWN = 12
+Rules = QuerySet[models.Rule]
+
+
+class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
+    model = models.Limit
+    form = LimitForm
+    formset = LimitFormSet
+    template = "admin/ratelimit_app/rule/limits.html"
+
+    def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
+        return 0 if obj else 1
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True  # Whoever reaches the rule's page.
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(f"ratelimit_app.{'change' if obj else 'add'}_rule")
+
+    has_add_permission = has_delete_permission = has_change_permission
+
+
+class TierFilter(admin.SimpleListFilter):
+    title = _("tier with its own limits")
+    parameter_name = "tier"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        tiers = models.Limit.objects.exclude(tier="").order_by("tier").values_list("tier", "tier")
+        return list(tiers.distinct())
+
+    def queryset(self, request: HttpRequest, queryset: Rules) -> Rules:
+        rules = models.Limit.objects.filter(tier=self.value() or "").values("rule")
+        return queryset.filter(pk__in=rules) if self.value() else queryset
+
+
+class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    form = RuleForm
+    inlines = [LimitInline]
+    list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
+    list_filter = ["mode", TierFilter]
+    search_fields = ["name", "paths", "views", "scopes"]
+    actions = ["switch_on", "switch_off"]
+    save_as = True
+    fieldsets = [
+        (None, {"fields": ["name", "mode", "paths", "methods", "key"]}),
+        (
+            _("More ways to choose requests"),
+            {"fields": ["exclude", "views", "scopes"], "classes": ["collapse"]},
+        ),
+    ]
+
+    class Media:
+        css = {"all": ["ratelimit_app/admin.css"]}
+        js = ["ratelimit_app/rule.js"]
+
+    def get_urls(self) -> list[URLPattern]:
+        preview = self.admin_site.admin_view(require_POST(self.preview))
+        return [path("preview/", preview, name="ratelimit_app_rule_preview"), *super().get_urls()]
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        """A section that holds something is not folded away."""
+        used = obj.as_data([]) if obj else {}
+        return [
+            (title, {"fields": options["fields"]} if used.keys() & options["fields"] else options)
+            for title, options in super().get_fieldsets(request, obj)
+        ]
+
+    def get_queryset(self, request: HttpRequest) -> Rules:
+        own = history.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
+        blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
+        rules = super().get_queryset(request).prefetch_related("limits")
+        return rules.annotate(blocked_today=Coalesce(blocked, 0))  # type: ignore[no-any-return]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"notices": list(notices(request)), **(extra_context or {})}
+        return super().changelist_view(request, context)
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        row = kwargs.get("obj")
+        context["notices"] = list(notices(request))
+        context["summary"] = _summary(_read(row) if row and request.method == "GET" else None)
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        rule = formsets[0].rule
+        if (rule.paths or rule.views or rule.scopes) and not covered_routes(rule):
+            warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
+            self.message_user(request, warning % rule.name, messages.WARNING)
+
+    def preview(self, request: HttpRequest) -> HttpResponse:
+        """The summary of a form that is still being filled in."""
+        if not (self.has_add_permission(request) or self.has_change_permission(request)):
+            raise PermissionDenied
+        data = request.POST.copy()
+        data["name"] = "preview"
+        data["limits-INITIAL_FORMS"] = "0"
+        for field in [name for name in data if name.endswith(("-id", "-rule"))]:
+            del data[field]
+        form = RuleForm(data)
+        form.validate_unique = lambda: None  # type: ignore[method-assign]
+        formset_class = LimitInline(self.model, self.admin_site).get_formset(request, extra=0)
+        formset: Any = formset_class(data, instance=form.instance) if form.is_valid() else None
+        if formset is not None and formset.is_valid():
+            return HttpResponse(_summary(formset.rule))
+        forms = [form] if formset is None else formset.forms
+        problems = [error for each in forms for errors in each.errors.values() for error in errors]
+        return HttpResponse(_summary(" ".join(problems)))
+
+    @admin.display(description=_("Covers"))
+    def covers(self, row: models.Rule) -> SafeString:
+        rule = _read(row)
+        if not isinstance(rule, Rule):
+            return SafeString()
+        targets = format_html_join(
+            " ", "<code>{}</code>", ((name,) for name in rule.paths + rule.views + rule.scopes)
+        )
+        return format_html("{} {}", " ".join(rule.methods), targets)
+
+    @admin.display(description=_("Limits"))
+    def limits_in_words(self, row: models.Rule) -> SafeString:
+        rule = _read(row)
+        if not isinstance(rule, Rule):
+            return format_html('<strong class="rl-bad">{}</strong> {}', _("Not valid."), rule)
+        rows = ((who, "; ".join(limits)) for who, limits in sentences.rows_in_words(rule))
+        return format_html_join("", "<div><b>{}:</b> {}</div>", rows)
+
+    @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
+    def blocked(self, row: Any) -> int:
+        return int(row.blocked_today)
+
+    @admin.action(description=_("Switch selected rules on"), permissions=["change"])
+    def switch_on(self, request: HttpRequest, rules: Rules) -> None:
+        self.switch(request, rules, Mode.ENFORCE)
+
+    @admin.action(description=_("Switch selected rules off"), permissions=["change"])
+    def switch_off(self, request: HttpRequest, rules: Rules) -> None:
+        self.switch(request, rules, Mode.OFF)
+
+    def switch(self, request: HttpRequest, rules: Rules, mode: Mode) -> None:
+        changed = 0
+        for row in rules.exclude(mode=mode):
+            row.mode = mode.value
+            if mode is not Mode.OFF and isinstance(problem := _read(row), str):
+                self.message_user(request, f"{row.name}: {problem}", messages.ERROR)
+                continue
+            row.save(update_fields=["mode"])
+            self.log_change(request, row, [{"changed": {"fields": ["Mode"]}}])
+            changed += 1
+        done = ngettext("%d rule was changed.", "%d rules were changed.", changed)
+        self.message_user(request, done % changed)
+
+
+def _read(row: models.Rule) -> Rule | str:
+    """The rule, or what is wrong with it: code and SQL can store what the form would refuse."""
+    try:
+        return read_stored(row.as_data(), Site(keys=list(runtime.current().config.keys)))
+    except RuleError as error:
+        return str(error)
+
+
+def _summary(rule: Rule | str | None) -> SafeString:
+    context: dict[str, Any] = {"problem": rule}
+    if isinstance(rule, Rule):
+        routes = covered_routes(rule)
+        tiers = models.Tier.objects.values_list("name", flat=True)
+        context = {
+            "rule": rule,
+            "rows": sentences.rows_in_words(rule),
+            "key": sentences.key_in_words(rule),
+            "unlimited": sentences.unlimited_tiers(rule, tiers),
+            "routes": routes[:_ROUTES_SHOWN],
+            "more_routes": routes[_ROUTES_SHOWN:],
+        }
+    return render_to_string("admin/ratelimit_app/rule/summary.html", context)

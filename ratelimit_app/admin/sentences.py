@@ -1,0 +1,93 @@
+"""Limits and rules said back in plain words."""
+
+from collections.abc import Iterable
+
+from django.contrib.humanize.templatetags.humanize import intcomma
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ratelimit_app.core.rates import Period, Rate
+from ratelimit_app.core.rules import (
+    ANONYMOUS,
+    AUTHENTICATED,
+    BUILT_IN_TIERS,
+    Algorithm,
+    Limit,
+    Rule,
+)
+
+
+def length(period: Period) -> str:
+    n = period.count
+    return {
+        "second": ngettext("second", "%(n)d seconds", n),
+        "minute": ngettext("minute", "%(n)d minutes", n),
+        "hour": ngettext("hour", "%(n)d hours", n),
+        "day": ngettext("day", "%(n)d days", n),
+        "week": ngettext("week", "%(n)d weeks", n),
+        "month": ngettext("month", "%(n)d months", n),
+    }[period.unit] % {"n": n}
+
+
+def pace(rate: Rate) -> str:
+    """An even rate in its simplest exact form: 60/minute is "one a second"."""
+    amount, seconds = rate.amount, rate.period.seconds
+    if amount % seconds == 0:
+        each = amount // seconds
+        return ngettext("one a second", "%(n)s a second", each) % {"n": intcomma(each)}
+    if seconds % amount == 0 and amount > 1:
+        return _("one every %(period)s") % {"period": length(Period.of(seconds // amount))}
+    words = {"amount": intcomma(amount), "period": length(rate.period)}
+    return _("%(amount)s every %(period)s, evenly") % words
+
+
+def limit_in_words(limit: Limit) -> str:
+    rate = limit.rate
+    if rate is None:
+        return _("no limit")
+    if rate.amount == 0:
+        return _("nobody is admitted")
+    words = {
+        "amount": intcomma(rate.amount),
+        "period": length(rate.period),
+        "burst": intcomma(rate.amount if limit.burst is None else limit.burst),
+        "pace": pace(rate),
+    }
+    if limit.algorithm is Algorithm.TOKEN_BUCKET:
+        return _("%(burst)s at once, then %(pace)s") % words
+    if rate.period.follows_calendar:
+        return _("%(amount)s every %(period)s, by the calendar") % words
+    return _("%(amount)s every %(period)s, by the clock") % words
+
+
+def tier_in_words(tier: str) -> str:
+    names = {"": _("Everyone"), ANONYMOUS: _("Anonymous"), AUTHENTICATED: _("Signed in")}
+    return names.get(tier, tier)
+
+
+def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
+    """For each tier that has rows: who, and their limits."""
+    tiers = list(dict.fromkeys(limit.tier for limit in rule.limits))
+    return [
+        (
+            _("Everyone else") if not tier and len(tiers) > 1 else tier_in_words(tier),
+            [limit_in_words(limit) for limit in rule.limits if limit.tier == tier],
+        )
+        for tier in tiers
+    ]
+
+
+def key_in_words(rule: Rule) -> str:
+    if rule.key == ("global",):
+        return _("One counter is shared by all callers.")
+    names = {"ip": _("address"), "user": _("user (or address, when anonymous)")}
+    parts = " + ".join(names.get(part, part) for part in rule.key)
+    return _("Each %(parts)s has its own counter.") % {"parts": parts}
+
+
+def unlimited_tiers(rule: Rule, tiers: Iterable[str]) -> list[str]:
+    return [
+        tier
+        for tier in (*BUILT_IN_TIERS, *tiers)
+        if all(limit.unlimited for limit in rule.limits_for(tier))
+    ]

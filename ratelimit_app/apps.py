@@ -1,0 +1,15 @@
+from django.apps import AppConfig
+from django.utils.translation import gettext_lazy as _
+
+
+class RateLimitConfig(AppConfig):
+    name = "ratelimit_app"
+    verbose_name = _("Rate limits")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from ratelimit_app import checks  # noqa: F401
+        from ratelimit_app.services import edits, shutdown
+
+        edits.watch()
+        shutdown.watch()

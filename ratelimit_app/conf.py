@@ -1,0 +1,134 @@
+"""The `RATELIMIT` setting."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.conf import settings
+from django.core.cache.backends.redis import RedisCache as DjangoRedisCache
+from django.core.exceptions import ImproperlyConfigured
+from django.http import HttpRequest
+from django.utils.module_loading import import_string
+from django_redis.cache import RedisCache
+
+from ratelimit_app.core import values
+from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.core.rules import BUILT_IN_KEYS
+
+MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
+Hook = Callable[[HttpRequest], object]
+
+
+@dataclass(frozen=True)
+class Config:
+    enabled: bool = True
+    cache: str = "default"
+    store: str = "redis"
+    timeout: float = 0.25
+    trusted_proxies: Proxies | None = None
+    keys: Mapping[str, Hook] = field(default_factory=dict)
+    tier: Hook | None = None
+    history_days: int = 30
+
+
+class SettingsError(ImproperlyConfigured):
+    def __init__(self, problems: list[tuple[str, str]]) -> None:
+        super().__init__(" ".join(f"{message} {hint}" for message, hint in problems))
+        self.problems = problems
+
+
+def read_config() -> Config:
+    given = getattr(settings, "RATELIMIT", {})
+    if not isinstance(given, Mapping):
+        raise SettingsError([("RATELIMIT must be a dictionary.", 'Example: {"TIMEOUT": 0.25}.')])
+    fields, problems = {}, []
+    for name, value in given.items():
+        if name not in _READERS:
+            problems.append((f"RATELIMIT has no key {name!r}.", f"It has: {', '.join(_READERS)}."))
+            continue
+        read, hint = _READERS[name]
+        try:
+            fields[name.lower()] = read(value)
+        except (ValueError, ImportError) as error:
+            problems.append((f"RATELIMIT[{name!r}]: {error}", hint))
+    config = Config(**fields)
+    if problems := problems or list(_cache_problems(config)):
+        raise SettingsError(problems)
+    return config
+
+
+def middleware_position(path: str) -> int | None:
+    """Where the middleware at `path`, or a subclass of it, stands in `MIDDLEWARE`."""
+    for position, listed in enumerate(settings.MIDDLEWARE or ()):
+        ancestors = getattr(import_string(listed), "__mro__", ())
+        if any(f"{cls.__module__}.{cls.__name__}" == path for cls in ancestors):
+            return position
+    return None
+
+
+def _cache_problems(config: Config) -> Iterator[tuple[str, str]]:
+    if not config.enabled or config.store != "redis":
+        return
+    cache: Mapping[str, Any] = settings.CACHES.get(config.cache, {})
+    backend = import_string(cache["BACKEND"]) if "BACKEND" in cache else object
+    if not issubclass(backend, RedisCache | DjangoRedisCache) or not cache.get("LOCATION"):
+        yield (
+            f"CACHES[{config.cache!r}] is not a Redis cache, and rate limits are kept in Redis.",
+            f'Either set CACHES["{config.cache}"] = {{"BACKEND": "django_redis.cache.RedisCache", '
+            '"LOCATION": "redis://127.0.0.1:6379/1"} (RATELIMIT["CACHE"] can name another alias), '
+            'or, for one process and for tests, set RATELIMIT = {"STORE": "memory"}.',
+        )
+
+
+def _valid(test: Callable[[Any], bool]) -> Callable[[Any], Any]:
+    def read(value: object) -> object:
+        if not test(value):
+            raise ValueError(f"{value!r} is not valid.")
+        return value
+
+    return read
+
+
+def _function(path: object) -> Callable[..., Any] | None:
+    if path is None:
+        return None
+    function = import_string(path) if isinstance(path, str) else path
+    if not callable(function):
+        raise ValueError(f"{path!r} is not a function.")
+    return function  # type: ignore[no-any-return]
+
+
+def _keys(paths: object) -> dict[str, Any]:
+    if not isinstance(paths, Mapping) or None in paths.values():
+        raise ValueError(f"{paths!r} does not map names to functions.")
+    if taken := [name for name in paths if name in BUILT_IN_KEYS]:
+        raise ValueError(f"{taken[0]!r} is a built-in key.")
+    return {values.slug(name): _function(path) for name, path in paths.items()}
+
+
+def _proxies(trusted: object) -> Proxies | None:
+    if trusted is None:
+        return None
+    if type(trusted) is int and trusted >= 0:
+        return Proxies(trusted)
+    if isinstance(trusted, list | tuple | set):
+        return Proxies(map(str, trusted))
+    raise ValueError(f"{trusted!r} is neither a list of networks nor a number of hops.")
+
+
+_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "ENABLED": (_valid(lambda value: type(value) is bool), "Use True or False."),
+    "CACHE": (_valid(lambda value: isinstance(value, str)), "Name an alias in CACHES."),
+    "STORE": (_valid(lambda value: value in ("redis", "memory")), 'Use "redis" or "memory".'),
+    "TIMEOUT": (
+        _valid(lambda value: type(value) in (int, float) and 0 < value <= 60),
+        "Give seconds, above 0 and up to 60, such as 0.25.",
+    ),
+    "TRUSTED_PROXIES": (_proxies, 'Examples: ["10.0.0.0/8", "127.0.0.1"], or 1 for one proxy.'),
+    "KEYS": (_keys, 'Example: {"organisation": "shop.limits.organisation_of"}.'),
+    "TIER": (_function, 'Give a dotted path, such as "shop.limits.tier_of".'),
+    "HISTORY_DAYS": (
+        _valid(lambda value: type(value) is int and 1 <= value <= 3660),
+        "Give a whole number of days from 1 to 3660.",
+    ),
+}

@@ -1,0 +1,109 @@
+"""What the limits said of one request, and how that is told to the client."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
+
+_PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
+
+
+@dataclass(slots=True)
+class Reading:
+    """One meter's answer for one client."""
+
+    meter: Meter
+    client: str
+    short: bool  # The cost does not fit.
+    remaining: int
+    wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
+
+    @property
+    def seconds(self) -> int:
+        return -(-self.wait // MICROSECONDS)
+
+
+class Decision:
+    """The answer to every check. It is true when the request may go ahead."""
+
+    __slots__ = ("allowed", "now", "readings", "refusing")
+
+    def __init__(self, readings: list[Reading], now: int = 0) -> None:
+        self.readings = readings
+        self.refusing = [reading for reading in readings if reading.short]
+        self.allowed = not self.refusing
+        self.now = now
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+    def __repr__(self) -> str:
+        state = f"remaining={self.remaining}" if self else f"retry_after={self.retry_after}"
+        return f"<Decision allowed={self.allowed} {state}>"
+
+    @property
+    def tightest(self) -> Reading | None:
+        """The limit that holds the client back longest, or else has least left."""
+        if self.refusing:
+            return max(self.refusing, key=lambda reading: reading.wait)
+        return min(
+            self.readings, key=lambda r: (r.remaining // r.meter.cost, -r.wait), default=None
+        )
+
+    @property
+    def remaining(self) -> int | None:
+        """Units left of the tightest limit; None when nothing limits the caller."""
+        return tightest.remaining if (tightest := self.tightest) else None
+
+    @property
+    def retry_after(self) -> int:
+        """Whole seconds until a retry is admitted; 0 when allowed."""
+        return max((max(1, reading.seconds) for reading in self.refusing), default=0)
+
+    @property
+    def violated(self) -> list[str]:
+        return [reading.meter.name for reading in self.refusing]
+
+    @property
+    def status(self) -> int:
+        return 200 if self else 429
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether no wait will help."""
+        return any(reading.meter.kind is Kind.CLOSED for reading in self.refusing)
+
+    @property
+    def detail(self) -> str:
+        if self.hopeless:
+            return "This limit admits no requests."
+        seconds = self.retry_after
+        return f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
+
+    def problem(self) -> dict[str, Any]:
+        """The refusal as an RFC 9457 problem."""
+        return {
+            "type": f"{_PROBLEM_TYPES}quota-exceeded",
+            "title": "Too Many Requests",
+            "status": self.status,
+            "detail": self.detail,
+            "retry_after": self.retry_after,
+            "violated-policies": self.violated,
+        }
+
+    def headers(self) -> dict[str, str]:
+        tightest = self.tightest
+        if tightest is None:
+            return {}
+        headers = {
+            "RateLimit-Policy": ", ".join([r.meter.policy for r in self.readings]),
+            "RateLimit": ", ".join(
+                [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in self.readings]
+            ),
+            "X-RateLimit-Limit": str(tightest.meter.capacity),
+            "X-RateLimit-Remaining": str(tightest.remaining),
+            "X-RateLimit-Reset": str(-(-(self.now + tightest.wait) // MICROSECONDS)),
+        }
+        if self.refusing:
+            headers["Retry-After"] = str(self.retry_after)
+        return headers

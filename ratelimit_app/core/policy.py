@@ -1,0 +1,82 @@
+"""An immutable set of rules, indexed for matching."""
+
+from collections.abc import Collection, Iterable
+from datetime import UTC, tzinfo
+from functools import lru_cache
+from typing import NamedTuple
+
+from ratelimit_app.core.meters import Meter, meters_of
+from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
+from ratelimit_app.core.rules import Mode, Need, Rule, Tier
+
+
+class View(NamedTuple):
+    """The names under which a rule can cover a view."""
+
+    names: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
+
+
+class Plan:
+    """Some rules that apply together, with what follows from them worked out once."""
+
+    def __init__(self, rules: tuple[Rule, ...], zone: tzinfo = UTC) -> None:
+        self.rules = rules
+        self.names = tuple(rule.name for rule in rules)
+        self.need = max((rule.need for rule in rules), default=Need.ADDRESS)
+        self.key_parts = frozenset(part for rule in rules for part in rule.key)
+        self._zone = zone
+        self._meters: dict[str, tuple[Meter, ...]] = {}
+
+    def meters(self, tier: str) -> tuple[Meter, ...]:
+        if tier not in self._meters:
+            self._meters[tier] = tuple(
+                meter for rule in self.rules for meter in meters_of(rule, tier, self._zone)
+            )
+        return self._meters[tier]
+
+
+class Policy:
+    def __init__(
+        self,
+        rules: Iterable[Rule] = (),
+        tiers: Iterable[Tier] = (),
+        zone: tzinfo = UTC,
+        languages: Collection[str] = (),
+    ) -> None:
+        self.rules = {rule.name: rule for rule in rules}
+        self.tiers = {tier.name: tier for tier in tiers}
+        self.zone = zone
+        self.languages = frozenset(languages)
+        self._paths: PathTree[Rule] = PathTree()
+        self._excluded: PathTree[Rule] = PathTree()
+        self._views: dict[str, list[Rule]] = {}
+        self._scopes: dict[str, list[Rule]] = {}
+        for rule in self.rules.values():
+            if rule.mode is not Mode.OFF:
+                self._index(rule)
+        self.covers_views = bool(self._views or self._scopes)
+        self.plan = lru_cache(maxsize=4096)(lambda rules: Plan(rules, zone))
+
+    def _index(self, rule: Rule) -> None:
+        for tree, patterns in ((self._paths, rule.paths), (self._excluded, rule.exclude)):
+            for pattern in patterns:
+                tree.add(pattern_segments(pattern, self.languages), rule)
+        for index, names in ((self._views, rule.views), (self._scopes, rule.scopes)):
+            for name in names:
+                index.setdefault(name, []).append(rule)
+
+    def match(self, method: str, spellings: Iterable[str], view: View | None = None) -> Plan:
+        """The rules that cover a request, given each way to spell its path."""
+        covering: list[Rule] = []
+        excluding: list[Rule] = []
+        for path in spellings:
+            segments = segments_of(path)
+            for start in (0, 1) if segments and segments[0] in self.languages else (0,):
+                covering += self._paths.find(segments, start)
+                excluding += self._excluded.find(segments, start)
+        if view:
+            covering += [rule for name in view.names for rule in self._views.get(name, ())]
+            covering += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
+        rules = {r.name: r for r in covering if r.covers_method(method) and r not in excluding}
+        return self.plan(tuple(rules[name] for name in sorted(rules)))

@@ -1,0 +1,75 @@
+"""The TOML form of tiers and rules."""
+
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import tomli_w
+
+from ratelimit_app.core import values
+from ratelimit_app.core.rules import Rule, Tier
+from ratelimit_app.core.validation import RuleError, Site, read_rule, read_tier
+
+MAX_BYTES = 5 * 1024 * 1024
+Named = TypeVar("Named", Rule, Tier)
+
+
+class RuleFileError(ValueError):
+    pass
+
+
+def read_file(content: bytes, site: Site) -> tuple[list[Tier], list[Rule]]:
+    if len(content) > MAX_BYTES:
+        raise RuleFileError("The file is over 5 MB. Split it, and import the parts in turn.")
+    try:
+        document = tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise RuleFileError(f"The file is not UTF-8 (byte {error.start}). Save it so.") from None
+    except (ValueError, RecursionError) as error:
+        raise RuleFileError(f"The file is not valid TOML: {error}") from None
+    if unknown := sorted(document.keys() - {"tiers", "rules"}):
+        raise RuleFileError(f"{values.shown(unknown[0])} is neither [[tiers]] nor [[rules]].")
+    tiers = _read_all("tier", document.get("tiers", []), read_tier)
+    site = replace(site, tiers={*site.tiers, *(tier.name for tier in tiers)})
+    return tiers, _read_all("rule", document.get("rules", []), lambda data: read_rule(data, site))
+
+
+def write_table(kind: str, data: Mapping[str, Any]) -> str:
+    """One `[[tiers]]` or `[[rules]]` table, a line for each field and for each limit."""
+    lines = [f"[[{kind}]]"]
+    for name, value in data.items():
+        if name == "limits":
+            lines += ["limits = [", *(f"  {_inline(row)}," for row in value), "]"]
+        else:
+            lines.append(f"{name} = {_inline(value)}")
+    return "\n".join(lines) + "\n"
+
+
+def write_file(tiers: Iterable[Mapping[str, Any]], rules: Iterable[Mapping[str, Any]]) -> str:
+    tables = [write_table("tiers", tier) for tier in tiers]
+    return "\n".join(tables + [write_table("rules", rule) for rule in rules])
+
+
+def _read_all(kind: str, tables: object, read: Callable[[Any], Named]) -> list[Named]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise RuleFileError(f"Start each {kind} with [[{kind}s]], in double brackets.")
+    found: dict[str, Named] = {}
+    for number, table in enumerate(tables, 1):
+        label = f"{kind} {values.shown(table.get('name', number))}"
+        try:
+            item = read(table)
+        except RuleError as error:
+            raise RuleFileError(f"{label}: {error}") from None
+        if found.setdefault(item.name.lower(), item) is not item:
+            raise RuleFileError(f"{label} is in the file twice.")
+    return list(found.values())
+
+
+def _inline(value: object) -> str:
+    # tomli-w would give each list item a line and each limit a table of its own.
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{name} = {_inline(item)}' for name, item in value.items())} }}"
+    return tomli_w.dumps({"_": value}).removeprefix("_ = ").rstrip("\n")

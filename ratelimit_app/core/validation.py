@@ -1,0 +1,157 @@
+"""From plain data to rules and tiers. The admin, `import` and the snapshot all use this."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ratelimit_app.core import values
+from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_rate
+from ratelimit_app.core.rules import (
+    BUILT_IN_KEYS,
+    BUILT_IN_TIERS,
+    Algorithm,
+    Limit,
+    Mode,
+    Rule,
+    Tier,
+)
+
+MAX_LIMITS = 100
+Readers = Mapping[str, Callable[[Any], Any]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a rule may refer to on this site."""
+
+    tiers: Collection[str] = ()
+    keys: Collection[str] = ()
+
+
+class Problem(NamedTuple):
+    field: str
+    message: str
+    row: int | None = None
+
+    def __str__(self) -> str:
+        where = self.field if self.row is None else f"limit {self.row + 1}, {self.field}"
+        return f"{where}: {self.message}"
+
+
+class RuleError(ValueError):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(" ".join(map(str, problems)))
+        self.problems = problems
+
+
+def read_tier(data: Mapping[str, Any]) -> Tier:
+    readers: Readers = {
+        "name": _tier_name,
+        "groups": lambda value: values.many(value, values.text),
+        "rank": lambda value: values.whole(value, -MAX_AMOUNT),
+    }
+    fields, problems = _read({"name": "", **data}, readers)
+    if problems:
+        raise RuleError(problems)
+    return Tier(**fields)
+
+
+def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
+    readers: Readers = {
+        "name": values.slug,
+        "paths": lambda value: values.many(value, values.path_pattern),
+        "views": lambda value: values.many(value, values.view_name),
+        "scopes": lambda value: values.many(value, values.view_name),
+        "exclude": lambda value: values.many(value, values.path_pattern),
+        "methods": lambda value: values.many(value, values.method),
+        "key": lambda value: _key(value, site),
+        "mode": lambda value: Mode(values.one_of(value, list(Mode))),
+        "limits": _rows,
+    }
+    fields, problems = _read({"name": "", "limits": [], **data}, readers)
+    limits = []
+    for row, row_data in enumerate(fields.pop("limits", ())):
+        limit, row_problems = _read_limit(row_data, site)
+        limits.append(limit)
+        problems += [problem._replace(row=row) for problem in row_problems]
+    if problems:
+        raise RuleError(problems)
+    rule = Rule(**fields, limits=tuple(limits))
+    if problems := list(_conflicts(rule)):
+        raise RuleError(problems)
+    return rule
+
+
+def _read(data: Mapping[str, Any], readers: Readers) -> tuple[dict[str, Any], list[Problem]]:
+    fields, problems = {}, []
+    for name, value in data.items():
+        try:
+            known_name = values.one_of(name, readers)
+            fields[known_name] = readers[known_name](value)
+        except ValueError as error:
+            problems.append(Problem(name if name in readers else "field", str(error)))
+    return fields, problems
+
+
+def _tier_name(value: object) -> str:
+    name = values.slug(value)
+    if name.lower() in BUILT_IN_TIERS:
+        raise ValueError(f"{name!r} is built in; use it in limits without defining it.")
+    return name
+
+
+def _key(value: object, site: Site) -> tuple[str, ...]:
+    parts = values.many(value, lambda part: values.one_of(part, [*BUILT_IN_KEYS, *site.keys]))
+    if not parts:
+        raise ValueError("Say who shares a counter: user, ip or global, for example.")
+    if "global" in parts and len(parts) > 1:
+        raise ValueError("'global' is one counter for everyone, so it combines with nothing.")
+    return parts
+
+
+def _rows(value: object) -> list[Any]:
+    rows = values.items(value)
+    if not 0 < len(rows) <= MAX_LIMITS:
+        raise ValueError(f"A rule needs from 1 to {MAX_LIMITS} limits.")
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')
+    return rows
+
+
+def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Problem]]:
+    readers: Readers = {
+        "tier": lambda value: (
+            values.text(value) and values.one_of(value, [*BUILT_IN_TIERS, *site.tiers])
+        ),
+        "rate": lambda value: parse_rate(values.text(str(value))),
+        "algorithm": lambda value: Algorithm(values.one_of(value, list(Algorithm))),
+        "burst": lambda value: values.whole(value, 0),
+    }
+    fields, problems = _read(data, readers)
+    limit = Limit(chosen_algorithm=fields.pop("algorithm", None), **fields)
+    if not problems and "rate" not in fields:
+        problems.append(Problem("rate", f"Give a rate, such as 100/minute, or {UNLIMITED}."))
+    return limit, problems or list(_limit_conflicts(limit))
+
+
+def _limit_conflicts(limit: Limit) -> Iterator[Problem]:
+    if limit.rate is None and limit.chosen_algorithm:
+        yield Problem("algorithm", "Only a rate has an algorithm.")
+    if limit.burst is None:
+        return
+    if limit.rate is None or limit.rate.amount == 0:
+        yield Problem("burst", "Only a rate above zero has a burst.")
+    elif limit.algorithm is not Algorithm.TOKEN_BUCKET:
+        yield Problem("burst", f"{limit.algorithm} has no burst. Choose token_bucket, or drop it.")
+    elif limit.burst == 0:
+        yield Problem("burst", "A burst of 0 admits nobody. Leave it out, or give 1 or more.")
+
+
+def _conflicts(rule: Rule) -> Iterator[Problem]:
+    for row, limit in enumerate(rule.limits):
+        earlier = [other for other in rule.limits[:row] if other.tier == limit.tier]
+        if any(other.counter == limit.counter for other in earlier):
+            yield Problem("rate", "This tier already has a limit of this kind and period.", row)
+        elif any(other.unlimited or limit.unlimited for other in earlier):
+            yield Problem("rate", "This tier cannot be both limited and unlimited.", row)

@@ -1,0 +1,118 @@
+"""Readers for single values of a rule. Each returns the tidy value or raises ValueError."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection
+from http import HTTPMethod
+from typing import TypeVar
+
+from ratelimit_app.core.rates import MAX_AMOUNT
+
+T = TypeVar("T")
+
+MAX_NAME = 64
+MAX_TEXT = 500
+MAX_ITEMS = 1000
+_METHODS = (*HTTPMethod.__members__, "QUERY")
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{shown(value)} must be text, in quotes.")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"{shown(value)} is over {MAX_TEXT} characters.")
+    if "\0" in value:
+        raise ValueError(f"{shown(value)} holds a NUL character.")
+    return value.strip()
+
+
+def slug(value: object) -> str:
+    name = text(value)
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", name):
+        raise ValueError(
+            f"{shown(value)} is not a name: use up to {MAX_NAME} of a-z, 0-9, - and _."
+        )
+    return name
+
+
+def whole(value: object, least: int) -> int:
+    number = value
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}", value.strip()):
+        number = int(value)
+    if type(number) is not int or not least <= number <= MAX_AMOUNT:
+        raise ValueError(f"{shown(value)} must be a whole number from {least:,} to {MAX_AMOUNT:,}.")
+    return number
+
+
+def one_of(value: object, known: Collection[str]) -> str:
+    """The known word that `value` spells, whatever its case and word separators."""
+    word = text(value)
+    if word in known:
+        return word
+    alike = [name for name in known if _folded(name) == _folded(word)]
+    if len(alike) == 1:
+        return alike[0]
+    close = difflib.get_close_matches(word, known, n=1)
+    hint = f"Did you mean {str(close[0])!r}?" if close else f"Choose from: {', '.join(known)}."
+    raise ValueError(f"{shown(value)} is unknown. {hint}")
+
+
+def many(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
+    """A list without repeats; a lone value counts as a list of one."""
+    return tuple(dict.fromkeys(map(read, items(value))))
+
+
+def items(value: object) -> list[object]:
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    if len(listed) > MAX_ITEMS:
+        raise ValueError(f"The list is over {MAX_ITEMS:,} entries long.")
+    return listed
+
+
+def method(value: object) -> str:
+    return one_of(value, _METHODS)
+
+
+def view_name(value: object) -> str:
+    name = text(value)
+    if not name or re.search("[/*,]", name):
+        raise ValueError(
+            f"{shown(value)} is not one exact name, such as order-list or admin:login. "
+            "Addresses and wildcards belong in paths."
+        )
+    return name
+
+
+def path_pattern(value: object) -> str:
+    pattern = text(value)
+    segments = pattern.strip("/").split("/")
+    if not pattern:
+        problem = "is empty; /** covers the whole site"
+    elif "://" in pattern:
+        problem = "is a full URL; give only its path, such as /api/**"
+    elif re.search(r"[\^$<>{}\[\]\\|]|\.[*+]", pattern):
+        problem = (
+            "looks like a regular expression or a route; use * for one segment, ** for the rest"
+        )
+    elif re.search("[?#]", pattern):
+        problem = "has a query or fragment; only the path is matched"
+    elif re.search(r"[,\s]\s*/", pattern):
+        problem = "looks like several paths; give each by itself"
+    elif "//" in pattern:
+        problem = "has an empty segment"
+    elif any("*" in segment and segment not in ("*", "**") for segment in segments):
+        problem = "has * inside a segment; it stands for a whole one, as in /users/*/"
+    elif "**" in segments[:-1]:
+        problem = "has ** before its end; it stands for all the rest, as in /api/**"
+    else:
+        return pattern if pattern.startswith("/") else f"/{pattern}"
+    raise ValueError(f"{shown(value)} {problem}.")
+
+
+def shown(value: object) -> str:
+    quoted = repr(value)
+    return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
+
+
+def _folded(word: str) -> str:
+    return re.sub("[ -]", "_", word.lower())

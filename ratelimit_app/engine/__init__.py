@@ -1,0 +1,1 @@
+"""Takes a caller through the stores and counts the outcome. No Django."""

@@ -1,0 +1,64 @@
+"""How processes tell each other that something has changed."""
+
+import secrets
+from typing import Any, ClassVar, TypeVar
+
+from django.db import models, router, transaction
+
+M = TypeVar("M", bound=models.Model)
+
+
+class Marker(models.Model):
+    """A small named value that every process can see."""
+
+    RULES = "rules"
+    MEMBERS = "members"
+    ROLL_UP = "roll-up"
+    PROXY = "proxy"
+
+    name = models.CharField(max_length=32, primary_key=True)
+    value = models.CharField(max_length=64)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def put(cls, name: str, value: str, using: str | None = None) -> None:
+        markers = cls.objects.db_manager(using or router.db_for_write(cls))
+        if not markers.filter(name=name).update(value=value):
+            markers.update_or_create(name=name, defaults={"value": value})
+
+    @classmethod
+    def revise(cls, name: str, using: str | None = None) -> None:
+        # Random, not counted up: a rolled-back or restored number would come round again.
+        cls.put(name, secrets.token_hex(8), using)
+
+
+class WatchedQuerySet(models.QuerySet[M]):
+    """Revises the marker for the writes that send no signal, in the same transaction."""
+
+    def update(self, **kwargs: Any) -> int:
+        return self._watched(super().update, **kwargs)  # type: ignore[no-any-return]
+
+    def bulk_create(self, *args: Any, **kwargs: Any) -> list[M]:
+        return self._watched(super().bulk_create, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def _watched(self, write: Any, /, *args: Any, **kwargs: Any) -> Any:
+        using = self._db or router.db_for_write(self.model)  # type: ignore[attr-defined]
+        with transaction.atomic(using):
+            Marker.revise(self.model.marker, using)  # type: ignore[attr-defined]
+            return write(*args, **kwargs)
+
+
+class Watched(models.Model):
+    """A model whose every change reaches the workers."""
+
+    marker: ClassVar[str] = Marker.RULES
+
+    objects = WatchedQuerySet.as_manager()
+
+    class Meta:
+        abstract = True

@@ -1,0 +1,118 @@
+"""Tiers, rules and limit rows as they are stored. `core.validation` says what they may hold."""
+
+from typing import Any
+
+from django.conf import settings
+from django.db import models, router, transaction
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app.core.rules import Algorithm, Mode
+from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.models.markers import Watched
+
+
+class Tier(Watched):
+    name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
+    rank = models.IntegerField(_("rank"), default=0)
+    groups = models.ManyToManyField(
+        "auth.Group", verbose_name=_("groups"), related_name="ratelimit_tiers", blank=True
+    )
+    users = models.ManyToManyField(
+        settings.AUTH_USER_MODEL,
+        verbose_name=_("users"),
+        related_name="ratelimit_tiers",
+        blank=True,
+    )
+
+    class Meta:
+        ordering = ["-rank", "name"]
+        verbose_name = _("tier")
+        verbose_name_plural = _("tiers")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def save(self, **kwargs: Any) -> None:
+        using = kwargs.get("using") or router.db_for_write(Tier)
+        with transaction.atomic(using):
+            # Limit rows name their tier, since the built-in tiers have no row to point to.
+            before = Tier.objects.using(using).filter(pk=self.pk).first()
+            super().save(**kwargs)
+            if before and before.name != self.name:
+                Limit.objects.using(using).filter(tier=before.name).update(tier=self.name)
+
+    def as_data(self) -> dict[str, Any]:
+        groups = sorted(group.name for group in self.groups.all())
+        data = {"name": self.name, "groups": groups, "rank": self.rank}
+        return {name: value for name, value in data.items() if value}
+
+
+def _per_user() -> list[str]:
+    return ["user"]
+
+
+class Rule(Watched):
+    name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
+    paths = models.JSONField(_("paths"), default=list, blank=True)
+    views = models.JSONField(_("views"), default=list, blank=True)
+    scopes = models.JSONField(_("DRF scopes"), default=list, blank=True)
+    exclude = models.JSONField(_("except paths"), default=list, blank=True)
+    methods = models.JSONField(_("methods"), default=list, blank=True)
+    key = models.JSONField(_("count per"), default=_per_user)
+    mode = models.CharField(
+        _("mode"),
+        max_length=16,
+        default=Mode.ENFORCE.value,
+        choices=[(Mode.ENFORCE.value, _("Enforce")), (Mode.OFF.value, _("Off"))],
+    )
+
+    class Meta:
+        ordering = ["name"]
+        verbose_name = _("rule")
+        verbose_name_plural = _("rules")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def as_data(self, limits: "list[Limit] | None" = None) -> dict[str, Any]:
+        rows = self.limits.all() if limits is None else limits
+        return _without_defaults(self) | {"limits": [row.as_data() for row in rows]}
+
+
+class Limit(Watched):
+    rule = models.ForeignKey(Rule, models.CASCADE, related_name="limits")
+    tier = models.CharField(_("tier"), max_length=MAX_NAME, blank=True, default="")
+    rate = models.CharField(_("rate"), max_length=64, blank=True, default="")
+    algorithm = models.CharField(
+        _("algorithm"),
+        max_length=32,
+        blank=True,
+        default="",
+        choices=[
+            (Algorithm.TOKEN_BUCKET.value, _("Token bucket")),
+            (Algorithm.FIXED_WINDOW.value, _("Fixed window")),
+        ],
+    )
+    burst = models.PositiveIntegerField(_("burst"), null=True, blank=True, default=None)
+
+    class Meta:
+        ordering = ["pk"]
+        verbose_name = _("limit")
+        verbose_name_plural = _("limits")
+        default_permissions = ()  # Limits are part of their rule, and share its permissions.
+
+    def __str__(self) -> str:
+        return f"{self.tier} {self.rate}".strip()
+
+    def as_data(self) -> dict[str, Any]:
+        return _without_defaults(self)
+
+
+def _without_defaults(row: models.Model) -> dict[str, Any]:
+    return {
+        field.name: value
+        for field in row._meta.fields
+        if not field.primary_key
+        and not field.is_relation
+        and (value := getattr(row, field.name)) != field.get_default()
+    }

@@ -1,0 +1,93 @@
+"""What can be learnt of a DRF view from outside it. DRF is imported only if the view is one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.contrib.auth.models import AnonymousUser
+from django.http import HttpRequest
+from django.urls import ResolverMatch
+
+ViewFunction = Callable[..., Any]
+
+
+def is_api_view(view: ViewFunction) -> bool:
+    return hasattr(getattr(view, "cls", None), "check_throttles")
+
+
+def setting_of(view: Any, name: str) -> Any:
+    """A class attribute, as `as_view()` or `@action` may have overridden it."""
+    return view.initkwargs.get(name, getattr(view.cls, name, None))
+
+
+def will_run_throttle(view: Any) -> bool:
+    """Whether the view is sure to hand the decision to one of our throttles."""
+    if not is_api_view(view):
+        return False
+    from rest_framework.views import APIView
+
+    throttles = setting_of(view, "throttle_classes")
+    return (
+        view.cls.get_throttles is APIView.get_throttles
+        and view.cls.check_throttles is APIView.check_throttles
+        and isinstance(throttles, list | tuple)
+        and any(getattr(throttle, "applies_rules", False) for throttle in throttles)
+    )
+
+
+def scopes_of(view: Any, method: str) -> tuple[str, ...]:
+    if not is_api_view(view):
+        return ()
+    actions = {"options": "metadata", **getattr(view, "actions", {})}
+    action = actions.get(method.lower()) or (method == "HEAD" and actions.get("get"))
+    return _scopes(setting_of(view, "throttle_scope"), setting_of(view, "basename"), action)
+
+
+def live_scopes_of(view: Any) -> tuple[str, ...]:
+    """The scopes of a running view, which may have worked out its own."""
+    basename, action = getattr(view, "basename", None), getattr(view, "action", None)
+    return _scopes(getattr(view, "throttle_scope", None), basename, action)
+
+
+def _scopes(scope: object, basename: object, action: object) -> tuple[str, ...]:
+    scopes = (scope, basename and action and f"{basename}.{action}")
+    return tuple(scope for scope in scopes if isinstance(scope, str))
+
+
+def has_format_suffix(match: ResolverMatch, suffix: str) -> bool:
+    if not is_api_view(match.func):
+        return False
+    return match.kwargs.get(match.func.cls.settings.FORMAT_SUFFIX_KWARG) == suffix  # type: ignore[attr-defined]
+
+
+def instance_of(match: ResolverMatch, request: HttpRequest) -> tuple[Any, Any]:
+    """The view and DRF's request, as they are just before the view authenticates."""
+    function: Any = match.func
+    view = function.cls(**function.initkwargs)
+    view.action_map = getattr(function, "actions", {})
+    view.request, view.args, view.kwargs = request, match.args, match.kwargs
+    view.request = view.initialize_request(request, *match.args, **match.kwargs)
+    return view, view.request
+
+
+@contextmanager
+def authenticated(request: HttpRequest) -> Iterator[None]:
+    """Inside the block, `request.user` is whoever the view's own authentication classes find."""
+    match = request.resolver_match
+    state = vars(request)
+    if not match or not is_api_view(match.func) or "auth" in state:  # DRF sets `auth` when it has.
+        yield
+        return
+    borrowed = ("user", "auth", "csrf_processing_done")
+    before = {name: state[name] for name in borrowed if name in state}
+    try:
+        state["csrf_processing_done"] = True  # The check would consume the body; the view's won't.
+        with suppress(Exception):  # The view will meet the same failure, and answer for it.
+            instance_of(match, request)[1].user  # noqa: B018
+        if "auth" not in state:
+            state["user"] = AnonymousUser()
+        yield
+    finally:
+        for name in borrowed:
+            state.pop(name, None)
+        state.update(before)

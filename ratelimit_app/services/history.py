@@ -1,0 +1,108 @@
+"""Saves the tally, rolls it up, and reads it back.
+
+Workers only ever insert, so they never wait for one another. Once a minute one of them merges.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from django.db.models import QuerySet, Sum
+from django.utils import timezone
+
+from ratelimit_app.core.rates import DAY, Period
+from ratelimit_app.engine.tally import Outcome
+from ratelimit_app.models import Count, Marker
+from ratelimit_app.models.history import MAX_ROUTE
+from ratelimit_app.services.database import primary, writing
+
+FIGURES = ("allowed", "blocked", "would_block")
+MINUTE, HOUR = 60, 3600
+_SPANS = (0, MINUTE, HOUR, DAY)
+# How far back each span is kept before it is merged into the next.
+_KEPT = {0: 0, MINUTE: HOUR + 5 * MINUTE, HOUR: DAY + HOUR}
+_MERGING = -1
+_LABELS = ("start", "rule", "tier", "route")
+Sums = defaultdict[tuple[Any, ...], Counter[str]]
+
+
+def save(counts: Counter[Outcome]) -> None:
+    sums: Sums = defaultdict(Counter)
+    for outcome, requests in counts.items():
+        for rule, route, figure in _entries(outcome):
+            sums[outcome.minute, rule, outcome.tier, route[:MAX_ROUTE]][figure] += requests
+    _insert(sums, span=0)
+
+
+def _entries(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
+    yield "", outcome.route, "blocked" if outcome.blocked else "allowed"
+    yield from ((rule, "", "allowed") for rule in outcome.allowed)
+    yield from ((rule, "", "blocked") for rule in outcome.blocked)
+
+
+def _insert(sums: Sums, span: int) -> None:
+    rows = [
+        Count(span=span, **dict(zip(_LABELS, labels, strict=True)), **figures)
+        for labels, figures in sums.items()
+        if any(figures.values())
+    ]
+    Count.objects.using(primary()).bulk_create(rows, batch_size=500)
+
+
+def claim_roll_up(last: str | None) -> bool:
+    """True for the one process that moves the marker on to this minute."""
+    minute = str(start_of(time.time(), MINUTE))
+    if last is not None and abs(int(minute) - int(last)) < MINUTE:
+        return False
+    markers = Marker.objects.using(primary())
+    with writing():
+        if last is None:
+            return markers.get_or_create(name=Marker.ROLL_UP, defaults={"value": minute})[1]
+        return bool(markers.filter(name=Marker.ROLL_UP, value=last).update(value=minute))
+
+
+def roll_up(days: int, now: float) -> None:
+    counts = Count.objects.using(primary())
+    for span, wider in pairwise(_SPANS):
+        with writing():
+            # Marking first fixes the set of rows, whatever other workers commit meanwhile.
+            old = counts.filter(span=span, start__lt=start_of(now - _KEPT[span], wider))
+            if not old.update(span=_MERGING):
+                continue
+            merging = counts.filter(span=_MERGING)
+            sums: Sums = defaultdict(Counter)
+            for (start, *labels), figures in totals(merging, *_LABELS).items():
+                sums[start_of(start, wider), *labels].update(figures)
+            merging.delete()
+            _insert(sums, wider)
+    with writing():
+        counts.filter(span=DAY, start__lt=start_of(now - days * DAY, DAY)).delete()
+
+
+def start_of(moment: float, span: int) -> int:
+    if span == DAY:
+        return Period(1, "day").edge(moment, timezone.get_default_timezone())
+    return int(moment) // span * span
+
+
+def span_for(seconds: int) -> int:
+    """The finest span in which history that old is sure to exist."""
+    return next((span for span in (MINUTE, HOUR) if seconds <= _KEPT[span]), DAY)
+
+
+def since(seconds: int) -> QuerySet[Count]:
+    """The last `seconds`, widened to a whole minute, hour or day."""
+    start = start_of(time.time() - seconds, span_for(seconds))
+    return Count.objects.using(primary()).filter(start__gte=start)
+
+
+def totals(counts: QuerySet[Count], *labels: str) -> dict[tuple[Any, ...], dict[str, int]]:
+    rows = counts.order_by().values_list(*labels).annotate(*(Sum(name) for name in FIGURES))
+    size = len(labels)
+    return {row[:size]: dict(zip(FIGURES, map(int, row[size:]), strict=True)) for row in rows}
+
+
+def by_rule(counts: QuerySet[Count]) -> dict[str, dict[str, int]]:
+    return {rule: figures for (rule,), figures in totals(counts, "rule").items() if rule}

@@ -1,0 +1,118 @@
+"""Who is calling."""
+
+import logging
+from functools import lru_cache
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db import Error
+from django.db.models import Model
+from django.http import HttpRequest
+
+from ratelimit_app.conf import Hook
+from ratelimit_app.core.addresses import Origin, origin_of
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
+from ratelimit_app.services import database, drf
+from ratelimit_app.services.runtime import Runtime
+
+logger = logging.getLogger("ratelimit_app")
+
+
+def origin_for(request: HttpRequest, runtime: Runtime) -> Origin:
+    forwarded = request.META.get("HTTP_X_FORWARDED_FOR")
+    origin = runtime.proxies.client(request.META.get("REMOTE_ADDR") or "", forwarded)
+    if forwarded and not runtime.untrusted_proxy and (proxy := untrusted_proxy(request, runtime)):
+        runtime.untrusted_proxy = proxy
+        logger.warning(
+            "Requests come through a proxy at %s, so all clients share its address. "
+            "If it is yours, add to your settings: %s",
+            proxy,
+            proxy_setting(proxy),
+        )
+    return origin
+
+
+def untrusted_proxy(request: HttpRequest, runtime: Runtime) -> str | None:
+    forwarded = request.META.get("HTTP_X_FORWARDED_FOR")
+    if not forwarded or runtime.config.trusted_proxies is not None:
+        return None
+    peer = origin_of(request.META.get("REMOTE_ADDR") or "").address
+    if peer is None or peer.is_global:
+        return None
+    # A peer that the header names was put there by the server, which has read the header already.
+    return None if peer == origin_of(forwarded.rpartition(",")[2]).address else str(peer)
+
+
+def proxy_setting(proxy: str) -> str:
+    return f'RATELIMIT = {{"TRUSTED_PROXIES": ["{proxy}"]}}'
+
+
+def identify(request: HttpRequest, runtime: Runtime, plan: Plan, caller: Caller) -> Any:
+    """Fill in the caller's user, tier and keys, and return the user. May block."""
+    with drf.authenticated(request):
+        user = _signed_in(request)
+        caller.user = user_id(user)
+        caller.tier = _tier(request, user, runtime)
+        for name, hook in runtime.config.keys.items():
+            if name in plan.key_parts:
+                caller.values[name] = _ask(hook, request)
+    return user
+
+
+def user_id(user: Any) -> str | None:
+    pk = getattr(user, "pk", None)
+    if pk is None:
+        return None
+    # An API client's model must not share counters with the user who has the same key.
+    return f"{user._meta.label}:{pk}" if _is_other_model(user) else str(pk)
+
+
+def _is_other_model(user: Any) -> bool:
+    return isinstance(user, Model) and not isinstance(user, get_user_model())
+
+
+def _signed_in(request: HttpRequest) -> Any:
+    user = getattr(request, "user", None)
+    try:
+        return user if getattr(user, "is_authenticated", False) else None
+    except Exception:  # The session's database or cache is down; a view without it still works.
+        return None
+
+
+def _tier(request: HttpRequest, user: Any, runtime: Runtime) -> str:
+    tiers = runtime.snapshot.policy.tiers
+    if runtime.config.tier and (name := _ask(runtime.config.tier, request)):
+        if name in tiers or name in BUILT_IN_TIERS:
+            return name
+        _warn_once(f"RATELIMIT['TIER'] returned {name[:64]!r}, which is not a tier in the admin.")
+    if user is None:
+        return ANONYMOUS
+    if not tiers or _is_other_model(user):
+        return AUTHENTICATED
+    try:
+        pk = get_user_model()._meta.pk.to_python(getattr(user, "pk", None))
+        tier = runtime.members.remembered(pk)
+        if tier is None and runtime.database_answers:
+            with database.uncounted():
+                tier = runtime.members.look_up([pk], tiers)[pk]
+    except (Error, ValidationError):  # A stateless token's id need not be one of ours.
+        tier = None
+    return tier or AUTHENTICATED
+
+
+def _ask(hook: Hook, request: HttpRequest) -> str | None:
+    try:
+        value = hook(request)
+    except Exception as error:
+        name = getattr(hook, "__qualname__", hook)
+        _warn_once(f"{name} raised {type(error).__name__}, which counts as returning None.")
+        return None
+    return None if value is None else str(value)
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message, exc_info=True)

@@ -1,0 +1,99 @@
+"""This process's copy of the rules."""
+
+import logging
+import time
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from django.conf import settings
+from django.conf.urls.i18n import is_language_prefix_patterns_used
+from django.utils import timezone
+
+from ratelimit_app import models
+from ratelimit_app.conf import Config
+from ratelimit_app.core.policy import Policy
+from ratelimit_app.core.rules import Rule, Tier
+from ratelimit_app.core.validation import RuleError, Site, read_rule
+from ratelimit_app.services.database import primary
+
+logger = logging.getLogger("ratelimit_app")
+
+_REREAD_SECONDS = 60  # Raw SQL and data migrations leave no marker.
+
+
+def site_of(config: Config) -> Site:
+    tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
+    return Site(tiers=list(tiers), keys=list(config.keys))
+
+
+def language_prefixes() -> frozenset[str]:
+    urlconf = getattr(settings, "ROOT_URLCONF", None)
+    if not urlconf or not is_language_prefix_patterns_used(urlconf)[0]:
+        return frozenset()
+    return frozenset(prefix for code, _ in settings.LANGUAGES for prefix in (code, code.lower()))
+
+
+def stored_rules() -> list[dict[str, Any]]:
+    limits = defaultdict(list)
+    for limit in models.Limit.objects.using(primary()).all():
+        limits[limit.rule_id].append(limit)
+    return [rule.as_data(limits[rule.pk]) for rule in models.Rule.objects.using(primary()).all()]
+
+
+def read_stored(data: dict[str, Any], site: Site) -> Rule:
+    """Read a rule that is in force. Rows for a tier that has gone just apply to nobody."""
+    named = {row["tier"] for row in data["limits"] if "tier" in row}
+    return read_rule(data, replace(site, tiers=named))
+
+
+class Snapshot:
+    """Requests read `policy`, which is swapped whole and stays as it is when a refresh fails."""
+
+    def __init__(self, config: Config) -> None:
+        self.policy = Policy()
+        self.markers: dict[str, str] = {}
+        self._config = config
+        self._read_at = float("-inf")
+        self._stored: dict[str, dict[str, Any]] = {}
+
+    def refresh(self) -> None:
+        markers = _markers()
+        edited = markers.get(models.Marker.RULES) != self.markers.get(models.Marker.RULES)
+        if edited or time.monotonic() - self._read_at > _REREAD_SECONDS:
+            markers = self._reload(markers)
+        self.markers = markers
+
+    def _reload(self, markers: dict[str, str]) -> dict[str, str]:
+        for _ in range(3):  # An edit that commits between two queries would be seen by half.
+            before = markers
+            rows = models.Tier.objects.using(primary()).values_list("name", "rank")
+            tiers = {name: Tier(name, rank=rank) for name, rank in rows}
+            stored = {data.get("name", ""): data for data in stored_rules()}
+            markers = _markers()
+            if markers.get(models.Marker.RULES) == before.get(models.Marker.RULES):
+                break
+        if stored != self._stored or tiers != self.policy.tiers:
+            rules = [rule for name, data in stored.items() if (rule := self._read(name, data))]
+            zone = timezone.get_default_timezone()
+            self.policy = Policy(rules, tiers.values(), zone, language_prefixes())
+            self._stored = stored
+        self._read_at = time.monotonic()
+        return before
+
+    def _read(self, name: str, data: dict[str, Any]) -> Rule | None:
+        last_good = self.policy.rules.get(name)
+        if data == self._stored.get(name):
+            return last_good
+        try:
+            return read_stored(data, Site(keys=list(self._config.keys)))
+        except RuleError as error:
+            if data.get("mode") == "off":
+                return None
+            outcome = "its last good form stays in force" if last_good else "it is not applied"
+            logger.error("Rule %r is not valid, so %s: %s", name, outcome, error)
+            return last_good
+
+
+def _markers() -> dict[str, str]:
+    return dict(models.Marker.objects.using(primary()).values_list("name", "value"))

@@ -1,0 +1,1 @@
+"""Where the counters live: Redis, memory, and the failover between them. No Django."""

@@ -1,0 +1,77 @@
+"""Counters in this process: for one worker, for tests, and for when Redis is away."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ratelimit_app.core.decision import Reading
+from ratelimit_app.stores.algorithms import COUNTERS
+from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
+
+Key = tuple[str, str]
+
+
+class MemoryStore:
+    """Past `max_keys` the counter least recently touched is forgotten, so an active one is not."""
+
+    def __init__(self, clock: Callable[[], int] = wall_clock, max_keys: int = 50_000) -> None:
+        self.clock = clock
+        self._max_keys = max_keys
+        self._states: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def run(self, calls: Sequence[Call]) -> list[Reply]:
+        with self._lock:
+            return [self._decide(call, self.clock()) for call in calls]
+
+    async def arun(self, calls: Sequence[Call]) -> list[Reply]:
+        return self.run(calls)
+
+    def close(self) -> None:
+        with self._lock:
+            self._states.clear()
+
+    def _decide(self, call: Call, now: int) -> Reply:
+        keys = [(client, meter.counter) for meter, client in call.charges]
+        if call.op is Op.RESET:
+            for key in keys:
+                self._states.pop(key, None)
+        counters = [
+            COUNTERS[meter.kind](self._load(key, now), meter, call, now)
+            for key, (meter, _) in zip(keys, call.charges, strict=True)
+        ]
+        refused = any(counter.free < counter.meter.cost for counter in counters)
+        readings = []
+        for key, counter in zip(keys, counters, strict=True):
+            meter, free, wait = counter.meter, counter.free, 0
+            short = free < meter.cost
+            if call.op is Op.GIVE_BACK:
+                self._save(key, counter.add(-meter.cost))
+            elif call.op is Op.SPEND and not refused:
+                self._save(key, counter.add(meter.cost))
+                free -= meter.cost
+            free = max(0, free)
+            if short:
+                wait = counter.wait_for(meter.cost)
+            elif free < meter.capacity:
+                wait = counter.wait_for(free + 1)
+            readings.append(Reading(meter, key[0], short, free, wait))
+        return Reply(now, readings, local=True)
+
+    def _load(self, key: Key, now: int) -> Any:
+        state, expires = self._states.get(key, (None, 0))
+        if expires <= now:
+            self._states.pop(key, None)
+            return None
+        self._states.move_to_end(key)
+        return state
+
+    def _save(self, key: Key, entry: tuple[Any, int] | None) -> None:
+        if entry is not None:
+            self._states[key] = entry
+            if len(self._states) > self._max_keys:
+                self._states.popitem(last=False)

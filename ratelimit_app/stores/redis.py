@@ -1,0 +1,82 @@
+"""Counters in Redis: each call is one run of `decide.lua`."""
+
+import struct
+import time
+from collections.abc import Callable, Sequence
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+
+from redis.exceptions import NoScriptError
+
+from ratelimit_app.core.decision import Reading
+from ratelimit_app.core.meters import MICROSECONDS, Meter
+from ratelimit_app.stores.base import Call, Reply
+from ratelimit_app.stores.connections import Command, Connections
+
+SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
+_SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest()
+_MAX_SPECS = 20_000
+
+
+class RedisStore:
+    """Raises what redis-py raises; `Failover` is the store that does not."""
+
+    def __init__(
+        self, connections: Connections, prefix: str = "", clock: Callable[[], int] | None = None
+    ) -> None:
+        self.connections = connections
+        self.prefix = f"{prefix}:rl:" if prefix else "rl:"
+        self.clock = clock  # None for Redis's own, which every host shares.
+        self._specs: dict[Meter, tuple[bytes, float]] = {}
+
+    def run(self, calls: Sequence[Call]) -> list[Reply]:
+        commands = [self._command(call) for call in calls]
+        answers = self.connections.send(commands)
+        # Redis has forgotten the script. These calls did not run, so it is safe to repeat them.
+        if missed := [i for i, answer in enumerate(answers) if isinstance(answer, NoScriptError)]:
+            again = [commands[i] for i in missed]
+            again[0] = ("EVAL", SCRIPT, *again[0][2:])
+            for i, answer in zip(missed, self.connections.send(again), strict=True):
+                answers[i] = answer
+        return [_reply(call, answer) for call, answer in zip(calls, answers, strict=True)]
+
+    def _command(self, call: Call) -> Command:
+        now = self.clock() if self.clock else 0
+        moment = now / MICROSECONDS or time.time()
+        return (
+            "EVALSHA",
+            _SHA,
+            len(call.charges),
+            *[f"{self.prefix}{{{client}}}{meter.counter}" for meter, client in call.charges],
+            struct.pack("<Bdd", call.op, now, call.receipt.now if call.receipt else 0),
+            *[self._spec(meter, moment) for meter, _ in call.charges],
+        )
+
+    def _spec(self, meter: Meter, moment: float) -> bytes:
+        spec, stale_at = self._specs.get(meter, (b"", 0))
+        if moment >= stale_at:
+            edges = meter.edges(moment)
+            period = meter.period.seconds * MICROSECONDS
+            numbers = (meter.amount, meter.burst, period, meter.cost, *edges)
+            spec = struct.pack(f"<B{len(numbers)}d", meter.kind, *numbers)
+            if len(self._specs) >= _MAX_SPECS:
+                self._specs.clear()
+            self._specs[meter] = spec, edges[1] / MICROSECONDS if edges else float("inf")
+        return spec
+
+
+def _reply(call: Call, answer: Any) -> Reply:
+    if isinstance(answer, Exception):
+        raise answer
+    numbers = iter(answer)
+    now = next(numbers)
+    return Reply(
+        now,
+        [
+            Reading(meter, client, bool(short), remaining, wait)
+            for (meter, client), short, remaining, wait in zip(
+                call.charges, numbers, numbers, numbers, strict=True
+            )
+        ],
+    )

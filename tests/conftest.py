@@ -1,0 +1,88 @@
+import textwrap
+
+import pytest
+from django.core.cache import cache
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+from rest_framework.authtoken.models import Token
+
+from ratelimit_app.core.rulefile import write_table
+from ratelimit_app.models import Tier
+from ratelimit_app.services import runtime, transfer
+from tests.servers import RedisServer
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process():
+    yield
+    runtime.reset()
+
+
+@pytest.fixture
+def on_redis(settings, redis_server):
+    redis_server.client.flushall()
+    settings.CACHES = {
+        "default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": redis_server.url}
+    }
+    # On a busy machine, a slow reply must not turn a test of Redis into a test of the failover.
+    settings.RATELIMIT = {"TIMEOUT": 5}
+    return redis_server
+
+
+@pytest.fixture(params=["redis", "memory"])
+def each_store(request, db):
+    if request.param == "redis":
+        request.getfixturevalue("on_redis")
+    cache.clear()
+
+
+@pytest.fixture
+def configure(settings):
+    def update(**values):
+        settings.RATELIMIT = {**settings.RATELIMIT, **values}
+
+    return update
+
+
+@pytest.fixture
+def load(db):
+    """Import a rule file's text."""
+    return lambda text, **options: transfer.import_file(textwrap.dedent(text).encode(), **options)
+
+
+@pytest.fixture
+def rule(load):
+    """Add a rule. Each limit is a rate or a row; it covers the whole site unless told."""
+
+    def add(*limits, name="api", **fields):
+        if not fields.keys() & {"paths", "views", "scopes"}:
+            fields["paths"] = ["/**"]
+        rows = [{"rate": limit} if isinstance(limit, str) else limit for limit in limits]
+        load(write_table("rules", {"name": name, **fields, "limits": rows}))
+
+    return add
+
+
+@pytest.fixture
+def member(db, django_user_model):
+    """Make a user, with `headers` that hold their token."""
+
+    def make(name, tier=None):
+        user = django_user_model.objects.create_user(name, f"{name}@example.com", "right")
+        user.headers = {"Authorization": f"Token {Token.objects.create(user=user).key}"}
+        if tier:
+            Tier.objects.get_or_create(name=tier)[0].users.add(user)
+        return user
+
+    return make

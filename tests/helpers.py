@@ -1,0 +1,32 @@
+import json
+from io import StringIO
+
+from django.core.management import call_command
+
+from ratelimit_app.conf import MIDDLEWARE
+
+OK, NO = 200, 429
+
+
+def statuses(client, path, times, method="get", **options):
+    return [getattr(client, method)(path, **options).status_code for _ in range(times)]
+
+
+def passed(client, path, times, **options):
+    return sum(status != NO for status in statuses(client, path, times, **options))
+
+
+def command(*args):
+    output = StringIO()
+    call_command("ratelimit", *map(str, args), stdout=output)
+    return output.getvalue()
+
+
+def stats(*args):
+    """Each rule's (allowed, blocked, would_block)."""
+    rules = json.loads(command("stats", "--json", *args))["rules"]
+    return {name: tuple(figures.values()) for name, figures in rules.items()}
+
+
+def without_middleware(settings):
+    settings.MIDDLEWARE = [path for path in settings.MIDDLEWARE if path != MIDDLEWARE]

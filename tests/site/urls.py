@@ -1,0 +1,28 @@
+from django.conf.urls.i18n import i18n_patterns
+from django.contrib import admin
+from django.urls import include, path
+from django.views.decorators.cache import cache_page
+from django.views.decorators.csrf import csrf_exempt
+from rest_framework.routers import DefaultRouter
+
+from tests.site import views
+
+router = DefaultRouter()
+router.register("items", views.Items, basename="item")
+
+urlpatterns = [
+    path("admin/", admin.site.urls),
+    path("page/", views.page, name="page"),
+    path("page.pdf", views.page),
+    path("async/", views.async_page),
+    path("hook/", csrf_exempt(views.page)),
+    path("users/<int:pk>/", views.page, name="user"),
+    path("api/", include(router.urls)),
+    path("api/echo/", views.Echo.as_view(), name="echo"),
+    path("api/private/", views.Private.as_view()),
+    path("api/unthrottled/", views.Echo.as_view(throttle_classes=[])),
+    path("api/skips-throttles/", views.SkipsThrottles.as_view()),
+    path("api/skips-checks/", views.SkipsChecks.as_view()),
+    path("api/cached/", cache_page(60)(views.Echo.as_view())),
+    *i18n_patterns(path("shop/", views.page, name="shop")),
+]
