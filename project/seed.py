@@ -1,0 +1,33 @@
+"""The demo's first data. It is added once, so that later edits survive a restart."""
+
+import io
+
+from django.contrib.auth.models import Group, User
+from django.core.management import call_command
+from django.db import transaction
+from rest_framework.authtoken.models import Token
+
+from project import state
+from project.shop.models import Product
+
+# Each customer's username, and the group that puts them in a tier.
+CUSTOMERS = {"free": "Free plan", "pro": "Pro plan", "enterprise": "Enterprise plan"}
+PRODUCTS = {"Kettle": "39.00", "Teapot": "24.50", "Green tea": "6.80"}
+
+
+def admin_password() -> str:
+    return state.secret("admin-password", 8)
+
+
+@transaction.atomic
+def seed_once() -> None:
+    if Product.objects.exists():
+        return
+    Product.objects.bulk_create(Product(name=name, price=price) for name, price in PRODUCTS.items())
+    User.objects.create_superuser("admin", password=admin_password())
+    for username, group in CUSTOMERS.items():
+        customer = User.objects.create_user(username)
+        customer.groups.add(Group.objects.create(name=group))
+        Token.objects.create(user=customer)
+    rules = state.BASE_DIR / "project" / "rules.toml"
+    call_command("ratelimit", "import", str(rules), stdout=io.StringIO())

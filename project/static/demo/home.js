@@ -1,0 +1,71 @@
+// Everything shown comes from the responses' own headers, as any client would read them.
+
+const HISTORY_LENGTH = 30;
+
+// '"api";q=5;w=60, "login";q=3' becomes Map {"api" => {q: 5, w: 60}, "login" => {q: 3}}.
+function parseItems(header) {
+  const items = new Map();
+  for (const [, name, parameters] of (header ?? "").matchAll(/"([^"]+)"([^,]*)/g)) {
+    const numbers = [...parameters.matchAll(/(\w+)=(\d+)/g)];
+    items.set(name, Object.fromEntries(numbers.map(([, key, value]) => [key, Number(value)])));
+  }
+  return items;
+}
+
+function showMeters(card, headers) {
+  const policies = parseItems(headers.get("RateLimit-Policy"));
+  const meters = [...parseItems(headers.get("RateLimit"))].map(([name, { r: left }]) => {
+    const size = Math.max(policies.get(name).q, left); // A burst can exceed the quota.
+    const row = document.querySelector("#meter").content.cloneNode(true);
+    row.querySelector(".name").textContent = name;
+    row.querySelector(".left").textContent = `${left.toLocaleString()} of ${size.toLocaleString()}`;
+    Object.assign(row.querySelector("meter"), { max: size, value: left });
+    return row;
+  });
+  card.querySelector(".meters").replaceChildren(...(meters.length ? meters : ["No limit applies."]));
+}
+
+function showOutcome(card, outcome, text) {
+  const status = card.querySelector(".status");
+  status.textContent = text;
+  status.dataset.outcome = outcome;
+
+  const history = card.querySelector(".history");
+  history.appendChild(document.createElement("span")).dataset.outcome = outcome;
+  if (history.children.length > HISTORY_LENGTH) history.firstChild.remove();
+}
+
+function showResponse(card, response, body) {
+  const summary = `${response.status} ${response.statusText}`;
+  if (response.status === 429) {
+    showOutcome(card, "refused", `429: retry after ${response.headers.get("Retry-After")} s`);
+  } else {
+    showOutcome(card, response.ok ? "allowed" : "failed", summary);
+  }
+  showMeters(card, response.headers);
+
+  const headers = [...response.headers]
+    .filter(([name]) => /ratelimit|retry-after/.test(name))
+    .map(([name, value]) => `${name}: ${value}`);
+  document.querySelector("#last-response").textContent = [summary, ...headers, "", body].join("\n");
+}
+
+async function send(card, count) {
+  const { method, url, body } = document.querySelector("[name=request]:checked").dataset;
+  const headers = { Accept: "application/json", "Content-Type": "application/json" };
+  if (card.dataset.token) headers.Authorization = `Token ${card.dataset.token}`;
+  try {
+    for (let sent = 0; sent < count; sent++) {
+      // Without cookies, so that being signed in to the admin does not change who is calling.
+      const response = await fetch(url, { method, headers, body, credentials: "omit" });
+      showResponse(card, response, await response.text());
+      await new Promise((resume) => setTimeout(resume, 60)); // Slow enough to watch.
+    }
+  } catch (error) {
+    showOutcome(card, "failed", `No answer: ${error.message}`);
+  }
+}
+
+for (const button of document.querySelectorAll("[data-count]")) {
+  button.addEventListener("click", () => send(button.closest(".caller"), Number(button.dataset.count)));
+}

@@ -1,0 +1,16 @@
+from django.contrib import admin
+from django.urls import include, path
+from rest_framework.routers import DefaultRouter
+
+from project.home import home
+from project.shop.api import OrderViewSet, ProductViewSet
+
+router = DefaultRouter()
+router.register("products", ProductViewSet)
+router.register("orders", OrderViewSet, basename="order")
+
+urlpatterns = [
+    path("", home, name="home"),
+    path("api/", include(router.urls)),
+    path("admin/", admin.site.urls),
+]
