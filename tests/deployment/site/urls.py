@@ -1,0 +1,45 @@
+"""Rules in these tests cover `/limited/**`; nothing covers the other paths."""
+
+from django.contrib import admin
+from django.contrib.auth import get_user_model, login
+from django.http import HttpResponse, JsonResponse
+from django.urls import path
+from rest_framework.authentication import TokenAuthentication
+from rest_framework.authtoken.models import Token
+from rest_framework.response import Response
+from rest_framework.viewsets import ViewSet
+
+from ratelimit_app.throttling import RuleThrottle
+
+
+def sync_view(request):
+    return HttpResponse("ok")
+
+
+async def async_view(request):
+    return HttpResponse("ok")
+
+
+class OrderViewSet(ViewSet):
+    authentication_classes = [TokenAuthentication]
+    throttle_classes = [RuleThrottle]
+
+    def list(self, request):
+        return Response([])
+
+
+def sign_up(request, username):
+    """Make a user, and answer with both a session and a token for them."""
+    user = get_user_model().objects.create_user(username)
+    login(request, user)
+    return JsonResponse({"token": Token.objects.create(user=user).key})
+
+
+urlpatterns = [
+    path("admin/", admin.site.urls),
+    path("sign-up/<username>/", sign_up),
+    path("open/", async_view),
+    path("limited/sync/", sync_view),
+    path("limited/async/", async_view),
+    path("limited/orders/", OrderViewSet.as_view({"get": "list"}, basename="order")),
+]

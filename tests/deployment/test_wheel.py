@@ -1,0 +1,79 @@
+"""What a user installs: the wheel, built from the source archive as a release would be."""
+
+import os
+import sys
+import zipfile
+
+import pytest
+
+from tests.deployment.responses import statuses
+from tests.deployment.sites import REPOSITORY, Site, redis_caches, rule, run
+from tests.deployment.web_servers import Runserver
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY)
+    [built] = folder.glob("*.whl")
+    return built
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+
+    sources = (REPOSITORY / "ratelimit_app").rglob("*")
+    assert shipped == {
+        path.relative_to(REPOSITORY).as_posix()
+        for path in sources
+        if path.is_file() and path.suffix != ".pyc" and not path.name.startswith(".")
+    }
+    for part in [".lua", "/templates/", "/static/", "/migrations/0001", "/py.typed"]:
+        assert any(part in name for name in shipped), part
+
+
+class NewProject(Site):
+    """What `startproject` makes, with the README's lines added and nothing said of DRF."""
+
+    def create(self, wheel, redis_url):
+        pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
+        run(*pip, "--target", self.folder / "installed", wheel)
+        run(sys.executable, "-m", "django", "startproject", "mysite", self.folder)
+        with (self.folder / "mysite/settings.py").open("a") as settings:
+            settings.write(
+                'INSTALLED_APPS += ["ratelimit_app"]\n'
+                'MIDDLEWARE += ["ratelimit_app.middleware.RateLimitMiddleware"]\n'
+                f"CACHES = {redis_caches(redis_url)}\n"
+            )
+        with (self.folder / "mysite/urls.py").open("a") as urls:
+            urls.write(
+                "from django.http import HttpResponse\n"
+                'urlpatterns += [path("<path:rest>", lambda request, rest: HttpResponse("ok"))]\n'
+            )
+
+    @property
+    def environment(self):
+        # PYTHONPATH comes before an editable install of the work tree.
+        installed = str(self.folder / "installed")
+        return {**os.environ, "DJANGO_SETTINGS_MODULE": "mysite.settings", "PYTHONPATH": installed}
+
+
+def test_a_new_project_that_installs_the_wheel_gets_a_429(wheel, tmp_path, site_redis):
+    project = NewProject(tmp_path)
+    project.create(wheel, site_redis.url)
+    location = project.manage("shell", "-c", "import ratelimit_app; print(ratelimit_app.__file__)")
+    assert str(tmp_path / "installed") in location
+
+    project.manage("check", "--fail-level", "WARNING")
+    project.manage("migrate")
+    project.manage("makemigrations", "--check")
+    project.import_rules(rule("2/hour"))
+    with Runserver(project) as server:
+        client = server.client()
+        assert statuses(client.get("/limited/") for _ in range(3)) == [200, 200, 429]
+        page = client.get("/limited/", headers={"Accept": "text/html"})
+
+    assert page.status_code == 429
+    assert page.headers["Content-Type"].startswith("text/html")
+    assert int(page.headers["Retry-After"]) > 0
