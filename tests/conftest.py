@@ -12,7 +12,11 @@ from ratelimit_app.services import runtime, transfer
 from tests.servers import RedisServer
 
 hypothesis_settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 hypothesis_settings.load_profile("seeded")
 

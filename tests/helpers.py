@@ -30,3 +30,12 @@ def stats(*args):
 
 def without_middleware(settings):
     settings.MIDDLEWARE = [path for path in settings.MIDDLEWARE if path != MIDDLEWARE]
+
+
+def rule_form(*limits, **fields):
+    """What a browser posts from the rule's page."""
+    form = {"name": "api", "mode": "enforce", "paths": "/page/", "key": "user", **fields}
+    form |= {"limits-TOTAL_FORMS": len(limits), "limits-INITIAL_FORMS": 0}
+    for number, row in enumerate(limits):
+        form |= {f"limits-{number}-{name}": value for name, value in row.items()}
+    return form

@@ -155,7 +155,11 @@ def test_a_rule_by_address_touches_no_session(client, rule, member):
 def test_unknown_urls_and_csrf_failures_pay_on_the_way_out(rule):
     client = Client(enforce_csrf_checks=True)
     rule("2/hour")
-    assert statuses(client, "/nowhere/", 1) + statuses(client, "/page/", 2, "post") == [404, 403, NO]
+    assert statuses(client, "/nowhere/", 1) + statuses(client, "/page/", 2, "post") == [
+        404,
+        403,
+        NO,
+    ]
 
 
 def test_a_write_that_was_carried_out_keeps_its_response(client, rule):

@@ -66,7 +66,9 @@ def test_a_mount_prefix_is_not_part_of_the_path(client, rule):
 @pytest.mark.parametrize("path", ["/page", "/shop/", "/shop", "/de/shop"])
 @pytest.mark.parametrize("key", ["ip", "user"])
 @pytest.mark.parametrize("ours_first", [False, True])
-def test_a_redirect_for_a_slash_or_language_pays_once(client, rule, settings, path, key, ours_first):
+def test_a_redirect_for_a_slash_or_language_pays_once(
+    client, rule, settings, path, key, ours_first
+):
     if ours_first:
         without_middleware(settings)
         settings.MIDDLEWARE = [MIDDLEWARE, *settings.MIDDLEWARE]

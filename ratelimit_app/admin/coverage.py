@@ -14,12 +14,13 @@ from ratelimit_app.services import drf, routing
 from ratelimit_app.services.snapshot import language_prefixes
 
 _VARIABLE = re.compile(r"%\((\w+)\)s")
+_NAMED_GROUP = re.compile(r"\(\?P<(\w+)>((?:\\.|\[[^\]]+\]|[^()\[\\])*)\)")
 
 
 @dataclass
 class Route:
     template: str  # With variables as %(name)s.
-    converters: dict[str, Any]
+    variables: dict[str, str]  # The regular expression of each, where it is a simple one.
     match: ResolverMatch
 
     @property
@@ -44,9 +45,7 @@ class Route:
     def _regex(self, segment: str) -> str:
         pieces = _VARIABLE.split(segment)  # Text and variable names, by turns.
         return "".join(
-            f"(?:{getattr(self.converters.get(piece), 'regex', '[^/]+')})"
-            if position % 2
-            else re.escape(piece)
+            f"(?:{self.variables.get(piece, '[^/]+')})" if position % 2 else re.escape(piece)
             for position, piece in enumerate(pieces)
         )
 
@@ -89,7 +88,9 @@ def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
     patterns = [pattern for pattern in patterns if not isinstance(pattern, LocalePrefixPattern)]
     return Route(
         "".join(_template(pattern.regex.pattern) for pattern in patterns),
-        {name: converter for p in patterns for name, converter in p.converters.items()},
+        dict(
+            group for pattern in patterns for group in _NAMED_GROUP.findall(pattern.regex.pattern)
+        ),
         ResolverMatch(
             entry.callback,
             (),

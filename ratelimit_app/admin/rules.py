@@ -135,7 +135,7 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             return HttpResponse(_summary(formset.rule))
         forms = [form] if formset is None else formset.forms
         problems = [error for each in forms for errors in each.errors.values() for error in errors]
-        return HttpResponse(_summary(" ".join(problems)))
+        return HttpResponse(_summary(" ".join(map(str, problems))))
 
     @admin.display(description=_("Covers"))
     def covers(self, row: models.Rule) -> SafeString:

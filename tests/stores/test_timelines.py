@@ -1,0 +1,113 @@
+"""One suite over the Lua script and the memory store."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from ratelimit_app.stores.base import Op
+from tests.stores.harness import SECOND, meters
+
+BERLIN = ZoneInfo("Europe/Berlin")
+ALGORITHMS = ["token_bucket", "fixed_window"]
+
+
+@pytest.mark.parametrize("rates", [("5/minute", "20/hour"), ("20/hour", "5/minute")])
+def test_refusals_by_one_limit_do_not_drain_another(bench, rates):
+    both = meters(*rates)
+    assert bench.admitted(both, 30) == 5
+    bench.wait(60)
+    assert bench.admitted(both, 10) == 5
+
+
+def test_a_client_that_keeps_sending_keeps_getting_the_rate(bench):
+    limit = meters("4/2s")
+    bench.admitted(limit, 30, gap=1 / 3)
+    assert bench.admitted(limit, 30, gap=1 / 3) == pytest.approx(20, abs=1)
+
+
+def test_the_clock_is_finer_than_a_second(bench):
+    assert bench.admitted(meters({"rate": "100/second", "burst": 10}), 300, gap=0.01) == 300
+
+
+def test_a_burst_may_be_larger_than_the_rate(bench):
+    limit = meters({"rate": "1/second", "burst": 10})
+    assert bench.admitted(limit, 12) == 10
+    bench.wait(3)
+    assert bench.admitted(limit, 12) == 3
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_raising_a_limit_frees_the_difference(bench, algorithm):
+    assert bench.admitted(meters({"rate": "3/hour", "algorithm": algorithm}), 5) == 3
+    assert bench.admitted(meters({"rate": "10/hour", "algorithm": algorithm}), 12) == 7
+
+
+def test_the_wait_stays_true_when_the_refill_is_slowed(bench):
+    bench.admitted(meters("1000/hour"), 50)
+    lowered = meters("10/hour")
+    assert bench.spend(lowered).retry_after == 360
+    bench.wait(358)
+    assert not bench.spend(lowered)
+    bench.wait(2)
+    assert bench.spend(lowered)
+
+
+@pytest.mark.parametrize(
+    ("rate", "moment", "hours_left"),
+    [
+        ("1/day", "2027-03-28 00:00", 23),
+        ("1/day", "2027-10-31 00:00", 25),
+        ("1/week", "2027-03-24 00:00", 5 * 24 - 1),
+        ("1/month", "2027-01-01 00:00", 31 * 24),
+        ("1/month", "2028-02-01 00:00", 29 * 24),
+        ("1/3 months", "2027-12-31 12:00", 12),
+    ],
+)
+def test_quotas_follow_the_calendar(bench, rate, moment, hours_left):
+    bench.now = int(datetime.fromisoformat(moment).replace(tzinfo=BERLIN).timestamp()) * SECOND
+    quota = meters(rate, zone=BERLIN)
+    assert bench.spend(quota)
+    assert bench.spend(quota).retry_after == hours_left * 3600
+    bench.wait(hours_left * 3600 - 0.001)
+    assert not bench.spend(quota)
+    bench.wait(0.001)
+    assert bench.admitted(quota, 2) == 1
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_looking_giving_back_and_resetting(bench, algorithm):
+    limit = meters({"rate": "3/hour", "algorithm": algorithm})
+    bench.admitted(limit, 2)
+    receipt = bench.reply
+    assert [bench.look(limit).remaining for _ in range(2)] == [1, 1]
+    bench.call(Op.GIVE_BACK, limit, receipt=receipt)
+    assert bench.look(limit).remaining == 2
+    bench.call(Op.RESET, limit)
+    assert bench.look(limit).remaining == 3
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_spend_that_has_lapsed_gives_nothing_back(bench, algorithm):
+    limit = meters({"rate": "3/hour", "algorithm": algorithm})
+    bench.spend(limit)
+    receipt = bench.reply
+    bench.wait(2 * 3600)
+    bench.admitted(limit, 3)
+    bench.call(Op.GIVE_BACK, limit, receipt=receipt)
+    assert not bench.spend(limit)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_clock_that_steps_back_frees_nothing(bench, algorithm):
+    limit = meters({"rate": "4/minute", "algorithm": algorithm})
+    assert bench.admitted(limit, 2) == 2
+    bench.wait(-600)
+    assert bench.admitted(limit, 1) == 1
+    bench.wait(600)
+    assert bench.admitted(limit, 4) == 1
+
+
+def test_the_largest_rate_counts_single_units(bench):
+    limit = meters("1,000,000,000/month")
+    assert [bench.spend(limit).remaining for _ in range(2)] == [999_999_999, 999_999_998]

@@ -1,0 +1,99 @@
+import sqlite3
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import pytest
+
+from ratelimit_app.engine.tally import Outcome
+from ratelimit_app.models import Count, Marker
+from ratelimit_app.services import history
+from tests.helpers import passed, stats
+
+pytestmark = pytest.mark.django_db
+DAY = 86_400
+
+
+def record(seconds_ago, requests):
+    minute = history.start_of(time.time() - seconds_ago, 60)
+    history.save(Counter({Outcome(minute, "pro", "page", ("api",), ()): requests}))
+
+
+def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
+    rule("1/hour")
+    rule("9/hour", name="wide", key=["ip"], paths=["/page/", "/api/**"])
+    passed(client, "/page/", 2)
+    passed(client, "/api/items/", 1, headers=member("ada", "pro").headers)
+    found = history.totals(Count.objects.all(), "rule", "tier", "route")
+    assert {labels: (n["allowed"], n["blocked"]) for labels, n in found.items()} == {
+        ("", "anonymous", "page"): (1, 1),
+        ("", "pro", "item-list"): (1, 0),
+        ("api", "anonymous", ""): (1, 1),
+        ("api", "pro", ""): (1, 0),
+        ("wide", "anonymous", ""): (1, 0),
+        ("wide", "pro", ""): (1, 0),
+    }
+
+
+def test_rolling_up_shrinks_history_and_changes_no_total():
+    for seconds_ago in range(0, 4 * DAY, 1800):
+        record(seconds_ago, 1)
+        record(seconds_ago, 2)
+    periods = ("10m", "1h", "3h", "24h", "2d", "7d")
+    before = [stats("--since", period) for period in periods]
+    for _ in range(2):
+        history.roll_up(30, time.time())
+        assert [stats("--since", period) for period in periods] == before
+    assert before[-1] == {"api": (3 * 192, 0, 0)}
+    assert Count.objects.filter(rule="api").count() < 60
+
+
+def test_old_history_is_pruned():
+    record(32 * DAY, 5)
+    record(29 * DAY, 7)
+    history.roll_up(30, time.time())
+    assert stats("--since", "60d") == {"api": (7, 0, 0)}
+
+
+def test_one_process_a_minute_rolls_up():
+    Marker.put(Marker.ROLL_UP, "60")
+    assert [history.claim_roll_up("60") for _ in range(2)] == [True, False]
+
+
+WRITER = """
+import sys, django
+from django.conf import settings
+settings.configure(
+    INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "ratelimit_app"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": sys.argv[1]}},
+)
+django.setup()
+from django.db import OperationalError, connection
+from ratelimit_app.services.database import writing
+print("ready", flush=True)
+while True:
+    try:
+        with writing():
+            connection.cursor().execute("INSERT INTO t VALUES ('ours')")
+        break
+    except OperationalError:
+        pass
+"""
+
+
+def test_on_sqlite_our_writes_do_not_break_a_request_that_reads_then_writes(tmp_path):
+    site = sqlite3.connect(tmp_path / "db", isolation_level=None)
+    site.executescript("CREATE TABLE t (who); BEGIN; SELECT * FROM t;")
+    arguments = [sys.executable, "-c", WRITER, tmp_path / "db"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            time.sleep(0.2)
+            site.execute("INSERT INTO t VALUES ('site')")
+            site.execute("COMMIT")
+            writer.wait(20)
+        finally:
+            writer.kill()
+    assert site.execute("SELECT who FROM t").fetchall() == [("site",), ("ours",)]
+    site.close()

@@ -1,0 +1,90 @@
+import pytest
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.test import SimpleTestCase, TestCase, override_settings
+
+from ratelimit_app.conf import MIDDLEWARE
+from ratelimit_app.middleware import RateLimitMiddleware
+from ratelimit_app.models import Rule
+from tests.helpers import NO, OK, passed
+
+
+def problems():
+    found = checks.run_checks(tags=["ratelimit_app"])
+    assert all(message.hint for message in found)
+    return found
+
+
+def test_a_sound_site_has_no_problems():
+    assert problems() == []
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"ENABLE": True},
+        {"ENABLED": "False"},
+        {"STORE": "disk"},
+        {"TIMEOUT": 0},
+        {"TIMEOUT": "1"},
+        {"TRUSTED_PROXIES": "10.0.0.0/8"},
+        {"TRUSTED_PROXIES": ["10.0.0.0/33"]},
+        {"TRUSTED_PROXIES": True},
+        {"KEYS": {"org": "no.such.function"}},
+        {"KEYS": {"ip": "os.getcwd"}},
+        {"TIER": "os.sep"},
+        {"HISTORY_DAYS": 0},
+    ],
+)
+def test_a_bad_setting_is_an_error_that_names_it(configure, wrong):
+    configure(**wrong)
+    (error,) = problems()
+    assert error.is_serious()
+    assert next(iter(wrong)) in error.msg
+    with pytest.raises(ImproperlyConfigured):
+        RateLimitMiddleware(lambda request: None)
+
+
+def test_memory_is_never_chosen_silently(settings):
+    settings.RATELIMIT = {}
+    (error,) = problems()
+    assert "django_redis.cache.RedisCache" in error.hint
+    assert '"STORE": "memory"' in error.hint
+
+
+def test_the_middlewares_place_is_checked(settings):
+    cache = "django.middleware.cache.FetchFromCacheMiddleware"
+    rest = [*settings.MIDDLEWARE[:-1], "corsheaders.middleware.CorsMiddleware"]
+    settings.MIDDLEWARE = [cache, MIDDLEWARE, *rest]
+    assert [message.id[-4:] for message in problems()] == ["E002", "W001", "W002", "W003"]
+
+
+def test_djangos_own_redis_backend_serves_too(client, rule, on_redis, settings):
+    backend = "django.core.cache.backends.redis.RedisCache"
+    settings.CACHES = {"default": {"BACKEND": backend, "LOCATION": on_redis.url}}
+    rule("2/hour")
+    assert passed(client, "/page/", 3) == 2
+    assert on_redis.client.dbsize() == 1
+
+
+def test_the_migrations_are_complete(db):
+    call_command("makemigrations", "ratelimit_app", check=True, dry_run=True)
+
+
+class TestAHostsOwnTests(TestCase):
+    def test_a_rule_takes_effect_at_once_and_goes_with_its_transaction(self):
+        savepoint = self._enter_atomics()
+        Rule.objects.create(name="shut", paths=["/**"], key=["ip"]).limits.create(rate="0/hour")
+        with self.assertNumQueries(0):
+            assert self.client.get("/page/").status_code == NO
+        with override_settings(RATELIMIT={"ENABLED": False}):
+            assert self.client.get("/page/").status_code == OK
+        assert self.client.get("/page/").status_code == NO
+        self._rollback_atomics(savepoint)
+        assert self.client.get("/page/").status_code == OK
+
+
+class TestAHostsTestsWithoutADatabase(SimpleTestCase):
+    def test_requests_pass(self):
+        assert self.client.get("/page/").status_code == OK
