@@ -1,0 +1,29 @@
+"""Time several things side by side, so that a machine's slow moments fall on all of them."""
+
+import random
+import statistics
+import time
+
+ROUNDS = 150
+CALLS_PER_ROUND = 200
+
+
+def time_rounds(contenders):
+    """Map each contender's name to its microseconds per call in every round."""
+    order = list(contenders)
+    shuffle = random.Random(0).shuffle
+    rounds = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        shuffle(order)
+        for name in order:
+            call = contenders[name]
+            start = time.perf_counter()
+            for _ in range(CALLS_PER_ROUND):
+                call()
+            rounds[name].append((time.perf_counter() - start) / CALLS_PER_ROUND * 1e6)
+    return rounds
+
+
+def added_time(rounds, baseline):
+    """The quartiles of what was added to the baseline of the same round."""
+    return statistics.quantiles(each - base for each, base in zip(rounds, baseline, strict=True))
