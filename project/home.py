@@ -1,8 +1,8 @@
-from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from rest_framework.authtoken.models import Token
 
+from project import state
 from project.seed import CUSTOMERS
 from project.shop.models import Product
 from ratelimit_app.models import Rule
@@ -14,7 +14,7 @@ def home(request: HttpRequest) -> HttpResponse:
         "callers": [("anonymous", ""), *tokens.values_list("user__username", "key")],
         "product": Product.objects.first(),
         "rules": Rule.objects.prefetch_related("limits").order_by("name"),
-        "on_redis": bool(settings.REDIS_URL),
+        "on_redis": bool(state.redis_url()),
     }
     response = render(request, "home.html", context)
     response["Content-Security-Policy"] = "default-src 'self'"
