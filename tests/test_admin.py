@@ -169,3 +169,7 @@ def test_a_rule_stored_by_other_means_is_flagged(admin_client):
     row = Rule.objects.create(name="odd", paths=["/x/"])
     assert "Not valid." in admin_client.get(RULES).text
     assert "needs from 1" in admin_client.get(f"{RULES}{row.pk}/change/").text
+
+
+def test_a_new_rule_starts_per_user(admin_client):
+    assert 'name="key" value="user"' in admin_client.get(f"{RULES}add/").text

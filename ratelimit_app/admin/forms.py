@@ -68,6 +68,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
     key = ListField(
         label=_("Count per"),
         required=True,
+        initial=["user"],
         help_text=_(
             "Who shares a counter: <code>user</code> (the address when anonymous), "
             "<code>ip</code>, or <code>global</code> for everyone together. "

@@ -134,8 +134,10 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         if formset is not None and formset.is_valid():
             return HttpResponse(_summary(formset.rule))
         forms = [form] if formset is None else formset.forms
-        problems = [error for each in forms for errors in each.errors.values() for error in errors]
-        return HttpResponse(_summary(" ".join(map(str, problems))))
+        problems = [
+            f"{field.label}: {error}" for each in forms for field in each for error in field.errors
+        ]
+        return HttpResponse(_summary(" ".join(problems)))
 
     @admin.display(description=_("Covers"))
     def covers(self, row: models.Rule) -> SafeString:
