@@ -1,13 +1,14 @@
 """`make bench`: the time that each limiter adds to a request. Exits with 1 on a missed target."""
 
+import atexit
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from ratelimit_app.services import runtime
 from tests.benchmarks import cases, site, timing
 from tests.servers import RedisServer
 
@@ -21,11 +22,13 @@ def describe_conditions(redis):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
-        site.set_up(Path(folder), redis.url)
+    folder = Path(tempfile.mkdtemp())
+    # Registered first and so run last: the limiter saves its last counts there at exit.
+    atexit.register(shutil.rmtree, folder)
+    with RedisServer() as redis:
+        site.set_up(folder, redis.url)
         describe_conditions(redis)
-        targets_met = [case(Path(folder), redis) for case in cases.ALL]
-        runtime.reset()  # Its last counts need the database, which goes with the folder.
+        targets_met = [case(folder, redis) for case in cases.ALL]
     return all(targets_met)
 
 
