@@ -45,7 +45,7 @@ def compare(redis, script_calls_per_request):
 
 def judge(ratio, of, at_most):
     met = ratio <= at_most
-    print(f"  {ratio:.2f} of {of}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
+    print(f"  {ratio:.3f} of {of}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
     return met
 
 
