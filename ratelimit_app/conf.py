@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from inspect import iscoroutinefunction
 from typing import Any
 
 from django.conf import settings
@@ -13,7 +14,7 @@ from django_redis.cache import RedisCache
 
 from ratelimit_app.core import values
 from ratelimit_app.core.addresses import Proxies
-from ratelimit_app.core.rules import BUILT_IN_KEYS
+from ratelimit_app.core.rules import BUILT_IN_KEYS, NAMED_KEYS
 
 MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
 Hook = Callable[[HttpRequest], object]
@@ -93,15 +94,15 @@ def _function(path: object) -> Callable[..., Any] | None:
     if path is None:
         return None
     function = import_string(path) if isinstance(path, str) else path
-    if not callable(function):
-        raise ValueError(f"{path!r} is not a function.")
+    if not callable(function) or iscoroutinefunction(function):
+        raise ValueError(f"{path!r} is not a plain function.")
     return function  # type: ignore[no-any-return]
 
 
 def _keys(paths: object) -> dict[str, Any]:
     if not isinstance(paths, Mapping) or None in paths.values():
         raise ValueError(f"{paths!r} does not map names to functions.")
-    if taken := [name for name in paths if name in BUILT_IN_KEYS]:
+    if taken := [name for name in paths if name in BUILT_IN_KEYS + NAMED_KEYS]:
         raise ValueError(f"{taken[0]!r} is a built-in key.")
     return {values.slug(name): _function(path) for name, path in paths.items()}
 

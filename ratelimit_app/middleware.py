@@ -7,8 +7,9 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from ratelimit_app.conf import read_config
-from ratelimit_app.engine.steps import adrive, drive
+from ratelimit_app.core.decision import RateLimited
 from ratelimit_app.services import runtime
+from ratelimit_app.services.refusals import refuse
 from ratelimit_app.services.visit import Visit
 
 
@@ -29,20 +30,34 @@ class RateLimitMiddleware:
         if self.is_async:
             return self._acall(request)
         visit = Visit(request, runtime.current(), in_middleware=True)
-        store = visit.runtime.store
-        refusal = drive(visit.arrive(), store)
-        return drive(visit.leave(refusal or self.get_response(request)), store)
+        drive = visit.runtime.engine.drive
+        try:
+            refusal = drive(visit.arrive(False))
+            return drive(visit.leave(refusal or self.get_response(request), False))
+        except BaseException:
+            drive(visit.ticket.release())
+            raise
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
         visit = Visit(request, runtime.current(), in_middleware=True)
-        store = visit.runtime.store
-        refusal = await adrive(visit.arrive(), store)
-        return await adrive(visit.leave(refusal or await self.get_response(request)), store)
+        drive = visit.runtime.engine.adrive
+        try:
+            refusal = await drive(visit.arrive(True))
+            return await drive(visit.leave(refusal or await self.get_response(request), True))
+        except BaseException:  # Mostly a client that has gone.
+            await drive(visit.ticket.release())
+            raise
 
     def _process_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         visit = Visit.of(request)
-        return drive(visit.reach_view(), visit.runtime.store)
+        return visit.runtime.engine.drive(visit.reach_view(False))
 
     async def _aprocess_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         visit = Visit.of(request)
-        return await adrive(visit.reach_view(), visit.runtime.store)
+        return await visit.runtime.engine.adrive(visit.reach_view(True))
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        """Answer for a view that `api.charge` or `Limiter.hold` has stopped."""
+        if not isinstance(error, RateLimited):
+            return None
+        return Visit.of(request).runtime.engine.drive(refuse(request, error.decision))

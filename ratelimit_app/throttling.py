@@ -1,11 +1,18 @@
-"""Throttles for Django REST framework."""
+"""Throttles for Django REST framework.
 
-from typing import TYPE_CHECKING
+The first of ours that a view asks decides for all of ours, in one call to the store.
+"""
 
-from rest_framework.throttling import BaseThrottle
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from rest_framework import throttling
+from rest_framework.settings import api_settings
 
 from ratelimit_app.core.decision import Decision
-from ratelimit_app.engine.steps import drive
+from ratelimit_app.core.rates import Period, Rate
+from ratelimit_app.core.rules import Algorithm, Limit, Rule
+from ratelimit_app.services import drf, identity, inline
 from ratelimit_app.services.visit import Visit
 
 if TYPE_CHECKING:  # DRF imports its default throttles while it imports its views.
@@ -13,21 +20,91 @@ if TYPE_CHECKING:  # DRF imports its default throttles while it imports its view
     from rest_framework.views import APIView
 
 
-class RuleThrottle(BaseThrottle):
-    """Applies the admin's rules to the user that DRF has authenticated."""
-
-    applies_rules = True
+class _Throttle(throttling.BaseThrottle):
     _decision: Decision | None = None
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
         request.user  # noqa: B018  A view may have put off authentication.
-        visit = Visit.of(request._request)
-        self._decision = decision = drive(visit.throttle(view), visit.runtime.store)
-        if decision is None:
-            return True
-        if not visit.in_middleware and hasattr(view, "headers"):
-            view.headers.update(decision.headers())
-        return decision.allowed
+        visit = Visit.of(request)
+        deciding: list[Any] = [self]
+        if visit.api_view is not view:
+            visit.api_view = view
+            throttles = view.get_throttles() if hasattr(view, "get_throttles") else []
+            deciding += filter(drf.is_ours, throttles)
+            if not all(isinstance(throttle, _Throttle) for throttle in throttles):
+                _hand_back_if_throttled(view, visit)
+        with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
+        steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
+        self._decision = visit.runtime.engine.drive(steps)
+        visit.show_in_api_view()
+        return self._decision.allowed
 
     def wait(self) -> float | None:
         return None if self._decision is None else self._decision.retry_after
+
+
+class RuleThrottle(_Throttle):
+    """Applies the admin's rules to the user that DRF has authenticated."""
+
+
+class SimpleRateThrottle(_Throttle, throttling.SimpleRateThrottle):
+    """DRF's class of this name, as an exact sliding log."""
+
+    num_requests: Any
+    duration: Any
+
+    def get_ident(self, request: "Request") -> str:
+        if api_settings.NUM_PROXIES is not None:
+            return super().get_ident(request)
+        return identity.origin_for(request._request, Visit.of(request).runtime).name
+
+    def rule_and_key(self, request: "Request", view: "APIView") -> tuple[Rule, str] | None:
+        if self.rate is None or (key := self.get_cache_key(request, view)) is None:
+            return None
+        scope = self.scope or type(self).__name__
+        return _rule(str(scope), self.num_requests, self.duration), key
+
+
+class AnonRateThrottle(SimpleRateThrottle, throttling.AnonRateThrottle):
+    pass
+
+
+class UserRateThrottle(SimpleRateThrottle, throttling.UserRateThrottle):
+    pass
+
+
+class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
+    def rule_and_key(self, request: "Request", view: "APIView") -> tuple[Rule, str] | None:
+        self.scope = getattr(view, self.scope_attr, None)
+        if not self.scope:
+            return None
+        self.rate = self.get_rate()
+        self.num_requests, self.duration = self.parse_rate(self.rate)
+        return super().rule_and_key(request, view)
+
+
+def rules_of(throttles: list[Any], request: "Request", view: "APIView") -> dict[Rule, str]:
+    """The rule and cache key of each DRF-style throttle that applies to the request."""
+    found = [t.rule_and_key(request, view) for t in throttles if isinstance(t, SimpleRateThrottle)]
+    return dict(filter(None, found))
+
+
+@lru_cache(maxsize=1024)
+def _rule(scope: str, amount: int, seconds: float) -> Rule:
+    limit = Limit("", Rate(amount, Period.of(max(1, round(seconds)))), Algorithm.SLIDING_LOG)
+    name = inline.as_name(f"drf-{scope}")
+    return Rule(name, key=(f"{name} {amount}/{seconds}",), limits=(limit,), source=scope)
+
+
+def _hand_back_if_throttled(view: Any, visit: Visit) -> None:
+    """A request that someone else's throttle refuses spends nothing of ours."""
+    throttled = view.throttled
+
+    def hand_back_first(request: "Request", wait: float) -> None:
+        if visit.ticket.decision.allowed:
+            for name in visit.ticket.decision.headers():
+                view.headers.pop(name, None)
+            visit.runtime.engine.drive(visit.ticket.void())
+        throttled(request, wait)
+
+    view.throttled = hand_back_first

@@ -1,7 +1,10 @@
 import textwrap
+from types import SimpleNamespace
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.core.cache import cache
+from django.urls import path
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from rest_framework.authtoken.models import Token
@@ -90,3 +93,22 @@ def member(db, django_user_model):
         return user
 
     return make
+
+
+@pytest.fixture
+def serve(settings):
+    """Make a view the site's only one, at `/`; or several, at `/0/`, `/1/` and so on."""
+
+    def mount(*views):
+        routes = [path(f"{n}/" if len(views) > 1 else "", view) for n, view in enumerate(views)]
+        settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": routes})
+
+    return mount
+
+
+@pytest.fixture(params=["sync", "async"])
+def either_client(request, client, async_client):
+    """A client that goes through Django's sync handler, then one through its async handler."""
+    if request.param == "sync":
+        return client
+    return SimpleNamespace(**{m: async_to_sync(getattr(async_client, m)) for m in ("get", "post")})

@@ -1,4 +1,5 @@
 import json
+from base64 import b64encode
 from io import StringIO
 
 from django.core.management import call_command
@@ -34,8 +35,12 @@ def without_middleware(settings):
 
 def rule_form(*limits, **fields):
     """What a browser posts from the rule's page."""
-    form = {"name": "api", "mode": "enforce", "paths": "/page/", "key": "user", **fields}
+    form = {"name": "api", "mode": "enforce", "paths": "/page/", "key": "user", "cost": 1, **fields}
     form |= {"limits-TOTAL_FORMS": len(limits), "limits-INITIAL_FORMS": 0}
     for number, row in enumerate(limits):
         form |= {f"limits-{number}-{name}": value for name, value in row.items()}
     return form
+
+
+def basic(username, password):
+    return {"Authorization": f"Basic {b64encode(f'{username}:{password}'.encode()).decode()}"}

@@ -1,10 +1,10 @@
 import pytest
 from django.contrib.auth.models import Permission
 
-from ratelimit_app.admin.coverage import covered_routes
 from ratelimit_app.admin.sentences import limit_in_words
 from ratelimit_app.core.validation import Site, read_rule
 from ratelimit_app.models import Limit, Rule, Tier
+from ratelimit_app.services.coverage import covered_routes
 from tests.helpers import NO, OK, command, passed, rule_form
 
 RULES = "/admin/ratelimit_app/rule/"
@@ -33,6 +33,7 @@ def test_a_rule_saved_in_the_admin_limits_and_shows_its_blocks(admin_client, cli
         ([{"rate": "1/m"}, {"rate": "2/60s"}], {}, "already has a limit"),
         ([{"tier": "anonymous"}], {}, "Give a rate"),
         ([], {}, "needs from 1"),
+        ([{"rate": "9/s", "burst": 2}], {"cost": 3}, "never fits"),
         ([{"rate": "1/s"}], {"key": "org"}, "is unknown"),
         ([{"rate": "1/s"}], {"paths": "/users/<int:pk>/"}, "use * for one segment"),
         ([{"rate": "1/s"}], {"name": ""}, "required"),
@@ -85,6 +86,9 @@ def test_the_preview_says_a_rule_back_and_names_unlimited_tiers(admin_client, ru
         ({"rate": "7/10m"}, "7 at once, then 7 every 10 minutes, evenly"),
         ({"rate": "1000/day"}, "1,000 every day, by the calendar"),
         ({"rate": "5/hour", "algorithm": "fixed_window"}, "5 every hour, by the clock"),
+        ({"concurrent": 3}, "3 in flight at a time"),
+        ({"rate": "5/hour", "algorithm": "sliding_log"}, "never more than 5 in any hour"),
+        ({"rate": "2/s", "algorithm": "leaky_bucket"}, "2 a second, and none sooner"),
         ({"rate": "0/day"}, "nobody is admitted"),
     ],
 )
@@ -173,3 +177,19 @@ def test_a_rule_stored_by_other_means_is_flagged(admin_client):
 
 def test_a_new_rule_starts_per_user(admin_client):
     assert 'name="key" value="user"' in admin_client.get(f"{RULES}add/").text
+
+
+def test_every_field_can_be_said_in_the_form(admin_client):
+    queue = {"rate": "5/s", "algorithm": "leaky_bucket", "burst": 20}
+    form = rule_form(queue, {"concurrent": 2}, key="ip Header: X-Key", cost=2, mode="shadow")
+    assert "at most 4 wait in a process" in admin_client.post(f"{RULES}preview/", form).text
+    admin_client.post(f"{RULES}add/", form)
+    assert command("export").splitlines()[3:] == [
+        'key = ["ip", "header:X-Key"]',
+        'mode = "shadow"',
+        "cost = 2",
+        "limits = [",
+        '  { rate = "5/second", algorithm = "leaky_bucket", burst = 20 },',
+        "  { concurrent = 2 },",
+        "]",
+    ]

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from rest_framework_simplejwt.tokens import AccessToken
 
 from ratelimit_app.models import Tier
-from tests.helpers import NO, OK, passed, statuses, without_middleware
+from tests.helpers import NO, OK, basic, passed, statuses, without_middleware
 
 pytestmark = pytest.mark.usefixtures("each_store")
 
@@ -31,7 +31,9 @@ def signed_in(user, how):
 
 @pytest.mark.usefixtures("plans")
 @pytest.mark.parametrize("how", ["token", "jwt", "session"])
-@pytest.mark.parametrize("view", ["items", "unthrottled", "skips-throttles", "cached"])
+@pytest.mark.parametrize(
+    "view", ["items", "unthrottled", "skips-throttles", "cached", "wrapped", "nowhere"]
+)
 def test_users_behind_one_address_get_their_own_tier_and_counter(client, member, how, view):
     path = f"/api/{view}/"
     callers = [member("a", "pro"), member("b", "pro"), member("c")]
@@ -143,6 +145,24 @@ def test_staff_are_never_limited_on_our_admin_pages(admin_client, client, rule):
     rule("0/hour", key=["ip"])
     for page in ("", "rule/", "rule/add/", "tier/", "dashboard/"):
         assert admin_client.get(f"/admin/ratelimit_app/{page}").status_code == OK
+    assert admin_client.get("/admin/jsi18n/").status_code == OK
     assert admin_client.get("/admin/auth/user/").status_code == NO
     assert admin_client.get("/page/ratelimit_app/").status_code == NO
     assert client.get("/admin/ratelimit_app/rule/").status_code == NO
+
+
+@pytest.mark.usefixtures("plans")
+def test_a_drf_view_behind_a_plain_one_moves_the_charge_to_its_user(client, member):
+    member("ada", "pro")
+    assert passed(client, "/api/wrapped-basic/", 7, headers=basic("ada", "right")) == 5
+    assert passed(client, "/page/", 7, headers=basic("ada", "right")) == 2
+
+
+def anything(request):
+    return object()
+
+
+def test_a_hook_that_returns_no_text_is_no_free_pass(client, rule, configure):
+    configure(KEYS={"odd": "tests.test_callers.anything"})
+    rule("2/hour", key=["odd"])
+    assert passed(client, "/page/", 4) == 2

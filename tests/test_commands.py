@@ -107,6 +107,12 @@ def test_prune_deletes_what_the_file_lacks(run_import, rule, member):
         ("/api/**", "https://example.com/api/", "full URL"),
         ("/api/**", "/api/\\u0000", "NUL"),
         ("burst = 1200", "burst = 0", "admits nobody"),
+        ("methods =", "cost = 4\nmethods =", "A cost of 4 never fits"),
+        ("methods =", 'key = ["field:password"]\nmethods =', "put a password into a key"),
+        ("methods =", 'key = ["header"]\nmethods =', "needs a name"),
+        ('"token_bucket"', '"leaky_bucket"', "over 30 seconds"),
+        ('"1000/day"', '"10001/day", algorithm = "sliding_log"', "at most 10,000"),
+        ('"1000/day"', '"1000/day", concurrent = 2', "one to a row"),
         ("burst = 1200", "burst = true", "whole number"),
         ('algorithm = "token_bucket", ', "", "fixed_window has no burst"),
         ('"anonymous", rate = "3/minute"', '"", rate = "5/24h"', "already has a limit"),
@@ -156,3 +162,7 @@ def test_stats(client, rule):
     assert command("stats").splitlines()[1].split() == ["api", "1", "2", "0"]
     with pytest.raises(CommandError, match="not a length of time"):
         command("stats", "--since", "yesterday")
+
+
+def test_import_warns_of_a_rule_that_covers_nothing(run_import):
+    assert "covers none of this site’s routes" in run_import(FILE.replace("/api/**", "/apii/**"))

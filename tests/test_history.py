@@ -8,7 +8,7 @@ import pytest
 
 from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.models import Count, Marker
-from ratelimit_app.services import history
+from ratelimit_app.services import history, runtime
 from tests.helpers import passed, stats
 
 pytestmark = pytest.mark.django_db
@@ -17,7 +17,7 @@ DAY = 86_400
 
 def record(seconds_ago, requests):
     minute = history.start_of(time.time() - seconds_ago, 60)
-    history.save(Counter({Outcome(minute, "pro", "page", ("api",), ()): requests}))
+    history.save(Counter({Outcome(minute, "pro", "page", ("api",)): requests}))
 
 
 def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
@@ -25,6 +25,7 @@ def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
     rule("9/hour", name="wide", key=["ip"], paths=["/page/", "/api/**"])
     passed(client, "/page/", 2)
     passed(client, "/api/items/", 1, headers=member("ada", "pro").headers)
+    runtime.catch_up()
     found = history.totals(Count.objects.all(), "rule", "tier", "route")
     assert {labels: (n["allowed"], n["blocked"]) for labels, n in found.items()} == {
         ("", "anonymous", "page"): (1, 1),

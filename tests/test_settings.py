@@ -2,6 +2,7 @@ import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
+from django.db import transaction
 from django.test import SimpleTestCase, TestCase, override_settings
 
 from ratelimit_app.conf import MIDDLEWARE
@@ -34,6 +35,7 @@ def test_a_sound_site_has_no_problems():
         {"KEYS": {"org": "no.such.function"}},
         {"KEYS": {"ip": "os.getcwd"}},
         {"TIER": "os.sep"},
+        {"TIER": "asyncio.sleep"},
         {"HISTORY_DAYS": 0},
     ],
 )
@@ -88,3 +90,12 @@ class TestAHostsOwnTests(TestCase):
 class TestAHostsTestsWithoutADatabase(SimpleTestCase):
     def test_requests_pass(self):
         assert self.client.get("/page/").status_code == OK
+
+
+@pytest.mark.usefixtures("each_store")
+def test_counters_go_with_a_tests_transaction(client, rule):
+    rule("2/hour")
+    for _ in range(2):
+        with transaction.atomic():
+            assert passed(client, "/page/", 3) == 2
+            transaction.set_rollback(True)

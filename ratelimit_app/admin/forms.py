@@ -23,7 +23,7 @@ class ListField(forms.CharField):
         super().__init__(**{"required": False, "widget": widget, **kwargs})
         self.joiner = "\n" if lines else ", "
         # A path may hold a comma or a space, but not just before a slash.
-        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else r"[,+\s]+"
+        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else r"[,+]|(?<![:\s])\s+(?![:\s])"
 
     def prepare_value(self, value: Any) -> Any:
         return self.joiner.join(map(str, value)) if isinstance(value, list) else value
@@ -72,18 +72,22 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
         help_text=_(
             "Who shares a counter: <code>user</code> (the address when anonymous), "
             "<code>ip</code>, or <code>global</code> for everyone together. "
+            "Also <code>route</code>, <code>kwarg:pk</code>, <code>header:X-Api-Key</code>, "
+            "<code>query:account</code> and <code>field:username</code> (form or JSON). "
             "Combine them with commas."
         ),
     )
 
     class Meta:
         model = models.Rule
-        fields = ["name", "mode", "paths", "exclude", "methods", "views", "scopes", "key"]
+        fields = ["name", "mode", "paths", "exclude", "methods", "views", "scopes", "key", "cost"]
         help_texts = {
             "name": _(
                 "Such as <code>api</code>. Clients see it in headers. "
                 "Renaming a rule restarts its counters."
             ),
+            "mode": _("A shadow rule refuses nobody, and counts whom it would have."),
+            "cost": _("How many units of each rate one request spends."),
         }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +116,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
 class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
     class Meta:
         model = models.Limit
-        fields = ["tier", "rate", "burst", "algorithm"]
+        fields = ["tier", "rate", "burst", "algorithm", "concurrent"]
         widgets = {
             "tier": forms.Select,
             "rate": forms.TextInput({"placeholder": "100/minute", "size": 16}),
@@ -156,6 +160,9 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
                     rows[problem.row].add_error(problem.field, problem.message)
             if whole := [p.message for p in error.problems if p.field == "limits"]:
                 raise forms.ValidationError(whole) from None
+        else:
+            for form, limit in zip(rows, self.rule.limits, strict=True):
+                form.instance.rate = limit.as_data().get("rate", "")
 
 
 class TierForm(forms.ModelForm):  # type: ignore[type-arg]

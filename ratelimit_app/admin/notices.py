@@ -11,6 +11,7 @@ from ratelimit_app.services import identity, runtime
 
 
 def notices(request: HttpRequest) -> Iterator[str]:
+    runtime.catch_up()
     active = runtime.current()
     if not active.config.enabled:
         yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')

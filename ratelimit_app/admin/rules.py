@@ -17,13 +17,13 @@ from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
 from ratelimit_app.admin import sentences
-from ratelimit_app.admin.coverage import covered_routes
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
 from ratelimit_app.admin.notices import notices
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.services import history, runtime
+from ratelimit_app.services.coverage import coverage_warning, covered_routes
 from ratelimit_app.services.snapshot import read_stored
 
 _ROUTES_SHOWN = 12
@@ -75,6 +75,7 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             _("More ways to choose requests"),
             {"fields": ["exclude", "views", "scopes"], "classes": ["collapse"]},
         ),
+        (_("Special cases"), {"fields": ["cost"], "classes": ["collapse"]}),
     ]
 
     class Media:
@@ -114,9 +115,8 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
         rule = formsets[0].rule
-        if (rule.paths or rule.views or rule.scopes) and not covered_routes(rule):
-            warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
-            self.message_user(request, warning % rule.name, messages.WARNING)
+        if warning := coverage_warning(rule):
+            self.message_user(request, warning, messages.WARNING)
 
     def preview(self, request: HttpRequest) -> HttpResponse:
         """The summary of a form that is still being filled in."""
@@ -199,8 +199,9 @@ def _summary(rule: Rule | str | None) -> SafeString:
         context = {
             "rule": rule,
             "rows": sentences.rows_in_words(rule),
-            "key": sentences.key_in_words(rule),
+            "remarks": list(sentences.remarks(rule)),
             "unlimited": sentences.unlimited_tiers(rule, tiers),
+            "warning": "" if routes else coverage_warning(rule),
             "routes": routes[:_ROUTES_SHOWN],
             "more_routes": routes[_ROUTES_SHOWN:],
         }

@@ -1,6 +1,6 @@
 """Limits and rules said back in plain words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
@@ -11,8 +11,11 @@ from ratelimit_app.core.rules import (
     ANONYMOUS,
     AUTHENTICATED,
     BUILT_IN_TIERS,
+    MAX_SYNC_WAIT_SECONDS,
+    MAX_SYNC_WAITERS,
     Algorithm,
     Limit,
+    Mode,
     Rule,
 )
 
@@ -43,6 +46,8 @@ def pace(rate: Rate) -> str:
 
 def limit_in_words(limit: Limit) -> str:
     rate = limit.rate
+    if limit.concurrent:
+        return _("%(n)s in flight at a time") % {"n": intcomma(limit.concurrent)}
     if rate is None:
         return _("no limit")
     if rate.amount == 0:
@@ -55,6 +60,14 @@ def limit_in_words(limit: Limit) -> str:
     }
     if limit.algorithm is Algorithm.TOKEN_BUCKET:
         return _("%(burst)s at once, then %(pace)s") % words
+    if limit.algorithm is Algorithm.SLIDING_LOG:
+        return _("never more than %(amount)s in any %(period)s") % words
+    if limit.algorithm is Algorithm.SLIDING_WINDOW:
+        return _("about %(amount)s in any %(period)s") % words
+    if limit.algorithm is Algorithm.LEAKY_BUCKET:
+        if limit.burst:
+            return _("%(pace)s, while up to %(burst)s more wait their turn") % words
+        return _("%(pace)s, and none sooner") % words
     if rate.period.follows_calendar:
         return _("%(amount)s every %(period)s, by the calendar") % words
     return _("%(amount)s every %(period)s, by the clock") % words
@@ -77,7 +90,21 @@ def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
     ]
 
 
-def key_in_words(rule: Rule) -> str:
+def remarks(rule: Rule) -> Iterator[str]:
+    """What the rule's other fields mean, where they are not the usual."""
+    yield _key_in_words(rule)
+    if rule.cost > 1:
+        yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
+    if rule.mode is Mode.SHADOW:
+        yield _("As a shadow rule it refuses nobody, and only counts whom it would.")
+    if any(limit.burst and limit.algorithm is Algorithm.LEAKY_BUCKET for limit in rule.limits):
+        yield _(
+            "A sync request that waits holds a worker thread. So it waits at most %(seconds)d "
+            "seconds, and at most %(waiters)d wait in a process; the rest get 429."
+        ) % {"seconds": MAX_SYNC_WAIT_SECONDS, "waiters": MAX_SYNC_WAITERS}
+
+
+def _key_in_words(rule: Rule) -> str:
     if rule.key == ("global",):
         return _("One counter is shared by all callers.")
     names = {"ip": _("address"), "user": _("user (or address, when anonymous)")}

@@ -1,6 +1,7 @@
 """The caller of a request, and the client that a rule's key makes of it."""
 
 import re
+import unicodedata
 from base64 import urlsafe_b64encode
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -16,7 +17,7 @@ class Caller:
     origin: Origin
     user: str | None = None
     tier: str = ""  # Empty when no rule needed to know.
-    values: dict[str, str | None] = field(default_factory=dict)
+    values: dict[str, str | None] = field(default_factory=dict)  # By key part.
 
     def client(self, key: tuple[str, ...]) -> str:
         """A short name for whoever shares a counter with this caller under `key`."""
@@ -32,6 +33,14 @@ class Caller:
         if value := self.values.get(part):
             return value_client(part, value)
         return self.origin.name
+
+
+def field_text(value: object) -> str | None:
+    """A submitted value, such that the spellings which reach one account are one."""
+    if not isinstance(value, str | int | float):
+        return None
+    # Cut first, because normalising is slow on crafted text.
+    return unicodedata.normalize("NFKC", str(value).strip()[:1000]).casefold().strip()
 
 
 def user_client(user: str) -> str:

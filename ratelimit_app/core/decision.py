@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.core.meters import MICROSECONDS, Meter
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 
@@ -26,11 +26,12 @@ class Reading:
 class Decision:
     """The answer to every check. It is true when the request may go ahead."""
 
-    __slots__ = ("allowed", "now", "readings", "refusing")
+    __slots__ = ("allowed", "now", "readings", "refusing", "shadowed")
 
     def __init__(self, readings: list[Reading], now: int = 0) -> None:
-        self.readings = readings
-        self.refusing = [reading for reading in readings if reading.short]
+        self.readings = [reading for reading in readings if not reading.meter.shadow]
+        self.refusing = [reading for reading in self.readings if reading.short]
+        self.shadowed = [reading for reading in readings if reading.short and reading.meter.shadow]
         self.allowed = not self.refusing
         self.now = now
 
@@ -61,6 +62,11 @@ class Decision:
         return max((max(1, reading.seconds) for reading in self.refusing), default=0)
 
     @property
+    def limit(self) -> int | None:
+        """The most that the tightest limit admits at once."""
+        return tightest.meter.capacity if (tightest := self.tightest) else None
+
+    @property
     def violated(self) -> list[str]:
         return [reading.meter.name for reading in self.refusing]
 
@@ -71,12 +77,18 @@ class Decision:
     @property
     def hopeless(self) -> bool:
         """Whether no wait will help."""
-        return any(reading.meter.kind is Kind.CLOSED for reading in self.refusing)
+        return any(reading.meter.hopeless for reading in self.refusing)
 
     @property
     def detail(self) -> str:
-        if self.hopeless:
-            return "This limit admits no requests."
+        for meter in (reading.meter for reading in self.refusing):
+            if meter.amount == 0:
+                return "This limit admits no requests."
+            if meter.hopeless:
+                return (
+                    f"This request costs {meter.cost}, and {meter.name} admits at most "
+                    f"{meter.largest_cost} at once. Waiting will not help; ask for less."
+                )
         seconds = self.retry_after
         return f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
 
@@ -107,3 +119,11 @@ class Decision:
         if self.refusing:
             headers["Retry-After"] = str(self.retry_after)
         return headers
+
+
+class RateLimited(Exception):
+    """A refusal, where carrying on regardless would be a mistake."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision.detail)
+        self.decision = decision

@@ -1,24 +1,37 @@
 """A meter is one limit row of one rule, in the form that stores and headers use."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from datetime import tzinfo
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from ratelimit_app.core.callers import digest
-from ratelimit_app.core.rates import Period
-from ratelimit_app.core.rules import Limit, Rule
+from ratelimit_app.core.rates import Period, Rate
+from ratelimit_app.core.rules import Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
+LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker that was killed.
 
 
 class Kind(IntEnum):
-    """How a store counts. The numbers are shared with the Lua script."""
+    """How a store counts. The numbers, like `Phase`'s, are shared with the Lua script."""
 
-    CLOSED = 0  # The cost can never fit, so there is nothing to count.
+    CLOSED = 0  # An amount of zero: there is nothing to count.
     TOKEN_BUCKET = 1
     FIXED_WINDOW = 2
+    SLIDING_WINDOW = 3
+    SLIDING_LOG = 4
+    LEAKY_BUCKET = 5
+    SLOTS = 6
+
+
+class Phase(IntEnum):
+    BOTH = 0
+    TEST = 1  # Can refuse, and spends nothing.
+    SPEND = 2  # Spends, and cannot refuse. For a slot, renews the lease.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,27 +39,48 @@ class Meter:
     rule: Rule
     name: str  # In headers.
     counter: str  # In keys.
-    algorithm: Kind
+    kind: Kind
     amount: int
     burst: int
     period: Period
     zone: tzinfo
     cost: int = 1
+    phase: Phase = Phase.BOTH
+
+    @cached_property
+    def shadow(self) -> bool:
+        return self.rule.mode is Mode.SHADOW
+
+    @cached_property
+    def group(self) -> int:
+        """A number for the rule, whose meters spend together or not at all."""
+        return zlib.crc32(self.rule.name.encode())
 
     @cached_property
     def capacity(self) -> int:
-        """The most that one client can spend at once."""
-        return self.burst if self.algorithm is Kind.TOKEN_BUCKET else self.amount
+        """The most that one client can send at once."""
+        return self.burst + self.cost if self.kind is Kind.LEAKY_BUCKET else self.largest_cost
 
     @cached_property
-    def kind(self) -> Kind:
-        return self.algorithm if self.cost <= self.capacity else Kind.CLOSED
+    def largest_cost(self) -> int:
+        return self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
+
+    @cached_property
+    def hopeless(self) -> bool:
+        return self.cost > self.largest_cost
+
+    @cached_property
+    def queues(self) -> bool:
+        return self.kind is Kind.LEAKY_BUCKET and self.burst > 0 and not self.shadow
 
     @cached_property
     def policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""
-        item = f'"{self.name}";q={self.amount};w={self.period.seconds}'
-        return item if self.capacity == self.amount else f"{item};rl-burst={self.burst}"
+        item = f'"{self.name}";q={self.amount}'
+        if self.kind is Kind.SLOTS:
+            return f'{item};qu="concurrent-requests"'
+        item += f";w={self.period.seconds}"
+        return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
 
     def edges(self, moment: float) -> tuple[int, ...]:
         """For a calendar window: its start, its end and the next one's end, in microseconds.
@@ -57,21 +91,33 @@ class Meter:
             return ()
         return tuple(self.period.edge(moment, self.zone, n) * MICROSECONDS for n in range(3))
 
+    def but(self, **changes: Any) -> "Meter":
+        """The same counter, used differently."""
+        return _variant(self, **changes)
+
+
+# Remembered because stores and headers cache by a meter's identity.
+_variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
+
 
 def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
     limits = rule.limits_for(tier)
     for limit in limits:
-        if limit.rate is None or limit.algorithm is None:
+        if limit.unlimited:
             continue
+        rate = limit.rate or Rate(limit.concurrent or 0, LEASE)
+        kind = Kind[limit.algorithm.name] if limit.algorithm else Kind.SLOTS
+        usual_burst = 0 if kind is Kind.LEAKY_BUCKET else rate.amount
         yield Meter(
             rule=rule,
             name=_policy_name(rule, limit, limits),
-            counter=digest(f"{rule.name} {limit.tier} {limit.counter}", size=6),
-            algorithm=Kind[limit.algorithm.name],
-            amount=limit.rate.amount,
-            burst=limit.rate.amount if limit.burst is None else limit.burst,
-            period=limit.rate.period,
+            counter=digest(f"{rule.source} {rule.name} {limit.tier} {limit.counter}", size=6),
+            kind=kind if rate.amount else Kind.CLOSED,
+            amount=rate.amount,
+            burst=usual_burst if limit.burst is None else limit.burst,
+            period=rate.period,
             zone=zone,
+            cost=1 if kind is Kind.SLOTS else rule.cost,
         )
 
 

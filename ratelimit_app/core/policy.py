@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.core.rules import Mode, Need, Rule, Tier
+from ratelimit_app.core.rules import Mode, Need, Rule, Tier, read_from_request
 
 
 class View(NamedTuple):
@@ -25,6 +25,7 @@ class Plan:
         self.names = tuple(rule.name for rule in rules)
         self.need = max((rule.need for rule in rules), default=Need.ADDRESS)
         self.key_parts = frozenset(part for rule in rules for part in rule.key)
+        self.request_parts = tuple(filter(read_from_request, self.key_parts))
         self._zone = zone
         self._meters: dict[str, tuple[Meter, ...]] = {}
 

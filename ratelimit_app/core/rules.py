@@ -10,17 +10,32 @@ from ratelimit_app.core.rates import DAY, UNLIMITED, Rate
 ANONYMOUS = "anonymous"
 AUTHENTICATED = "authenticated"
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
-BUILT_IN_KEYS = ("ip", "user", "global")
+BUILT_IN_KEYS = ("ip", "user", "global", "route")
+NAMED_KEYS = ("kwarg", "header", "query", "field")  # Written with a name: `header:X-Api-Key`.
+
+MAX_QUEUE_SECONDS = 30
+# A sync request that waits its turn holds a worker thread.
+MAX_SYNC_WAIT_SECONDS = 2
+MAX_SYNC_WAITERS = 4
+
+
+def read_from_request(key_part: str) -> bool:
+    """As opposed to the parts that describe the caller, and the site's own."""
+    return key_part == "route" or ":" in key_part
 
 
 class Mode(StrEnum):
     ENFORCE = "enforce"
+    SHADOW = "shadow"
     OFF = "off"
 
 
 class Algorithm(StrEnum):
     TOKEN_BUCKET = "token_bucket"
     FIXED_WINDOW = "fixed_window"
+    SLIDING_WINDOW = "sliding_window"
+    SLIDING_LOG = "sliding_log"
+    LEAKY_BUCKET = "leaky_bucket"
 
     @classmethod
     def default_for(cls, rate: Rate) -> "Algorithm":
@@ -35,6 +50,13 @@ class Need(IntEnum):
     VIEW = 1
     USER = 2
 
+    @classmethod
+    def of(cls, key_part: str) -> "Need":
+        kind = key_part.partition(":")[0]
+        if kind in ("ip", "global", "header", "query"):
+            return cls.ADDRESS
+        return cls.VIEW if kind in ("route", "kwarg", "field") else cls.USER
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -42,10 +64,11 @@ class Limit:
     rate: Rate | None = None
     chosen_algorithm: Algorithm | None = None
     burst: int | None = None
+    concurrent: int | None = None
 
     @property
     def unlimited(self) -> bool:
-        return self.rate is None
+        return self.rate is None and self.concurrent is None
 
     @property
     def algorithm(self) -> Algorithm | None:
@@ -54,14 +77,17 @@ class Limit:
     @property
     def counter(self) -> str:
         """What tells this row's counter from others. Never the amount: edits keep usage."""
-        return f"{self.rate.period.label}.{self.algorithm}" if self.rate else UNLIMITED
+        if self.rate:
+            return f"{self.rate.period.label}.{self.algorithm}"
+        return "concurrent" if self.concurrent else UNLIMITED
 
     def as_data(self) -> dict[str, Any]:
         data = {
             "tier": self.tier or None,
-            "rate": str(self.rate or UNLIMITED),
+            "rate": None if self.concurrent else str(self.rate or UNLIMITED),
             "algorithm": self.chosen_algorithm and self.chosen_algorithm.value,
             "burst": self.burst,
+            "concurrent": self.concurrent,
         }
         return {name: value for name, value in data.items() if value is not None}
 
@@ -76,12 +102,29 @@ class Rule:
     methods: tuple[str, ...] = ()
     key: tuple[str, ...] = ("user",)
     mode: Mode = Mode.ENFORCE
+    cost: int = 1
     limits: tuple[Limit, ...] = ()
+    source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
 
     @cached_property
     def need(self) -> Need:
         by_tier = any(limit.tier for limit in self.limits)
-        return Need.USER if by_tier or set(self.key) - {"ip", "global"} else Need.ADDRESS
+        return Need.USER if by_tier else max(map(Need.of, self.key))
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """The same before and after an edit of the limits."""
+        return self.source, self.name, self.key
+
+    @cached_property
+    def covers_requests(self) -> bool:
+        """Otherwise it applies only where code names it."""
+        return bool(self.paths or self.views or self.scopes)
+
+    @cached_property
+    def needs_response(self) -> bool:
+        """A throttle never sees the response, so it cannot apply such a rule alone."""
+        return any(limit.concurrent for limit in self.limits)
 
     def covers_method(self, method: str) -> bool:
         methods = self.methods

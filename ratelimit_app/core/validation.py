@@ -1,5 +1,6 @@
 """From plain data to rules and tiers. The admin, `import` and the snapshot all use this."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_rate
 from ratelimit_app.core.rules import (
     BUILT_IN_KEYS,
     BUILT_IN_TIERS,
+    MAX_QUEUE_SECONDS,
+    NAMED_KEYS,
     Algorithm,
     Limit,
     Mode,
@@ -17,6 +20,7 @@ from ratelimit_app.core.rules import (
 )
 
 MAX_LIMITS = 100
+MAX_LOG_AMOUNT = 10_000
 Readers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -26,6 +30,7 @@ class Site:
 
     tiers: Collection[str] = ()
     keys: Collection[str] = ()
+    has_middleware: bool = True
 
 
 class Problem(NamedTuple):
@@ -66,6 +71,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "methods": lambda value: values.many(value, values.method),
         "key": lambda value: _key(value, site),
         "mode": lambda value: Mode(values.one_of(value, list(Mode))),
+        "cost": lambda value: values.whole(value, 1),
         "limits": _rows,
     }
     fields, problems = _read({"name": "", "limits": [], **data}, readers)
@@ -77,7 +83,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
     if problems:
         raise RuleError(problems)
     rule = Rule(**fields, limits=tuple(limits))
-    if problems := list(_conflicts(rule)):
+    if problems := list(_conflicts(rule, site)):
         raise RuleError(problems)
     return rule
 
@@ -101,12 +107,25 @@ def _tier_name(value: object) -> str:
 
 
 def _key(value: object, site: Site) -> tuple[str, ...]:
-    parts = values.many(value, lambda part: values.one_of(part, [*BUILT_IN_KEYS, *site.keys]))
+    parts = values.many(value, lambda part: _key_part(part, site))
     if not parts:
         raise ValueError("Say who shares a counter: user, ip or global, for example.")
     if "global" in parts and len(parts) > 1:
         raise ValueError("'global' is one counter for everyone, so it combines with nothing.")
     return parts
+
+
+def _key_part(value: object, site: Site) -> str:
+    kind, colon, name = (piece.strip() for piece in values.text(value).partition(":"))
+    if not colon and kind.lower() not in NAMED_KEYS:
+        return values.one_of(kind, [*BUILT_IN_KEYS, *site.keys])
+    kind = values.one_of(kind, NAMED_KEYS)
+    if not re.fullmatch(r"[A-Za-z0-9-]+" if kind == "header" else r"[\w.\[\]-]+", name):
+        examples = "kwarg:pk, header:X-Api-Key, query:account, field:username"
+        raise ValueError(f"{values.shown(value)} needs a name as in: {examples}.")
+    if kind != "header" and re.search("passw|pwd", name, re.IGNORECASE):
+        raise ValueError(f"{values.shown(value)} would put a password into a key.")
+    return f"{kind}:{name}"
 
 
 def _rows(value: object) -> list[Any]:
@@ -127,31 +146,49 @@ def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Proble
         "rate": lambda value: parse_rate(values.text(str(value))),
         "algorithm": lambda value: Algorithm(values.one_of(value, list(Algorithm))),
         "burst": lambda value: values.whole(value, 0),
+        "concurrent": lambda value: values.whole(value, 1),
     }
     fields, problems = _read(data, readers)
     limit = Limit(chosen_algorithm=fields.pop("algorithm", None), **fields)
-    if not problems and "rate" not in fields:
-        problems.append(Problem("rate", f"Give a rate, such as 100/minute, or {UNLIMITED}."))
+    if not problems and ("rate" in fields) == ("concurrent" in fields):
+        choices = f"such as 100/minute or {UNLIMITED}, or else a concurrent number; one to a row"
+        problems.append(Problem("rate", f"Give a rate, {choices}."))
     return limit, problems or list(_limit_conflicts(limit))
 
 
 def _limit_conflicts(limit: Limit) -> Iterator[Problem]:
-    if limit.rate is None and limit.chosen_algorithm:
+    rate, burst = limit.rate, limit.burst
+    if rate is None and limit.chosen_algorithm:
         yield Problem("algorithm", "Only a rate has an algorithm.")
-    if limit.burst is None:
+    if rate and limit.algorithm is Algorithm.SLIDING_LOG and rate.amount > MAX_LOG_AMOUNT:
+        advice = f"so its amount is at most {MAX_LOG_AMOUNT:,}. Choose sliding_window for more"
+        yield Problem("rate", f"A sliding log remembers every request, {advice}.")
+    if burst is None:
         return
-    if limit.rate is None or limit.rate.amount == 0:
+    if rate is None or rate.amount == 0:
         yield Problem("burst", "Only a rate above zero has a burst.")
+    elif limit.algorithm is Algorithm.LEAKY_BUCKET:
+        if burst > (longest := MAX_QUEUE_SECONDS * rate.amount // rate.period.seconds):
+            too_long = f"could hold a request for over {MAX_QUEUE_SECONDS} seconds"
+            yield Problem("burst", f"A queue of {burst} {too_long}. The most is {longest}.")
     elif limit.algorithm is not Algorithm.TOKEN_BUCKET:
         yield Problem("burst", f"{limit.algorithm} has no burst. Choose token_bucket, or drop it.")
-    elif limit.burst == 0:
+    elif burst == 0:
         yield Problem("burst", "A burst of 0 admits nobody. Leave it out, or give 1 or more.")
 
 
-def _conflicts(rule: Rule) -> Iterator[Problem]:
+def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
     for row, limit in enumerate(rule.limits):
         earlier = [other for other in rule.limits[:row] if other.tier == limit.tier]
         if any(other.counter == limit.counter for other in earlier):
             yield Problem("rate", "This tier already has a limit of this kind and period.", row)
         elif any(other.unlimited or limit.unlimited for other in earlier):
             yield Problem("rate", "This tier cannot be both limited and unlimited.", row)
+        if limit.rate and limit.rate.amount:
+            is_bucket = limit.algorithm is Algorithm.TOKEN_BUCKET
+            most = (is_bucket and limit.burst) or limit.rate.amount
+            if rule.cost > most:
+                yield Problem("rate", f"A cost of {rule.cost} never fits: the most is {most}.", row)
+    if rule.needs_response and rule.covers_requests and not site.has_middleware:
+        reason = "A throttle never sees the response, so this rule needs RateLimitMiddleware"
+        yield Problem("limits", f"{reason} in MIDDLEWARE.")

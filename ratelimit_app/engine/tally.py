@@ -12,7 +12,8 @@ class Outcome(NamedTuple):
     tier: str
     route: str
     allowed: tuple[str, ...]
-    blocked: tuple[str, ...]
+    blocked: tuple[str, ...] = ()
+    would_block: tuple[str, ...] = ()
 
 
 class Tally:

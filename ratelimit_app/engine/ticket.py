@@ -1,60 +1,201 @@
 """One request's dealings with the store."""
 
-import time
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.decision import Decision, Reading
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Phase
 from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
+from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.steps import Steps
-from ratelimit_app.engine.tally import Outcome, Tally
-from ratelimit_app.stores.base import Call, Op, Reply
+from ratelimit_app.engine.tally import Outcome
+from ratelimit_app.stores.base import Call, Charge, Op, Reply
+
+_NOTHING = Decision([])
+
+
+def charges_of(plan: Plan, caller: Caller) -> list[Charge]:
+    return [(meter, caller.client(meter.rule.key)) for meter in plan.meters(caller.tier)]
 
 
 class Ticket:
-    """Remembers what a request has spent, so that it can be handed back, and counts it once."""
+    """A request may be charged in several steps. A refusal in one hands back the others."""
 
-    __slots__ = ("_counted", "_spent", "_tally", "decision")
+    __slots__ = (
+        "_counted",
+        "_readings",
+        "_spent",
+        "decision",
+        "engine",
+        "holder",
+        "route",
+        "rules",
+        "tier",
+    )
 
-    def __init__(self, tally: Tally) -> None:
-        self.decision: Decision | None = None
-        self._tally = tally
-        self._spent: list[tuple[Call, Reply]] = []
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.decision = _NOTHING
+        self.rules: tuple[Rule, ...] = ()  # Those applied so far.
+        self.tier = self.route = ""
+        self.holder = ""  # Set once the request asks for a concurrency slot.
+        self._readings: list[Reading] = []
+        self._spent: list[Call] = []  # The calls that would give it back.
         self._counted: Outcome | None = None
 
-    def spend(self, plan: Plan, caller: Caller, route: str) -> Steps[Decision]:
-        decision = Decision([])
-        if charges := [(m, caller.client(m.rule.key)) for m in plan.meters(caller.tier)]:
-            call = Call(Op.SPEND, charges)
-            (reply,) = yield [call]
-            decision = Decision(reply.readings, reply.now)
-            if decision.allowed:
-                self._spent.append((call, reply))
-        self.decision = decision
-        minute = int(time.time()) // 60 * 60
-        blocked = tuple(dict.fromkeys(reading.meter.rule.name for reading in decision.refusing))
-        self._count(Outcome(minute, caller.tier, route, () if blocked else plan.names, blocked))
-        return decision
+    def spend(
+        self, rules: tuple[Rule, ...], charges: Sequence[Charge], patience: float | None
+    ) -> Steps[Decision]:
+        """Take one step. `patience` is how long a turn may be off; None for a server's thread."""
+        self.rules += rules
+        seated = False
+        if patience is None:
+            queues = any(meter.queues for meter, _ in charges)
+            seated = queues and self.engine.seats.acquire(blocking=False)
+            patience = 0 if queues and not seated else MAX_SYNC_WAIT_SECONDS
+        try:
+            delay = yield from self._charge(charges, int(patience * MICROSECONDS))
+            self._count()
+            if delay and self.decision.allowed:
+                yield delay / MICROSECONDS
+        finally:
+            if seated:
+                self.engine.seats.release()
+        return self.decision
+
+    def raise_cost(self, cost: int) -> Steps[Decision]:
+        """Spend what is missing for the request to have paid `cost` to each rate."""
+        paid: dict[tuple[str, str], int] = {}
+        whole: dict[tuple[str, str], Charge] = {}
+        for give_back in self._spent:
+            for meter, client in give_back.charges:
+                paid[meter.counter, client] = paid.get((meter.counter, client), 0) + meter.cost
+                whole.setdefault((meter.counter, client), (meter.but(cost=cost), client))
+        rest = []
+        for key, (meter, client) in whole.items():
+            if meter.hopeless:
+                rest.append((meter, client))
+            elif cost > paid[key]:
+                # In a leaky bucket the request has its turn; the rest delays those behind it.
+                phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET else Phase.BOTH
+                rest.append((meter.but(cost=cost - paid[key], phase=phase), client))
+        yield from self._charge(rest, patience=0)
+        if not self.decision.allowed:
+            # A retry will need the whole cost, now that the first part is back.
+            afresh = yield from look(list(whole.values()))
+            self.decision = self.decision if afresh.allowed else afresh
+        self._count()
+        return self.decision
+
+    def release(self) -> Steps[None]:
+        """Give back the concurrency slots."""
+        if calls := self.engine.leases.drop(self.holder):
+            yield calls
 
     def label(self, route: str) -> None:
         """Name the route of a request that was counted before its view was known."""
+        self.route = route
         if self._counted:
-            self._count(self._counted._replace(route=route))
+            self._recount(self._counted._replace(route=route))
 
     def overrule(self) -> None:
         """The request was over a limit, but has been served all the same."""
-        if self.decision is not None and self._counted:
-            self.decision.refusing = []
-            self.decision.allowed = True
-            self._count(self._counted._replace(allowed=self._counted.blocked, blocked=()))
+        self.decision.refusing = []
+        self.decision.allowed = True
+        self._count()
 
     def void(self) -> Steps[None]:
         """Make it as if the request had never come."""
-        if self._spent:
-            yield [Call(Op.GIVE_BACK, call.charges, reply) for call, reply in self._spent]
-            self._spent = []
-        self.decision = None
-        self._count(None)
+        yield from self._hand_back()
+        self.decision, self.rules, self._readings = _NOTHING, (), []
+        self._recount(None)
 
-    def _count(self, outcome: Outcome | None) -> None:
-        self._tally.replace(self._counted, outcome)
+    def _charge(self, charges: Sequence[Charge], patience: int) -> Steps[int]:
+        if not charges:
+            return 0
+        # Once refused, a request only looks, to learn its longest wait.
+        op = Op.SPEND if self.decision.allowed else Op.LOOK
+        slots = self._hold(charges) if op is Op.SPEND else None
+        (reply,) = yield [Call(op, charges, None, patience, self.holder)]
+        if self._readings:
+            again = {(meter.counter, client) for meter, client in charges}
+            self._readings = [r for r in self._readings if (r.meter.counter, r.client) not in again]
+        self._readings += reply.readings
+        self.decision = Decision(self._readings, reply.now)
+        if slots:
+            slots.receipt = reply
+        if self.decision.allowed:
+            self._spent.append(Call(Op.GIVE_BACK, _spent_in(reply), reply))
+            if self.decision.shadowed:
+                yield from self._hand_back(
+                    {reading.meter.rule for reading in self.decision.shadowed}
+                )
+        else:
+            if slots:
+                slots.charges = ()  # They were never taken.
+            yield from self._hand_back()
+        return reply.delay  # type: ignore[no-any-return]
+
+    def _hold(self, charges: Sequence[Charge]) -> Call | None:
+        """Note slots before asking for them, in case the request is cancelled meanwhile."""
+        slots = [charge for charge in charges if charge[0].kind is Kind.SLOTS]
+        if not slots:
+            return None
+        self.holder = self.holder or secrets.token_urlsafe(9)
+        give_back = Call(Op.GIVE_BACK, slots, holder=self.holder)
+        self.engine.leases.hold(give_back)
+        return give_back
+
+    def _hand_back(self, rules: Collection[Rule] | None = None) -> Steps[None]:
+        """Give back what was spent: from these rules, or from all."""
+        calls = self.engine.leases.drop(self.holder) if rules is None else []
+        for spent in reversed(self._spent):
+            owed = [charge for charge in spent.charges if rules is None or charge[0].rule in rules]
+            spent.charges = [charge for charge in spent.charges if charge not in owed]
+            calls.append(replace(spent, charges=owed))
+            for reading in self._readings:
+                if (reading.meter, reading.client) in owed:
+                    reading.remaining += reading.meter.cost
+        if calls := [call for call in calls if call.charges]:
+            yield calls
+
+    def _count(self) -> None:
+        if not self.rules:
+            return
+        blocked, would_block = _names(self.decision.refusing), _names(self.decision.shadowed)
+        allowed = () if blocked else tuple(r.name for r in self.rules if r.name not in would_block)
+        minute = self._counted.minute if self._counted else int(self.engine.clock.time()) // 60 * 60
+        self._recount(Outcome(minute, self.tier, self.route, allowed, blocked, would_block))
+
+    def _recount(self, outcome: Outcome | None) -> None:
+        self.engine.tally.replace(self._counted, outcome)
         self._counted = outcome
+
+
+def look(
+    charges: Sequence[Charge], op: Op = Op.LOOK, patience: int = MAX_SYNC_WAIT_SECONDS
+) -> Steps[Decision]:
+    """What a request would be told, without spending. With `Op.RESET`, after clearing."""
+    if not charges:
+        return _NOTHING
+    (reply,) = yield [Call(op, charges, patience=patience * MICROSECONDS)]
+    return Decision(reply.readings, reply.now)
+
+
+def _spent_in(reply: Reply) -> list[Charge]:
+    """The rates that an admitted call spent from. A shadow rule that ran out spent nothing."""
+    run_out = {reading.meter.rule for reading in reply.readings if reading.short}
+    return [
+        (meter, reading.client)
+        for reading in reply.readings
+        if (meter := reading.meter).rule not in run_out
+        and meter.kind is not Kind.SLOTS
+        and meter.phase is not Phase.TEST
+    ]
+
+
+def _names(readings: Iterable[Reading]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reading.meter.rule.name for reading in readings))

@@ -51,12 +51,13 @@ class Migration(migrations.Migration):
                 (
                     "mode",
                     models.CharField(
-                        choices=[("enforce", "Enforce"), ("off", "Off")],
+                        choices=[("enforce", "Enforce"), ("shadow", "Shadow"), ("off", "Off")],
                         default="enforce",
                         max_length=16,
                         verbose_name="mode",
                     ),
                 ),
+                ("cost", models.PositiveIntegerField(default=1, verbose_name="cost")),
             ],
             options={
                 "verbose_name": "rule",
@@ -127,6 +128,9 @@ class Migration(migrations.Migration):
                         choices=[
                             ("token_bucket", "Token bucket"),
                             ("fixed_window", "Fixed window"),
+                            ("sliding_window", "Sliding window"),
+                            ("sliding_log", "Sliding log"),
+                            ("leaky_bucket", "Leaky bucket"),
                         ],
                         default="",
                         max_length=32,
@@ -137,6 +141,12 @@ class Migration(migrations.Migration):
                     "burst",
                     models.PositiveIntegerField(
                         blank=True, default=None, null=True, verbose_name="burst"
+                    ),
+                ),
+                (
+                    "concurrent",
+                    models.PositiveIntegerField(
+                        blank=True, default=None, null=True, verbose_name="or concurrent"
                     ),
                 ),
                 (

@@ -15,6 +15,7 @@ class Marker(models.Model):
     MEMBERS = "members"
     ROLL_UP = "roll-up"
     PROXY = "proxy"
+    TEST = "test"
 
     name = models.CharField(max_length=32, primary_key=True)
     value = models.CharField(max_length=64)

@@ -63,8 +63,13 @@ class Rule(Watched):
         _("mode"),
         max_length=16,
         default=Mode.ENFORCE.value,
-        choices=[(Mode.ENFORCE.value, _("Enforce")), (Mode.OFF.value, _("Off"))],
+        choices=[
+            (Mode.ENFORCE.value, _("Enforce")),
+            (Mode.SHADOW.value, _("Shadow")),
+            (Mode.OFF.value, _("Off")),
+        ],
     )
+    cost = models.PositiveIntegerField(_("cost"), default=1)
 
     class Meta:
         ordering = ["name"]
@@ -91,9 +96,15 @@ class Limit(Watched):
         choices=[
             (Algorithm.TOKEN_BUCKET.value, _("Token bucket")),
             (Algorithm.FIXED_WINDOW.value, _("Fixed window")),
+            (Algorithm.SLIDING_WINDOW.value, _("Sliding window")),
+            (Algorithm.SLIDING_LOG.value, _("Sliding log")),
+            (Algorithm.LEAKY_BUCKET.value, _("Leaky bucket")),
         ],
     )
     burst = models.PositiveIntegerField(_("burst"), null=True, blank=True, default=None)
+    concurrent = models.PositiveIntegerField(
+        _("or concurrent"), null=True, blank=True, default=None
+    )
 
     class Meta:
         ordering = ["pk"]

@@ -10,6 +10,8 @@ from django_redis.pool import get_connection_factory
 from redis import ConnectionPool
 
 from ratelimit_app.conf import Config
+from ratelimit_app.core.meters import MICROSECONDS
+from ratelimit_app.engine.engine import Clock
 from ratelimit_app.stores.base import Store
 from ratelimit_app.stores.connections import Connections, own_options
 from ratelimit_app.stores.failover import Failover
@@ -17,9 +19,9 @@ from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
 
 
-def build_store(config: Config) -> Store:
+def build_store(config: Config, clock: Clock) -> Store:
     if config.store == "memory" or not config.enabled:
-        return MemoryStore()
+        return MemoryStore(lambda: round(clock.time() * MICROSECONDS))
     cache: dict[str, Any] = settings.CACHES[config.cache]
     connections = Connections(_pool(cache, config.timeout), config.timeout)
     return Failover(RedisStore(connections, cache.get("KEY_PREFIX", "")))

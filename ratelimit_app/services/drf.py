@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from django.http import HttpRequest
 from django.urls import ResolverMatch
@@ -20,6 +21,12 @@ def setting_of(view: Any, name: str) -> Any:
     return view.initkwargs.get(name, getattr(view.cls, name, None))
 
 
+def is_ours(throttle: Any) -> bool:
+    """Whether this is one of our throttles, and has not overridden how it decides."""
+    method = getattr(throttle, "allow_request", None)
+    return getattr(method, "__module__", "") == "ratelimit_app.throttling"
+
+
 def will_run_throttle(view: Any) -> bool:
     """Whether the view is sure to hand the decision to one of our throttles."""
     if not is_api_view(view):
@@ -31,7 +38,7 @@ def will_run_throttle(view: Any) -> bool:
         view.cls.get_throttles is APIView.get_throttles
         and view.cls.check_throttles is APIView.check_throttles
         and isinstance(throttles, list | tuple)
-        and any(getattr(throttle, "applies_rules", False) for throttle in throttles)
+        and any(map(is_ours, throttles))
     )
 
 
@@ -72,10 +79,10 @@ def instance_of(match: ResolverMatch, request: HttpRequest) -> tuple[Any, Any]:
 
 @contextmanager
 def authenticated(request: HttpRequest) -> Iterator[None]:
-    """Inside the block, `request.user` is whoever the view's own authentication classes find."""
-    match = request.resolver_match
-    state = vars(request)
-    if not match or not is_api_view(match.func) or "auth" in state:  # DRF sets `auth` when it has.
+    """Inside the block, `request.user` is whoever DRF's authentication classes find."""
+    match, state = request.resolver_match, vars(request)
+    in_api_view = match is not None and is_api_view(match.func)
+    if "auth" in state or not (in_api_view or _bears_token(request)):  # DRF sets `auth`.
         yield
         return
     borrowed = ("user", "auth", "csrf_processing_done")
@@ -83,11 +90,27 @@ def authenticated(request: HttpRequest) -> Iterator[None]:
     try:
         state["csrf_processing_done"] = True  # The check would consume the body; the view's won't.
         with suppress(Exception):  # The view will meet the same failure, and answer for it.
-            instance_of(match, request)[1].user  # noqa: B018
-        if "auth" not in state:
-            state["user"] = AnonymousUser()
+            _ = (instance_of(match, request)[1] if match and in_api_view else _plain(request)).user
+        if not getattr(state.get("user") if "auth" in state else None, "is_authenticated", False):
+            state["user"] = AnonymousUser() if in_api_view else before.get("user", AnonymousUser())
         yield
     finally:
         for name in borrowed:
             state.pop(name, None)
         state.update(before)
+
+
+def _bears_token(request: HttpRequest) -> bool:
+    """For an unknown URL, or a plain view that may call a DRF one.
+
+    Not Basic, which would turn every page into a place to try passwords.
+    """
+    scheme = request.META.get("HTTP_AUTHORIZATION", "").lower().split()[:1]
+    configured = getattr(settings, "REST_FRAMEWORK", {}).get("DEFAULT_AUTHENTICATION_CLASSES")
+    return bool(configured and scheme and scheme != ["basic"])
+
+
+def _plain(request: HttpRequest) -> Any:
+    from rest_framework.views import APIView
+
+    return APIView().initialize_request(request)

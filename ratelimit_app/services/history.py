@@ -40,6 +40,9 @@ def _entries(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
     yield "", outcome.route, "blocked" if outcome.blocked else "allowed"
     yield from ((rule, "", "allowed") for rule in outcome.allowed)
     yield from ((rule, "", "blocked") for rule in outcome.blocked)
+    yield from ((rule, "", "would_block") for rule in outcome.would_block)
+    if outcome.would_block and not outcome.blocked:
+        yield "", outcome.route, "would_block"
 
 
 def _insert(sums: Sums, span: int) -> None:

@@ -1,8 +1,10 @@
 """Who is calling."""
 
 import logging
+import sys
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
@@ -16,7 +18,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.services import database, drf
-from ratelimit_app.services.runtime import Runtime
+from ratelimit_app.services.process import Runtime
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -53,7 +55,7 @@ def proxy_setting(proxy: str) -> str:
 def identify(request: HttpRequest, runtime: Runtime, plan: Plan, caller: Caller) -> Any:
     """Fill in the caller's user, tier and keys, and return the user. May block."""
     with drf.authenticated(request):
-        user = _signed_in(request)
+        user = signed_in(request)
         caller.user = user_id(user)
         caller.tier = _tier(request, user, runtime)
         for name, hook in runtime.config.keys.items():
@@ -74,7 +76,7 @@ def _is_other_model(user: Any) -> bool:
     return isinstance(user, Model) and not isinstance(user, get_user_model())
 
 
-def _signed_in(request: HttpRequest) -> Any:
+def signed_in(request: HttpRequest) -> Any:
     user = getattr(request, "user", None)
     try:
         return user if getattr(user, "is_authenticated", False) else None
@@ -83,13 +85,16 @@ def _signed_in(request: HttpRequest) -> Any:
 
 
 def _tier(request: HttpRequest, user: Any, runtime: Runtime) -> str:
-    tiers = runtime.snapshot.policy.tiers
     if runtime.config.tier and (name := _ask(runtime.config.tier, request)):
-        if name in tiers or name in BUILT_IN_TIERS:
+        if name in runtime.snapshot.policy.tiers or name in BUILT_IN_TIERS:
             return name
-        _warn_once(f"RATELIMIT['TIER'] returned {name[:64]!r}, which is not a tier in the admin.")
-    if user is None:
-        return ANONYMOUS
+        warn_once(f"RATELIMIT['TIER'] returned {name[:64]!r}, which is not a tier in the admin.")
+    return ANONYMOUS if user is None else tier_of(user, runtime)
+
+
+def tier_of(user: Any, runtime: Runtime) -> str:
+    """A signed-in user's tier by membership. May block."""
+    tiers = runtime.snapshot.policy.tiers
     if not tiers or _is_other_model(user):
         return AUTHENTICATED
     try:
@@ -106,13 +111,16 @@ def _tier(request: HttpRequest, user: Any, runtime: Runtime) -> str:
 def _ask(hook: Hook, request: HttpRequest) -> str | None:
     try:
         value = hook(request)
+        value = value.pk if isinstance(value, Model) else value
+        if not isinstance(value, str | int | UUID | None):  # Its text might differ each time.
+            raise TypeError(f"It returned {type(value).__name__}, where text was expected.")
     except Exception as error:
         name = getattr(hook, "__qualname__", hook)
-        _warn_once(f"{name} raised {type(error).__name__}, which counts as returning None.")
+        warn_once(f"{name} raised {type(error).__name__}, which counts as returning None.")
         return None
     return None if value is None else str(value)
 
 
 @lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message, exc_info=True)
+def warn_once(message: str) -> None:
+    logger.warning("%s", message, exc_info=sys.exception())

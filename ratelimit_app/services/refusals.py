@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template import TemplateDoesNotExist, loader
 from django.utils import timezone
 
-from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.engine.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
@@ -17,10 +17,21 @@ logger = logging.getLogger("ratelimit_app")
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     before_json = request.META.get("HTTP_ACCEPT", "").partition("json")[0]
     page = (yield lambda: _page(request, decision)) if "text/html" in before_json else None
-    if page is not None:
-        return HttpResponse(page, status=decision.status)
-    body = json.dumps(decision.problem())
-    return HttpResponse(body, content_type="application/problem+json", status=decision.status)
+    content_type = None if page else "application/problem+json"
+    response = HttpResponse(page or json.dumps(decision.problem()), content_type, decision.status)
+    response.headers["Retry-After"] = str(decision.retry_after)
+    return response
+
+
+def as_exception(decision: Decision, in_api_view: bool) -> Exception:
+    """A refusal that stops a view. DRF's goes to the site's exception handler."""
+    if not in_api_view:
+        return RateLimited(decision)
+    from rest_framework.exceptions import Throttled
+
+    if not decision.hopeless:
+        return Throttled(decision.retry_after)
+    return Throttled(detail=decision.detail)  # With a wait, DRF would add that waiting helps.
 
 
 def _page(request: HttpRequest, decision: Decision) -> str | None:

@@ -16,7 +16,6 @@ from ratelimit_app.conf import middleware_position
 from ratelimit_app.core.policy import View
 from ratelimit_app.services import drf
 
-OWN_ADMIN_PATH = "/ratelimit_app"
 _MAX_REMEMBERED_PATH = 200
 
 
@@ -62,12 +61,17 @@ def route_of(match: ResolverMatch | None) -> str:
     return match.view_name if match.url_name else f"/{match.route}"
 
 
+def may_be_own_admin(path: str) -> bool:
+    return "/ratelimit_app" in path or "/jsi18n/" in path
+
+
 def is_own_admin(match: ResolverMatch | None) -> bool:
     if match is None or "admin" not in match.app_names:
         return False
     if match.url_name == "app_list":
         return match.kwargs.get("app_label") == "ratelimit_app"
-    return (match.url_name or "").startswith("ratelimit_app_")
+    # Every admin page loads `jsi18n`, and its scripts fail without.
+    return (match.url_name or "").startswith(("ratelimit_app_", "jsi18n"))
 
 
 def is_respelling(request: HttpRequest, response: HttpResponseBase) -> bool:

@@ -9,6 +9,7 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.signals import request_started
 
 from ratelimit_app.services import runtime
+from ratelimit_app.services.process import LiveRuntime
 
 
 def watch() -> None:
@@ -23,7 +24,7 @@ async def _listen_for_sigterm(**kwargs: Any) -> None:
         return
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
-        if active := runtime.running():
+        if isinstance(active := runtime.running(), LiveRuntime):
             active.expect_exit()
         servers_handler(number, frame)
 

@@ -11,7 +11,7 @@ from django.conf.urls.i18n import is_language_prefix_patterns_used
 from django.utils import timezone
 
 from ratelimit_app import models
-from ratelimit_app.conf import Config
+from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rules import Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site, read_rule
@@ -24,7 +24,7 @@ _REREAD_SECONDS = 60  # Raw SQL and data migrations leave no marker.
 
 def site_of(config: Config) -> Site:
     tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
-    return Site(tiers=list(tiers), keys=list(config.keys))
+    return Site(list(tiers), list(config.keys), middleware_position(MIDDLEWARE) is not None)
 
 
 def language_prefixes() -> frozenset[str]:

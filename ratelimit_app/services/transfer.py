@@ -13,6 +13,7 @@ from ratelimit_app.conf import read_config
 from ratelimit_app.core import rulefile
 from ratelimit_app.core.rules import Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site
+from ratelimit_app.services.coverage import coverage_warning, site_routes
 from ratelimit_app.services.database import primary
 from ratelimit_app.services.snapshot import read_stored, site_of, stored_rules
 
@@ -38,8 +39,11 @@ def import_file(content: bytes, *, prune: bool = False, dry_run: bool = False) -
         lines: list[str] = []
         for tier in tiers:
             lines += _save_tier(tier, old_tiers.pop(tier.name, None))
+        routes = site_routes()
         for rule in rules:
-            lines += _save_rule(rule, old_rules.pop(rule.name, None))
+            if changes := list(_save_rule(rule, old_rules.pop(rule.name, None))):
+                warning = coverage_warning(rule, routes)
+                lines += [*changes, f"  ! {warning}"] if warning else changes
         if prune:
             lines += _prune(old_tiers, old_rules)
         transaction.set_rollback(dry_run, primary())

@@ -1,10 +1,14 @@
-"""The algorithms of `decide.lua` for the memory store, which see for how each keeps its state."""
+"""The algorithms of `decide.lua` for the memory store. The script explains each one's state."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from typing import Any
 
-from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.stores.base import Call
+
+Triple = tuple[int, int, int]
+Entry = tuple[Any, int]  # A state to store, and when it expires.
 
 
 def _ceil(numerator: int, denominator: int) -> int:
@@ -14,12 +18,17 @@ def _ceil(numerator: int, denominator: int) -> int:
 class Counter(ABC):
     """One client's counter on one meter, for the length of one call."""
 
+    delay = 0
+    delays_request = False
+
     def __init__(self, state: Any, meter: Meter, call: Call, now: int) -> None:
         self.meter = meter
+        self.call = call
         self.now = now
         self.period = meter.period.seconds * MICROSECONDS
         self.spent_at = call.receipt.now if call.receipt else 0
         self.free = self.load(state)
+        self.short = meter.phase is not Phase.SPEND and (self.free < meter.cost or meter.hopeless)
 
     @abstractmethod
     def load(self, state: Any) -> int:
@@ -30,23 +39,27 @@ class Counter(ABC):
         """The time until that many units are free."""
 
     @abstractmethod
-    def add(self, units: int) -> tuple[Any, int] | None:
-        """Spend, or give back if negative. Return any state to store, and when it expires."""
+    def spend(self) -> Entry | None: ...
+
+    @abstractmethod
+    def give_back(self) -> Entry | None: ...
 
 
 class Closed(Counter):
-    def load(self, state: Any) -> int:
+    def load(self, state: None) -> int:
         return 0
 
     def wait_for(self, units: int) -> int:
         return self.period
 
-    def add(self, units: int) -> None:
+    def spend(self) -> None:
         return None
+
+    give_back = spend
 
 
 class TokenBucket(Counter):
-    def load(self, state: tuple[int, int, int] | None) -> int:
+    def load(self, state: Triple | None) -> int:
         level, at, opened = state or (0, self.now, self.now)
         full = self.meter.burst * self.period
         self.level = max(0, min(level, full) - max(0, self.now - at) * self.meter.amount)
@@ -58,16 +71,20 @@ class TokenBucket(Counter):
         excess = self.level - (self.meter.burst - units) * self.period
         return self.at - self.now + _ceil(excess, self.meter.amount)
 
-    def add(self, units: int) -> tuple[Any, int] | None:
-        if units < 0 and self.spent_at < self.opened:
-            return None
+    def spend(self) -> Entry:
+        return self._add(self.meter.cost)
+
+    def give_back(self) -> Entry | None:
+        return self._add(-self.meter.cost) if self.spent_at >= self.opened else None
+
+    def _add(self, units: int) -> Entry:
         self.level = max(0, self.level + units * self.period)
         lifetime = max(self.period, _ceil(self.level, self.meter.amount))
         return (self.level, self.at, self.opened), self.at + lifetime
 
 
 class FixedWindow(Counter):
-    def load(self, state: tuple[int, int, int] | None) -> int:
+    def load(self, state: Triple | None) -> int:
         if state is None:
             edges = self.meter.edges(self.now / MICROSECONDS)
             state = 0, edges[1] if edges else (self.now // self.period + 1) * self.period, self.now
@@ -77,14 +94,118 @@ class FixedWindow(Counter):
     def wait_for(self, units: int) -> int:
         return self.ends - self.now
 
-    def add(self, units: int) -> tuple[Any, int] | None:
-        if units < 0 and self.spent_at < self.opened:
+    def spend(self) -> Entry:
+        return (self.used + self.meter.cost, self.ends, self.opened), self.ends
+
+    def give_back(self) -> Entry | None:
+        if self.spent_at < self.opened:
             return None
-        return (max(0, self.used + units), self.ends, self.opened), self.ends
+        return (max(0, self.used - self.meter.cost), self.ends, self.opened), self.ends
+
+
+class SlidingWindow(Counter):
+    def load(self, state: Triple | None) -> int:
+        start = self.now - self.now % self.period
+        self.current, self.previous, self.start = state or (0, 0, start)
+        if self.start < start:  # Anything older than the last window has expired.
+            self.current, self.previous, self.start = 0, self.current, start
+        overlap = min(self.period, self.start + self.period - self.now)
+        return self.meter.amount - self.current - _ceil(self.previous * overlap, self.period)
+
+    def wait_for(self, units: int) -> int:
+        room, ends = self.meter.amount - units, self.start + self.period - self.now
+        if self.current > room:
+            return ends + self.period - room * self.period // self.current
+        return ends - (room - self.current) * self.period // self.previous
+
+    def spend(self) -> Entry:
+        self.current += self.meter.cost
+        return self._entry()
+
+    def give_back(self) -> Entry:
+        if self.spent_at >= self.start:
+            self.current = max(0, self.current - self.meter.cost)
+        elif self.spent_at >= self.start - self.period:
+            self.previous = max(0, self.previous - self.meter.cost)
+        return self._entry()
+
+    def _entry(self) -> Entry:
+        return (self.current, self.previous, self.start), self.start + 2 * self.period
+
+
+class SlidingLog(Counter):
+    def load(self, state: list[int] | None) -> int:
+        self.times = state or []  # Oldest first.
+        self.lapsed = bisect_right(self.times, self.now - self.period)
+        return self.meter.amount - (len(self.times) - self.lapsed)
+
+    def wait_for(self, units: int) -> int:
+        return self.times[units - self.meter.amount - 1] + self.period - self.now
+
+    def spend(self) -> Entry:
+        del self.times[: self.lapsed]
+        at = max([self.now, *self.times[-1:]])
+        self.times += [at] * self.meter.cost
+        return self.times, at + self.period
+
+    def give_back(self) -> None:
+        first = bisect_left(self.times, self.spent_at)
+        del self.times[
+            first : min(first + self.meter.cost, bisect_right(self.times, self.spent_at))
+        ]
+
+
+class LeakyBucket(Counter):
+    def load(self, state: Triple | None) -> int:
+        meter = self.meter
+        last, self.start, self.booked = state or (0, self.now, -1)
+        self.interval = _ceil(self.period, meter.amount)
+        self.delay = max(0, self.start + min(last, meter.amount) * self.interval - self.now)
+        self.delays_request = not meter.shadow and meter.phase is Phase.BOTH
+        self.longest = min(meter.burst * self.interval, self.call.patience)
+        if self.delay > self.longest:
+            return 0
+        return meter.cost + (self.longest - self.delay) // self.interval
+
+    def wait_for(self, units: int) -> int:
+        behind = max(0, units - self.meter.cost) * self.interval
+        return min(self.delay, self.delay - self.longest + behind)
+
+    def spend(self) -> Entry:
+        start = self.now + self.delay
+        self.delay += self.meter.cost * self.interval
+        return (self.meter.cost, start, self.now), start + self.period
+
+    def give_back(self) -> Entry | None:
+        if self.booked != self.spent_at:
+            return None
+        return (0, self.start, 0), self.start + self.period
+
+
+class Slots(Counter):
+    def load(self, state: dict[str, int] | None) -> int:
+        self.leases = {holder: end for holder, end in (state or {}).items() if end > self.now}
+        return self.meter.amount - len(self.leases)
+
+    def wait_for(self, units: int) -> int:
+        return MICROSECONDS
+
+    def spend(self) -> Entry:
+        if self.meter.phase is not Phase.SPEND or self.call.holder in self.leases:
+            self.leases[self.call.holder] = self.now + self.period
+        return self.leases, self.now + self.period
+
+    def give_back(self) -> Entry:
+        self.leases.pop(self.call.holder, None)
+        return self.leases, self.now + self.period
 
 
 COUNTERS: dict[Kind, type[Counter]] = {
     Kind.CLOSED: Closed,
     Kind.TOKEN_BUCKET: TokenBucket,
     Kind.FIXED_WINDOW: FixedWindow,
+    Kind.SLIDING_WINDOW: SlidingWindow,
+    Kind.SLIDING_LOG: SlidingLog,
+    Kind.LEAKY_BUCKET: LeakyBucket,
+    Kind.SLOTS: Slots,
 }

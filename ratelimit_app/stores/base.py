@@ -25,6 +25,7 @@ class Op(IntEnum):
 class Reply:
     now: int
     readings: list[Reading]
+    delay: int = 0  # How long an admitted request must wait for its turn.
     local: bool = False  # Decided in this process.
 
 
@@ -35,6 +36,8 @@ class Call:
     op: Op
     charges: Sequence[Charge]
     receipt: Reply | None = None
+    patience: int = 0  # The longest delay that the request accepts.
+    holder: str = ""  # Names the request in concurrency slots.
 
 
 class Store(Protocol):
@@ -43,6 +46,9 @@ class Store(Protocol):
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         """The same, without blocking the event loop."""
+
+    def start_afresh(self, label: str) -> None:
+        """Use other counters from now on, as each of a site's tests does."""
 
     def close(self) -> None: ...
 

@@ -2,36 +2,40 @@
 -- memory.py and algorithms.py do the same in Python; the tests hold the two to one model.
 --
 -- KEYS[i]      meter i's counter
--- ARGV[1]      packed: op, the caller's clock (0 for Redis's own), the time of the spend to undo
--- ARGV[i + 1]  packed: kind, amount, burst, period, cost, then any calendar edges
--- Reply        now, then for each meter: short (0 or 1), remaining, wait
+-- ARGV[1]      the call, packed as in redis.py; its time is 0 to use Redis's own
+-- ARGV[i + 1]  meter i, packed likewise
+-- Reply        now, delay, then for each meter: short (0 or 1), remaining, wait
 --
 -- Times are whole microseconds. Numbers travel packed because Lua's own text keeps 14 digits.
+-- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local min, max, floor, ceil = math.min, math.max, math.floor, math.ceil
 local SPEND, GIVE_BACK, RESET = 0, 2, 3
+local TEST_ONLY, SPEND_ONLY = 1, 2
 
-local op, now, spent_at = unpack('<Bdd', ARGV[1])
+local op, now, spent_at, patience, holder_at = unpack('<Bddd', ARGV[1])
 if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
+
+local function until_(moment) return max(1, ceil((moment - now) / 1000)) end
 
 local function load(key)
   local state = call('GET', key)
   if state then return unpack('<ddd', state) end
 end
 
-local function save(key, a, b, c, ends)
-  call('SET', key, pack('<ddd', a, b, c), 'PX', max(1, ceil((ends - now) / 1000)))
+local function save(key, a, b, c, expires)
+  call('SET', key, pack('<ddd', a, b, c), 'PX', until_(expires))
 end
 
 -- Each algorithm returns the units free now, and two functions:
 -- wait_for(units), the time until that many are free, and add(units), negative to give back.
 
-local function closed(_, _, _, period)
-  return 0, function() return period end, function() end
+local function closed()
+  return 0, nil, function() end
 end
 
 -- The level is units used times the period, so that it drains by a whole `amount` each
@@ -55,11 +59,11 @@ local function token_bucket(key, amount, burst, period)
     end
 end
 
-local function fixed_window(key, amount, _, period, _, spec, offset)
+local function fixed_window(key, amount, _, period, _, _, spec, edges_at)
   local used, ends, opened = load(key)
   if not used or ends <= now then
     used, ends, opened = 0, now - now % period + period, now
-    for position = offset, #spec, 8 do
+    for position = edges_at, #spec, 8 do
       local edge = unpack('<d', spec, position)
       if edge > now then ends = edge break end
     end
@@ -73,37 +77,128 @@ local function fixed_window(key, amount, _, period, _, spec, offset)
     end
 end
 
-local ALGORITHMS = { [0] = closed, token_bucket, fixed_window }
+-- The last window's count weighs as much as that window still overlaps the period up to now.
+local function sliding_window(key, amount, _, period)
+  local current, previous, start = load(key)
+  local this_start = now - now % period
+  if not current or start < this_start then
+    previous = start == this_start - period and current or 0
+    current, start = 0, this_start
+  end
+  return amount - current - ceil(previous * min(period, start + period - now) / period),
+    function(units)
+      local room = amount - units
+      if current > room then return start + 2 * period - floor(room * period / current) - now end
+      return start + period - floor((room - current) * period / previous) - now
+    end,
+    function(units)
+      if units > 0 or spent_at >= start then
+        current = max(0, current + units)
+      elseif spent_at >= start - period then
+        previous = max(0, previous + units)
+      end
+      save(key, current, previous, start, start + 2 * period)
+    end
+end
+
+-- A list with the time of each unit, newest first.
+local function sliding_log(key, amount, _, period)
+  local function time_of(index) return tonumber(call('LINDEX', key, index)) end
+  local live, lapsed = 0, call('LLEN', key)
+  if lapsed > 0 and time_of(-1) > now - period then live = lapsed end
+  while live < lapsed do
+    local middle = floor((live + lapsed) / 2)
+    if time_of(middle) > now - period then live = middle + 1 else lapsed = middle end
+  end
+  return amount - live,
+    function(units) return time_of(amount - units) + period - now end,
+    function(units)
+      if units < 0 then return call('LREM', key, -units, spent_at) end
+      local at = live > 0 and max(now, time_of(0)) or now
+      for _ = 1, units do call('LPUSH', key, at) end
+      call('LTRIM', key, 0, live + units - 1)
+      call('PEXPIRE', key, until_(at + period))
+    end
+end
+
+-- Remembers the last turn that it gave: its units, its start, and when it was booked.
+-- It also returns the delay until the next turn; `add` takes the delay that was chosen.
+local function leaky_bucket(key, amount, burst, period, cost)
+  local interval = ceil(period / amount)
+  local last, start, booked = load(key)
+  local delay = last and max(0, start + min(last, amount) * interval - now) or 0
+  local longest = min(burst * interval, patience)
+  return delay > longest and 0 or cost + floor((longest - delay) / interval),
+    function(units) return min(delay, delay - longest + max(0, units - cost) * interval) end,
+    function(units, chosen_delay)
+      if units > 0 then
+        start = now + (chosen_delay or delay)
+        delay = start + units * interval - now
+        save(key, units, start, now, start + period)
+      elseif booked == spent_at then -- An earlier turn stays a gap: others wait behind it.
+        save(key, 0, start, 0, start + period)
+      end
+    end,
+    delay
+end
+
+-- A sorted set of the requests in flight, by the end of their lease.
+local function slots(key, amount, _, lease, _, phase)
+  local holder = string.sub(ARGV[1], holder_at)
+  return amount - call('ZCOUNT', key, now + 1, '+inf'),
+    function() return 1000000 end, -- Nobody knows.
+    function(units)
+      if units < 0 then return call('ZREM', key, holder) end
+      -- A renewal must not bring back a slot that was released meanwhile.
+      call('ZADD', key, phase == SPEND_ONLY and 'XX' or 'CH', now + lease, holder)
+      call('ZREMRANGEBYSCORE', key, '-inf', now)
+      call('PEXPIRE', key, until_(now + lease))
+    end
+end
+
+local ALGORITHMS = {
+  [0] = closed, token_bucket, fixed_window, sliding_window, sliding_log, leaky_bucket, slots,
+}
 
 if op == RESET then
   for _, key in ipairs(KEYS) do call('DEL', key) end
 end
 
-local meters, refused = {}, false
+local meters, run_out, refused, delay = {}, {}, false, 0
 for i, key in ipairs(KEYS) do
   local spec = ARGV[i + 1]
-  local kind, amount, burst, period, cost, offset = unpack('<Bdddd', spec)
-  local free, wait_for, add = ALGORITHMS[kind](key, amount, burst, period, cost, spec, offset)
-  meters[i] = { free, cost, burst, wait_for, add }
-  refused = refused or free < cost
+  local kind, phase, shadow, hopeless, rule, capacity, amount, burst, period, cost, rest_at =
+    unpack('<BBBBdddddd', spec)
+  local free, wait_for, add, own_delay =
+    ALGORITHMS[kind](key, amount, burst, period, cost, phase, spec, rest_at)
+  local short = phase ~= SPEND_ONLY and (free < cost or hopeless == 1)
+  local delays_request = own_delay and shadow == 0 and phase == 0
+  if short then
+    run_out[rule] = true
+    refused = refused or shadow == 0
+  end
+  if delays_request then delay = max(delay, own_delay) end
+  meters[i] = {
+    free = free, wait_for = wait_for, add = add, short = short, delays_request = delays_request,
+    phase = phase, rule = rule, capacity = capacity, cost = cost,
+    fixed_wait = hopeless == 1 and period,
+  }
 end
 
-local reply = { now }
+local reply = { now, delay }
 for i, meter in ipairs(meters) do
-  local free, cost, capacity, wait_for, add = meter[1], meter[2], meter[3], meter[4], meter[5]
-  local short, wait = free < cost, 0
-  if op == GIVE_BACK then
-    add(-cost)
-  elseif op == SPEND and not refused then
-    add(cost)
-    free = free - cost
+  local free, wait = meter.free, 0
+  if op == SPEND and not refused and not run_out[meter.rule] and meter.phase ~= TEST_ONLY then
+    meter.add(meter.cost, meter.delays_request and delay)
+    free = free - meter.cost
   end
   free = max(0, free)
-  if short then
-    wait = wait_for(cost)
-  elseif free < capacity then
-    wait = wait_for(free + 1)
+  if meter.short then
+    wait = meter.fixed_wait or meter.wait_for(meter.cost)
+  elseif free < meter.capacity then
+    wait = meter.wait_for(free + 1)
   end
-  reply[3 * i - 1], reply[3 * i], reply[3 * i + 1] = short and 1 or 0, free, wait
+  reply[3 * i], reply[3 * i + 1], reply[3 * i + 2] = meter.short and 1 or 0, free, wait
+  if op == GIVE_BACK then meter.add(-meter.cost) end
 end
 return reply

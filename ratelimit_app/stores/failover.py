@@ -29,11 +29,14 @@ class Failover:
         self.redis = redis
         self.local = MemoryStore()
         self.fault: str | None = None
+        self._prefix = redis.prefix
         self._courier = Courier(self.run)
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
+        if len(calls) == 1 and calls[0].receipt and calls[0].receipt.local:
+            return self.local.run(calls)
         if self.fault is None:
             try:
                 return self.redis.run(calls)
@@ -43,6 +46,10 @@ class Failover:
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return await self._courier.carry(calls) if self.fault is None else self.local.run(calls)
+
+    def start_afresh(self, label: str) -> None:
+        self.redis.prefix = f"{self._prefix}{label}:"
+        self.local.start_afresh(label)
 
     def close(self) -> None:
         self._closed.set()

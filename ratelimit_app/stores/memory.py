@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ratelimit_app.core.decision import Reading
+from ratelimit_app.core.meters import Phase
 from ratelimit_app.stores.algorithms import COUNTERS
 from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
 
@@ -31,6 +32,9 @@ class MemoryStore:
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return self.run(calls)
 
+    def start_afresh(self, label: str) -> None:
+        self.close()
+
     def close(self) -> None:
         with self._lock:
             self._states.clear()
@@ -44,23 +48,28 @@ class MemoryStore:
             COUNTERS[meter.kind](self._load(key, now), meter, call, now)
             for key, (meter, _) in zip(keys, call.charges, strict=True)
         ]
-        refused = any(counter.free < counter.meter.cost for counter in counters)
+        short = [counter.meter for counter in counters if counter.short]
+        refused = any(not meter.shadow for meter in short)
+        run_out = {meter.group for meter in short}
+        delay = max((counter.delay for counter in counters if counter.delays_request), default=0)
         readings = []
         for key, counter in zip(keys, counters, strict=True):
             meter, free, wait = counter.meter, counter.free, 0
-            short = free < meter.cost
-            if call.op is Op.GIVE_BACK:
-                self._save(key, counter.add(-meter.cost))
-            elif call.op is Op.SPEND and not refused:
-                self._save(key, counter.add(meter.cost))
+            admitted = call.op is Op.SPEND and not refused and meter.group not in run_out
+            if admitted and meter.phase is not Phase.TEST:
+                if counter.delays_request:
+                    counter.delay = delay
+                self._save(key, counter.spend())
                 free -= meter.cost
             free = max(0, free)
-            if short:
-                wait = counter.wait_for(meter.cost)
+            if counter.short:
+                wait = counter.period if meter.hopeless else counter.wait_for(meter.cost)
             elif free < meter.capacity:
                 wait = counter.wait_for(free + 1)
-            readings.append(Reading(meter, key[0], short, free, wait))
-        return Reply(now, readings, local=True)
+            readings.append(Reading(meter, key[0], counter.short, free, wait))
+            if call.op is Op.GIVE_BACK:
+                self._save(key, counter.give_back())
+        return Reply(now, readings, delay, local=True)
 
     def _load(self, key: Key, now: int) -> Any:
         state, expires = self._states.get(key, (None, 0))

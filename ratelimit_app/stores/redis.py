@@ -16,6 +16,7 @@ from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest()
+_HEAD = struct.Struct("<Bddd")
 _MAX_SPECS = 20_000
 
 
@@ -49,7 +50,8 @@ class RedisStore:
             _SHA,
             len(call.charges),
             *[f"{self.prefix}{{{client}}}{meter.counter}" for meter, client in call.charges],
-            struct.pack("<Bdd", call.op, now, call.receipt.now if call.receipt else 0),
+            _HEAD.pack(call.op, now, call.receipt.now if call.receipt else 0, call.patience)
+            + call.holder.encode(),
             *[self._spec(meter, moment) for meter, _ in call.charges],
         )
 
@@ -58,8 +60,9 @@ class RedisStore:
         if moment >= stale_at:
             edges = meter.edges(moment)
             period = meter.period.seconds * MICROSECONDS
-            numbers = (meter.amount, meter.burst, period, meter.cost, *edges)
-            spec = struct.pack(f"<B{len(numbers)}d", meter.kind, *numbers)
+            flags = (meter.kind, meter.phase, meter.shadow, meter.hopeless)
+            sizes = (meter.capacity, meter.amount, meter.burst, period, meter.cost)
+            spec = struct.pack(f"<4B{6 + len(edges)}d", *flags, meter.group, *sizes, *edges)
             if len(self._specs) >= _MAX_SPECS:
                 self._specs.clear()
             self._specs[meter] = spec, edges[1] / MICROSECONDS if edges else float("inf")
@@ -70,7 +73,7 @@ def _reply(call: Call, answer: Any) -> Reply:
     if isinstance(answer, Exception):
         raise answer
     numbers = iter(answer)
-    now = next(numbers)
+    now, delay = next(numbers), next(numbers)
     return Reply(
         now,
         [
@@ -79,4 +82,5 @@ def _reply(call: Call, answer: Any) -> Reply:
                 call.charges, numbers, numbers, numbers, strict=True
             )
         ],
+        delay,
     )

@@ -5,6 +5,7 @@ from django.views.decorators.cache import cache_page
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.routers import DefaultRouter
 
+from ratelimit_app.views import LimitsView
 from tests.site import views
 
 router = DefaultRouter()
@@ -24,5 +25,15 @@ urlpatterns = [
     path("api/skips-throttles/", views.SkipsThrottles.as_view()),
     path("api/skips-checks/", views.SkipsChecks.as_view()),
     path("api/cached/", cache_page(60)(views.Echo.as_view())),
+    path("api/wrapped/", lambda request: views.Echo.as_view()(request)),
+    path("api/wrapped-basic/", lambda request: views.Basic.as_view()(request)),
+    path("body/", views.body),
+    path("api/upload/", views.Upload.as_view()),
+    path("bulk/", views.bulk),
+    path("async/bulk/", views.async_bulk),
+    path("api/bulk/", views.Bulk.as_view()),
+    path("stream/", views.stream),
+    path("broken/", views.broken),
+    path("api/limits/", LimitsView.as_view()),
     *i18n_patterns(path("shop/", views.page, name="shop")),
 ]

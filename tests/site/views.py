@@ -1,8 +1,10 @@
-from django.http import HttpResponse
-from rest_framework import permissions, viewsets
+from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
+from rest_framework import authentication, permissions, viewsets
 from rest_framework.decorators import action
 from rest_framework.response import Response
 from rest_framework.views import APIView
+
+from ratelimit_app import api
 
 
 def page(request, **kwargs):
@@ -42,6 +44,10 @@ class Private(Echo):
     permission_classes = [permissions.IsAuthenticated]
 
 
+class Basic(Private):
+    authentication_classes = [authentication.BasicAuthentication]
+
+
 class SkipsThrottles(Echo):
     def get_throttles(self):
         return []
@@ -50,3 +56,39 @@ class SkipsThrottles(Echo):
 class SkipsChecks(Echo):
     def initial(self, request, *args, **kwargs):
         self.format_kwarg = None
+
+
+def body(request):
+    """What the view can still read."""
+    if request.content_type == "multipart/form-data":
+        return JsonResponse({name: file.size for name, file in request.FILES.items()})
+    return HttpResponse(request.body)
+
+
+class Upload(APIView):
+    def post(self, request):
+        return Response({name: file.size for name, file in request.FILES.items()})
+
+
+def bulk(request):
+    api.charge(request, int(request.GET["n"]))
+    return HttpResponse("done")
+
+
+async def async_bulk(request):
+    await api.acharge(request, int(request.GET["n"]))
+    return HttpResponse("done")
+
+
+class Bulk(APIView):
+    def get(self, request):
+        api.charge(request, int(request.GET["n"]))
+        return Response("done")
+
+
+def stream(request):
+    return StreamingHttpResponse(iter(["a", "b"]))
+
+
+def broken(request):
+    raise RuntimeError("broken")

@@ -5,11 +5,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from ratelimit_app.core.meters import Phase
 from ratelimit_app.stores.base import Op
 from tests.stores.harness import SECOND, meters
 
 BERLIN = ZoneInfo("Europe/Berlin")
-ALGORITHMS = ["token_bucket", "fixed_window"]
+ALGORITHMS = ["token_bucket", "fixed_window", "sliding_window", "sliding_log"]
 
 
 @pytest.mark.parametrize("rates", [("5/minute", "20/hour"), ("20/hour", "5/minute")])
@@ -111,3 +112,53 @@ def test_a_clock_that_steps_back_frees_nothing(bench, algorithm):
 def test_the_largest_rate_counts_single_units(bench):
     limit = meters("1,000,000,000/month")
     assert [bench.spend(limit).remaining for _ in range(2)] == [999_999_999, 999_999_998]
+
+
+def test_a_sliding_window_weighs_the_last_one(bench):
+    limit = meters({"rate": "10/minute", "algorithm": "sliding_window"})
+    bench.wait(59)
+    assert bench.admitted(limit, 12) == 10
+    assert bench.spend(limit).retry_after == 7
+    bench.wait(31)
+    assert bench.admitted(limit, 12) == 5
+
+
+def test_a_leaky_bucket_hands_out_even_turns(bench):
+    limit = meters({"rate": "2/second", "algorithm": "leaky_bucket", "burst": 3})
+    turns = [(bench.spend(limit, patience=30 * SECOND), bench.reply.delay) for _ in range(5)]
+    assert [delay / SECOND for decision, delay in turns if decision] == [0, 0.5, 1, 1.5]
+    assert turns[-1][0].refusing[0].wait == SECOND / 2
+    assert bench.spend(limit, patience=0).retry_after == 2
+
+
+def test_only_the_last_turn_can_be_given_back(bench):
+    limit = meters({"rate": "1/second", "algorithm": "leaky_bucket", "burst": 9})
+    receipts = []
+    for _ in range(2):
+        bench.spend(limit, patience=30 * SECOND)
+        receipts.append(bench.reply)
+        bench.wait(0.25)
+    for receipt, next_delay in zip(receipts, (1.5, 0.5), strict=True):
+        bench.call(Op.GIVE_BACK, limit, receipt=receipt)
+        bench.look(limit)
+        assert bench.reply.delay == next_delay * SECOND
+
+
+def test_slots_come_back_when_released_or_when_their_lease_ends(bench):
+    slots = meters({"concurrent": 2})
+    renewal = [slots[0].but(phase=Phase.SPEND)]
+    assert [bench.spend(slots, holder=name).allowed for name in "abc"] == [True, True, False]
+    bench.call(Op.GIVE_BACK, slots, holder="a")
+    bench.spend(renewal, holder="a")
+    assert bench.spend(slots, holder="c")
+    bench.wait(30)
+    bench.spend(renewal, holder="c")
+    bench.wait(30)
+    assert [bench.spend(slots, holder=name).allowed for name in "de"] == [True, False]
+
+
+def test_a_shadow_rule_spends_as_it_would_and_stops_nothing(bench):
+    real, shadow = meters("3/hour"), meters("1/minute", "9/hour", name="s", mode="shadow")
+    decisions = [bench.spend(real + shadow) for _ in range(4)]
+    assert [(d.allowed, len(d.shadowed)) for d in decisions] == [(1, 0), (1, 1), (1, 1), (0, 1)]
+    assert [reading.remaining for reading in bench.reply.readings] == [0, 0, 8]

@@ -11,7 +11,7 @@ from ratelimit_app.core import rulefile
 from ratelimit_app.core.rates import parse_period
 from ratelimit_app.core.rules import Mode
 from ratelimit_app.models import Rule
-from ratelimit_app.services import history, transfer
+from ratelimit_app.services import history, runtime, transfer
 
 
 class Command(BaseCommand):
@@ -36,6 +36,7 @@ class Command(BaseCommand):
         command.add_argument("name")
 
     def handle(self, *args: Any, **options: Any) -> None:
+        runtime.catch_up()
         try:
             getattr(self, f"handle_{options['subcommand']}")(options)
         except (ValueError, ImproperlyConfigured) as error:

@@ -19,3 +19,8 @@ def name_the_worker(get_response):
         return named(get_response(request))
 
     return async_middleware if iscoroutinefunction(get_response) else middleware
+
+
+def sync_only(get_response):
+    """Below ours, this makes Django run ours in a thread even under ASGI."""
+    return lambda request: get_response(request)

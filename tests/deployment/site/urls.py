@@ -1,8 +1,11 @@
 """Rules in these tests cover `/limited/**`; nothing covers the other paths."""
 
+import asyncio
+import time
+
 from django.contrib import admin
 from django.contrib.auth import get_user_model, login
-from django.http import HttpResponse, JsonResponse
+from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.urls import path
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
@@ -42,4 +45,31 @@ urlpatterns = [
     path("limited/sync/", sync_view),
     path("limited/async/", async_view),
     path("limited/orders/", OrderViewSet.as_view({"get": "list"}, basename="order")),
+]
+
+
+async def async_stream(request):
+    async def parts():
+        while True:
+            yield b"part\n"
+            await asyncio.sleep(0.02)
+
+    return StreamingHttpResponse(parts())
+
+
+def sync_stream(request):
+    return StreamingHttpResponse(time.sleep(0.02) or b"part\n" for _ in range(3000))
+
+
+async def started(request):
+    """Says when it began, and then takes as long as it is asked to."""
+    now = time.time()
+    await asyncio.sleep(float(request.GET.get("seconds", 0)))
+    return JsonResponse({"started": now})
+
+
+urlpatterns += [
+    path("limited/async-stream/", async_stream),
+    path("limited/sync-stream/", sync_stream),
+    path("limited/started/", started),
 ]

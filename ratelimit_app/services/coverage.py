@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from django.conf import settings
 from django.urls import LocalePrefixPattern, ResolverMatch, URLPattern, URLResolver, get_resolver
 from django.utils.regex_helper import normalize
+from django.utils.translation import gettext as _
 
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
 from ratelimit_app.core.rules import Rule
@@ -50,7 +52,24 @@ class Route:
         )
 
 
-def covered_routes(rule: Rule) -> list[Route]:
+def site_routes() -> list[Route]:
+    has_urls = getattr(settings, "ROOT_URLCONF", None)
+    return list(_routes(get_resolver().url_patterns, ())) if has_urls else []
+
+
+def coverage_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+    if not rule.covers_requests:
+        warning = _(
+            "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
+        )
+    elif not covered_routes(rule, routes):
+        warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
+    else:
+        return ""
+    return warning % rule.name
+
+
+def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]:
     languages = language_prefixes()
     patterns = [pattern_segments(pattern, languages) for pattern in rule.paths]
     excluded: PathTree[str] = PathTree()
@@ -58,13 +77,15 @@ def covered_routes(rule: Rule) -> list[Route]:
         excluded.add(pattern_segments(pattern, languages), pattern)
     return [
         route
-        for route in _routes(get_resolver().url_patterns, ())
+        for route in routes or site_routes()
         if (any(map(route.overlaps, patterns)) or _is_named(route, rule))
         and not excluded.find(segments_of(route.template))
     ]
 
 
 def _is_named(route: Route, rule: Rule) -> bool:
+    if not rule.views and not rule.scopes:
+        return False
     methods = rule.methods or ("GET", "POST", "PUT", "PATCH", "DELETE")
     views = (routing.view_of(route.match, method) for method in methods)
     return any({*view.names} & {*rule.views} or {*view.scopes} & {*rule.scopes} for view in views)

@@ -1,0 +1,161 @@
+"""What a process keeps between requests, and the two ways in which that stays current."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+
+from django.db import Error, connections
+
+from ratelimit_app.conf import read_config
+from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.engine.engine import Clock, Engine
+from ratelimit_app.engine.ticker import Ticker
+from ratelimit_app.models import Marker
+from ratelimit_app.services import database, history
+from ratelimit_app.services.backend import build_store
+from ratelimit_app.services.members import Members
+from ratelimit_app.services.snapshot import Snapshot
+
+logger = logging.getLogger("ratelimit_app")
+
+_POLL_SECONDS = 0.3
+_SAVE_SECONDS = 0.8
+_FIRST_LOAD_SECONDS = 5
+_SILENT_SECONDS = 3  # A database that has not answered for this long is not asked by requests.
+
+
+class Runtime(ABC):
+    def __init__(self, clock: Clock) -> None:
+        self.config = read_config()
+        self.proxies = self.config.trusted_proxies or Proxies()
+        self.engine = Engine(build_store(self.config, clock), clock)
+        self.snapshot = Snapshot(self.config)
+        self.members = Members()
+        self.untrusted_proxy: str | None = None
+        self.ready = not self.config.enabled
+        self._answered_at = float("-inf")
+
+    @property
+    def database_answers(self) -> bool:
+        return time.monotonic() - self._answered_at < _SILENT_SECONDS
+
+    @abstractmethod
+    def get_ready(self) -> None:
+        """Block until the rules are loaded. Call it whenever `ready` is false."""
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def refresh(self) -> None:
+        snapshot = self.snapshot
+        tiers, members = snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)
+        snapshot.refresh()
+        if (tiers, members) != (snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)):
+            self.members.forget()
+        self._answered_at = time.monotonic()
+
+    def save(self) -> None:
+        if counts := self.engine.tally.take():
+            try:
+                with database.writing():
+                    history.save(counts)
+            except BaseException:
+                self.engine.tally.put_back(counts)
+                raise
+        if self.untrusted_proxy and Marker.PROXY not in self.snapshot.markers:
+            with database.writing():
+                Marker.put(Marker.PROXY, self.untrusted_proxy)
+
+
+class LiveRuntime(Runtime):
+    """A thread does all the database work, so that no request waits for any."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self._loaded = threading.Event()
+        self._load_by = time.monotonic() + _FIRST_LOAD_SECONDS
+        self._saved_at = float("-inf")
+        self._save_seconds = _SAVE_SECONDS
+        self._failing = False
+        self._ticker = Ticker("database", _POLL_SECONDS, self._tick, self._last_tick)
+        if self.config.enabled:
+            self._ticker.start()
+
+    def get_ready(self) -> None:
+        self._loaded.wait(self._load_by - time.monotonic())
+        self.ready = True
+
+    def expect_exit(self) -> None:
+        """Save now and from now on, because the process may be killed without notice."""
+        self._save_seconds = 0
+        self._ticker.hurry(0.01)
+
+    def close(self) -> None:
+        self._ticker.stop()
+        super().close()
+
+    def _tick(self) -> None:
+        try:
+            self.refresh()
+            self._loaded.set()
+            if time.monotonic() - self._saved_at >= self._save_seconds:
+                self._saved_at = time.monotonic()
+                self.save()
+                self.members.recheck(self.snapshot.policy.tiers)
+                if history.claim_roll_up(self.snapshot.markers.get(Marker.ROLL_UP)):
+                    threading.Thread(target=self._roll_up, name="ratelimit-roll-up").start()
+        except Error as error:
+            if not self._failing:
+                logger.warning("The database failed; the last rules stay in force: %s", error)
+            self._failing = True
+            connections.close_all()
+        else:
+            self._failing = False
+        finally:
+            self._loaded.set()
+
+    def _last_tick(self) -> None:
+        try:
+            self.save()
+        finally:
+            connections.close_all()
+
+    def _roll_up(self) -> None:
+        try:
+            history.roll_up(self.config.history_days, time.time())
+        except Error as error:
+            logger.warning("History was not rolled up; the next minute will try again: %s", error)
+        finally:
+            connections.close_all()
+
+
+class RuntimeInTests(Runtime):
+    """A test's rows exist only inside its transaction, so its own thread does the work."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self._test: str | None = None
+        self._lock = threading.Lock()
+
+    def get_ready(self) -> None:
+        with self._lock, database.uncounted():
+            self.members.forget()
+            try:
+                self.refresh()
+                self._notice_new_test()
+                self.save()
+            except Error:
+                pass  # As in production, the last rules stay.
+            except Exception:  # A test without a database: runners forbid it in ways of their own.
+                self.snapshot = Snapshot(self.config)
+
+    def _notice_new_test(self) -> None:
+        # The marker goes with the test's transaction, and the test's counters go with the marker.
+        if Marker.TEST not in self.snapshot.markers:
+            Marker.revise(Marker.TEST)
+            self.refresh()
+        if (test := self.snapshot.markers[Marker.TEST]) != self._test:
+            self._test = test
+            self.engine.store.start_afresh(f"test-{test[:8]}")
+            self.engine.tally.take()

@@ -1,0 +1,81 @@
+"""Help for a site's own tests. None of it needs Redis."""
+
+import textwrap
+import time
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Self
+
+from django.conf import settings
+from django.test import override_settings
+
+from ratelimit_app.core.meters import MICROSECONDS
+from ratelimit_app.engine.engine import Clock
+from ratelimit_app.services import runtime, transfer
+
+
+class _StillClock(Clock):
+    """Stands still, so that no test meets a window's edge by chance. Waiting moves it."""
+
+    def __init__(self) -> None:
+        self.microseconds = int(time.time()) * MICROSECONDS
+
+    def time(self) -> float:
+        return self.microseconds / MICROSECONDS
+
+    def sleep(self, seconds: float) -> None:
+        self.microseconds += round(seconds * MICROSECONDS)
+
+    async def asleep(self, seconds: float) -> None:
+        self.sleep(seconds)
+
+
+class Limits:
+    """Inside this context, counters start empty, live in memory, and follow a clock of yours."""
+
+    def __init__(self) -> None:
+        self._clock = _StillClock()
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._undo.callback(runtime.use_clock, runtime.use_clock(self._clock))
+        self._set(STORE="memory")
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._undo.close()
+
+    def off(self) -> None:
+        """Limit nothing for the rest of the test."""
+        self._set(ENABLED=False)
+
+    def apply(self, toml: str) -> None:
+        """Add or change tiers and rules in the test database, as `ratelimit import` does."""
+        self._set(ENABLED=True)
+        transfer.import_file(textwrap.dedent(toml).encode())
+
+    def advance(self, time: float | timedelta) -> None:
+        """Move the limits' clock forward, by seconds or a `timedelta`."""
+        self._clock.sleep(time.total_seconds() if isinstance(time, timedelta) else time)
+
+    def clear(self) -> None:
+        """Empty every counter."""
+        runtime.reset()
+
+    def _set(self, **values: Any) -> None:
+        given = getattr(settings, "RATELIMIT", {})
+        # A change of settings empties the counters, so make none that is not needed.
+        if not values.items() <= ({"ENABLED": True} | given).items():
+            override = override_settings(RATELIMIT=given | values)
+            override.enable()
+            self._undo.callback(override.disable)
+
+
+class RateLimitTestMixin:
+    """For a `TestCase`: each test starts clean, and has a `Limits` as `self.limits`."""
+
+    limits: Limits
+
+    def setUp(self) -> None:
+        self.limits = self.enterContext(Limits())  # type: ignore[attr-defined]
+        super().setUp()  # type: ignore[misc]

@@ -1,0 +1,14 @@
+"""For pytest. In your top `conftest.py`: `pytest_plugins = ["ratelimit_app.testing.fixtures"]`."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from ratelimit_app.testing import Limits
+
+
+@pytest.fixture(autouse=True)
+def limits() -> Iterator[Limits]:
+    """Every test starts clean; one that asks for `limits` can also steer them."""
+    with Limits() as active:
+        yield active

@@ -1,0 +1,62 @@
+"""A view where callers read their own limits."""
+
+from typing import Any
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.settings import api_settings
+from rest_framework.views import APIView
+
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.decision import Reading
+from ratelimit_app.core.meters import Kind
+from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.engine.steps import Steps, together
+from ratelimit_app.engine.ticket import charges_of, look
+from ratelimit_app.services import fields, identity
+from ratelimit_app.services.visit import Visit
+from ratelimit_app.throttling import RuleThrottle, rules_of
+
+
+class LimitsView(APIView):
+    """Your rate limits, and what is left of each."""
+
+    throttle_classes = [RuleThrottle]
+
+    def get(self, request: Request) -> Response:
+        visit = Visit.of(request)
+        return Response(visit.runtime.engine.drive(self._report(request, visit)))
+
+    def _report(self, request: Request, visit: Visit) -> Steps[dict[str, Any]]:
+        runtime = visit.runtime
+        yield from visit.get_ready()
+        policy = runtime.snapshot.policy
+        defaults: Any = api_settings.DEFAULT_THROTTLE_CLASSES
+        throttles = rules_of([throttle() for throttle in defaults], request, self)
+        rules = (*filter(_is_callers_own, policy.rules.values()), *throttles)
+        plan = policy.plan(rules if runtime.config.enabled else ())
+        caller = Caller(identity.origin_for(visit.request, runtime))
+        caller.values = yield from fields.read(visit.request, plan.request_parts)
+        caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
+        identity.identify(visit.request, runtime, plan, caller)
+        decisions = yield from together([look([charge]) for charge in charges_of(plan, caller)])
+        limits = [_described(reading) for decision in decisions for reading in decision.readings]
+        return {"tier": caller.tier, "limits": limits}
+
+
+def _is_callers_own(rule: Rule) -> bool:
+    """Not a counter that everyone shares, nor one that depends on which URL or body is sent."""
+    others = ("global", "route", "kwarg", "query", "field")
+    return rule.mode is Mode.ENFORCE and not any(p.partition(":")[0] in others for p in rule.key)
+
+
+def _described(reading: Reading) -> dict[str, Any]:
+    meter = reading.meter
+    return {
+        "name": meter.name,
+        "limit": meter.amount,
+        "period": None if meter.kind is Kind.SLOTS else meter.period.seconds,
+        "burst": meter.capacity,
+        "remaining": reading.remaining,
+        "more_in": reading.seconds,
+    }
