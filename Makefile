@@ -18,11 +18,11 @@ demo: $(VENV)/has-base
 	@$(BIN)/python -m project.demo
 
 test: $(VENV)/has-dev
-	@.ci/install-missing redis nginx postgresql chromium curl
+	@.ci/install-missing redis sentinel nginx postgresql chromium curl openssl
 	$(BIN)/python -m pytest $(ARGS)
 
 test-postgresql: $(VENV)/has-dev
-	@.ci/install-missing redis postgresql chromium
+	@.ci/install-missing redis sentinel postgresql openssl
 	$(BIN)/python -m tests.on_postgresql --ignore tests/deployment $(ARGS)
 
 bench: $(VENV)/has-bench

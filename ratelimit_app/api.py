@@ -12,14 +12,14 @@ from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.core.meters import MICROSECONDS, Kind
 from ratelimit_app.core.rates import MAX_AMOUNT
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.steps import Steps, together
-from ratelimit_app.engine.ticket import Ticket, charges_of, look
+from ratelimit_app.engine.ticket import Ticket, look
 from ratelimit_app.services import drf, identity, inline
 from ratelimit_app.services.process import Runtime
 from ratelimit_app.services.refusals import as_exception
 from ratelimit_app.services.runtime import current
 from ratelimit_app.services.visit import Visit
 from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.steps import Steps, together
 
 __all__ = ["Decision", "Limiter", "RateLimited", "acharge", "charge"]
 
@@ -39,7 +39,6 @@ async def acharge(request: Any, cost: int) -> Decision:
 
 def _charge(visit: Visit, cost: int) -> Steps[Decision]:
     decision = yield from visit.ticket.raise_cost(_whole(cost))
-    visit.show_in_api_view()
     if not decision.allowed:
         match = visit.request.resolver_match
         raise as_exception(
@@ -218,7 +217,7 @@ def _charges(
         return tier, []
     runtime = current()
     caller = yield from _caller(rule, key, tier, runtime)
-    charges = charges_of(runtime.snapshot.policy.plan((rule,)), caller)
+    charges = runtime.engine.charges(runtime.snapshot.policy.plan((rule,)), caller)
     if cost is not None:
         if (cost := _whole(cost)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")

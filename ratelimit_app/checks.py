@@ -4,7 +4,8 @@ from typing import Any
 
 from django.core import checks
 
-from ratelimit_app.conf import MIDDLEWARE, SettingsError, middleware_position, read_config
+from ratelimit_app.conf import MIDDLEWARE, SettingsError, middleware_position
+from ratelimit_app.services.backend import check_store
 
 # Middleware that must stand above ours: its path, the check's level and number, and why.
 _ABOVE = (
@@ -33,7 +34,7 @@ _PAGE_CACHE = "django.middleware.cache.FetchFromCacheMiddleware"
 @checks.register("ratelimit_app")
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     try:
-        read_config()
+        check_store()
     except SettingsError as error:
         return [checks.Error(text, hint, id="ratelimit_app.E001") for text, hint in error.problems]
     return []

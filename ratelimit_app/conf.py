@@ -15,6 +15,7 @@ from django_redis.cache import RedisCache
 from ratelimit_app.core import values
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.rules import BUILT_IN_KEYS, NAMED_KEYS
+from ratelimit_app.engine.load import Thresholds
 
 MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
 Hook = Callable[[HttpRequest], object]
@@ -25,10 +26,13 @@ class Config:
     enabled: bool = True
     cache: str = "default"
     store: str = "redis"
+    cluster_url: str | None = None
     timeout: float = 0.25
     trusted_proxies: Proxies | None = None
     keys: Mapping[str, Hook] = field(default_factory=dict)
     tier: Hook | None = None
+    load: Callable[[], float] | None = None
+    load_thresholds: Thresholds = field(default_factory=Thresholds)
     history_days: int = 30
 
 
@@ -50,7 +54,7 @@ def read_config() -> Config:
         read, hint = _READERS[name]
         try:
             fields[name.lower()] = read(value)
-        except (ValueError, ImportError) as error:
+        except (TypeError, ValueError, ImportError) as error:
             problems.append((f"RATELIMIT[{name!r}]: {error}", hint))
     config = Config(**fields)
     if problems := problems or list(_cache_problems(config)):
@@ -68,7 +72,7 @@ def middleware_position(path: str) -> int | None:
 
 
 def _cache_problems(config: Config) -> Iterator[tuple[str, str]]:
-    if not config.enabled or config.store != "redis":
+    if not config.enabled or config.store != "redis" or config.cluster_url:
         return
     cache: Mapping[str, Any] = settings.CACHES.get(config.cache, {})
     backend = import_string(cache["BACKEND"]) if "BACKEND" in cache else object
@@ -117,10 +121,25 @@ def _proxies(trusted: object) -> Proxies | None:
     raise ValueError(f"{trusted!r} is neither a list of networks nor a number of hops.")
 
 
+def _cluster_url(url: object) -> object:
+    if url is not None and not str(url).startswith(("redis://", "rediss://")):
+        raise ValueError("It must start with redis:// or rediss://.")  # It may hold a password.
+    return url
+
+
+def _thresholds(given: Any) -> Thresholds:
+    thresholds = Thresholds(**given)
+    for first, second in (thresholds.cpu, thresholds.memory, (thresholds.redis_ms,) * 2):
+        if not 0 < first <= second:
+            raise ValueError("Thresholds must be above 0, and rise.")
+    return thresholds
+
+
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ENABLED": (_valid(lambda value: type(value) is bool), "Use True or False."),
     "CACHE": (_valid(lambda value: isinstance(value, str)), "Name an alias in CACHES."),
     "STORE": (_valid(lambda value: value in ("redis", "memory")), 'Use "redis" or "memory".'),
+    "CLUSTER_URL": (_cluster_url, 'Name one node, such as "redis://10.0.0.5:7000".'),
     "TIMEOUT": (
         _valid(lambda value: type(value) in (int, float) and 0 < value <= 60),
         "Give seconds, above 0 and up to 60, such as 0.25.",
@@ -128,6 +147,11 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "TRUSTED_PROXIES": (_proxies, 'Examples: ["10.0.0.0/8", "127.0.0.1"], or 1 for one proxy.'),
     "KEYS": (_keys, 'Example: {"organisation": "shop.limits.organisation_of"}.'),
     "TIER": (_function, 'Give a dotted path, such as "shop.limits.tier_of".'),
+    "LOAD": (_function, 'Give a dotted path, such as "shop.limits.spare_capacity".'),
+    "LOAD_THRESHOLDS": (
+        _thresholds,
+        'Example: {"cpu": [60, 80], "memory": [70, 90], "redis_ms": 10}.',
+    ),
     "HISTORY_DAYS": (
         _valid(lambda value: type(value) is int and 1 <= value <= 3660),
         "Give a whole number of days from 1 to 3660.",

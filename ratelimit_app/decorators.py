@@ -11,10 +11,10 @@ from django.http import HttpRequest, HttpResponseBase
 
 from ratelimit_app.core.decision import RateLimited
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.steps import Steps
 from ratelimit_app.services import inline
 from ratelimit_app.services.refusals import as_exception, refuse
 from ratelimit_app.services.visit import Visit
+from ratelimit_app.stores.steps import Steps
 
 V = TypeVar("V", bound=Callable[..., Any])
 
@@ -88,8 +88,8 @@ class _Run:
         self.in_api_view = request is not self.visit.request
         self.settles = not self.visit.watched
         self.visit.watched = True
-        if self.in_api_view and not self.visit.api_view:
-            self.visit.api_view = request.parser_context.get("view")
+        if self.in_api_view:
+            self.visit.enter_api_view(request.parser_context.get("view"))
 
     def now(self) -> HttpResponseBase:
         drive = self.visit.runtime.engine.drive
@@ -127,7 +127,6 @@ class _Run:
             rule = self.decorator.rule_for(given, *self.place)
         if rule and rule.mode is not Mode.OFF and rule.covers_method(visit.request.method or ""):
             decision = yield from visit.apply(policy.plan((rule,)), is_async)
-            visit.show_in_api_view()
             if not decision.allowed:
                 raise as_exception(decision, self.in_api_view)
 

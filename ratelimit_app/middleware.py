@@ -6,9 +6,9 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from ratelimit_app.conf import read_config
 from ratelimit_app.core.decision import RateLimited
 from ratelimit_app.services import runtime
+from ratelimit_app.services.backend import check_store
 from ratelimit_app.services.refusals import refuse
 from ratelimit_app.services.visit import Visit
 
@@ -18,7 +18,7 @@ class RateLimitMiddleware:
     async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
-        read_config()  # Production servers run no checks; fail at start-up, not at each request.
+        check_store()  # Production servers run no checks; fail at start-up, not at each request.
         self.get_response = get_response
         self.is_async = iscoroutinefunction(get_response)
         # Django would adapt the wrong variant, at the price of a thread hop.

@@ -13,6 +13,7 @@ from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.rates import Period, Rate
 from ratelimit_app.core.rules import Algorithm, Limit, Rule
 from ratelimit_app.services import drf, identity, inline
+from ratelimit_app.services.refusals import as_exception
 from ratelimit_app.services.visit import Visit
 
 if TYPE_CHECKING:  # DRF imports its default throttles while it imports its views.
@@ -28,7 +29,7 @@ class _Throttle(throttling.BaseThrottle):
         visit = Visit.of(request)
         deciding: list[Any] = [self]
         if visit.api_view is not view:
-            visit.api_view = view
+            visit.enter_api_view(view)
             throttles = view.get_throttles() if hasattr(view, "get_throttles") else []
             deciding += filter(drf.is_ours, throttles)
             if not all(isinstance(throttle, _Throttle) for throttle in throttles):
@@ -36,7 +37,8 @@ class _Throttle(throttling.BaseThrottle):
         with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
         steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
         self._decision = visit.runtime.engine.drive(steps)
-        visit.show_in_api_view()
+        if self._decision.status == 503:
+            raise as_exception(self._decision, in_api_view=True)
         return self._decision.allowed
 
     def wait(self) -> float | None:
@@ -102,8 +104,6 @@ def _hand_back_if_throttled(view: Any, visit: Visit) -> None:
 
     def hand_back_first(request: "Request", wait: float) -> None:
         if visit.ticket.decision.allowed:
-            for name in visit.ticket.decision.headers():
-                view.headers.pop(name, None)
             visit.runtime.engine.drive(visit.ticket.void())
         throttled(request, wait)
 

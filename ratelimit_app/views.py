@@ -11,10 +11,10 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.steps import Steps, together
-from ratelimit_app.engine.ticket import charges_of, look
+from ratelimit_app.engine.ticket import look
 from ratelimit_app.services import fields, identity
 from ratelimit_app.services.visit import Visit
+from ratelimit_app.stores.steps import Steps, together
 from ratelimit_app.throttling import RuleThrottle, rules_of
 
 
@@ -39,7 +39,9 @@ class LimitsView(APIView):
         caller.values = yield from fields.read(visit.request, plan.request_parts)
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan, caller)
-        decisions = yield from together([look([charge]) for charge in charges_of(plan, caller)])
+        decisions = yield from together(
+            [look([charge]) for charge in runtime.engine.charges(plan, caller)]
+        )
         limits = [_described(reading) for decision in decisions for reading in decision.readings]
         return {"tier": caller.tier, "limits": limits}
 

@@ -35,7 +35,8 @@ def without_middleware(settings):
 
 def rule_form(*limits, **fields):
     """What a browser posts from the rule's page."""
-    form = {"name": "api", "mode": "enforce", "paths": "/page/", "key": "user", "cost": 1, **fields}
+    form = {"name": "api", "mode": "enforce", "paths": "/page/", "key": "user", "cost": 1}
+    form |= {"on_outage": "local", **fields}
     form |= {"limits-TOTAL_FORMS": len(limits), "limits-INITIAL_FORMS": 0}
     for number, row in enumerate(limits):
         form |= {f"limits-{number}-{name}": value for name, value in row.items()}

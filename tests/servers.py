@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import redis
@@ -47,12 +48,15 @@ class RedisServer:
     def start(self):
         basics = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self.process = subprocess.Popen(
-            ["redis-server", *basics, *self.options],
+            [*self.program(), *basics, *self.options],
             cwd=self.folder.name,
             stdout=subprocess.DEVNULL,
         )
         wait_until(lambda: listening(self.port))
         return self
+
+    def program(self):
+        return ["redis-server"]
 
     def kill(self):
         if self.process:
@@ -81,6 +85,89 @@ def postgresql_programs():
     initdb = max(installed, default=shutil.which("initdb"))
     assert initdb, "PostgreSQL is not installed; `make test` installs it"
     return Path(initdb).resolve().parent
+
+
+class SentinelServer(RedisServer):
+    """Watches a primary under the name "main", and is quick to replace it."""
+
+    def __init__(self, primary):
+        super().__init__()
+        Path(self.folder.name, "sentinel.conf").write_text(
+            f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
+            "sentinel down-after-milliseconds main 1000\n"
+            "sentinel failover-timeout main 3000\n"
+        )
+
+    def program(self):
+        return ["redis-sentinel", "sentinel.conf"]
+
+
+class RedisCluster(ExitStack):
+    """Three primaries."""
+
+    def __enter__(self):
+        self.nodes = []
+        for slots in (range(5461), range(5461, 10923), range(10923, 16384)):
+            self._command(self._add_node(), "ADDSLOTS", *slots)
+        self._settle()
+        return self
+
+    def add_replica(self, primary):
+        replica = self._add_node()
+        self._settle()
+        self._command(replica, "REPLICATE", self._id(primary))
+        wait_until(lambda: replica.client.info().get("master_link_status") == "up")
+        wait_until(lambda: all(b"slave" in self._command(node, "NODES") for node in self.nodes))
+        return replica
+
+    def owner(self, slot):
+        ranges = self._command(self.nodes[0], "SLOTS")
+        port = next(primary[1] for first, last, primary, *_ in ranges if first <= slot <= last)
+        return next(node for node in self.nodes if node.port == port)
+
+    def move(self, slot):
+        """Move a slot to another node, pausing when it opens, after each key, and at the end."""
+        source = self.owner(slot)
+        target = next(node for node in self.nodes if node is not source)
+        self._command(target, "SETSLOT", slot, "IMPORTING", self._id(source))
+        self._command(source, "SETSLOT", slot, "MIGRATING", self._id(target))
+        yield
+        while keys := self._command(source, "GETKEYSINSLOT", slot, 1):
+            source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)
+            yield
+        for node in (target, *self.nodes):
+            self._command(node, "SETSLOT", slot, "NODE", self._id(target))
+        yield
+        yield
+
+    def scripts_run(self):
+        stats = [node.client.info("commandstats") for node in self.nodes]
+        return sum(each.get("cmdstat_evalsha", {"calls": 0})["calls"] for each in stats)
+
+    def _add_node(self):
+        options = "--cluster-enabled yes --cluster-node-timeout 2000 --repl-diskless-sync-delay 0"
+        node = RedisServer(*options.split(), "--cluster-port", bus := free_port())
+        self.enter_context(node)
+        for other in self.nodes:
+            self._command(other, "MEET", "127.0.0.1", node.port, bus)
+        self.nodes.append(node)
+        return node
+
+    def _settle(self):
+        def is_settled(node):
+            known = self._command(node, "NODES")
+            is_whole = known.count(b"\n") == len(self.nodes) and b"handshake" not in known
+            return is_whole and b"cluster_state:ok" in self._command(node, "INFO")
+
+        wait_until(lambda: all(map(is_settled, self.nodes)), seconds=30)
+
+    def _id(self, node):
+        return self._command(node, "MYID")
+
+    def _command(self, node, *arguments):
+        with redis.Redis(port=node.port, host="127.0.0.1", protocol=2) as client:
+            client.response_callbacks.clear()
+            return client.execute_command("CLUSTER", *arguments)
 
 
 class PostgresServer:

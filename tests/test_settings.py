@@ -37,6 +37,11 @@ def test_a_sound_site_has_no_problems():
         {"TIER": "os.sep"},
         {"TIER": "asyncio.sleep"},
         {"HISTORY_DAYS": 0},
+        {"CLUSTER_URL": "10.0.0.5:7000"},
+        {"LOAD": "no.such.function"},
+        {"LOAD_THRESHOLDS": {"cpu": [80, 60]}},
+        {"LOAD_THRESHOLDS": {"cpu": 80}},
+        {"LOAD_THRESHOLDS": {"disk": [60, 80]}},
     ],
 )
 def test_a_bad_setting_is_an_error_that_names_it(configure, wrong):
@@ -99,3 +104,10 @@ def test_counters_go_with_a_tests_transaction(client, rule):
         with transaction.atomic():
             assert passed(client, "/page/", 3) == 2
             transaction.set_rollback(True)
+
+
+def test_a_location_that_is_no_url_is_an_error(settings):
+    settings.RATELIMIT = {}
+    settings.CACHES = {"default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": "host"}}
+    (error,) = problems()
+    assert "redis://" in error.msg

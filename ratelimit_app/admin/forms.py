@@ -80,13 +80,26 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     class Meta:
         model = models.Rule
-        fields = ["name", "mode", "paths", "exclude", "methods", "views", "scopes", "key", "cost"]
+        fields = [
+            "name",
+            "mode",
+            "paths",
+            "exclude",
+            "methods",
+            "views",
+            "scopes",
+            "key",
+            "cost",
+            "adaptive",
+            "on_outage",
+        ]
         help_texts = {
             "name": _(
                 "Such as <code>api</code>. Clients see it in headers. "
                 "Renaming a rule restarts its counters."
             ),
             "mode": _("A shadow rule refuses nobody, and counts whom it would have."),
+            "adaptive": _("Tighten the limits while the server or Redis is under load."),
             "cost": _("How many units of each rate one request spends."),
         }
 

@@ -15,6 +15,19 @@ def notices(request: HttpRequest) -> Iterator[str]:
     active = runtime.current()
     if not active.config.enabled:
         yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')
+    if fault := active.engine.store.fault:
+        yield _("Redis is not answering, so each rule follows its outage setting. %s") % fault
+    if (load := active.engine.load).share < 1 and active.snapshot.policy.adaptive:
+        causes = {
+            "cpu": _("CPU use is %.0f%%"),
+            "memory": _("memory use is %.0f%%"),
+            "redis": _("Redis takes %.0f ms"),
+            "LOAD": _("the LOAD function says %.2f"),
+        }
+        yield _("Adaptive rules are at ×%(share)g on this server: %(causes)s.") % {
+            "share": load.share,
+            "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
+        }
     if active.config.trusted_proxies is None:
         seen = Marker.objects.filter(name=Marker.PROXY).values_list("value", flat=True).first()
         if proxy := identity.untrusted_proxy(request, active) or seen:

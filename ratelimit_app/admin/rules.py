@@ -75,7 +75,10 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             _("More ways to choose requests"),
             {"fields": ["exclude", "views", "scopes"], "classes": ["collapse"]},
         ),
-        (_("Special cases"), {"fields": ["cost"], "classes": ["collapse"]}),
+        (
+            _("Special cases"),
+            {"fields": ["cost", "adaptive", "on_outage"], "classes": ["collapse"]},
+        ),
     ]
 
     class Media:

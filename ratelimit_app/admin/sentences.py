@@ -95,6 +95,8 @@ def remarks(rule: Rule) -> Iterator[str]:
     yield _key_in_words(rule)
     if rule.cost > 1:
         yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
+    if rule.adaptive:
+        yield _("Under load the limits shrink, to a tenth at the least.")
     if rule.mode is Mode.SHADOW:
         yield _("As a shadow rule it refuses nobody, and only counts whom it would.")
     if any(limit.burst and limit.algorithm is Algorithm.LEAKY_BUCKET for limit in rule.limits):

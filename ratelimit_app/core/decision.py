@@ -1,6 +1,7 @@
 """What the limits said of one request, and how that is told to the client."""
 
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from ratelimit_app.core.meters import MICROSECONDS, Meter
@@ -17,6 +18,7 @@ class Reading:
     short: bool  # The cost does not fit.
     remaining: int
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
+    outage: bool = False  # Refused unread, because Redis is away.
 
     @property
     def seconds(self) -> int:
@@ -72,7 +74,10 @@ class Decision:
 
     @property
     def status(self) -> int:
-        return 200 if self else 429
+        """503 where the fault is the site's, not the client's."""
+        if self.allowed:
+            return 200
+        return 503 if all(reading.outage for reading in self.refusing) else 429
 
     @property
     def hopeless(self) -> bool:
@@ -94,9 +99,10 @@ class Decision:
 
     def problem(self) -> dict[str, Any]:
         """The refusal as an RFC 9457 problem."""
+        kind = "quota-exceeded" if self.status == 429 else "temporary-reduced-capacity"
         return {
-            "type": f"{_PROBLEM_TYPES}quota-exceeded",
-            "title": "Too Many Requests",
+            "type": f"{_PROBLEM_TYPES}{kind}",
+            "title": HTTPStatus(self.status).phrase,
             "status": self.status,
             "detail": self.detail,
             "retry_after": self.retry_after,
@@ -107,6 +113,8 @@ class Decision:
         tightest = self.tightest
         if tightest is None:
             return {}
+        if tightest.outage:  # Nothing is known of what is left.
+            return {"Retry-After": str(self.retry_after)}
         headers = {
             "RateLimit-Policy": ", ".join([r.meter.policy for r in self.readings]),
             "RateLimit": ", ".join(

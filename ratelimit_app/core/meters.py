@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ratelimit_app.core.callers import digest
-from ratelimit_app.core.rates import Period, Rate
+from ratelimit_app.core.rates import MAX_AMOUNT, Period, Rate
 from ratelimit_app.core.rules import Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
@@ -90,6 +90,17 @@ class Meter:
         if self.kind is not Kind.FIXED_WINDOW or not self.period.follows_calendar:
             return ()
         return tuple(self.period.edge(moment, self.zone, n) * MICROSECONDS for n in range(3))
+
+    def scaled(self, factor: float) -> "Meter":
+        """With a share or a multiple of its amount, though never too little for one request."""
+        if factor == 1 or self.kind is Kind.CLOSED:
+            return self
+
+        def scale(size: int, least: int) -> int:
+            return max(min(size, least), min(int(size * factor + 1e-6), MAX_AMOUNT))
+
+        least_burst = 0 if self.kind is Kind.LEAKY_BUCKET else self.cost
+        return self.but(amount=scale(self.amount, self.cost), burst=scale(self.burst, least_burst))
 
     def but(self, **changes: Any) -> "Meter":
         """The same counter, used differently."""

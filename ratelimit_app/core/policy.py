@@ -26,6 +26,7 @@ class Plan:
         self.need = max((rule.need for rule in rules), default=Need.ADDRESS)
         self.key_parts = frozenset(part for rule in rules for part in rule.key)
         self.request_parts = tuple(filter(read_from_request, self.key_parts))
+        self.adaptive = any(rule.adaptive for rule in rules)
         self._zone = zone
         self._meters: dict[str, tuple[Meter, ...]] = {}
 
@@ -56,6 +57,7 @@ class Policy:
         for rule in self.rules.values():
             if rule.mode is not Mode.OFF:
                 self._index(rule)
+        self.adaptive = any(r.adaptive and r.mode is not Mode.OFF for r in self.rules.values())
         self.covers_views = bool(self._views or self._scopes)
         self.plan = lru_cache(maxsize=4096)(lambda rules: Plan(rules, zone))
 

@@ -30,6 +30,12 @@ class Mode(StrEnum):
     OFF = "off"
 
 
+class OnOutage(StrEnum):
+    LOCAL = "local"
+    ALLOW = "allow"
+    DENY = "deny"
+
+
 class Algorithm(StrEnum):
     TOKEN_BUCKET = "token_bucket"
     FIXED_WINDOW = "fixed_window"
@@ -103,6 +109,8 @@ class Rule:
     key: tuple[str, ...] = ("user",)
     mode: Mode = Mode.ENFORCE
     cost: int = 1
+    adaptive: bool = False
+    on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()
     source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
 

@@ -15,6 +15,7 @@ from ratelimit_app.core.rules import (
     Algorithm,
     Limit,
     Mode,
+    OnOutage,
     Rule,
     Tier,
 )
@@ -72,6 +73,8 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "key": lambda value: _key(value, site),
         "mode": lambda value: Mode(values.one_of(value, list(Mode))),
         "cost": lambda value: values.whole(value, 1),
+        "adaptive": values.yes_or_no,
+        "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,
     }
     fields, problems = _read({"name": "", "limits": [], **data}, readers)

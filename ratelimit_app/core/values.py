@@ -44,6 +44,10 @@ def whole(value: object, least: int) -> int:
     return number
 
 
+def yes_or_no(value: object) -> bool:
+    return value if isinstance(value, bool) else one_of(str(value), ("true", "false")) == "true"
+
+
 def one_of(value: object, known: Collection[str]) -> str:
     """The known word that `value` spells, whatever its case and word separators."""
     word = text(value)

@@ -3,15 +3,21 @@
 import asyncio
 import threading
 import time
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAITERS
 from ratelimit_app.engine.leases import Leases
-from ratelimit_app.engine.steps import Steps
+from ratelimit_app.engine.load import Load, Thresholds
+from ratelimit_app.engine.machine import Machine
 from ratelimit_app.engine.tally import Tally
-from ratelimit_app.stores.base import Store
+from ratelimit_app.stores.base import Charge, Store
+from ratelimit_app.stores.steps import Steps
 
 T = TypeVar("T")
 
@@ -30,12 +36,26 @@ class Clock:
 
 
 class Engine:
-    def __init__(self, store: Store, clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        clock: Clock | None = None,
+        thresholds: Thresholds | None = None,
+        load_hook: Callable[[], float] | None = None,
+    ) -> None:
         self.store = store
         self.clock = clock or Clock()
+        self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
         self.tally = Tally()
         self.leases = Leases(store)
         self.seats = threading.Semaphore(MAX_SYNC_WAITERS)  # For threads that wait their turn.
+
+    def charges(self, plan: Plan, caller: Caller) -> list[Charge]:
+        """The meters that hold this caller now, each with the counter that it reads."""
+        meters = plan.meters(caller.tier)
+        if plan.adaptive:
+            meters = tuple(m.scaled(self.load.share) if m.rule.adaptive else m for m in meters)
+        return [(meter, caller.client(meter.rule.key)) for meter in meters]
 
     def drive(self, steps: Steps[T]) -> T:
         answer: Any = None
@@ -68,3 +88,10 @@ class Engine:
     def close(self) -> None:
         self.leases.close()
         self.store.close()
+
+    @cached_property
+    def _machine(self) -> Machine:
+        return Machine()
+
+    def _read_load(self) -> dict[str, float]:
+        return self._machine.read() | {"redis": (self.store.latency() or 0) * 1000}

@@ -11,37 +11,40 @@ class Ticker:
     """Runs `job` now and then every `seconds`, and `last_job` when stopped."""
 
     def __init__(
-        self, name: str, seconds: float, job: Callable[[], None], last_job: Callable[[], None]
+        self,
+        name: str,
+        seconds: float,
+        job: Callable[[], None],
+        last_job: Callable[[], None] = lambda: None,
     ) -> None:
-        self.seconds = seconds
+        self._seconds = seconds
         self._job = job
         self._last_job = last_job
-        self._wake = threading.Event()
-        self._stopping = False
+        self._stopping = threading.Event()
+        self._failing = False
         self._thread = threading.Thread(target=self._repeat, name=f"ratelimit-{name}", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
-
-    def hurry(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._wake.set()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def stop(self, timeout: float = 5) -> None:
-        self._stopping = True
-        self._wake.set()
+        self._stopping.set()
         if self._thread.is_alive():
             self._thread.join(timeout)
 
     def _repeat(self) -> None:
-        while not self._stopping:
+        while not self._stopping.is_set():
             self._attempt(self._job)
-            self._wake.wait(self.seconds)
-            self._wake.clear()
+            self._stopping.wait(self._seconds)
         self._attempt(self._last_job)
 
     def _attempt(self, job: Callable[[], None]) -> None:
         try:
             job()
         except Exception:
-            logger.exception("%s failed, and will try again.", self._thread.name)
+            if not self._failing:
+                logger.exception("%s failed, and will keep trying.", self._thread.name)
+            self._failing = True
+        else:
+            self._failing = False

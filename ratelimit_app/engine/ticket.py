@@ -4,21 +4,15 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, Reading
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Phase
-from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.engine.engine import Engine
-from ratelimit_app.engine.steps import Steps
 from ratelimit_app.engine.tally import Outcome
-from ratelimit_app.stores.base import Call, Charge, Op, Reply
+from ratelimit_app.stores.base import Call, Charge, Op
+from ratelimit_app.stores.steps import Steps
 
 _NOTHING = Decision([])
-
-
-def charges_of(plan: Plan, caller: Caller) -> list[Charge]:
-    return [(meter, caller.client(meter.rule.key)) for meter in plan.meters(caller.tier)]
 
 
 class Ticket:
@@ -128,7 +122,8 @@ class Ticket:
         if slots:
             slots.receipt = reply
         if self.decision.allowed:
-            self._spent.append(Call(Op.GIVE_BACK, _spent_in(reply), reply))
+            rates = [(r.meter, r.client) for r in reply.spent() if r.meter.kind is not Kind.SLOTS]
+            self._spent.append(Call(Op.GIVE_BACK, rates, reply))
             if self.decision.shadowed:
                 yield from self._hand_back(
                     {reading.meter.rule for reading in self.decision.shadowed}
@@ -183,18 +178,6 @@ def look(
         return _NOTHING
     (reply,) = yield [Call(op, charges, patience=patience * MICROSECONDS)]
     return Decision(reply.readings, reply.now)
-
-
-def _spent_in(reply: Reply) -> list[Charge]:
-    """The rates that an admitted call spent from. A shadow rule that ran out spent nothing."""
-    run_out = {reading.meter.rule for reading in reply.readings if reading.short}
-    return [
-        (meter, reading.client)
-        for reading in reply.readings
-        if (meter := reading.meter).rule not in run_out
-        and meter.kind is not Kind.SLOTS
-        and meter.phase is not Phase.TEST
-    ]
 
 
 def _names(readings: Iterable[Reading]) -> tuple[str, ...]:

@@ -58,6 +58,20 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("cost", models.PositiveIntegerField(default=1, verbose_name="cost")),
+                ("adaptive", models.BooleanField(default=False, verbose_name="adaptive")),
+                (
+                    "on_outage",
+                    models.CharField(
+                        choices=[
+                            ("local", "Each process limits by itself"),
+                            ("allow", "Allow everything"),
+                            ("deny", "Refuse everything, with 503"),
+                        ],
+                        default="local",
+                        max_length=16,
+                        verbose_name="when Redis is down",
+                    ),
+                ),
             ],
             options={
                 "verbose_name": "rule",

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import models, router, transaction
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.core.rules import Algorithm, Mode
+from ratelimit_app.core.rules import Algorithm, Mode, OnOutage
 from ratelimit_app.core.values import MAX_NAME
 from ratelimit_app.models.markers import Watched
 
@@ -70,6 +70,17 @@ class Rule(Watched):
         ],
     )
     cost = models.PositiveIntegerField(_("cost"), default=1)
+    adaptive = models.BooleanField(_("adaptive"), default=False)
+    on_outage = models.CharField(
+        _("when Redis is down"),
+        max_length=16,
+        default=OnOutage.LOCAL.value,
+        choices=[
+            (OnOutage.LOCAL.value, _("Each process limits by itself")),
+            (OnOutage.ALLOW.value, _("Allow everything")),
+            (OnOutage.DENY.value, _("Refuse everything, with 503")),
+        ],
+    )
 
     class Meta:
         ordering = ["name"]

@@ -12,8 +12,8 @@ from django.core.files.uploadhandler import MemoryFileUploadHandler
 from django.http import HttpRequest
 
 from ratelimit_app.core.callers import field_text
-from ratelimit_app.engine.steps import Steps
 from ratelimit_app.services import drf, routing
+from ratelimit_app.stores.steps import Steps
 
 MAX_BODY_BYTES = 10 * 1024 * 1024
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from django.db import Error, connections
 
@@ -21,7 +22,7 @@ logger = logging.getLogger("ratelimit_app")
 
 _POLL_SECONDS = 0.3
 _SAVE_SECONDS = 0.8
-_FIRST_LOAD_SECONDS = 5
+_FIRST_LOAD_SECONDS = _LAST_SAVE_SECONDS = 5
 _SILENT_SECONDS = 3  # A database that has not answered for this long is not asked by requests.
 
 
@@ -29,10 +30,12 @@ class Runtime(ABC):
     def __init__(self, clock: Clock) -> None:
         self.config = read_config()
         self.proxies = self.config.trusted_proxies or Proxies()
-        self.engine = Engine(build_store(self.config, clock), clock)
+        store = build_store(self.config, clock)
+        self.engine = Engine(store, clock, self.config.load_thresholds, self.config.load)
         self.snapshot = Snapshot(self.config)
         self.members = Members()
         self.untrusted_proxy: str | None = None
+        self.before_responding: Callable[[], None] | None = None
         self.ready = not self.config.enabled
         self._answered_at = float("-inf")
 
@@ -76,9 +79,10 @@ class LiveRuntime(Runtime):
         self._loaded = threading.Event()
         self._load_by = time.monotonic() + _FIRST_LOAD_SECONDS
         self._saved_at = float("-inf")
-        self._save_seconds = _SAVE_SECONDS
+        self._saving = threading.Lock()
         self._failing = False
         self._ticker = Ticker("database", _POLL_SECONDS, self._tick, self._last_tick)
+        self._sampler = Ticker("load", 1, self._sample_load)
         if self.config.enabled:
             self._ticker.start()
 
@@ -86,20 +90,29 @@ class LiveRuntime(Runtime):
         self._loaded.wait(self._load_by - time.monotonic())
         self.ready = True
 
+    def save(self) -> None:
+        with self._saving:  # So that the last save also waits for one that is under way.
+            super().save()
+
     def expect_exit(self) -> None:
-        """Save now and from now on, because the process may be killed without notice."""
-        self._save_seconds = 0
-        self._ticker.hurry(0.01)
+        """Save now, and from now on before each response: the end will come without notice."""
+        self.before_responding = self.expect_exit
+        saver = threading.Thread(target=self._last_tick, name="ratelimit-exit", daemon=True)
+        saver.start()
+        saver.join(_LAST_SAVE_SECONDS)
 
     def close(self) -> None:
         self._ticker.stop()
+        self._sampler.stop()
         super().close()
 
     def _tick(self) -> None:
         try:
             self.refresh()
+            if self.snapshot.policy.adaptive:
+                self._sampler.start()
             self._loaded.set()
-            if time.monotonic() - self._saved_at >= self._save_seconds:
+            if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
                 self._saved_at = time.monotonic()
                 self.save()
                 self.members.recheck(self.snapshot.policy.tiers)
@@ -114,6 +127,10 @@ class LiveRuntime(Runtime):
             self._failing = False
         finally:
             self._loaded.set()
+
+    def _sample_load(self) -> None:
+        if self.snapshot.policy.adaptive:
+            self.engine.load.sample()
 
     def _last_tick(self) -> None:
         try:
@@ -139,6 +156,8 @@ class RuntimeInTests(Runtime):
         self._lock = threading.Lock()
 
     def get_ready(self) -> None:
+        if self.config.load:  # The test machine's own load is no business of the tests.
+            self.engine.load.sample()
         with self._lock, database.uncounted():
             self.members.forget()
             try:

@@ -9,7 +9,7 @@ from django.template import TemplateDoesNotExist, loader
 from django.utils import timezone
 
 from ratelimit_app.core.decision import Decision, RateLimited
-from ratelimit_app.engine.steps import Steps
+from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -29,9 +29,11 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
         return RateLimited(decision)
     from rest_framework.exceptions import Throttled
 
-    if not decision.hopeless:
-        return Throttled(decision.retry_after)
-    return Throttled(detail=decision.detail)  # With a wait, DRF would add that waiting helps.
+    if decision.hopeless:
+        return Throttled(detail=decision.detail)  # With a wait, DRF would add that waiting helps.
+    throttled = Throttled(decision.retry_after)
+    throttled.status_code = decision.status
+    return throttled
 
 
 def _page(request: HttpRequest, decision: Decision) -> str | None:

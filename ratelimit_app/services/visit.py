@@ -17,12 +17,12 @@ from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import ANONYMOUS, MAX_QUEUE_SECONDS, Need, Rule
-from ratelimit_app.engine.steps import Steps
-from ratelimit_app.engine.ticket import Ticket, charges_of
+from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.services import drf, fields, identity, routing
 from ratelimit_app.services.process import Runtime
 from ratelimit_app.services.refusals import refuse
 from ratelimit_app.services.runtime import current
+from ratelimit_app.stores.steps import Steps
 
 _READS = ("GET", "HEAD", "OPTIONS")
 
@@ -111,8 +111,7 @@ class Visit:
     def settle(self, response: HttpResponseBase) -> Steps[HttpResponseBase]:
         """Tell the client where it stands, and give back what it held."""
         ticket = self.ticket
-        for name, value in ticket.decision.headers().items():
-            response.headers[name] = value
+        self.stamp(response)
         if ticket.holder and response.streaming:
             _release_after(response, ticket)
         elif ticket.holder:
@@ -142,17 +141,28 @@ class Visit:
                 return ticket.decision
             ticket.tier = caller.tier
         ticket.route = routing.route_of(request.resolver_match)
-        charges = charges_of(plan, caller)
+        charges = runtime.engine.charges(plan, caller)
         if not self.watched:
             charges = [charge for charge in charges if charge[0].kind is not Kind.SLOTS]
-        return (
-            yield from ticket.spend(plan.rules, charges, MAX_QUEUE_SECONDS if is_async else None)
-        )
+        yield from ticket.spend(plan.rules, charges, MAX_QUEUE_SECONDS if is_async else None)
+        if runtime.before_responding:
+            yield runtime.before_responding
+        return ticket.decision
 
-    def show_in_api_view(self) -> None:
-        """Without the middleware, headers reach the response by way of the DRF view."""
-        if not self.in_middleware and hasattr(self.api_view, "headers"):
-            self.api_view.headers.update(self.ticket.decision.headers())
+    def stamp(self, response: HttpResponseBase) -> HttpResponseBase:
+        decision = self.ticket.decision
+        for name, value in decision.headers().items():
+            response.headers[name] = value
+        if response.status_code == 503 == decision.status:
+            response._has_been_logged = True  # type: ignore[attr-defined]  # Or Django mails each.
+        return response
+
+    def enter_api_view(self, view: Any) -> None:
+        """Without the middleware, the DRF view is our only way to the response."""
+        if view is not self.api_view and not self.in_middleware and hasattr(view, "headers"):
+            finalize = view.finalize_response
+            view.finalize_response = lambda *args, **kwargs: self.stamp(finalize(*args, **kwargs))
+        self.api_view = view
 
     def get_ready(self) -> Steps[None]:
         """For entry points that the middleware may not have gone before."""

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Protocol
 
 from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import Meter
+from ratelimit_app.core.meters import Meter, Phase
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 
@@ -27,6 +27,17 @@ class Reply:
     readings: list[Reading]
     delay: int = 0  # How long an admitted request must wait for its turn.
     local: bool = False  # Decided in this process.
+    moving: bool = False  # Not decided: the keys' Cluster slot is on its way to another node.
+    parts: "Sequence[Reply]" = ()  # Where it took several calls to a Cluster, their replies.
+
+    def spent(self) -> list[Reading]:
+        """What an admitted call spent from. A shadow rule that ran out spent nothing."""
+        run_out = {reading.meter.rule for reading in self.readings if reading.short}
+        return [
+            reading
+            for reading in self.readings
+            if reading.meter.rule not in run_out and reading.meter.phase is not Phase.TEST
+        ]
 
 
 @dataclass(slots=True)
@@ -41,6 +52,13 @@ class Call:
 
 
 class Store(Protocol):
+    @property
+    def fault(self) -> str | None:
+        """Why Redis is not being used, if it should be."""
+
+    def latency(self) -> float | None:
+        """Seconds for a call to Redis, if there is one that answers."""
+
     def run(self, calls: Sequence[Call]) -> list[Reply]:
         """Answer independent calls, in one round trip."""
 

@@ -1,5 +1,7 @@
 """Connections to one Redis that belong to the limiter alone."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +14,7 @@ from redis.retry import Retry
 
 Command = tuple[str | bytes | int, ...]
 _MAX_IDLE = 64
+_MAX_CONNECTING = 8  # Hundreds of TLS handshakes at once would outlast the timeout.
 
 
 def own_options(timeout: float) -> dict[str, Any]:
@@ -21,8 +24,6 @@ def own_options(timeout: float) -> dict[str, Any]:
         "socket_connect_timeout": timeout,
         # A retry could run the script twice.
         "retry": Retry(NoBackoff(), 0),
-        "retry_on_timeout": False,
-        "retry_on_error": [],
         "health_check_interval": 0,
         "decode_responses": False,
         # Under RESP3, maintenance notices can stretch the timeouts to ten seconds.
@@ -38,18 +39,27 @@ class Connections:
     makes many threads look like an outage.
     """
 
-    def __init__(self, pool: ConnectionPool, timeout: float) -> None:
+    def __init__(self, pool: ConnectionPool, timeout: float, **address: object) -> None:
         self._pool = pool
-        self._options = {
-            name: value
-            for name, value in pool.connection_kwargs.items()
-            if not name.startswith(("maint", "orig_"))
-        } | own_options(timeout)
+        self._options = (
+            {
+                name: value
+                for name, value in pool.connection_kwargs.items()
+                if not name.startswith(("maint", "orig_", "retry"))
+            }
+            | own_options(timeout)
+            | address
+        )
         self._idle: deque[AbstractConnection] = deque(maxlen=_MAX_IDLE)
+        self._connecting = threading.Semaphore(_MAX_CONNECTING)
+        self._failed_at = float("-inf")
+
+    def node_of(self, client: str) -> str:
+        return ""
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Send the commands at once. Redis's objection to one is returned in its place."""
-        connection = self._take()
+        connection = self._take() or self._connect()
         replies = []
         try:
             packed = b"".join([hiredis.pack_command(command) for command in commands])  # type: ignore[arg-type]
@@ -66,19 +76,30 @@ class Connections:
         return replies
 
     def close(self) -> None:
-        """Drop every idle connection: after one has failed, the rest are as likely to."""
         self._idle.clear()
 
-    def _take(self) -> AbstractConnection:
+    start_over = close  # After one connection has failed, the rest are as likely to.
+
+    def _take(self) -> AbstractConnection | None:
         while True:
             try:
                 connection = self._idle.pop()
                 if not connection.can_read():  # Only a closed one has anything to say.
                     return connection
             except IndexError:
-                break
+                return None
             except RedisError:
                 continue
-        fresh: AbstractConnection = self._pool.connection_class(**self._options)
-        fresh.connect()
-        return fresh
+
+    def _connect(self) -> AbstractConnection:
+        asked_at = time.monotonic()
+        with self._connecting:
+            if self._failed_at > asked_at:  # While we queued; one timeout is enough.
+                raise RedisError("Redis does not accept connections.")
+            connection = self._take() or self._pool.connection_class(**self._options)
+            try:
+                connection.connect()
+            except BaseException:
+                self._failed_at = time.monotonic()
+                raise
+            return connection

@@ -2,7 +2,7 @@
 -- memory.py and algorithms.py do the same in Python; the tests hold the two to one model.
 --
 -- KEYS[i]      meter i's counter
--- ARGV[1]      the call, packed as in redis.py; its time is 0 to use Redis's own
+-- ARGV[1]      the call, packed as in redis.py
 -- ARGV[i + 1]  meter i, packed likewise
 -- Reply        now, delay, then for each meter: short (0 or 1), remaining, wait
 --
@@ -14,10 +14,11 @@ local min, max, floor, ceil = math.min, math.max, math.floor, math.ceil
 local SPEND, GIVE_BACK, RESET = 0, 2, 3
 local TEST_ONLY, SPEND_ONLY = 1, 2
 
-local op, now, spent_at, patience, holder_at = unpack('<Bddd', ARGV[1])
-if now == 0 then
-  local time = call('TIME')
-  now = time[1] * 1000000 + time[2]
+local op, ask_time, now, spent_at, patience, holder_at = unpack('<BBddd', ARGV[1])
+if ask_time == 1 then
+  -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
+  local time = redis.pcall('TIME')
+  if time[1] then now = time[1] * 1000000 + time[2] end
 end
 
 local function until_(moment) return max(1, ceil((moment - now) / 1000)) end

@@ -1,77 +1,122 @@
-"""Redis while it answers, and this process's memory while it does not."""
+"""Redis while it answers, and each rule's `on_outage` while it does not."""
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC
 
-from ratelimit_app.core.meters import Kind, Meter
+from redis.exceptions import TryAgainError
+
+from ratelimit_app.core.decision import Reading
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.core.rates import MAX_AMOUNT, Period
-from ratelimit_app.core.rules import Rule
-from ratelimit_app.stores.base import Call, Op, Reply
-from ratelimit_app.stores.courier import Courier
+from ratelimit_app.core.rules import OnOutage, Rule
+from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
 
 logger = logging.getLogger("ratelimit_app")
 
 _PROBE_SECONDS = 0.2
+_OUTAGE_WAIT = 5 * MICROSECONDS  # A guess, for `Retry-After`.
+_MAX_OWED = 10_000
 # It writes, because a full or read-only Redis still answers PING.
-_PROBE = Meter(
+PROBE = Meter(
     Rule(""), "", "probe", Kind.FIXED_WINDOW, MAX_AMOUNT, MAX_AMOUNT, Period(1, "second"), UTC
 )
 
 
 class Failover:
-    """A circuit breaker. A thread of its own tries Redis again, so that no request has to."""
+    """A circuit breaker for each node. A thread tries a failed one again, so no request has to.
 
-    def __init__(self, redis: RedisStore) -> None:
+    `on_change` is told, on that thread, the reason when Redis fails and None when it is back.
+    """
+
+    def __init__(
+        self, redis: RedisStore, on_change: Callable[[str | None], None] = lambda fault: None
+    ) -> None:
         self.redis = redis
         self.local = MemoryStore()
-        self.fault: str | None = None
-        self._prefix = redis.prefix
-        self._courier = Courier(self.run)
+        self.faults: dict[str, str] = {}  # By node.
+        self._on_change = on_change
+        self._owed: deque[Call] = deque(maxlen=_MAX_OWED)  # Give-backs that Redis has yet to hear.
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
-        if len(calls) == 1 and calls[0].receipt and calls[0].receipt.local:
-            return self.local.run(calls)
-        if self.fault is None:
-            try:
-                return self.redis.run(calls)
-            except Exception as error:  # Not only RedisError: TLS and credential code raise too.
-                self._trip(error)
-        return self.local.run(calls)
-
-    async def arun(self, calls: Sequence[Call]) -> list[Reply]:
-        return await self._courier.carry(calls) if self.fault is None else self.local.run(calls)
-
-    def start_afresh(self, label: str) -> None:
-        self.redis.prefix = f"{self._prefix}{label}:"
-        self.local.start_afresh(label)
+        replies: dict[int, Reply] = {}
+        by_node = defaultdict(list)
+        for index, call in enumerate(calls):
+            if call.receipt and call.receipt.local:
+                replies[index] = self.local.run([call])[0]
+            elif (node := self._node_of(call)) not in self.faults:
+                by_node[node].append(index)
+            else:
+                replies[index] = self._without_redis(call)
+                if call.op is Op.GIVE_BACK:
+                    self._owed.append(call)
+        for indexes in by_node.values():
+            answers = self.redis.run([calls[index] for index in indexes])
+            for index, answer in zip(indexes, answers, strict=True):
+                is_reply = isinstance(answer, Reply)
+                replies[index] = answer if is_reply else self._failed(calls[index], answer)  # type: ignore[assignment,arg-type]
+        return [replies[index] for index in range(len(calls))]
 
     def close(self) -> None:
         self._closed.set()
-        self._courier.close()
         self.redis.connections.close()
 
-    def _trip(self, error: Exception) -> None:
-        with self._lock:
-            if self.fault is not None:
-                return
-            self.fault = f"{type(error).__name__}: {error}"
-        logger.error("Redis failed, so each process now limits by itself: %s", self.fault)
-        threading.Thread(target=self._recover, name="ratelimit-probe", daemon=True).start()
+    def _node_of(self, call: Call) -> str:
+        return self.redis.connections.node_of(call.charges[0][1])
 
-    def _recover(self) -> None:
+    def _failed(self, call: Call, error: Exception) -> Reply:
+        if isinstance(error, TryAgainError):
+            return Reply(0, [], moving=True)
+        # Redis may have run it, or may yet. Only slots are safe to give back on the off chance.
+        slots = [c for c in call.charges if c[0].kind is Kind.SLOTS and c[0].phase is Phase.BOTH]
+        if slots and call.holder:
+            self._owed.append(Call(Op.GIVE_BACK, slots, holder=call.holder))
+        node, fault = self._node_of(call), f"{type(error).__name__}: {error}"
+        with self._lock:
+            if node not in self.faults:
+                self.faults[node] = fault
+                arguments = (node, call.charges[0][1], len(self.faults) == 1)
+                name = "ratelimit-probe"
+                threading.Thread(
+                    target=self._recover, name=name, args=arguments, daemon=True
+                ).start()
+        return self._without_redis(call)
+
+    def _without_redis(self, call: Call) -> Reply:
+        if call.receipt:  # It concerns what Redis holds, not what we do.
+            return Reply(wall_clock(), [], local=True)
+        denied = [
+            Reading(meter, client, True, 0, _OUTAGE_WAIT, outage=True)
+            for meter, client in call.charges
+            if meter.rule.on_outage is OnOutage.DENY and meter.phase is not Phase.SPEND
+        ]
+        if call.op is not Op.GIVE_BACK and any(not reading.meter.shadow for reading in denied):
+            return Reply(wall_clock(), denied, local=True)
+        own = [charge for charge in call.charges if charge[0].rule.on_outage is OnOutage.LOCAL]
+        return self.local.run([replace(call, charges=own)])[0]
+
+    def _recover(self, node: str, client: str, is_first: bool) -> None:
+        if is_first:
+            logger.error("Redis failed, so rules follow their on_outage: %s", self.faults[node])
+            self._on_change(self.faults[node])
         while not self._closed.wait(_PROBE_SECONDS):
-            self.redis.connections.close()
-            try:
-                self.redis.run([Call(Op.SPEND, [(_PROBE, "probe")])])
-            except Exception as error:
-                logger.debug("Redis is still failing: %s", error)
-            else:
-                self.fault = None
-                logger.warning("Redis is back, and limits are shared again.")
-                return
+            self.redis.connections.start_over()
+            if isinstance(self.redis.run([Call(Op.SPEND, [(PROBE, client)])])[0], Reply):
+                break
+        else:
+            return
+        with self._lock:
+            del self.faults[node]
+            is_last, owed = not self.faults, list(self._owed)
+            self._owed.clear()
+        self.run(owed)
+        if is_last:
+            logger.warning("Redis is back, and limits are shared again.")
+            self._on_change(None)

@@ -16,6 +16,8 @@ Key = tuple[str, str]
 class MemoryStore:
     """Past `max_keys` the counter least recently touched is forgotten, so an active one is not."""
 
+    fault = None
+
     def __init__(self, clock: Callable[[], int] = wall_clock, max_keys: int = 50_000) -> None:
         self.clock = clock
         self._max_keys = max_keys
@@ -31,6 +33,9 @@ class MemoryStore:
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return self.run(calls)
+
+    def latency(self) -> None:
+        return None
 
     def start_afresh(self, label: str) -> None:
         self.close()

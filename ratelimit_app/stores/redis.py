@@ -1,7 +1,6 @@
 """Counters in Redis: each call is one run of `decide.lua`."""
 
 import struct
-import time
 from collections.abc import Callable, Sequence
 from hashlib import sha1
 from importlib.resources import files
@@ -11,48 +10,61 @@ from redis.exceptions import NoScriptError
 
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.meters import MICROSECONDS, Meter
-from ratelimit_app.stores.base import Call, Reply
+from ratelimit_app.stores.base import Call, Reply, wall_clock
+from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest()
-_HEAD = struct.Struct("<Bddd")
+_HEAD = struct.Struct("<BBddd")
+_MAX_PIPELINE = 1000  # A longer one could take Redis more than the timeout to read.
 _MAX_SPECS = 20_000
 
 
 class RedisStore:
-    """Raises what redis-py raises; `Failover` is the store that does not."""
-
     def __init__(
-        self, connections: Connections, prefix: str = "", clock: Callable[[], int] | None = None
+        self,
+        connections: Connections | ClusterConnections,
+        prefix: str = "",
+        clock: Callable[[], int] | None = None,
     ) -> None:
         self.connections = connections
-        self.prefix = f"{prefix}:rl:" if prefix else "rl:"
+        # Braces in the prefix would become the Cluster's hash tag.
+        self.prefix = f"{prefix}:rl:".replace("{", "(") if prefix else "rl:"
         self.clock = clock  # None for Redis's own, which every host shares.
         self._specs: dict[Meter, tuple[bytes, float]] = {}
 
-    def run(self, calls: Sequence[Call]) -> list[Reply]:
+    def run(self, calls: Sequence[Call]) -> list[Reply | Exception]:
+        """A call that fails gets its exception in place of a reply."""
+        replies: list[Reply | Exception] = []
+        try:
+            for start in range(0, len(calls), _MAX_PIPELINE):
+                replies += self._pipeline(calls[start : start + _MAX_PIPELINE])
+        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
+            replies += [error] * (len(calls) - len(replies))
+        return replies
+
+    def _pipeline(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         commands = [self._command(call) for call in calls]
         answers = self.connections.send(commands)
         # Redis has forgotten the script. These calls did not run, so it is safe to repeat them.
         if missed := [i for i, answer in enumerate(answers) if isinstance(answer, NoScriptError)]:
-            again = [commands[i] for i in missed]
-            again[0] = ("EVAL", SCRIPT, *again[0][2:])
+            again = [("EVAL", SCRIPT, *commands[i][2:]) for i in missed]
             for i, answer in zip(missed, self.connections.send(again), strict=True):
                 answers[i] = answer
         return [_reply(call, answer) for call, answer in zip(calls, answers, strict=True)]
 
     def _command(self, call: Call) -> Command:
-        now = self.clock() if self.clock else 0
-        moment = now / MICROSECONDS or time.time()
+        now = (self.clock or wall_clock)()
+        spent_at = call.receipt.now if call.receipt else 0
         return (
             "EVALSHA",
             _SHA,
             len(call.charges),
             *[f"{self.prefix}{{{client}}}{meter.counter}" for meter, client in call.charges],
-            _HEAD.pack(call.op, now, call.receipt.now if call.receipt else 0, call.patience)
+            _HEAD.pack(call.op, not self.clock, now, spent_at, call.patience)
             + call.holder.encode(),
-            *[self._spec(meter, moment) for meter, _ in call.charges],
+            *[self._spec(meter, now / MICROSECONDS) for meter, _ in call.charges],
         )
 
     def _spec(self, meter: Meter, moment: float) -> bytes:
@@ -69,9 +81,9 @@ class RedisStore:
         return spec
 
 
-def _reply(call: Call, answer: Any) -> Reply:
+def _reply(call: Call, answer: Any) -> Reply | Exception:
     if isinstance(answer, Exception):
-        raise answer
+        return answer
     numbers = iter(answer)
     now, delay = next(numbers), next(numbers)
     return Reply(

@@ -8,9 +8,9 @@ import pytest
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.stores.base import Call, Op
-from ratelimit_app.stores.failover import Failover
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.shared import SharedStore
 from tests.servers import RedisServer, wait_until
 from tests.stores.harness import connections, meters
 
@@ -34,7 +34,7 @@ def test_threads_get_exactly_the_limit(redis_store, kind):
 
 
 def test_async_calls_from_many_loops_get_exactly_the_limit(redis_store):
-    store, call = Failover(redis_store), Call(Op.SPEND, [(meters("100/hour")[0], "a")])
+    store, call = SharedStore(redis_store), Call(Op.SPEND, [(meters("100/hour")[0], "a")])
 
     async def burst(_):
         replies = await asyncio.gather(*(store.arun([call]) for _ in range(250)))
@@ -81,7 +81,7 @@ def test_memory_is_bounded_and_keeps_the_active_client():
 
 def test_memory_decides_while_redis_is_away():
     with RedisServer() as server:
-        store, limit = Failover(RedisStore(connections(server))), meters("2/hour")
+        store, limit = SharedStore(RedisStore(connections(server))), meters("2/hour")
         server.kill()
         assert [admits(store, limit) for _ in range(3)] == [True, True, False]
         server.start()

@@ -1,0 +1,69 @@
+"""A call whose keys lie in several Cluster slots, as a series of calls that each lie in one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ratelimit_app.stores.base import Call, Charge, Op, Reply
+from ratelimit_app.stores.steps import Steps, together
+
+
+def spread(calls: Sequence[Call], run: Callable[[Sequence[Call]], list[Reply]]) -> list[Reply]:
+    steps = together([_in_parts(call) for call in calls])
+    replies = None
+    while True:
+        try:
+            replies = run(steps.send(replies))  # type: ignore[arg-type]
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
+def _in_parts(call: Call) -> Steps[Reply]:
+    waiting, refused = _split(call), False
+    done: list[Reply] = []
+    while waiting:
+        part = waiting.pop(0)
+        if refused:  # The rest is only looked at, for the longest wait.
+            part.op = Op.LOOK
+        reply: Reply
+        (reply,) = yield [part]
+        if reply.moving and len(part.charges) > 1:
+            # While a slot moves, its keys are on two nodes and can be reached only one by one.
+            waiting[:0] = [replace(part, charges=[charge]) for charge in part.charges]
+            continue
+        if part.op is Op.SPEND and any(r.short and not r.meter.shadow for r in reply.readings):
+            refused = True
+            for earlier in done:
+                yield from _give_back(earlier, call.holder)
+        done.append(reply)
+    return Reply(
+        now=done[-1].now,
+        readings=[reading for reply in done for reading in reply.readings],
+        delay=max(reply.delay for reply in done),
+        local=all(reply.local for reply in done),
+        parts=done,
+    )
+
+
+def _give_back(reply: Reply, holder: str) -> Steps[None]:
+    if spent := reply.spent():
+        charges = [(reading.meter, reading.client) for reading in spent]
+        yield from _in_parts(Call(Op.GIVE_BACK, charges, reply, holder=holder))
+        for reading in spent:
+            reading.remaining += reading.meter.cost
+
+
+def _split(call: Call) -> list[Call]:
+    """By client, since that is the hash tag; and for a give-back, by the part that spent."""
+    parts = call.receipt.parts if call.receipt else ()
+    spent_in = {(r.meter.counter, r.client): part for part in parts for r in part.readings}
+    groups: dict[tuple[str, int], tuple[Reply | None, list[Charge]]] = {}
+    for meter, client in sorted(call.charges, key=_sharing):
+        receipt = spent_in.get((meter.counter, client), call.receipt)
+        groups.setdefault((client, id(receipt)), (receipt, []))[1].append((meter, client))
+    return [replace(call, charges=charges, receipt=receipt) for receipt, charges in groups.values()]
+
+
+def _sharing(charge: Charge) -> tuple[bool, ...]:
+    """The caller's own limits go first, so that one who is over never touches what others share."""
+    key = charge[0].rule.key
+    return charge[0].shadow, "global" in key, "ip" not in key and "user" not in key
