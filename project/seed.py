@@ -9,6 +9,8 @@ from rest_framework.authtoken.models import Token
 
 from project import state
 from project.shop.models import Product
+from ratelimit_app.core import rulefile
+from ratelimit_app.services import presets, transfer
 
 # Each customer's username, and the group that puts them in a tier.
 CUSTOMERS = {"free": "Free plan", "pro": "Pro plan", "enterprise": "Enterprise plan"}
@@ -29,5 +31,8 @@ def seed_once() -> None:
         customer = User.objects.create_user(username)
         customer.groups.add(Group.objects.create(name=group))
         Token.objects.create(user=customer)
+    # What the admin's presets would fill in, and then the shop's own plans.
+    guards = [presets.PRESETS[name]() for name in ("login", "login-by-address", "scanners")]
+    transfer.import_file(rulefile.write_file([], guards).encode())
     rules = state.BASE_DIR / "project" / "rules.toml"
     call_command("ratelimit", "import", str(rules), stdout=io.StringIO())

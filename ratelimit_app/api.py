@@ -9,21 +9,17 @@ from django.core.exceptions import ImproperlyConfigured
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import Caller, field_text
 from ratelimit_app.core.decision import Decision, RateLimited
-from ratelimit_app.core.meters import MICROSECONDS, Kind
-from ratelimit_app.core.rates import MAX_AMOUNT
-from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.ticket import Ticket, look
+from ratelimit_app.engine.check import Check, valid_cost
+from ratelimit_app.engine.ticket import look
 from ratelimit_app.services import drf, identity, inline
 from ratelimit_app.services.process import Runtime
 from ratelimit_app.services.refusals import as_exception
 from ratelimit_app.services.runtime import current
 from ratelimit_app.services.visit import Visit
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps, together
 
 __all__ = ["Decision", "Limiter", "RateLimited", "acharge", "charge"]
-
-_SLOT_POLL_SECONDS = 0.05
 
 
 def charge(request: Any, cost: int) -> Decision:
@@ -38,7 +34,7 @@ async def acharge(request: Any, cost: int) -> Decision:
 
 
 def _charge(visit: Visit, cost: int) -> Steps[Decision]:
-    decision = yield from visit.ticket.raise_cost(_whole(cost))
+    decision = yield from visit.ticket.raise_cost(valid_cost(cost))
     if not decision.allowed:
         match = visit.request.resolver_match
         raise as_exception(
@@ -83,31 +79,23 @@ class Limiter:
         self, key: object = "", *, timeout: float, cost: int | None = None, tier: str = ""
     ) -> Decision:
         """Spend as soon as it fits. Refuses at once when that is further off than `timeout`."""
-        return current().engine.drive(
-            self._take(Ticket(current().engine), key, timeout, cost, tier)
-        )
+        return current().engine.drive(self._take([key], timeout, cost, tier))[0]
 
     async def await_turn(
-        self,
-        key: object = "",
-        *,
-        timeout: float,  # noqa: ASYNC109  A turn is booked by it, so it cannot be left to the caller.
-        cost: int | None = None,
-        tier: str = "",
+        self, key: object = "", *, timeout: float, cost: int | None = None, tier: str = ""
     ) -> Decision:
-        engine = current().engine
-        return await engine.adrive(self._take(Ticket(engine), key, timeout, cost, tier))
+        return (await current().engine.adrive(self._take([key], timeout, cost, tier)))[0]
 
     def spend_many(
         self, keys: Iterable[object], *, cost: int | None = None, tier: str = ""
     ) -> list[Decision]:
         """A decision for each key, independently, in one round trip."""
-        return current().engine.drive(self._take_many(keys, cost, tier))
+        return current().engine.drive(self._take(keys, 0, cost, tier))
 
     async def aspend_many(
         self, keys: Iterable[object], *, cost: int | None = None, tier: str = ""
     ) -> list[Decision]:
-        return await current().engine.adrive(self._take_many(keys, cost, tier))
+        return await current().engine.adrive(self._take(keys, 0, cost, tier))
 
     def peek(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
         """What `spend` would say, without spending."""
@@ -125,113 +113,58 @@ class Limiter:
     @contextmanager
     def hold(self, key: object = "", *, timeout: float = 0, tier: str = "") -> Iterator[Decision]:
         """Hold a concurrency slot inside the block, or raise `RateLimited`."""
-        ticket = Ticket(current().engine)
+        drive = current().engine.drive
+        check = drive(self._check(key, tier))
         try:
-            yield ticket.engine.drive(self._hold(ticket, key, timeout, tier))
+            yield drive(check.hold(timeout))
         finally:
-            ticket.engine.drive(ticket.release())
+            drive(check.ticket.release())
 
     @asynccontextmanager
     async def ahold(
-        self,
-        key: object = "",
-        *,
-        timeout: float = 0,  # noqa: ASYNC109
-        tier: str = "",
+        self, key: object = "", *, timeout: float = 0, tier: str = ""
     ) -> AsyncIterator[Decision]:
-        ticket = Ticket(current().engine)
+        drive = current().engine.adrive
+        check = await drive(self._check(key, tier))
         try:
-            yield await ticket.engine.adrive(self._hold(ticket, key, timeout, tier))
+            yield await drive(check.hold(timeout))
         finally:
-            await ticket.engine.adrive(ticket.release())
-
-    def _hold(self, ticket: Ticket, key: object, timeout: float, tier: str) -> Steps[Decision]:
-        rule = yield from self._current_rule()
-        decision = yield from _take(ticket, rule, key, timeout, None, tier, with_slots=True)
-        if not decision.allowed:
-            raise RateLimited(decision)
-        return decision
+            await drive(check.ticket.release())
 
     def _take(
-        self, ticket: Ticket, key: object, timeout: float, cost: int | None, tier: str
-    ) -> Steps[Decision]:
-        rule = yield from self._current_rule()
-        return (yield from _take(ticket, rule, key, timeout, cost, tier))
-
-    def _take_many(
-        self, keys: Iterable[object], cost: int | None, tier: str
+        self, keys: Iterable[object], timeout: float, cost: int | None, tier: str
     ) -> Steps[list[Decision]]:
-        rule, engine = (yield from self._current_rule()), current().engine
-        return (yield from together([_take(Ticket(engine), rule, k, 0, cost, tier) for k in keys]))
+        checks = yield from self._checks(keys, tier)
+        return (yield from together([check.take(timeout, cost) for check in checks]))
 
     def _look(self, op: Op, key: object, cost: int | None, tier: str) -> Steps[Decision]:
-        rule = yield from self._current_rule()
-        _, charges = yield from _charges(rule, key, cost, tier)
-        return (yield from look(charges, op, patience=0))
+        check = yield from self._check(key, tier)
+        return (yield from look(check.charges(cost), op, patience=0))
 
-    def _current_rule(self) -> Steps[Rule | None]:
+    def _check(self, key: object, tier: str) -> Steps[Check]:
+        return (yield from self._checks([key], tier))[0]
+
+    def _checks(self, keys: Iterable[object], tier: str) -> Steps[list[Check]]:
         runtime = current()
-        if not runtime.config.enabled:
-            return None
         if not runtime.ready:
             yield runtime.get_ready
-        if isinstance(self._rule, str):
-            return inline.named_rule(runtime.snapshot.policy, self._rule)
-        return None if self._rule.mode is Mode.OFF else self._rule
+        policy = runtime.snapshot.policy
+        rule = inline.in_force(policy, self._rule) if runtime.config.enabled else None
+        plan, checks = policy.plan((rule,) if rule else ()), []
+        for key in keys:
+            caller = yield from _caller(rule.key if rule else (), key, tier, runtime)
+            checks.append(Check(runtime.engine, plan, caller))
+        return checks
 
 
-def _take(
-    ticket: Ticket,
-    rule: Rule | None,
-    key: object,
-    timeout: float,
-    cost: int | None,
-    tier: str,
-    with_slots: bool = False,
-) -> Steps[Decision]:
-    tier, charges = yield from _charges(rule, key, cost, tier)
-    if rule is None:
-        return ticket.decision
-    ticket.tier = tier
-    charges = [charge for charge in charges if with_slots or charge[0].kind is not Kind.SLOTS]
-    clock = ticket.engine.clock
-    deadline = clock.time() + timeout
-    while True:
-        decision = yield from ticket.spend((rule,), charges, max(0.0, deadline - clock.time()))
-        if decision.allowed or decision.hopeless:
-            return decision
-        pause = max(
-            _SLOT_POLL_SECONDS if reading.meter.kind is Kind.SLOTS else reading.wait / MICROSECONDS
-            for reading in decision.refusing
-        )
-        if clock.time() + pause > deadline:
-            return decision
-        yield from ticket.void()
-        yield pause
-
-
-def _charges(
-    rule: Rule | None, key: object, cost: int | None, tier: str
-) -> Steps[tuple[str, list[Charge]]]:
-    if rule is None:
-        return tier, []
-    runtime = current()
-    caller = yield from _caller(rule, key, tier, runtime)
-    charges = runtime.engine.charges(runtime.snapshot.policy.plan((rule,)), caller)
-    if cost is not None:
-        if (cost := _whole(cost)) == 0:
-            raise ValueError("A cost is at least 1; `peek` spends nothing.")
-        charges = [(m if m.kind is Kind.SLOTS else m.but(cost=cost), c) for m, c in charges]
-    return caller.tier, charges
-
-
-def _caller(rule: Rule, key: object, tier: str, runtime: Runtime) -> Steps[Caller]:
+def _caller(parts: tuple[str, ...], key: object, tier: str, runtime: Runtime) -> Steps[Caller]:
     """The caller that a request with these values would be, so that they share counters."""
-    parts = key if isinstance(key, Mapping) else dict.fromkeys(rule.key, key)
+    values = key if isinstance(key, Mapping) else dict.fromkeys(parts, key)
     caller = Caller(origin_of(""), tier=tier)
-    for part, value in parts.items():
+    for part, value in values.items():
         if getattr(value, "is_authenticated", False):
             caller.user = caller.values[part] = identity.user_id(value)
+            caller.username = identity.username_of(value)
             caller.tier = tier or (yield lambda user=value: identity.tier_of(user, runtime))  # type: ignore[misc]
         elif part == "user":
             caller.user = str(value)
@@ -240,9 +173,3 @@ def _caller(rule: Rule, key: object, tier: str, runtime: Runtime) -> Steps[Calle
         else:
             caller.values[part] = field_text(value) if part.startswith("field:") else str(value)
     return caller
-
-
-def _whole(cost: int) -> int:
-    if not isinstance(cost, int) or cost < 0:
-        raise ValueError(f"A cost is a whole number, not {cost!r}.")
-    return min(cost, MAX_AMOUNT + 1)  # Any more is as hopeless, and might not fit in a double.

@@ -9,7 +9,8 @@ class RateLimitConfig(AppConfig):
 
     def ready(self) -> None:
         from ratelimit_app import checks  # noqa: F401
-        from ratelimit_app.services import edits, shutdown
+        from ratelimit_app.services import edits, logins, shutdown
 
         edits.watch()
+        logins.watch()
         shutdown.watch()

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
 from ratelimit_app.core.decision import RateLimited
-from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.core.rules import Rule
 from ratelimit_app.services import inline
 from ratelimit_app.services.refusals import as_exception, refuse
 from ratelimit_app.services.visit import Visit
@@ -121,14 +121,13 @@ class _Run:
         visit, given = self.visit, self.decorator.rule
         yield from visit.get_ready()
         policy = visit.runtime.snapshot.policy
-        if isinstance(given, str):
-            rule = inline.named_rule(policy, given) if visit.runtime.config.enabled else None
-        else:
-            rule = self.decorator.rule_for(given, *self.place)
-        if rule and rule.mode is not Mode.OFF and rule.covers_method(visit.request.method or ""):
-            decision = yield from visit.apply(policy.plan((rule,)), is_async)
-            if not decision.allowed:
-                raise as_exception(decision, self.in_api_view)
+        if isinstance(given, Rule):
+            given = self.decorator.rule_for(given, *self.place)
+        rule = inline.in_force(policy, given) if visit.runtime.config.enabled else None
+        if rule and rule.covers_method(visit.request.method or ""):
+            yield from visit.apply((rule,), is_async)
+        if not visit.ticket.decision.allowed:
+            raise as_exception(visit.ticket.decision, self.in_api_view)
 
     def _fail(self) -> Steps[None]:
         if self.settles:

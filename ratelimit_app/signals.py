@@ -1,6 +1,26 @@
 """Signals for a site's own monitoring. A receiver that raises is logged, and breaks nothing."""
 
+import logging
+from typing import Any
+
 from django.dispatch import Signal
 
+from ratelimit_app.engine.journal import LineBudget
+
+_failures = LineBudget()
+
+
+class _Signal(Signal):
+    def _log_robust_failure(self, receiver: Any, err: Exception) -> None:
+        # Django would log, and so mail the admins, once for each request of a flood.
+        name = getattr(receiver, "__qualname__", "A receiver")
+        if _failures.take(name) is not None:
+            logging.getLogger("ratelimit_app").error("%s raised.", name, exc_info=err)
+
+
+# Arguments: `request`, and `block`, which names the rule and the client.
+request_blocked = _Signal()
+client_locked_out = _Signal()
+
 # Redis has failed, or is back. Arguments: `down`, and `reason` while it is.
-outage_changed = Signal()
+outage_changed = _Signal()

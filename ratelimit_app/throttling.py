@@ -37,7 +37,7 @@ class _Throttle(throttling.BaseThrottle):
         with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
         steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
         self._decision = visit.runtime.engine.drive(steps)
-        if self._decision.status == 503:
+        if self._decision.status not in (200, 429):
             raise as_exception(self._decision, in_api_view=True)
         return self._decision.allowed
 

@@ -14,7 +14,7 @@ from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.engine.ticket import look
 from ratelimit_app.services import fields, identity
 from ratelimit_app.services.visit import Visit
-from ratelimit_app.stores.steps import Steps, together
+from ratelimit_app.stores.steps import Steps
 from ratelimit_app.throttling import RuleThrottle, rules_of
 
 
@@ -39,17 +39,16 @@ class LimitsView(APIView):
         caller.values = yield from fields.read(visit.request, plan.request_parts)
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan, caller)
-        decisions = yield from together(
-            [look([charge]) for charge in runtime.engine.charges(plan, caller)]
-        )
-        limits = [_described(reading) for decision in decisions for reading in decision.readings]
-        return {"tier": caller.tier, "limits": limits}
+        decision = yield from look(runtime.engine.charges(plan, caller))
+        return {"tier": caller.tier, "limits": [_described(each) for each in decision.readings]}
 
 
 def _is_callers_own(rule: Rule) -> bool:
     """Not a counter that everyone shares, nor one that depends on which URL or body is sent."""
     others = ("global", "route", "kwarg", "query", "field")
-    return rule.mode is Mode.ENFORCE and not any(p.partition(":")[0] in others for p in rule.key)
+    if rule.mode is not Mode.ENFORCE or rule.is_guard:
+        return False
+    return not any(p.partition(":")[0] in others for p in rule.key)
 
 
 def _described(reading: Reading) -> dict[str, Any]:

@@ -181,13 +181,21 @@ def test_a_new_rule_starts_per_user(admin_client):
 
 def test_every_field_can_be_said_in_the_form(admin_client):
     queue = {"rate": "5/s", "algorithm": "leaky_bucket", "burst": 20}
-    form = rule_form(queue, {"concurrent": 2}, key="ip Header: X-Key", cost=2, mode="shadow")
+    form = rule_form(
+        queue,
+        {"concurrent": 2},
+        key="ip Header: X-Key",
+        cost=2,
+        mode="shadow",
+        lockout="1m 5 minutes, 60 min",
+    )
     assert "at most 4 wait in a process" in admin_client.post(f"{RULES}preview/", form).text
     admin_client.post(f"{RULES}add/", form)
     assert command("export").splitlines()[3:] == [
         'key = ["ip", "header:X-Key"]',
         'mode = "shadow"',
         "cost = 2",
+        'lockout = ["1m", "5m", "1h"]',
         "limits = [",
         '  { rate = "5/second", algorithm = "leaky_bucket", burst = 20 },',
         "  { concurrent = 2 },",

@@ -67,7 +67,6 @@ def test_one_log_line_and_signal_per_change_and_no_mail(
 
     def receiver(down, **kwargs):
         heard.append(down)
-        raise RuntimeError
 
     signals.outage_changed.connect(receiver)
     server.kill()

@@ -18,12 +18,14 @@ from ratelimit_app.services.snapshot import site_of
 class ListField(forms.CharField):
     """A list of words, typed on one line or several."""
 
-    def __init__(self, *, lines: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *, lines: bool = False, separator: str = r"[,+]|(?<![:\s])\s+(?![:\s])", **kwargs: Any
+    ) -> None:
         widget = forms.Textarea({"rows": 2}) if lines else forms.TextInput({"class": "vTextField"})
         super().__init__(**{"required": False, "widget": widget, **kwargs})
         self.joiner = "\n" if lines else ", "
         # A path may hold a comma or a space, but not just before a slash.
-        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else r"[,+]|(?<![:\s])\s+(?![:\s])"
+        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else separator
 
     def prepare_value(self, value: Any) -> Any:
         return self.joiner.join(map(str, value)) if isinstance(value, list) else value
@@ -32,7 +34,7 @@ class ListField(forms.CharField):
         return self._split(super().clean(value))
 
     def has_changed(self, initial: Any, data: Any) -> bool:
-        return (initial or []) != self._split(data or "")
+        return self._split(self.prepare_value(initial) or "") != self._split(data or "")
 
     def _split(self, text: str) -> list[str]:
         return [word for part in re.split(self.separator, text) if (word := part.strip(" \t,"))]
@@ -78,6 +80,23 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
         ),
     )
 
+    count = ListField(
+        label=_("What counts"),
+        initial="requests",
+        help_text=_(
+            "<code>requests</code>, <code>failed_logins</code>, "
+            "or statuses such as <code>401, 5xx</code>."
+        ),
+    )
+    lockout = ListField(
+        label=_("Lockout"),
+        separator=r",|(?<=[a-zA-Z])\s+(?=[0-9])",
+        help_text=_(
+            "How long a client is locked out each time it runs out, such as "
+            "<code>1m, 5m, 1h</code>. A quiet day forgets the steps."
+        ),
+    )
+
     class Meta:
         model = models.Rule
         fields = [
@@ -90,6 +109,8 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
             "scopes",
             "key",
             "cost",
+            "count",
+            "lockout",
             "adaptive",
             "on_outage",
         ]
@@ -121,7 +142,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
                 if problem.field not in self.errors:
                     self.add_error(problem.field, problem.message)
         else:
-            tidy = rule.as_data()
+            tidy = {"count": rule.count} | rule.as_data()
             self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
         return self.cleaned_data
 

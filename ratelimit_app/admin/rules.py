@@ -7,6 +7,7 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.template.loader import render_to_string
 from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
@@ -22,7 +23,7 @@ from ratelimit_app.admin.notices import notices
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.core.validation import RuleError, Site
-from ratelimit_app.services import history, runtime
+from ratelimit_app.services import history, presets, runtime
 from ratelimit_app.services.coverage import coverage_warning, covered_routes
 from ratelimit_app.services.snapshot import read_stored
 
@@ -37,7 +38,7 @@ class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
     template = "admin/ratelimit_app/rule/limits.html"
 
     def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
-        return 0 if obj else 1
+        return 0 if obj else len(_preset(request).get("limits", [None]))
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True  # Whoever reaches the rule's page.
@@ -75,6 +76,7 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             _("More ways to choose requests"),
             {"fields": ["exclude", "views", "scopes"], "classes": ["collapse"]},
         ),
+        (_("Against abuse"), {"fields": ["count", "lockout"], "classes": ["collapse"]}),
         (
             _("Special cases"),
             {"fields": ["cost", "adaptive", "on_outage"], "classes": ["collapse"]},
@@ -91,11 +93,27 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         """A section that holds something is not folded away."""
-        used = obj.as_data([]) if obj else {}
+        used = obj.as_data([]) if obj else _preset(request)
         return [
             (title, {"fields": options["fields"]} if used.keys() & options["fields"] else options)
             for title, options in super().get_fieldsets(request, obj)
         ]
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        return _preset(request)
+
+    def get_formset_kwargs(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        # Not on a POST: rows that equal their initial values would count as left blank.
+        rows = _preset(request).get("limits") if request.method == "GET" else None
+        return {**super().get_formset_kwargs(request, *args, **kwargs), "initial": rows}
+
+    def response_add(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        response = super().response_add(request, obj, *args, **kwargs)
+        sequel = presets.SEQUELS.get(request.GET.get("preset", ""))
+        if sequel and "_save" in request.POST and not self.model.objects.filter(name=sequel):
+            self.message_user(request, _("This second rule completes the first. Review it too."))
+            return redirect(f"{request.path}?preset={sequel}")
+        return response
 
     def get_queryset(self, request: HttpRequest) -> Rules:
         own = history.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
@@ -111,8 +129,9 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HttpResponse:
         row = kwargs.get("obj")
+        shown = _read(row or preset) if row or (preset := _preset(request)) else None
         context["notices"] = list(notices(request))
-        context["summary"] = _summary(_read(row) if row and request.method == "GET" else None)
+        context["summary"] = _summary(shown if request.method == "GET" else None)
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
@@ -186,10 +205,16 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         self.message_user(request, done % changed)
 
 
-def _read(row: models.Rule) -> Rule | str:
+def _preset(request: HttpRequest) -> dict[str, Any]:
+    make = presets.PRESETS.get(request.GET.get("preset", ""))
+    return make() if make else {}
+
+
+def _read(row: models.Rule | dict[str, Any]) -> Rule | str:
     """The rule, or what is wrong with it: code and SQL can store what the form would refuse."""
     try:
-        return read_stored(row.as_data(), Site(keys=list(runtime.current().config.keys)))
+        data = row if isinstance(row, dict) else row.as_data()
+        return read_stored(data, Site(keys=list(runtime.current().config.keys)))
     except RuleError as error:
         return str(error)
 

@@ -11,6 +11,7 @@ from ratelimit_app.core.rules import (
     ANONYMOUS,
     AUTHENTICATED,
     BUILT_IN_TIERS,
+    FAILED_LOGINS,
     MAX_SYNC_WAIT_SECONDS,
     MAX_SYNC_WAITERS,
     Algorithm,
@@ -93,6 +94,15 @@ def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
 def remarks(rule: Rule) -> Iterator[str]:
     """What the rule's other fields mean, where they are not the usual."""
     yield _key_in_words(rule)
+    if rule.count == FAILED_LOGINS:
+        yield _("Only failed logins count.")
+    if rule.statuses:
+        yield _("Only responses with status %s count.") % ", ".join(rule.statuses)
+    if rule.is_breaker:
+        yield _("When they run out, it answers 503 and so spares the view.")
+    if rule.lockout:
+        steps = _(", then ").join(_duration(step) for step in rule.lockout)
+        yield _("A client that runs out is locked out for %s.") % steps
     if rule.cost > 1:
         yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
     if rule.adaptive:
@@ -104,6 +114,10 @@ def remarks(rule: Rule) -> Iterator[str]:
             "A sync request that waits holds a worker thread. So it waits at most %(seconds)d "
             "seconds, and at most %(waiters)d wait in a process; the rest get 429."
         ) % {"seconds": MAX_SYNC_WAIT_SECONDS, "waiters": MAX_SYNC_WAITERS}
+
+
+def _duration(period: Period) -> str:
+    return length(period) if period.count > 1 else f"1 {length(period)}"
 
 
 def _key_in_words(rule: Rule) -> str:

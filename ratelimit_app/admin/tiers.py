@@ -3,28 +3,21 @@
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.auth import get_user_model
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
+from ratelimit_app.admin.base import BaseAdmin
 from ratelimit_app.admin.forms import TierForm
 
 
-class TierAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class TierAdmin(BaseAdmin):
     form = TierForm
     list_display = ["name", "rank", "group_names", "single_users"]
     search_fields = ["name"]
     filter_horizontal = ["groups"]
-    raw_id_fields = ["users"]  # A list of every user would not load on a large site.
-
-    def get_autocomplete_fields(self, request: HttpRequest) -> list[str]:
-        user_model = get_user_model()
-        if not self.admin_site.is_registered(user_model):
-            return []
-        users = self.admin_site.get_model_admin(user_model)
-        return ["users"] if users.search_fields and users.has_view_permission(request) else []
+    raw_id_fields = ["users"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[models.Tier]:
         tiers = super().get_queryset(request).prefetch_related("groups")

@@ -9,6 +9,8 @@ from hashlib import blake2b
 from ratelimit_app.core.addresses import Origin
 
 EVERYONE = "*"
+MAX_SHOWN = 150
+_names_account = re.compile(r"field:.*(user_?name|e-?mail|login)", re.IGNORECASE).match
 _plain_id = re.compile(r"[0-9]{1,18}").fullmatch
 
 
@@ -16,6 +18,7 @@ _plain_id = re.compile(r"[0-9]{1,18}").fullmatch
 class Caller:
     origin: Origin
     user: str | None = None
+    username: str = ""
     tier: str = ""  # Empty when no rule needed to know.
     values: dict[str, str | None] = field(default_factory=dict)  # By key part.
 
@@ -25,6 +28,25 @@ class Caller:
             return self._part(key[0])
         return "#" + digest(" ".join(self._part(part) for part in sorted(key)))
 
+    def describe(self, key: tuple[str, ...]) -> str:
+        """The client in words, for people. A value that could be secret is only a fingerprint."""
+        return " + ".join(dict.fromkeys(self._described(part) for part in key))
+
+    def account(self, key: tuple[str, ...]) -> str:
+        """The username that this is about: the one that was submitted, or else the caller's."""
+        submitted = (self.values.get(part) for part in key if _names_account(part))
+        return printable(next(filter(None, submitted), self.username))
+
+    def _described(self, part: str) -> str:
+        client, value = self._part(part), self.values.get(part)
+        if part == "global":
+            return "everyone"
+        if part == "user" and self.user is not None:
+            return printable(self.username or self.user)
+        if value and (part == "route" or _names_account(part)):
+            return printable(value)
+        return f"{part} {fingerprint(client)}" if value else client
+
     def _part(self, part: str) -> str:
         if part == "global":
             return EVERYONE
@@ -33,6 +55,15 @@ class Caller:
         if value := self.values.get(part):
             return value_client(part, value)
         return self.origin.name
+
+
+def fingerprint(client: str) -> str:
+    return client[:7]
+
+
+def printable(text: str) -> str:
+    """Short, and safe in a log line or a database row."""
+    return "".join(c if c.isprintable() else "\ufffd" for c in text[:MAX_SHOWN])
 
 
 def field_text(value: object) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from ratelimit_app.core.meters import MICROSECONDS, Meter
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 
@@ -19,6 +19,7 @@ class Reading:
     remaining: int
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
     outage: bool = False  # Refused unread, because Redis is away.
+    offence: bool = False  # For a lock: this request has brought it on.
 
     @property
     def seconds(self) -> int:
@@ -28,9 +29,15 @@ class Reading:
 class Decision:
     """The answer to every check. It is true when the request may go ahead."""
 
-    __slots__ = ("allowed", "now", "readings", "refusing", "shadowed")
+    __slots__ = ("allowed", "locks", "now", "readings", "refusing", "shadowed")
 
     def __init__(self, readings: list[Reading], now: int = 0) -> None:
+        self.locks = [r for r in readings if r.short and r.meter.kind is Kind.LOCK]
+        readings = [reading for reading in readings if reading.meter.kind is not Kind.LOCK]
+        for lock in self.locks:
+            _lock_out(
+                lock, [reading for reading in readings if reading.meter.rule is lock.meter.rule]
+            )
         self.readings = [reading for reading in readings if not reading.meter.shadow]
         self.refusing = [reading for reading in self.readings if reading.short]
         self.shadowed = [reading for reading in readings if reading.short and reading.meter.shadow]
@@ -77,7 +84,7 @@ class Decision:
         """503 where the fault is the site's, not the client's."""
         if self.allowed:
             return 200
-        return 503 if all(reading.outage for reading in self.refusing) else 429
+        return 503 if all(r.outage or r.meter.rule.is_breaker for r in self.refusing) else 429
 
     @property
     def hopeless(self) -> bool:
@@ -127,6 +134,27 @@ class Decision:
         if self.refusing:
             headers["Retry-After"] = str(self.retry_after)
         return headers
+
+
+class Denial(Decision):
+    """The refusal of a caller on the deny list. No limit is involved, and no wait ends it."""
+
+    status = 403
+    detail = "Access is denied."
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.allowed = False
+
+    def problem(self) -> dict[str, Any]:
+        return {"type": "about:blank", "title": "Forbidden", "status": 403, "detail": self.detail}
+
+
+def _lock_out(lock: Reading, own: list[Reading]) -> None:
+    """Make a locked rule's limits say so: nothing is left until both lock and limit allow."""
+    lock.wait = max([lock.wait, *(reading.wait for reading in own if reading.short)])
+    for reading in own:
+        reading.short, reading.remaining, reading.wait = True, 0, lock.wait
 
 
 class RateLimited(Exception):

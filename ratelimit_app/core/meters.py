@@ -14,6 +14,7 @@ from ratelimit_app.core.rules import Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
 LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker that was killed.
+_QUIET = Period(1, "day")  # How long after a lock its step is remembered.
 
 
 class Kind(IntEnum):
@@ -26,6 +27,7 @@ class Kind(IntEnum):
     SLIDING_LOG = 4
     LEAKY_BUCKET = 5
     SLOTS = 6
+    LOCK = 7  # A rule's lockout. It comes after the rule's other meters, and follows them.
 
 
 class Phase(IntEnum):
@@ -82,6 +84,12 @@ class Meter:
         item += f";w={self.period.seconds}"
         return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
 
+    @cached_property
+    def steps(self) -> tuple[int, ...]:
+        """For a lock: how long each offence lasts, in microseconds."""
+        lockout = self.rule.lockout if self.kind is Kind.LOCK else ()
+        return tuple(step.seconds * MICROSECONDS for step in lockout)
+
     def edges(self, moment: float) -> tuple[int, ...]:
         """For a calendar window: its start, its end and the next one's end, in microseconds.
 
@@ -93,7 +101,7 @@ class Meter:
 
     def scaled(self, factor: float) -> "Meter":
         """With a share or a multiple of its amount, though never too little for one request."""
-        if factor == 1 or self.kind is Kind.CLOSED:
+        if factor == 1 or self.kind in (Kind.CLOSED, Kind.LOCK):
             return self
 
         def scale(size: int, least: int) -> int:
@@ -129,7 +137,12 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
             period=rate.period,
             zone=zone,
             cost=1 if kind is Kind.SLOTS else rule.cost,
+            phase=Phase.TEST if rule.statuses else Phase.BOTH,
         )
+    if rule.lockout and not all(limit.unlimited for limit in limits):
+        # By mode too, so that enforcing a shadow rule does not make its locks real.
+        counter = digest(f"{rule.source} {rule.name} lock {rule.mode}", size=6)
+        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=Phase.TEST)
 
 
 def _policy_name(rule: Rule, limit: Limit, limits: tuple[Limit, ...]) -> str:

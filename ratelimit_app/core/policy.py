@@ -27,8 +27,12 @@ class Plan:
         self.key_parts = frozenset(part for rule in rules for part in rule.key)
         self.request_parts = tuple(filter(read_from_request, self.key_parts))
         self.adaptive = any(rule.adaptive for rule in rules)
+        self._guards = tuple(rule for rule in rules if rule.is_guard)
         self._zone = zone
         self._meters: dict[str, tuple[Meter, ...]] = {}
+
+    def guards(self, known: Need) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self._guards if rule.need <= known)
 
     def meters(self, tier: str) -> tuple[Meter, ...]:
         if tier not in self._meters:

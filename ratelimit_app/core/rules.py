@@ -5,13 +5,15 @@ from enum import IntEnum, StrEnum
 from functools import cached_property
 from typing import Any
 
-from ratelimit_app.core.rates import DAY, UNLIMITED, Rate
+from ratelimit_app.core.rates import DAY, UNLIMITED, Period, Rate
 
 ANONYMOUS = "anonymous"
 AUTHENTICATED = "authenticated"
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 BUILT_IN_KEYS = ("ip", "user", "global", "route")
 NAMED_KEYS = ("kwarg", "header", "query", "field")  # Written with a name: `header:X-Api-Key`.
+
+REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
 
 MAX_QUEUE_SECONDS = 30
 # A sync request that waits its turn holds a worker thread.
@@ -109,6 +111,8 @@ class Rule:
     key: tuple[str, ...] = ("user",)
     mode: Mode = Mode.ENFORCE
     cost: int = 1
+    count: str | tuple[str, ...] = REQUESTS  # Or FAILED_LOGINS, or statuses such as 401 and 5xx.
+    lockout: tuple[Period, ...] = ()
     adaptive: bool = False
     on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()
@@ -132,7 +136,24 @@ class Rule:
     @cached_property
     def needs_response(self) -> bool:
         """A throttle never sees the response, so it cannot apply such a rule alone."""
-        return any(limit.concurrent for limit in self.limits)
+        return self.is_guard or any(limit.concurrent for limit in self.limits)
+
+    @cached_property
+    def is_guard(self) -> bool:
+        """A rule that counts failures is checked as early as it can be, before authentication."""
+        return self.count != REQUESTS
+
+    @cached_property
+    def statuses(self) -> tuple[str, ...]:
+        return self.count if isinstance(self.count, tuple) else ()
+
+    @cached_property
+    def is_breaker(self) -> bool:
+        """It counts the site's own failures, so its refusals are not the client's fault."""
+        return any(status.startswith("5") for status in self.statuses)
+
+    def counts_status(self, status: int) -> bool:
+        return str(status) in self.statuses or f"{status // 100}xx" in self.statuses
 
     def covers_method(self, method: str) -> bool:
         methods = self.methods
@@ -157,7 +178,7 @@ class Rule:
 
 def _plain(value: object) -> object:
     if isinstance(value, tuple):
-        return [str(item) for item in value]
+        return [item.label if isinstance(item, Period) else item for item in value]
     return value.value if isinstance(value, StrEnum) else value
 
 

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ratelimit_app.core import values
-from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_rate
+from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.core.rules import (
     BUILT_IN_KEYS,
     BUILT_IN_TIERS,
+    FAILED_LOGINS,
     MAX_QUEUE_SECONDS,
     NAMED_KEYS,
+    REQUESTS,
     Algorithm,
     Limit,
     Mode,
@@ -73,6 +76,8 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "key": lambda value: _key(value, site),
         "mode": lambda value: Mode(values.one_of(value, list(Mode))),
         "cost": lambda value: values.whole(value, 1),
+        "count": _count,
+        "lockout": lambda value: tuple(parse_period(str(step)) for step in values.items(value)),
         "adaptive": values.yes_or_no,
         "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,
@@ -131,6 +136,13 @@ def _key_part(value: object, site: Site) -> str:
     return f"{kind}:{name}"
 
 
+def _count(value: object) -> str | tuple[str, ...]:
+    words = values.items(value) or [REQUESTS]
+    with suppress(ValueError):
+        return values.one_of(" ".join(map(str, words)), (REQUESTS, FAILED_LOGINS))
+    return values.many(words, values.status)
+
+
 def _rows(value: object) -> list[Any]:
     rows = values.items(value)
     if not 0 < len(rows) <= MAX_LIMITS:
@@ -187,11 +199,17 @@ def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
             yield Problem("rate", "This tier already has a limit of this kind and period.", row)
         elif any(other.unlimited or limit.unlimited for other in earlier):
             yield Problem("rate", "This tier cannot be both limited and unlimited.", row)
+        queues = limit.algorithm is Algorithm.LEAKY_BUCKET and limit.burst
+        if rule.is_guard and (limit.concurrent or queues):
+            yield Problem(
+                "rate", "Slots and queues are for requests; this rule counts outcomes.", row
+            )
         if limit.rate and limit.rate.amount:
             is_bucket = limit.algorithm is Algorithm.TOKEN_BUCKET
             most = (is_bucket and limit.burst) or limit.rate.amount
             if rule.cost > most:
                 yield Problem("rate", f"A cost of {rule.cost} never fits: the most is {most}.", row)
-    if rule.needs_response and rule.covers_requests and not site.has_middleware:
+    holds_slots = rule.needs_response and rule.covers_requests
+    if (rule.is_guard or holds_slots) and not site.has_middleware:
         reason = "A throttle never sees the response, so this rule needs RateLimitMiddleware"
         yield Problem("limits", f"{reason} in MIDDLEWARE.")

@@ -77,6 +77,14 @@ def method(value: object) -> str:
     return one_of(value, _METHODS)
 
 
+def status(value: object) -> str:
+    word = str(value).strip().lower()
+    if not re.fullmatch(r"[1-5](?:[0-9]{2}|xx)", word):
+        choices = "requests, failed_logins, or statuses such as 401 and 5xx"
+        raise ValueError(f"{shown(value)} cannot be counted. Give one of {choices}.")
+    return word
+
+
 def view_name(value: object) -> str:
     name = text(value)
     if not name or re.search("[/*,]", name):

@@ -12,6 +12,7 @@ from asgiref.sync import sync_to_async
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAITERS
+from ratelimit_app.engine.journal import Journal
 from ratelimit_app.engine.leases import Leases
 from ratelimit_app.engine.load import Load, Thresholds
 from ratelimit_app.engine.machine import Machine
@@ -47,6 +48,7 @@ class Engine:
         self.clock = clock or Clock()
         self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
         self.tally = Tally()
+        self.journal = Journal()
         self.leases = Leases(store)
         self.seats = threading.Semaphore(MAX_SYNC_WAITERS)  # For threads that wait their turn.
 

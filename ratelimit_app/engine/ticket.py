@@ -4,7 +4,9 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from ratelimit_app.core.decision import Decision, Reading
+from ratelimit_app.core.access import DENY_LIST
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.decision import Decision, Denial, Reading
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Phase
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.engine.engine import Engine
@@ -22,19 +24,22 @@ class Ticket:
         "_counted",
         "_readings",
         "_spent",
+        "caller",
         "decision",
         "engine",
         "holder",
+        "reported",
         "route",
         "rules",
-        "tier",
     )
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, caller: Caller) -> None:
         self.engine = engine
+        self.caller = caller
         self.decision = _NOTHING
         self.rules: tuple[Rule, ...] = ()  # Those applied so far.
-        self.tier = self.route = ""
+        self.route = ""
+        self.reported = False
         self.holder = ""  # Set once the request asks for a concurrency slot.
         self._readings: list[Reading] = []
         self._spent: list[Call] = []  # The calls that would give it back.
@@ -65,7 +70,7 @@ class Ticket:
         paid: dict[tuple[str, str], int] = {}
         whole: dict[tuple[str, str], Charge] = {}
         for give_back in self._spent:
-            for meter, client in give_back.charges:
+            for meter, client in (c for c in give_back.charges if not c[0].rule.is_guard):
                 paid[meter.counter, client] = paid.get((meter.counter, client), 0) + meter.cost
                 whole.setdefault((meter.counter, client), (meter.but(cost=cost), client))
         rest = []
@@ -76,13 +81,54 @@ class Ticket:
                 # In a leaky bucket the request has its turn; the rest delays those behind it.
                 phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET else Phase.BOTH
                 rest.append((meter.but(cost=cost - paid[key], phase=phase), client))
-        yield from self._charge(rest, patience=0)
-        if not self.decision.allowed:
+        locks = [(r.meter, r.client) for r in self._readings if r.meter.kind is Kind.LOCK]
+        yield from self._charge(rest and rest + locks)
+        if not self.decision.allowed and not self.decision.locks:
             # A retry will need the whole cost, now that the first part is back.
             afresh = yield from look(list(whole.values()))
             self.decision = self.decision if afresh.allowed else afresh
         self._count()
         return self.decision
+
+    def count_status(self, statuses: Collection[int]) -> Steps[None]:
+        """Spend, once and for good, from the rules that were waiting for a response like this."""
+        yield from self._charge(
+            [
+                (meter.but(phase=Phase.SPEND), reading.client)
+                for reading in self._readings
+                if (meter := reading.meter).phase is Phase.TEST
+                and meter.kind is not Kind.LOCK
+                and any(map(meter.rule.counts_status, statuses))
+                and meter.rule.name not in _names(self.decision.shadowed)
+            ]
+        )
+        self.keep([rule for rule in self.rules if rule.statuses])
+
+    def keep(self, rules: Collection[Rule]) -> None:
+        """What was spent from these rules is not to be handed back, whatever follows."""
+        for spent in self._spent:
+            spent.charges = [charge for charge in spent.charges if charge[0].rule not in rules]
+
+    def forgive(self, rules: Collection[Rule]) -> Steps[None]:
+        """The request turned out not to be what these rules count."""
+        yield from self._hand_back(rules)
+
+    def used_before(self, rule: Rule) -> list[Charge]:
+        """The rule's counters that held something before this request."""
+        return [
+            (meter, reading.client)
+            for reading in self._readings
+            if (meter := reading.meter).rule is rule
+            and reading.remaining + meter.cost < meter.capacity
+        ]
+
+    @property
+    def is_denied(self) -> bool:
+        return isinstance(self.decision, Denial)
+
+    def deny(self) -> None:
+        self.decision = Denial()
+        self._recount(Outcome(self._minute(), self.caller.tier, self.route, (), (DENY_LIST,)))
 
     def release(self) -> Steps[None]:
         """Give back the concurrency slots."""
@@ -97,8 +143,9 @@ class Ticket:
 
     def overrule(self) -> None:
         """The request was over a limit, but has been served all the same."""
-        self.decision.refusing = []
-        self.decision.allowed = True
+        self.decision = Decision(
+            [replace(r, short=False) for r in self._readings], self.decision.now
+        )
         self._count()
 
     def void(self) -> Steps[None]:
@@ -107,7 +154,7 @@ class Ticket:
         self.decision, self.rules, self._readings = _NOTHING, (), []
         self._recount(None)
 
-    def _charge(self, charges: Sequence[Charge], patience: int) -> Steps[int]:
+    def _charge(self, charges: Sequence[Charge], patience: int = 0) -> Steps[int]:
         if not charges:
             return 0
         # Once refused, a request only looks, to learn its longest wait.
@@ -158,12 +205,15 @@ class Ticket:
             yield calls
 
     def _count(self) -> None:
-        if not self.rules:
+        if not self.rules or self.is_denied:
             return
         blocked, would_block = _names(self.decision.refusing), _names(self.decision.shadowed)
         allowed = () if blocked else tuple(r.name for r in self.rules if r.name not in would_block)
-        minute = self._counted.minute if self._counted else int(self.engine.clock.time()) // 60 * 60
-        self._recount(Outcome(minute, self.tier, self.route, allowed, blocked, would_block))
+        tier = self.caller.tier
+        self._recount(Outcome(self._minute(), tier, self.route, allowed, blocked, would_block))
+
+    def _minute(self) -> int:
+        return self._counted.minute if self._counted else int(self.engine.clock.time()) // 60 * 60
 
     def _recount(self, outcome: Outcome | None) -> None:
         self.engine.tally.replace(self._counted, outcome)

@@ -58,6 +58,13 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("cost", models.PositiveIntegerField(default=1, verbose_name="cost")),
+                (
+                    "count",
+                    models.JSONField(
+                        default=ratelimit_app.models.rules._requests, verbose_name="what counts"
+                    ),
+                ),
+                ("lockout", models.JSONField(blank=True, default=list, verbose_name="lockout")),
                 ("adaptive", models.BooleanField(default=False, verbose_name="adaptive")),
                 (
                     "on_outage",
@@ -77,6 +84,50 @@ class Migration(migrations.Migration):
                 "verbose_name": "rule",
                 "verbose_name_plural": "rules",
                 "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="AccessEntry",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "action",
+                    models.CharField(
+                        choices=[("deny", "Deny"), ("allow", "Allow")],
+                        default="deny",
+                        max_length=8,
+                        verbose_name="action",
+                    ),
+                ),
+                (
+                    "network",
+                    models.CharField(
+                        blank=True, db_index=True, max_length=49, verbose_name="address or network"
+                    ),
+                ),
+                ("note", models.CharField(blank=True, max_length=200, verbose_name="note")),
+                ("ends", models.DateTimeField(blank=True, null=True, verbose_name="ends")),
+                (
+                    "user",
+                    models.ForeignKey(
+                        blank=True,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                        verbose_name="user",
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "allow or deny entry",
+                "verbose_name_plural": "allow and deny list",
+                "ordering": ["-pk"],
             },
         ),
         migrations.CreateModel(

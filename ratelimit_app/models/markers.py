@@ -12,6 +12,7 @@ class Marker(models.Model):
     """A small named value that every process can see."""
 
     RULES = "rules"
+    ACCESS = "access"
     MEMBERS = "members"
     ROLL_UP = "roll-up"
     PROXY = "proxy"
@@ -39,13 +40,16 @@ class Marker(models.Model):
 
 
 class WatchedQuerySet(models.QuerySet[M]):
-    """Revises the marker for the writes that send no signal, in the same transaction."""
+    """Revises the marker for every write but `save`, in the same transaction."""
 
     def update(self, **kwargs: Any) -> int:
         return self._watched(super().update, **kwargs)  # type: ignore[no-any-return]
 
     def bulk_create(self, *args: Any, **kwargs: Any) -> list[M]:
         return self._watched(super().bulk_create, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def delete(self) -> tuple[int, dict[str, int]]:
+        return self._watched(super().delete)  # type: ignore[no-any-return]
 
     def _watched(self, write: Any, /, *args: Any, **kwargs: Any) -> Any:
         using = self._db or router.db_for_write(self.model)  # type: ignore[attr-defined]
@@ -63,3 +67,10 @@ class Watched(models.Model):
 
     class Meta:
         abstract = True
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+        # Not `post_delete`, whose mere presence makes Django delete rows one at a time.
+        using = using or router.db_for_write(type(self))
+        with transaction.atomic(using):
+            Marker.revise(self.marker, using)
+            return super().delete(using, keep_parents)

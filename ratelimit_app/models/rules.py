@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import models, router, transaction
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.core.rules import Algorithm, Mode, OnOutage
+from ratelimit_app.core.rules import REQUESTS, Algorithm, Mode, OnOutage
 from ratelimit_app.core.values import MAX_NAME
 from ratelimit_app.models.markers import Watched
 
@@ -51,6 +51,10 @@ def _per_user() -> list[str]:
     return ["user"]
 
 
+def _requests() -> str:
+    return REQUESTS
+
+
 class Rule(Watched):
     name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
     paths = models.JSONField(_("paths"), default=list, blank=True)
@@ -70,6 +74,8 @@ class Rule(Watched):
         ],
     )
     cost = models.PositiveIntegerField(_("cost"), default=1)
+    count = models.JSONField(_("what counts"), default=_requests)
+    lockout = models.JSONField(_("lockout"), default=list, blank=True)
     adaptive = models.BooleanField(_("adaptive"), default=False)
     on_outage = models.CharField(
         _("when Redis is down"),

@@ -61,6 +61,16 @@ def _scopes(scope: object, basename: object, action: object) -> tuple[str, ...]:
     return tuple(scope for scope in scopes if isinstance(scope, str))
 
 
+def failed_authentication(response: Any) -> bool:
+    """DRF sends bad credentials as 403 when the first authentication class has no challenge."""
+    request = (getattr(response, "renderer_context", None) or {}).get("request")
+    if request is None or response.status_code != 403 or not response.exception:
+        return False
+    detail = response.data.get("detail") if isinstance(response.data, dict) else None
+    other_cause = getattr(detail, "code", None) in ("not_authenticated", "permission_denied")
+    return vars(request).get("_authenticator") is None and not other_cause
+
+
 def has_format_suffix(match: ResolverMatch, suffix: str) -> bool:
     if not is_api_view(match.func):
         return False

@@ -7,14 +7,13 @@ from django.contrib.auth.models import Group
 from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
 
-from ratelimit_app.models import Limit, Marker, Rule, Tier
+from ratelimit_app.models import AccessEntry, Limit, Marker, Rule, Tier
 from ratelimit_app.services.members import groups_field
 
 
 def watch() -> None:
-    for model in (Rule, Limit, Tier):
+    for model in (Rule, Limit, Tier, AccessEntry):
         post_save.connect(_edited, model)
-        post_delete.connect(_edited, model)
     memberships = [Tier.users.through, Tier.groups.through]
     if field := groups_field():
         memberships.append(field.remote_field.through)  # type: ignore[arg-type]

@@ -57,6 +57,7 @@ def identify(request: HttpRequest, runtime: Runtime, plan: Plan, caller: Caller)
     with drf.authenticated(request):
         user = signed_in(request)
         caller.user = user_id(user)
+        caller.username = username_of(user)
         caller.tier = _tier(request, user, runtime)
         for name, hook in runtime.config.keys.items():
             if name in plan.key_parts:
@@ -70,6 +71,10 @@ def user_id(user: Any) -> str | None:
         return None
     # An API client's model must not share counters with the user who has the same key.
     return f"{user._meta.label}:{pk}" if _is_other_model(user) else str(pk)
+
+
+def username_of(user: Any) -> str:
+    return str(user.get_username()) if hasattr(user, "get_username") else ""
 
 
 def _is_other_model(user: Any) -> bool:

@@ -44,11 +44,11 @@ def check_named(rate: str | None, name: str | None, options: Options) -> None:
         raise ImproperlyConfigured("A rule from the admin takes no other arguments.")
 
 
-def named_rule(policy: Policy, name: str) -> Rule | None:
+def in_force(policy: Policy, given: Rule | str) -> Rule | None:
     """A missing rule limits nothing: deleting one in the admin must not break its views."""
-    rule = policy.rules.get(name)
+    rule = policy.rules.get(given) if isinstance(given, str) else given
     if rule is None:
-        warn_once(f"Code names the rule {name!r}, which the admin lacks, so it limits nothing.")
+        warn_once(f"Code names the rule {given!r}, which the admin lacks, so it limits nothing.")
     return rule if rule and rule.mode is not Mode.OFF else None
 
 

@@ -163,11 +163,15 @@ class RuntimeInTests(Runtime):
             try:
                 self.refresh()
                 self._notice_new_test()
-                self.save()
             except Error:
                 pass  # As in production, the last rules stay.
             except Exception:  # A test without a database: runners forbid it in ways of their own.
                 self.snapshot = Snapshot(self.config)
+
+    def catch_up(self) -> None:
+        self.get_ready()
+        with self._lock, database.uncounted():
+            self.save()
 
     def _notice_new_test(self) -> None:
         # The marker goes with the test's transaction, and the test's counters go with the marker.

@@ -19,7 +19,8 @@ def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     page = (yield lambda: _page(request, decision)) if "text/html" in before_json else None
     content_type = None if page else "application/problem+json"
     response = HttpResponse(page or json.dumps(decision.problem()), content_type, decision.status)
-    response.headers["Retry-After"] = str(decision.retry_after)
+    if decision.retry_after:
+        response.headers["Retry-After"] = str(decision.retry_after)
     return response
 
 
@@ -27,8 +28,10 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
     """A refusal that stops a view. DRF's goes to the site's exception handler."""
     if not in_api_view:
         return RateLimited(decision)
-    from rest_framework.exceptions import Throttled
+    from rest_framework.exceptions import PermissionDenied, Throttled
 
+    if decision.status == 403:
+        return PermissionDenied(decision.detail)
     if decision.hopeless:
         return Throttled(detail=decision.detail)  # With a wait, DRF would add that waiting helps.
     throttled = Throttled(decision.retry_after)

@@ -41,7 +41,7 @@ def reset() -> None:
 def catch_up() -> None:
     """Call before reading history. In tests, no thread has saved the last request's counts."""
     if isinstance(_runtime, RuntimeInTests):
-        _runtime.get_ready()
+        _runtime.catch_up()
 
 
 def use_clock(clock: Clock) -> Clock:

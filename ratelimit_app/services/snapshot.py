@@ -3,15 +3,19 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from django.conf import settings
 from django.conf.urls.i18n import is_language_prefix_patterns_used
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from ratelimit_app import models
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
+from ratelimit_app.core.access import AccessList, Verdict
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rules import Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site, read_rule
@@ -41,6 +45,18 @@ def stored_rules() -> list[dict[str, Any]]:
     return [rule.as_data(limits[rule.pk]) for rule in models.Rule.objects.using(primary()).all()]
 
 
+def stored_access(
+    entries: QuerySet[models.AccessEntry] | None = None, skip: Container[str] = ()
+) -> AccessList:
+    access = AccessList()
+    entries = models.AccessEntry.objects.using(primary()) if entries is None else entries
+    for network, user, action, ends in entries.values_list("network", "user", "action", "ends"):
+        with suppress(ValueError):  # Only code can store a network that is none.
+            if network not in skip:
+                access.add(Verdict(action), network, user, ends.timestamp() if ends else None)
+    return access
+
+
 def read_stored(data: dict[str, Any], site: Site) -> Rule:
     """Read a rule that is in force. Rows for a tier that has gone just apply to nobody."""
     named = {row["tier"] for row in data["limits"] if "tier" in row}
@@ -52,6 +68,7 @@ class Snapshot:
 
     def __init__(self, config: Config) -> None:
         self.policy = Policy()
+        self.access = AccessList()
         self.markers: dict[str, str] = {}
         self._config = config
         self._read_at = float("-inf")
@@ -59,12 +76,17 @@ class Snapshot:
 
     def refresh(self) -> None:
         markers = _markers()
-        edited = markers.get(models.Marker.RULES) != self.markers.get(models.Marker.RULES)
-        if edited or time.monotonic() - self._read_at > _REREAD_SECONDS:
-            markers = self._reload(markers)
+        is_old = time.monotonic() - self._read_at > _REREAD_SECONDS
+        changed = {name for name, _ in markers.items() ^ self.markers.items()}
+        if is_old or models.Marker.RULES in changed:
+            self._load_rules(markers)
+        if is_old or models.Marker.ACCESS in changed:
+            self.access = stored_access()
         self.markers = markers
+        if is_old:
+            self._read_at = time.monotonic()
 
-    def _reload(self, markers: dict[str, str]) -> dict[str, str]:
+    def _load_rules(self, markers: dict[str, str]) -> None:
         for _ in range(3):  # An edit that commits between two queries would be seen by half.
             before = markers
             rows = models.Tier.objects.using(primary()).values_list("name", "rank")
@@ -78,8 +100,6 @@ class Snapshot:
             zone = timezone.get_default_timezone()
             self.policy = Policy(rules, tiers.values(), zone, language_prefixes())
             self._stored = stored
-        self._read_at = time.monotonic()
-        return before
 
     def _read(self, name: str, data: dict[str, Any]) -> Rule | None:
         last_good = self.policy.rules.get(name)

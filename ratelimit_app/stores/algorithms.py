@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from typing import Any
 
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.stores.base import Call
+from ratelimit_app.stores.base import Call, Op
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
@@ -18,10 +19,13 @@ def _ceil(numerator: int, denominator: int) -> int:
 class Counter(ABC):
     """One client's counter on one meter, for the length of one call."""
 
-    delay = 0
-    delays_request = False
+    delay = wait = 0
+    delays_request = offence = False
 
-    def __init__(self, state: Any, meter: Meter, call: Call, now: int) -> None:
+    def __init__(
+        self, state: Any, meter: Meter, call: Call, now: int, run_out: Mapping[int, int]
+    ) -> None:
+        self.out_for = run_out.get(meter.group)
         self.meter = meter
         self.call = call
         self.now = now
@@ -29,6 +33,8 @@ class Counter(ABC):
         self.spent_at = call.receipt.now if call.receipt else 0
         self.free = self.load(state)
         self.short = meter.phase is not Phase.SPEND and (self.free < meter.cost or meter.hopeless)
+        if self.short:
+            self.wait = self.period if meter.hopeless else self.wait_for(meter.cost)
 
     @abstractmethod
     def load(self, state: Any) -> int:
@@ -200,6 +206,30 @@ class Slots(Counter):
         return self.leases, self.now + self.period
 
 
+class Lock(Counter):
+    def load(self, state: Triple | None) -> int:
+        self.step, since, same_until = state or (0, 0, 0)
+        self.ends = since + self._length() if state else 0
+        if self.call.op is Op.SPEND and self.out_for and self.now >= max(self.ends, same_until):
+            self.offence = True
+            self.step += 1
+            self.ends = self.now + self._length()
+        return int(self.now >= self.ends)
+
+    def wait_for(self, units: int) -> int:
+        return self.ends - self.now
+
+    def spend(self) -> Entry:
+        same_until = self.now + (self.out_for or 0)
+        return (self.step, self.now, same_until), max(self.ends, same_until) + self.period
+
+    def give_back(self) -> None:
+        return None
+
+    def _length(self) -> int:
+        return self.meter.steps[: self.step][-1]
+
+
 COUNTERS: dict[Kind, type[Counter]] = {
     Kind.CLOSED: Closed,
     Kind.TOKEN_BUCKET: TokenBucket,
@@ -208,4 +238,5 @@ COUNTERS: dict[Kind, type[Counter]] = {
     Kind.SLIDING_LOG: SlidingLog,
     Kind.LEAKY_BUCKET: LeakyBucket,
     Kind.SLOTS: Slots,
+    Kind.LOCK: Lock,
 }

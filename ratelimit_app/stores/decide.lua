@@ -4,7 +4,7 @@
 -- KEYS[i]      meter i's counter
 -- ARGV[1]      the call, packed as in redis.py
 -- ARGV[i + 1]  meter i, packed likewise
--- Reply        now, delay, then for each meter: short (0 or 1), remaining, wait
+-- Reply        now, delay, then for each meter: short (0, 1, or 2 for a new lock), remaining, wait
 --
 -- Times are whole microseconds. Numbers travel packed because Lua's own text keeps 14 digits.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
@@ -157,8 +157,22 @@ local function slots(key, amount, _, lease, _, phase)
     end
 end
 
+-- `out_for` is how long the rule's limits refuse, if they do. Until then it is all one offence.
+local function lock(key, _, _, quiet, _, _, spec, steps_at, out_for)
+  local function length(step) return unpack('<d', spec, min(steps_at + 8 * step - 8, #spec - 7)) end
+  local step, since, same_until = load(key)
+  local ends = step and since + length(step) or 0
+  local offence = op == SPEND and out_for and now >= max(ends, same_until or 0)
+  if offence then
+    step = (step or 0) + 1
+    ends = now + length(step)
+    save(key, step, now, now + out_for, max(ends, now + out_for) + quiet)
+  end
+  return now < ends and 0 or 1, function() return ends - now end, nil, nil, offence
+end
+
 local ALGORITHMS = {
-  [0] = closed, token_bucket, fixed_window, sliding_window, sliding_log, leaky_bucket, slots,
+  [0] = closed, token_bucket, fixed_window, sliding_window, sliding_log, leaky_bucket, slots, lock,
 }
 
 if op == RESET then
@@ -170,36 +184,32 @@ for i, key in ipairs(KEYS) do
   local spec = ARGV[i + 1]
   local kind, phase, shadow, hopeless, rule, capacity, amount, burst, period, cost, rest_at =
     unpack('<BBBBdddddd', spec)
-  local free, wait_for, add, own_delay =
-    ALGORITHMS[kind](key, amount, burst, period, cost, phase, spec, rest_at)
-  local short = phase ~= SPEND_ONLY and (free < cost or hopeless == 1)
+  local free, wait_for, add, own_delay, offence =
+    ALGORITHMS[kind](key, amount, burst, period, cost, phase, spec, rest_at, run_out[rule])
   local delays_request = own_delay and shadow == 0 and phase == 0
-  if short then
-    run_out[rule] = true
+  local short, wait = 0, 0
+  if phase ~= SPEND_ONLY and (free < cost or hopeless == 1) then
+    short, wait = offence and 2 or 1, hopeless == 1 and period or wait_for(cost)
+    run_out[rule] = max(wait, run_out[rule] or 0)
     refused = refused or shadow == 0
   end
   if delays_request then delay = max(delay, own_delay) end
   meters[i] = {
     free = free, wait_for = wait_for, add = add, short = short, delays_request = delays_request,
-    phase = phase, rule = rule, capacity = capacity, cost = cost,
-    fixed_wait = hopeless == 1 and period,
+    phase = phase, rule = rule, capacity = capacity, cost = cost, wait = wait,
   }
 end
 
 local reply = { now, delay }
 for i, meter in ipairs(meters) do
-  local free, wait = meter.free, 0
+  local free, wait = meter.free, meter.wait
   if op == SPEND and not refused and not run_out[meter.rule] and meter.phase ~= TEST_ONLY then
     meter.add(meter.cost, meter.delays_request and delay)
     free = free - meter.cost
   end
   free = max(0, free)
-  if meter.short then
-    wait = meter.fixed_wait or meter.wait_for(meter.cost)
-  elseif free < meter.capacity then
-    wait = meter.wait_for(free + 1)
-  end
-  reply[3 * i], reply[3 * i + 1], reply[3 * i + 2] = meter.short and 1 or 0, free, wait
+  if meter.short == 0 and free < meter.capacity then wait = meter.wait_for(free + 1) end
+  reply[3 * i], reply[3 * i + 1], reply[3 * i + 2] = meter.short, free, wait
   if op == GIVE_BACK then meter.add(-meter.cost) end
 end
 return reply

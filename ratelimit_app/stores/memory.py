@@ -49,17 +49,20 @@ class MemoryStore:
         if call.op is Op.RESET:
             for key in keys:
                 self._states.pop(key, None)
-        counters = [
-            COUNTERS[meter.kind](self._load(key, now), meter, call, now)
-            for key, (meter, _) in zip(keys, call.charges, strict=True)
-        ]
-        short = [counter.meter for counter in counters if counter.short]
-        refused = any(not meter.shadow for meter in short)
-        run_out = {meter.group for meter in short}
+        counters = []
+        run_out: dict[int, int] = {}  # By rule: its longest wait.
+        for key, (meter, _) in zip(keys, call.charges, strict=True):
+            counter = COUNTERS[meter.kind](self._load(key, now), meter, call, now, run_out)
+            if counter.offence:
+                self._save(key, counter.spend())
+            if counter.short:
+                run_out[meter.group] = max(counter.wait, run_out.get(meter.group, 0))
+            counters.append(counter)
+        refused = any(counter.short and not counter.meter.shadow for counter in counters)
         delay = max((counter.delay for counter in counters if counter.delays_request), default=0)
         readings = []
         for key, counter in zip(keys, counters, strict=True):
-            meter, free, wait = counter.meter, counter.free, 0
+            meter, free, wait = counter.meter, counter.free, counter.wait
             admitted = call.op is Op.SPEND and not refused and meter.group not in run_out
             if admitted and meter.phase is not Phase.TEST:
                 if counter.delays_request:
@@ -67,11 +70,11 @@ class MemoryStore:
                 self._save(key, counter.spend())
                 free -= meter.cost
             free = max(0, free)
-            if counter.short:
-                wait = counter.period if meter.hopeless else counter.wait_for(meter.cost)
-            elif free < meter.capacity:
+            if not counter.short and free < meter.capacity:
                 wait = counter.wait_for(free + 1)
-            readings.append(Reading(meter, key[0], counter.short, free, wait))
+            readings.append(
+                Reading(meter, key[0], counter.short, free, wait, False, counter.offence)
+            )
             if call.op is Op.GIVE_BACK:
                 self._save(key, counter.give_back())
         return Reply(now, readings, delay, local=True)

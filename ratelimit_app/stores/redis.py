@@ -71,10 +71,11 @@ class RedisStore:
         spec, stale_at = self._specs.get(meter, (b"", 0))
         if moment >= stale_at:
             edges = meter.edges(moment)
+            rest = edges or meter.steps
             period = meter.period.seconds * MICROSECONDS
             flags = (meter.kind, meter.phase, meter.shadow, meter.hopeless)
             sizes = (meter.capacity, meter.amount, meter.burst, period, meter.cost)
-            spec = struct.pack(f"<4B{6 + len(edges)}d", *flags, meter.group, *sizes, *edges)
+            spec = struct.pack(f"<4B{6 + len(rest)}d", *flags, meter.group, *sizes, *rest)
             if len(self._specs) >= _MAX_SPECS:
                 self._specs.clear()
             self._specs[meter] = spec, edges[1] / MICROSECONDS if edges else float("inf")
@@ -89,7 +90,7 @@ def _reply(call: Call, answer: Any) -> Reply | Exception:
     return Reply(
         now,
         [
-            Reading(meter, client, bool(short), remaining, wait)
+            Reading(meter, client, short > 0, remaining, wait, False, short > 1)
             for (meter, client), short, remaining, wait in zip(
                 call.charges, numbers, numbers, numbers, strict=True
             )

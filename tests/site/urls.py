@@ -1,9 +1,12 @@
 from django.conf.urls.i18n import i18n_patterns
 from django.contrib import admin
+from django.contrib.auth.views import LoginView
 from django.urls import include, path
 from django.views.decorators.cache import cache_page
 from django.views.decorators.csrf import csrf_exempt
+from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.routers import DefaultRouter
+from rest_framework_simplejwt.views import TokenObtainPairView
 
 from ratelimit_app.views import LimitsView
 from tests.site import views
@@ -35,5 +38,10 @@ urlpatterns = [
     path("stream/", views.stream),
     path("broken/", views.broken),
     path("api/limits/", LimitsView.as_view()),
+    path("login/", LoginView.as_view(template_name="admin/login.html", next_page="/page/")),
+    path("api/token/", obtain_auth_token),
+    path("api/jwt/", TokenObtainPairView.as_view()),
+    path("api/defaults/", views.DrfDefaults.as_view()),
+    path("status/<int:status>/", views.with_status),
     *i18n_patterns(path("shop/", views.page, name="shop")),
 ]

@@ -92,3 +92,16 @@ def stream(request):
 
 def broken(request):
     raise RuntimeError("broken")
+
+
+def with_status(request, status):
+    return HttpResponse(status=status)
+
+
+class DrfDefaults(Private):
+    """With the session first, DRF answers bad credentials with 403."""
+
+    authentication_classes = [
+        authentication.SessionAuthentication,
+        authentication.BasicAuthentication,
+    ]

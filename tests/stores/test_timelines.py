@@ -162,3 +162,38 @@ def test_a_shadow_rule_spends_as_it_would_and_stops_nothing(bench):
     decisions = [bench.spend(real + shadow) for _ in range(4)]
     assert [(d.allowed, len(d.shadowed)) for d in decisions] == [(1, 0), (1, 1), (1, 1), (0, 1)]
     assert [reading.remaining for reading in bench.reply.readings] == [0, 0, 8]
+
+
+def run_out(bench, limit):
+    while (decision := bench.spend(limit)).allowed:
+        pass
+    return decision.retry_after
+
+
+def test_locks_grow_are_not_extended_by_retries_and_are_forgotten(bench):
+    limit = meters("2/10s", lockout=["1m", "5m"])
+    for seconds in (60, 300, 300):
+        assert run_out(bench, limit) == seconds
+        bench.wait(seconds - 1)
+        retry = bench.spend(limit)
+        assert (retry.retry_after, retry.remaining, retry.locks[0].offence) == (1, 0, False)
+        bench.wait(1)
+    bench.wait(86_401)
+    assert run_out(bench, limit) == 60
+
+
+def test_a_lock_lasts_until_the_limit_admits_and_is_one_offence_until_then(bench):
+    limit = meters("1/hour", lockout=["1m", "2h"])
+    assert run_out(bench, limit) == 3600
+    bench.wait(600)
+    assert bench.spend(limit).retry_after == 3000
+    bench.wait(3000)
+    assert run_out(bench, limit) == 7200
+
+
+def test_only_the_rule_that_ran_out_locks_and_looking_locks_nothing(bench):
+    roomy, tight = meters("9/hour", lockout=["1d"]), meters("1/minute", name="t", lockout=["5m"])
+    bench.spend(roomy + tight)
+    assert bench.look(roomy + tight).retry_after == 60
+    assert bench.spend(roomy + tight).retry_after == 300
+    assert bench.spend(roomy)

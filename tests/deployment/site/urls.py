@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from django.contrib import admin
-from django.contrib.auth import get_user_model, login
+from django.contrib.auth import authenticate, get_user_model, login
 from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.urls import path
 from rest_framework.authentication import TokenAuthentication
@@ -68,7 +68,13 @@ async def started(request):
     return JsonResponse({"started": now})
 
 
+def guess(request):
+    user = authenticate(request, username="ada", password="wrong")
+    return HttpResponse(status=200 if user else 401)
+
+
 urlpatterns += [
+    path("limited/guess/", guess),
     path("limited/async-stream/", async_stream),
     path("limited/sync-stream/", sync_stream),
     path("limited/started/", started),

@@ -1,0 +1,65 @@
+"""A check that code asks for, outside any request."""
+
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.decision import Decision, RateLimited
+from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.rates import MAX_AMOUNT
+from ratelimit_app.engine.engine import Engine
+from ratelimit_app.engine.journal import blocks_of
+from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.steps import Steps
+
+_SLOT_POLL_SECONDS = 0.05
+
+
+class Check:
+    def __init__(self, engine: Engine, plan: Plan, caller: Caller) -> None:
+        self.ticket = Ticket(engine, caller)
+        self._plan = plan
+
+    def charges(self, cost: int | None) -> list[Charge]:
+        if cost is not None and (cost := valid_cost(cost)) == 0:
+            raise ValueError("A cost is at least 1; `peek` spends nothing.")
+        charges = self.ticket.engine.charges(self._plan, self.ticket.caller)
+        return [(_direct(meter, cost), client) for meter, client in charges]
+
+    def take(self, timeout: float, cost: int | None) -> Steps[Decision]:
+        rates = [charge for charge in self.charges(cost) if charge[0].kind is not Kind.SLOTS]
+        return (yield from self._take(rates, timeout))
+
+    def hold(self, timeout: float) -> Steps[Decision]:
+        decision = yield from self._take(self.charges(None), timeout)
+        if not decision.allowed:
+            raise RateLimited(decision)
+        return decision
+
+    def _take(self, charges: list[Charge], timeout: float) -> Steps[Decision]:
+        ticket, clock = self.ticket, self.ticket.engine.clock
+        deadline = clock.time() + timeout
+        while True:
+            patience = max(0.0, deadline - clock.time())
+            decision = yield from ticket.spend(self._plan.rules, charges, patience)
+            pauses = [
+                _SLOT_POLL_SECONDS if r.meter.kind is Kind.SLOTS else r.wait / MICROSECONDS
+                for r in decision.refusing
+            ]
+            if not pauses or decision.hopeless or clock.time() + max(pauses) > deadline:
+                ticket.engine.journal.note(blocks_of(decision, ticket.caller, "", ""))
+                return decision
+            yield from ticket.void()
+            yield max(pauses)
+
+
+def valid_cost(cost: int) -> int:
+    if not isinstance(cost, int) or cost < 0:
+        raise ValueError(f"A cost is a whole number, not {cost!r}.")
+    return min(cost, MAX_AMOUNT + 1)  # Any more is as hopeless, and might not fit in a double.
+
+
+def _direct(meter: Meter, cost: int | None) -> Meter:
+    """There is no response to wait for, so even a rule that counts statuses spends now."""
+    if meter.kind in (Kind.SLOTS, Kind.LOCK) or (cost is None and meter.phase is Phase.BOTH):
+        return meter
+    return meter.but(cost=cost or meter.cost, phase=Phase.BOTH)
