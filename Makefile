@@ -5,17 +5,21 @@ VENV ?= .venv
 DJANGO ?= django
 BIN = $(VENV)/bin
 
-.PHONY: help demo test test-postgresql bench lint
+.PHONY: help demo demo-traffic test test-postgresql bench lint
 
 help:
 	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
+	@echo "make demo-traffic     send two minutes of varied requests to the running demo"
 	@echo "make test             run the tests (ARGS='-k login' goes to pytest)"
 	@echo "make test-postgresql  run the in-process tests on a throw-away PostgreSQL"
-	@echo "make bench            measure the time that the limiter adds to a request"
+	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
 
 demo: $(VENV)/has-base
 	@$(BIN)/python -m project.demo
+
+demo-traffic: $(VENV)/has-base
+	@$(BIN)/python -m project.traffic
 
 test: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel nginx postgresql chromium curl openssl
@@ -26,8 +30,8 @@ test-postgresql: $(VENV)/has-dev
 	$(BIN)/python -m tests.on_postgresql --ignore tests/deployment $(ARGS)
 
 bench: $(VENV)/has-bench
-	@.ci/install-missing redis
-	@$(BIN)/python -m tests.benchmarks
+	@.ci/install-missing redis wrk
+	@$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

@@ -30,6 +30,7 @@ Admin: {url}/admin/
 Anonymous callers get five requests a minute, so this ends in a 429:
   curl -s -o /dev/null -w '%{{http_code}}\\n' '{url}/api/products/?try=[1-7]'
 
+To fill the dashboard, run `make demo-traffic` in another terminal.
 Ctrl-C stops it. To start afresh, delete {state_dir}
 """
 
@@ -112,6 +113,7 @@ def main() -> None:
 
         call_command("migrate", verbosity=0)
         seed.seed_once()
+        state.SITE_URL_FILE.write_text(f"http://127.0.0.1:{port}")
         server = Server()
         server.banner = BANNER.format(
             url=f"http://127.0.0.1:{port}",
@@ -119,7 +121,10 @@ def main() -> None:
             password=seed.admin_password(),
             state_dir=state.STATE_DIR,
         )
-        call_command(server, f"127.0.0.1:{port}", use_reloader=False)
+        try:
+            call_command(server, f"127.0.0.1:{port}", use_reloader=False)
+        finally:
+            state.SITE_URL_FILE.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

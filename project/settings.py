@@ -32,10 +32,13 @@ MIDDLEWARE = [
     "ratelimit_app.middleware.RateLimitMiddleware",
 ]
 
+# `make demo-traffic` plays many clients, by way of X-Forwarded-For.
+RATELIMIT = {"TRUSTED_PROXIES": ["127.0.0.1"]}
+
 if REDIS_URL := state.redis_url():
     CACHES = {"default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": REDIS_URL}}
 else:
-    RATELIMIT = {"STORE": "memory"}
+    RATELIMIT["STORE"] = "memory"
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": [

@@ -10,6 +10,7 @@ STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 # There while the demo runs its own Redis, so that manage.py in another terminal finds it too.
 REDIS_URL_FILE = STATE_DIR / "redis-url"
+SITE_URL_FILE = STATE_DIR / "site-url"
 
 
 def redis_url() -> str:

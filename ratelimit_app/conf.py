@@ -22,6 +22,15 @@ Hook = Callable[[HttpRequest], object]
 
 
 @dataclass(frozen=True)
+class AlertSettings:
+    block_share: float = 0.3
+    min_requests: int = 100
+    quota_share: float = 0.9
+    mail_admins: bool = False
+    webhook: str | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     enabled: bool = True
     cache: str = "default"
@@ -34,6 +43,8 @@ class Config:
     load: Callable[[], float] | None = None
     load_thresholds: Thresholds = field(default_factory=Thresholds)
     history_days: int = 30
+    alerts: AlertSettings = field(default_factory=AlertSettings)
+    metrics_token: str | None = None
 
 
 class SettingsError(ImproperlyConfigured):
@@ -135,6 +146,17 @@ def _thresholds(given: Any) -> Thresholds:
     return thresholds
 
 
+def _alerts(given: Any) -> AlertSettings:
+    alerts = AlertSettings(**given)
+    if not (
+        0 < alerts.block_share <= 1 and 0 < alerts.quota_share <= 1 and alerts.min_requests > 0
+    ):
+        raise ValueError("Shares are above 0 and up to 1, and min_requests is above 0.")
+    if alerts.webhook and not str(alerts.webhook).startswith(("https://", "http://")):
+        raise ValueError("The webhook must start with https:// or http://.")
+    return alerts
+
+
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ENABLED": (_valid(lambda value: type(value) is bool), "Use True or False."),
     "CACHE": (_valid(lambda value: isinstance(value, str)), "Name an alias in CACHES."),
@@ -152,6 +174,8 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         _thresholds,
         'Example: {"cpu": [60, 80], "memory": [70, 90], "redis_ms": 10}.',
     ),
+    "ALERTS": (_alerts, 'Example: {"block_share": 0.3, "mail_admins": True}.'),
+    "METRICS_TOKEN": (_valid(lambda value: isinstance(value, str | None)), "Give a long secret."),
     "HISTORY_DAYS": (
         _valid(lambda value: type(value) is int and 1 <= value <= 3660),
         "Give a whole number of days from 1 to 3660.",

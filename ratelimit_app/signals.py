@@ -24,3 +24,6 @@ client_locked_out = _Signal()
 
 # Redis has failed, or is back. Arguments: `down`, and `reason` while it is.
 outage_changed = _Signal()
+
+# Argument: `alert`, with its `kind` and `text`. Sent by one worker, from a background thread.
+alert_raised = _Signal()

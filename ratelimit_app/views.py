@@ -38,7 +38,7 @@ class LimitsView(APIView):
         caller = Caller(identity.origin_for(visit.request, runtime))
         caller.values = yield from fields.read(visit.request, plan.request_parts)
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
-        identity.identify(visit.request, runtime, plan, caller)
+        identity.identify(visit.request, runtime, plan.key_parts, caller)
         decision = yield from look(runtime.engine.charges(plan, caller))
         return {"tier": caller.tier, "limits": [_described(each) for each in decision.readings]}
 

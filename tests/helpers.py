@@ -45,3 +45,13 @@ def rule_form(*limits, **fields):
 
 def basic(username, password):
     return {"Authorization": f"Basic {b64encode(f'{username}:{password}'.encode()).decode()}"}
+
+
+def find(admin_client, text):
+    return admin_client.post("/admin/ratelimit_app/dashboard/client/", {"q": text}, follow=True)
+
+
+def act(admin_client, page, action, **fields):
+    """Press a button on a client's page."""
+    url = f"/admin/ratelimit_app/dashboard/act/?{page.context['query']}"
+    return admin_client.post(url, {"action": action, **fields}, follow=True)

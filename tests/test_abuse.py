@@ -155,7 +155,7 @@ def test_the_login_preset_is_two_rules_that_a_stranger_cannot_turn_on_an_account
     second = save_preset(admin_client, "/admin/ratelimit_app/rule/add/?preset=login")["Location"]
     save_preset(admin_client, second)
     assert [rule.paths for rule in Rule.objects.all()] == [
-        ["/admin/login/", "/login/", "/api/token/", "/api/jwt/"]
+        ["/admin/login/", "/login/", "/api/token/", "/api/jwt/", "/staff/login/"]
     ] * 2
 
     def admitted(name, times, **options):

@@ -108,7 +108,7 @@ def test_sentences(row, words):
         ),
         (
             {"views": ["admin:login"], "scopes": ["exports"]},
-            ["/admin/login/", "/api/items/export/"],
+            ["/admin/login/", "/api/items/export/", "/staff/login/"],
         ),
     ],
 )

@@ -108,3 +108,8 @@ def test_the_off_switch_and_a_missing_rule_allow(configure):
     assert Limiter(rule="gone").spend().remaining is None
     configure(ENABLED=False)
     assert Limiter("0/hour", name="shut").spend()
+
+
+def test_waiting_for_a_turn_is_no_offence(rule):
+    rule({"rate": "20/second", "burst": 1}, lockout=["1h"], paths=[])
+    assert all(Limiter(rule="api").wait("k", timeout=5) for _ in range(3))

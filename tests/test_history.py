@@ -8,7 +8,7 @@ import pytest
 
 from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.models import Count, Marker
-from ratelimit_app.services import history, runtime
+from ratelimit_app.services import chores, history, runtime
 from tests.helpers import passed, stats
 
 pytestmark = pytest.mark.django_db
@@ -55,11 +55,14 @@ def test_old_history_is_pruned():
     record(29 * DAY, 7)
     history.roll_up(30, time.time())
     assert stats("--since", "60d") == {"api": (7, 0, 0)}
+    record(33 * DAY, 1)
+    history.roll_up(30, time.time())
+    assert history.by_rule(Count.objects.all())["api"]["allowed"] == 13  # For Prometheus.
 
 
 def test_one_process_a_minute_rolls_up():
     Marker.put(Marker.ROLL_UP, "60")
-    assert [history.claim_roll_up("60") for _ in range(2)] == [True, False]
+    assert [chores.claim(Marker.ROLL_UP, "60", 60) for _ in range(2)] == [True, False]
 
 
 WRITER = """

@@ -118,3 +118,18 @@ def test_no_password_reaches_a_key_or_a_log(client, rule, on_redis, caplog):
 def test_a_rule_that_needs_the_user_still_counts_failures(client, rule):
     rule("2/hour", name="login", key=["user"], count="failed_logins")
     assert statuses(client, "/api/defaults/", 3, headers=basic("ada", "x")) == [403, 403, NO]
+
+
+def test_the_failure_that_runs_the_limit_out_starts_the_lock(client, rule, caplog):
+    rule("2/minute", name="login", key=["ip"], count="failed_logins", lockout=["1h"])
+    assert attempts(client, "ada:a", "ada:b") == [True, True]
+    assert "locked_out: rule='login'" in caplog.text
+    assert client.post("/login/")["Retry-After"] == "3600"
+
+
+def test_good_logins_in_flight_start_no_lock(client, rule, serve):
+    rule("1/hour", name="login", key=["ip"], count="failed_logins", lockout=["1d"])
+    serve(
+        lambda request: HttpResponse(status=client.get("/1/").status_code), lambda r: HttpResponse()
+    )
+    assert [client.get(path).status_code for path in ("/0/", "/1/")] == [NO, OK]

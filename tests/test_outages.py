@@ -121,3 +121,11 @@ def test_no_reply_reaches_the_wrong_request_after_a_timeout_or_a_cancellation(se
     (timed_out,) = store.run([Call(Op.LOOK, calls[20][0].charges)])
     assert timed_out.readings[0].remaining >= 19  # Charged once at most.
     store.close()
+
+
+def test_callers_still_see_all_their_limits(client, rule, server):
+    rule("2/hour", paths=["/page/"])
+    rule("2/hour", name="strict", paths=["/page/"], on_outage="deny")
+    server.kill()
+    limits = client.get("/api/limits/").json()["limits"]
+    assert [(limit["name"], limit["remaining"]) for limit in limits] == [("api", 2), ("strict", 0)]

@@ -140,3 +140,8 @@ def test_a_sync_request_waits_briefly_and_only_with_a_seat(
     assert passed(either_client, "/hook/", 2) == (1 if is_sync else 2)
     engine.seats.release()
     assert passed(either_client, "/hook/", 1) == 1
+
+
+def test_a_cost_that_can_never_fit_is_no_offence(client, rule):
+    rule("10/hour", lockout=["1d"])
+    assert [client.get("/bulk/", {"n": n}).status_code for n in (50, 6, 6, 1)] == [NO, OK, NO, NO]

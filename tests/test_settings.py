@@ -37,6 +37,8 @@ def test_a_sound_site_has_no_problems():
         {"TIER": "os.sep"},
         {"TIER": "asyncio.sleep"},
         {"HISTORY_DAYS": 0},
+        {"ALERTS": {"block_share": 30}},
+        {"ALERTS": {"webhook": "file:///etc/hosts"}},
         {"CLUSTER_URL": "10.0.0.5:7000"},
         {"LOAD": "no.such.function"},
         {"LOAD_THRESHOLDS": {"cpu": [80, 60]}},

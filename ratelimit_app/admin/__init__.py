@@ -5,6 +5,8 @@ from django.contrib import admin
 from ratelimit_app import models
 from ratelimit_app.admin.access import AccessAdmin
 from ratelimit_app.admin.dashboard import DashboardAdmin
+from ratelimit_app.admin.lists import AlertAdmin, RecordAdmin
+from ratelimit_app.admin.overrides import OverrideAdmin
 from ratelimit_app.admin.rules import RuleAdmin
 from ratelimit_app.admin.tiers import TierAdmin
 
@@ -12,6 +14,9 @@ from ratelimit_app.admin.tiers import TierAdmin
 def register(site: admin.AdminSite) -> None:
     site.register(models.AccessEntry, AccessAdmin)
     site.register(models.Dashboard, DashboardAdmin)
+    site.register(models.Alert, AlertAdmin)
+    site.register(models.Override, OverrideAdmin)
+    site.register(models.Record, RecordAdmin)
     site.register(models.Rule, RuleAdmin)
     site.register(models.Tier, TierAdmin)
 

@@ -1,56 +1,77 @@
-"""What each rule allowed and blocked."""
+"""The console: the dashboard and the explain page, and the addresses of the client page."""
 
 from typing import Any
 
-from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.notices import notices
-from ratelimit_app.core.rates import parse_period
-from ratelimit_app.services import history
+from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin.client import ClientPage
+from ratelimit_app.admin.figures import PERIODS, Figures
+from ratelimit_app.core.callers import printable
+from ratelimit_app.services.explain import explain
 
-PERIODS = {"1h": _("Last hour"), "1d": _("Last day"), "1w": _("Last week"), "30d": _("Last month")}
+_RULES_LISTED = 25
 
 
-class DashboardAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class DashboardAdmin(ConsoleAdmin):
     class Media:
-        css = {"all": ["ratelimit_app/admin.css"]}
+        js = ["ratelimit_app/dashboard.js"]
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.changelist_view)
-        return [path("", view, name="ratelimit_app_dashboard_changelist")]
-
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    has_change_permission = has_delete_permission = has_add_permission
+        client = ClientPage(self)
+        views = {
+            "changelist": self.changelist_view,
+            "explain": self.explain_view,
+            "client": client.show,
+            "act": client.act,
+        }
+        return [
+            path(
+                "" if name == "changelist" else f"{name}/",
+                self.admin_site.admin_view(view),
+                name=f"ratelimit_app_dashboard_{name}",
+            )
+            for name, view in views.items()
+        ]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        period = request.GET.get("period", "")
-        period = period if period in PERIODS else "1d"
-        counted = history.by_rule(history.since(parse_period(period).seconds))
-        keys = dict(models.Rule.objects.values_list("name", "pk"))
-        idle = dict.fromkeys(history.FIGURES, 0)
-        rows: list[dict[str, Any]] = [
-            {"name": name, "pk": keys.get(name), **counted.get(name, idle)}
-            for name in sorted({*keys, *counted})
-        ]
+        runtime = self.runtime_for(request)
+        figures = Figures(request.GET, runtime)
+        if "csv" in request.GET:
+            return figures.as_csv()
+        latency = runtime.engine.store.latency()
         context = {
-            **self.admin_site.each_context(request),
-            "title": _("Rate limits"),
-            "opts": self.opts,
-            "media": self.media,
-            "notices": list(notices(request)),
+            "figures": figures,
             "periods": PERIODS,
-            "period": period,
-            "rules": sorted(rows, key=lambda row: -row["blocked"]),
+            "rules": figures.rules if "all" in request.GET else figures.rules[:_RULES_LISTED],
+            "has_rules": models.Rule.objects.exists(),
+            "alerts": models.Alert.objects.all()[:3],
+            "in_memory": runtime.config.store == "memory" or not runtime.config.enabled,
+            "redis_ms": None if latency is None else latency * 1000,
+            "near_percent": round(runtime.config.alerts.quota_share * 100),
         }
-        request.current_app = self.admin_site.name
-        return TemplateResponse(request, "admin/ratelimit_app/dashboard/index.html", context)
+        return self.page(request, "index", _("Dashboard"), context)
+
+    def explain_view(self, request: HttpRequest) -> HttpResponse:
+        runtime = self.runtime_for(request)
+        asked = {name: request.GET.get(name, "") for name in ("method", "path", "user", "address")}
+        asked = {name: printable(value.strip(), 2000) for name, value in asked.items()}
+        context: dict[str, Any] = {
+            "asked": asked,
+            "methods": ["GET", "POST", "PUT", "PATCH", "DELETE"],
+        }
+        if asked["path"]:
+            try:
+                context["explanation"] = explain(
+                    asked["method"] or "GET",
+                    asked["path"],
+                    asked["user"],
+                    asked["address"],
+                    runtime,
+                )
+            except ValueError as error:
+                context["error"] = error
+        return self.page(request, "explain", _("Explain a request"), context)

@@ -162,8 +162,6 @@ class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
         self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
         algorithm: Any = self.fields["algorithm"]
         algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]
-        for field in self.fields.values():
-            field.widget.attrs["aria-label"] = field.label
 
 
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
@@ -175,6 +173,11 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
     def get_form_kwargs(self, index: int | None) -> dict[str, Any]:
         return {**super().get_form_kwargs(index), "tiers": list(self.site.tiers)}
+
+    def add_fields(self, form: Any, index: int | None) -> None:
+        super().add_fields(form, index)
+        for field in form.fields.values():  # The table's headings are not labels.
+            field.widget.attrs["aria-label"] = field.label
 
     def clean(self) -> None:
         super().clean()

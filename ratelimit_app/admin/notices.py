@@ -6,6 +6,7 @@ from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
+from ratelimit_app.conf import MIDDLEWARE, middleware_position
 from ratelimit_app.models import Marker
 from ratelimit_app.services import identity, runtime
 
@@ -15,6 +16,10 @@ def notices(request: HttpRequest) -> Iterator[str]:
     active = runtime.current()
     if not active.config.enabled:
         yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')
+    rules = active.snapshot.policy.rules.values()
+    idle = [rule.name for rule in rules if rule.needs_response and rule.covers_requests]
+    if idle and middleware_position(MIDDLEWARE) is None:
+        yield _("These rules need RateLimitMiddleware, which is missing: %s") % ", ".join(idle)
     if fault := active.engine.store.fault:
         yield _("Redis is not answering, so each rule follows its outage setting. %s") % fault
     if (load := active.engine.load).share < 1 and active.snapshot.policy.adaptive:

@@ -8,7 +8,6 @@ from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.loader import render_to_string
 from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -18,35 +17,18 @@ from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
 from ratelimit_app.admin import sentences
-from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
+from ratelimit_app.admin.figures import PERIODS, Figures
+from ratelimit_app.admin.forms import RuleForm
+from ratelimit_app.admin.limits import LimitInline, preset_of
 from ratelimit_app.admin.notices import notices
+from ratelimit_app.admin.summary import read, summary
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.services import history, presets, runtime
-from ratelimit_app.services.coverage import coverage_warning, covered_routes
-from ratelimit_app.services.snapshot import read_stored
+from ratelimit_app.services.coverage import coverage_warning
+from ratelimit_app.services.transfer import difference
 
-_ROUTES_SHOWN = 12
 Rules = QuerySet[models.Rule]
-
-
-class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
-    model = models.Limit
-    form = LimitForm
-    formset = LimitFormSet
-    template = "admin/ratelimit_app/rule/limits.html"
-
-    def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
-        return 0 if obj else len(_preset(request).get("limits", [None]))
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return True  # Whoever reaches the rule's page.
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return request.user.has_perm(f"ratelimit_app.{'change' if obj else 'add'}_rule")
-
-    has_add_permission = has_delete_permission = has_change_permission
 
 
 class TierFilter(admin.SimpleListFilter):
@@ -93,18 +75,18 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         """A section that holds something is not folded away."""
-        used = obj.as_data([]) if obj else _preset(request)
+        used = obj.as_data([]) if obj else preset_of(request)
         return [
             (title, {"fields": options["fields"]} if used.keys() & options["fields"] else options)
             for title, options in super().get_fieldsets(request, obj)
         ]
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
-        return _preset(request)
+        return preset_of(request)
 
     def get_formset_kwargs(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         # Not on a POST: rows that equal their initial values would count as left blank.
-        rows = _preset(request).get("limits") if request.method == "GET" else None
+        rows = preset_of(request).get("limits") if request.method == "GET" else None
         return {**super().get_formset_kwargs(request, *args, **kwargs), "initial": rows}
 
     def response_add(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,10 +111,32 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HttpResponse:
         row = kwargs.get("obj")
-        shown = _read(row or preset) if row or (preset := _preset(request)) else None
+        shown = read(row or preset) if row or (preset := preset_of(request)) else None
         context["notices"] = list(notices(request))
-        context["summary"] = _summary(shown if request.method == "GET" else None)
+        if row and request.user.has_perm("ratelimit_app.view_dashboard"):
+            query = {"period": request.GET.get("period"), "rule": row.name}
+            context |= {"figures": Figures(query, runtime.current()), "periods": PERIODS}
+        context["summary"] = summary(shown if request.method == "GET" else None)
         return super().render_change_form(request, context, *args, **kwargs)
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        form.before = self.model.objects.get(pk=obj.pk).as_data() if change else None
+        super().save_model(request, obj, form, change)
+
+    def construct_change_message(
+        self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
+    ) -> Any:
+        after = self.model.objects.get(pk=form.instance.pk).as_data()
+        return "\n".join(difference("rule", form.before, after))
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        response: Any = super().history_view(request, object_id, extra_context)
+        if context := getattr(response, "context_data", None):
+            logged = context["action_list"].paginator.object_list
+            changes = [(e.action_time, e.user, e.get_change_message()) for e in logged]
+            changes += context["object"].changes.values_list("at", "command", "text")
+            context["changes"] = sorted(changes, key=lambda change: change[0], reverse=True)
+        return response
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
@@ -154,16 +158,16 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         formset_class = LimitInline(self.model, self.admin_site).get_formset(request, extra=0)
         formset: Any = formset_class(data, instance=form.instance) if form.is_valid() else None
         if formset is not None and formset.is_valid():
-            return HttpResponse(_summary(formset.rule))
+            return HttpResponse(summary(formset.rule))
         forms = [form] if formset is None else formset.forms
         problems = [
             f"{field.label}: {error}" for each in forms for field in each for error in field.errors
         ]
-        return HttpResponse(_summary(" ".join(problems)))
+        return HttpResponse(summary(" ".join(problems)))
 
     @admin.display(description=_("Covers"))
     def covers(self, row: models.Rule) -> SafeString:
-        rule = _read(row)
+        rule = read(row)
         if not isinstance(rule, Rule):
             return SafeString()
         targets = format_html_join(
@@ -173,7 +177,7 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     @admin.display(description=_("Limits"))
     def limits_in_words(self, row: models.Rule) -> SafeString:
-        rule = _read(row)
+        rule = read(row)
         if not isinstance(rule, Rule):
             return format_html('<strong class="rl-bad">{}</strong> {}', _("Not valid."), rule)
         rows = ((who, "; ".join(limits)) for who, limits in sentences.rows_in_words(rule))
@@ -194,43 +198,12 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def switch(self, request: HttpRequest, rules: Rules, mode: Mode) -> None:
         changed = 0
         for row in rules.exclude(mode=mode):
-            row.mode = mode.value
-            if mode is not Mode.OFF and isinstance(problem := _read(row), str):
+            before, row.mode = row.as_data(), mode.value
+            if mode is not Mode.OFF and isinstance(problem := read(row), str):
                 self.message_user(request, f"{row.name}: {problem}", messages.ERROR)
                 continue
             row.save(update_fields=["mode"])
-            self.log_change(request, row, [{"changed": {"fields": ["Mode"]}}])
+            self.log_change(request, row, "\n".join(difference("rule", before, row.as_data())))
             changed += 1
         done = ngettext("%d rule was changed.", "%d rules were changed.", changed)
         self.message_user(request, done % changed)
-
-
-def _preset(request: HttpRequest) -> dict[str, Any]:
-    make = presets.PRESETS.get(request.GET.get("preset", ""))
-    return make() if make else {}
-
-
-def _read(row: models.Rule | dict[str, Any]) -> Rule | str:
-    """The rule, or what is wrong with it: code and SQL can store what the form would refuse."""
-    try:
-        data = row if isinstance(row, dict) else row.as_data()
-        return read_stored(data, Site(keys=list(runtime.current().config.keys)))
-    except RuleError as error:
-        return str(error)
-
-
-def _summary(rule: Rule | str | None) -> SafeString:
-    context: dict[str, Any] = {"problem": rule}
-    if isinstance(rule, Rule):
-        routes = covered_routes(rule)
-        tiers = models.Tier.objects.values_list("name", flat=True)
-        context = {
-            "rule": rule,
-            "rows": sentences.rows_in_words(rule),
-            "remarks": list(sentences.remarks(rule)),
-            "unlimited": sentences.unlimited_tiers(rule, tiers),
-            "warning": "" if routes else coverage_warning(rule),
-            "routes": routes[:_ROUTES_SHOWN],
-            "more_routes": routes[_ROUTES_SHOWN:],
-        }
-    return render_to_string("admin/ratelimit_app/rule/summary.html", context)

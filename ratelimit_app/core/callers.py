@@ -10,7 +10,7 @@ from ratelimit_app.core.addresses import Origin
 
 EVERYONE = "*"
 MAX_SHOWN = 150
-_names_account = re.compile(r"field:.*(user_?name|e-?mail|login)", re.IGNORECASE).match
+names_account = re.compile(r"field:.*(user_?name|e-?mail|login)", re.IGNORECASE).match
 _plain_id = re.compile(r"[0-9]{1,18}").fullmatch
 
 
@@ -21,9 +21,13 @@ class Caller:
     username: str = ""
     tier: str = ""  # Empty when no rule needed to know.
     values: dict[str, str | None] = field(default_factory=dict)  # By key part.
+    # For a caller rebuilt from a record, whose values were never stored.
+    known_clients: dict[tuple[str, ...], str] = field(default_factory=dict)
 
     def client(self, key: tuple[str, ...]) -> str:
         """A short name for whoever shares a counter with this caller under `key`."""
+        if key in self.known_clients:
+            return self.known_clients[key]
         if len(key) == 1:
             return self._part(key[0])
         return "#" + digest(" ".join(self._part(part) for part in sorted(key)))
@@ -32,9 +36,9 @@ class Caller:
         """The client in words, for people. A value that could be secret is only a fingerprint."""
         return " + ".join(dict.fromkeys(self._described(part) for part in key))
 
-    def account(self, key: tuple[str, ...]) -> str:
+    def account(self) -> str:
         """The username that this is about: the one that was submitted, or else the caller's."""
-        submitted = (self.values.get(part) for part in key if _names_account(part))
+        submitted = (value for part, value in self.values.items() if names_account(part))
         return printable(next(filter(None, submitted), self.username))
 
     def _described(self, part: str) -> str:
@@ -43,7 +47,7 @@ class Caller:
             return "everyone"
         if part == "user" and self.user is not None:
             return printable(self.username or self.user)
-        if value and (part == "route" or _names_account(part)):
+        if value and (part == "route" or names_account(part)):
             return printable(value)
         return f"{part} {fingerprint(client)}" if value else client
 
@@ -61,9 +65,9 @@ def fingerprint(client: str) -> str:
     return client[:7]
 
 
-def printable(text: str) -> str:
+def printable(text: str, most: int = MAX_SHOWN) -> str:
     """Short, and safe in a log line or a database row."""
-    return "".join(c if c.isprintable() else "\ufffd" for c in text[:MAX_SHOWN])
+    return "".join(c if c.isprintable() else "\ufffd" for c in text[:most])
 
 
 def field_text(value: object) -> str | None:

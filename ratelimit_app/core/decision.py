@@ -97,10 +97,11 @@ class Decision:
             if meter.amount == 0:
                 return "This limit admits no requests."
             if meter.hopeless:
-                return (
-                    f"This request costs {meter.cost}, and {meter.name} admits at most "
-                    f"{meter.largest_cost} at once. Waiting will not help; ask for less."
+                limit = f"{meter.name} admits at most {meter.largest_cost} at once"
+                outlook = (
+                    " just now. Ask" if meter.rule.adaptive else ". Waiting will not help; ask"
                 )
+                return f"This request costs {meter.cost}, and {limit}{outlook} for less."
         seconds = self.retry_after
         return f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
 

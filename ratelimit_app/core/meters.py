@@ -10,7 +10,7 @@ from typing import Any
 
 from ratelimit_app.core.callers import digest
 from ratelimit_app.core.rates import MAX_AMOUNT, Period, Rate
-from ratelimit_app.core.rules import Limit, Mode, Rule
+from ratelimit_app.core.rules import FAILED_LOGINS, Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
 LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker that was killed.
@@ -34,6 +34,7 @@ class Phase(IntEnum):
     BOTH = 0
     TEST = 1  # Can refuse, and spends nothing.
     SPEND = 2  # Spends, and cannot refuse. For a slot, renews the lease.
+    WATCH = 3  # For a lock: refuses while one lasts, and starts none.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,10 @@ class Meter:
     @cached_property
     def hopeless(self) -> bool:
         return self.cost > self.largest_cost
+
+    @cached_property
+    def spends(self) -> bool:
+        return self.phase in (Phase.BOTH, Phase.SPEND)
 
     @cached_property
     def queues(self) -> bool:
@@ -142,7 +147,9 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
     if rule.lockout and not all(limit.unlimited for limit in limits):
         # By mode too, so that enforcing a shadow rule does not make its locks real.
         counter = digest(f"{rule.source} {rule.name} lock {rule.mode}", size=6)
-        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=Phase.TEST)
+        # Attempts in flight can fill a login rule, so only a failure starts its lock.
+        phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
+        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
 
 
 def _policy_name(rule: Rule, limit: Limit, limits: tuple[Limit, ...]) -> str:

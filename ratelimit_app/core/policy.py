@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable
 from datetime import UTC, tzinfo
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
 from ratelimit_app.core.rules import Mode, Need, Rule, Tier, read_from_request
+
+T = TypeVar("T")
 
 
 class View(NamedTuple):
@@ -73,17 +75,23 @@ class Policy:
             for name in names:
                 index.setdefault(name, []).append(rule)
 
-    def match(self, method: str, spellings: Iterable[str], view: View | None = None) -> Plan:
+    def match(self, method: str, spellings: Collection[str], view: View | None = None) -> Plan:
         """The rules that cover a request, given each way to spell its path."""
-        covering: list[Rule] = []
-        excluding: list[Rule] = []
-        for path in spellings:
-            segments = segments_of(path)
-            for start in (0, 1) if segments and segments[0] in self.languages else (0,):
-                covering += self._paths.find(segments, start)
-                excluding += self._excluded.find(segments, start)
+        covering, excluding = (
+            self.find(self._paths, spellings),
+            self.find(self._excluded, spellings),
+        )
         if view:
             covering += [rule for name in view.names for rule in self._views.get(name, ())]
             covering += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
         rules = {r.name: r for r in covering if r.covers_method(method) and r not in excluding}
         return self.plan(tuple(rules[name] for name in sorted(rules)))
+
+    def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
+        found = []
+        for path in spellings:
+            segments = segments_of(path)
+            found += tree.find(segments)
+            if segments and segments[0] in self.languages:
+                found += tree.find(segments, 1)
+        return found

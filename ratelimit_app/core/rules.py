@@ -1,6 +1,6 @@
 """The one rule that every entry point applies, and its limit rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property
 from typing import Any
@@ -151,6 +151,16 @@ class Rule:
     def is_breaker(self) -> bool:
         """It counts the site's own failures, so its refusals are not the client's fault."""
         return any(status.startswith("5") for status in self.statuses)
+
+    @cached_property
+    def protects_login(self) -> bool:
+        """Erring towards yes, since it only keeps an override from raising the rule unasked."""
+        words = " ".join((self.name, *self.paths, *self.views)).lower()
+        return self.is_guard or "login" in words or any("field:" in part for part in self.key)
+
+    @cached_property
+    def as_enforced(self) -> "Rule":
+        return replace(self, mode=Mode.ENFORCE)
 
     def counts_status(self, status: int) -> bool:
         return str(status) in self.statuses or f"{status // 100}xx" in self.statuses

@@ -6,8 +6,7 @@ from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rates import MAX_AMOUNT
 from ratelimit_app.engine.engine import Engine
-from ratelimit_app.engine.journal import blocks_of
-from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.engine.ticket import Ticket, without_new_locks
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
@@ -23,7 +22,8 @@ class Check:
         if cost is not None and (cost := valid_cost(cost)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
         charges = self.ticket.engine.charges(self._plan, self.ticket.caller)
-        return [(_direct(meter, cost), client) for meter, client in charges]
+        charges = [(_direct(meter, cost), client) for meter, client in charges]
+        return without_new_locks(charges) if any(m.hopeless for m, _ in charges) else charges
 
     def take(self, timeout: float, cost: int | None) -> Steps[Decision]:
         rates = [charge for charge in self.charges(cost) if charge[0].kind is not Kind.SLOTS]
@@ -38,6 +38,8 @@ class Check:
     def _take(self, charges: list[Charge], timeout: float) -> Steps[Decision]:
         ticket, clock = self.ticket, self.ticket.engine.clock
         deadline = clock.time() + timeout
+        if timeout:  # Waiting for one's turn is no offence.
+            charges = without_new_locks(charges)
         while True:
             patience = max(0.0, deadline - clock.time())
             decision = yield from ticket.spend(self._plan.rules, charges, patience)
@@ -46,7 +48,7 @@ class Check:
                 for r in decision.refusing
             ]
             if not pauses or decision.hopeless or clock.time() + max(pauses) > deadline:
-                ticket.engine.journal.note(blocks_of(decision, ticket.caller, "", ""))
+                ticket.engine.journal.note(decision, ticket.caller)
                 return decision
             yield from ticket.void()
             yield max(pauses)

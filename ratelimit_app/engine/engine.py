@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from asgiref.sync import sync_to_async
 
 from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.overrides import Overrides
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAITERS
 from ratelimit_app.engine.journal import Journal
@@ -48,13 +49,17 @@ class Engine:
         self.clock = clock or Clock()
         self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
         self.tally = Tally()
+        self.overrides = Overrides()
         self.journal = Journal()
         self.leases = Leases(store)
         self.seats = threading.Semaphore(MAX_SYNC_WAITERS)  # For threads that wait their turn.
 
     def charges(self, plan: Plan, caller: Caller) -> list[Charge]:
         """The meters that hold this caller now, each with the counter that it reads."""
-        meters = plan.meters(caller.tier)
+        if self.overrides.by_client:
+            meters = self.overrides.meters(plan, caller, self.clock.time())
+        else:
+            meters = plan.meters(caller.tier)
         if plan.adaptive:
             meters = tuple(m.scaled(self.load.share) if m.rule.adaptive else m for m in meters)
         return [(meter, caller.client(meter.rule.key)) for meter in meters]

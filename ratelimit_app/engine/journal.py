@@ -3,17 +3,22 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ratelimit_app.core.access import DENY_LIST
-from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.decision import Decision, Denial
+from ratelimit_app.core.callers import Caller, printable
+from ratelimit_app.core.decision import Decision, Denial, Reading
+from ratelimit_app.core.meters import Kind, Meter
 
 logger = logging.getLogger("ratelimit_app.blocks")
 
-BLOCKED, WOULD_BLOCK, LOCKED_OUT = "blocked", "would_block", "locked_out"
+BLOCKED, WOULD_BLOCK, LOCKED_OUT, NEAR = "blocked", "would_block", "locked_out", "near"
 _LINES_A_MINUTE = 60
+_MAX_PENDING = 500  # For each kind of event, between two saves.
+_SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}
+_ALWAYS_NEAR = (Kind.LEAKY_BUCKET, Kind.SLOTS)
 
 
 class Block(NamedTuple):
@@ -32,21 +37,47 @@ class Block(NamedTuple):
     retry_after: int
 
 
-def blocks_of(decision: Decision, caller: Caller, method: str, route: str) -> list[Block]:
-    def block(event: str, rule: str, key: tuple[str, ...], seconds: int) -> Block:
-        address = str(caller.origin.address or "")
-        who = caller.client(key), caller.describe(key), caller.user or "", caller.account(key)
-        return Block(event, rule, *who, address, caller.tier, method, route, seconds)
+@dataclass(slots=True)
+class Entry:
+    """A block, and how often it has recurred since the last save."""
 
+    block: Block
+    meters: list[Meter]
+    at: float
+    count: int = 1
+
+
+def events_of(decision: Decision) -> Iterator[tuple[str, Reading | None]]:
+    """For each rule that refused, its longest wait. The deny list has no reading."""
     if isinstance(decision, Denial):
-        return [block(BLOCKED, DENY_LIST, ("user",), 0)]
-    longest_last = sorted(decision.refusing + decision.shadowed, key=lambda r: r.wait)
-    events = [
-        (WOULD_BLOCK if reading.meter.shadow else BLOCKED, reading)
-        for reading in {reading.meter.rule: reading for reading in longest_last}.values()
-    ]
-    events += [(LOCKED_OUT, r) for r in decision.locks if r.offence and not r.meter.shadow]
-    return [block(event, r.meter.rule.name, r.meter.rule.key, r.seconds) for event, r in events]
+        yield BLOCKED, None
+    short = decision.refusing + decision.shadowed
+    if len(short) > 1:
+        short = list({r.meter.rule: r for r in sorted(short, key=lambda r: r.wait)}.values())
+    for reading in short:
+        yield WOULD_BLOCK if reading.meter.shadow else BLOCKED, reading
+    yield from new_locks(decision)
+
+
+def new_locks(decision: Decision) -> list[tuple[str, Reading | None]]:
+    return [(LOCKED_OUT, r) for r in decision.locks if r.offence and not r.meter.shadow]
+
+
+def block_of(event: str, reading: Reading | None, caller: Caller, method: str, route: str) -> Block:
+    key = reading.meter.rule.key if reading else ("user",)
+    return Block(
+        event=event,
+        rule=reading.meter.rule.name if reading else DENY_LIST,
+        client=caller.client(key),
+        who=caller.describe(key),
+        user=caller.user or "",
+        username=caller.account(),
+        address=str(caller.origin.address or ""),
+        tier=caller.tier,
+        method=printable(method)[:16],
+        route=route,
+        retry_after=reading.seconds if reading else 0,
+    )
 
 
 class LineBudget:
@@ -72,24 +103,85 @@ class LineBudget:
 
 
 class Journal:
-    def __init__(self) -> None:
-        # Apart, so that a flood of blocks cannot crowd out the lockouts.
+    def __init__(self, near_share: float = 0.9) -> None:
+        self._spare = 1 - near_share + 1e-9
+        # Apart by event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
+        self._pending: dict[str, dict[tuple[str, str], Entry]] = {event: {} for event in _SAVED}
+        self._lock = threading.Lock()
 
-    def note(self, blocks: Iterable[Block]) -> None:
-        for block in blocks:
-            left_out = self._budgets[block.event].take((block.rule, block.client))
-            if left_out is not None:
-                logger.log(
-                    logging.INFO if block.event == WOULD_BLOCK else logging.WARNING,
-                    "%s: rule=%r client=%r address=%s retry_after=%d left_out=%d",
-                    *(
-                        block.event,
-                        block.rule,
-                        block.who,
-                        block.address,
-                        block.retry_after,
-                        left_out,
-                    ),
-                    extra={"ratelimit": block._asdict() | {"left_out": left_out}},
+    def note(self, decision: Decision, caller: Caller, method: str = "", route: str = "") -> None:
+        if decision.shadowed or not decision.allowed:
+            for event, reading in events_of(decision):
+                self.note_event(event, reading, decision, caller, method, route)
+        if decision.allowed:
+            for reading in decision.readings:
+                meter = reading.meter
+                is_near = reading.remaining <= meter.capacity * self._spare
+                if is_near and meter.kind not in _ALWAYS_NEAR:
+                    self.note_event(NEAR, reading, decision, caller, method, route)
+
+    def take(self) -> list[Entry]:
+        """The entries worth saving: known accounts first, then the most frequent."""
+        with self._lock:
+            pending, self._pending = self._pending, {event: {} for event in _SAVED}
+        return [
+            entry
+            for event, entries in pending.items()
+            for entry in sorted(entries.values(), key=_importance, reverse=True)[: _SAVED[event]]
+        ]
+
+    def put_back(self, entries: list[Entry]) -> None:
+        with self._lock:
+            for entry in entries:
+                own, block = self._pending[entry.block.event], entry.block
+                subject = (
+                    entry.meters[0].name if block.event == NEAR else block.rule,
+                    block.client,
                 )
+                if (newer := own.setdefault(subject, entry)) is not entry:
+                    newer.count += entry.count
+
+    def note_event(
+        self,
+        event: str,
+        reading: Reading | None,
+        decision: Decision,
+        caller: Caller,
+        method: str,
+        route: str,
+    ) -> None:
+        if reading is None:
+            subject = (DENY_LIST, caller.client(("user",)))
+        else:
+            subject = (
+                reading.meter.name if event == NEAR else reading.meter.rule.name,
+                reading.client,
+            )
+        with self._lock:
+            own = self._pending[event]
+            if entry := own.get(subject):
+                entry.count += 1
+            # Twice the room for signed-in users, so that a flood of addresses leaves them some.
+            elif len(own) < _MAX_PENDING * (2 if caller.user else 1):
+                block = block_of(event, reading, caller, method, route)
+                own[subject] = Entry(block, _meters(event, reading, decision), time.time())
+        if event != NEAR and (left_out := self._budgets[event].take(subject)) is not None:
+            block = block_of(event, reading, caller, method, route)
+            logger.log(
+                logging.INFO if event == WOULD_BLOCK else logging.WARNING,
+                "%s: rule=%r client=%r address=%s retry_after=%d left_out=%d",
+                *(event, block.rule, block.who, block.address, block.retry_after, left_out),
+                extra={"ratelimit": block._asdict() | {"left_out": left_out}},
+            )
+
+
+def _meters(event: str, reading: Reading | None, decision: Decision) -> list[Meter]:
+    if reading is None or event == NEAR:
+        return [reading.meter] if reading else []
+    everything = decision.readings + decision.shadowed + decision.locks
+    return [other.meter for other in everything if other.meter.rule is reading.meter.rule]
+
+
+def _importance(entry: Entry) -> tuple[bool, int]:
+    return entry.count > 10 or bool(entry.block.user), entry.count

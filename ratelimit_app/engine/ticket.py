@@ -24,6 +24,7 @@ class Ticket:
         "_counted",
         "_readings",
         "_spent",
+        "aftermath",
         "caller",
         "decision",
         "engine",
@@ -38,6 +39,7 @@ class Ticket:
         self.caller = caller
         self.decision = _NOTHING
         self.rules: tuple[Rule, ...] = ()  # Those applied so far.
+        self.aftermath: tuple[Decision, ...] = ()  # What the client's next request will meet.
         self.route = ""
         self.reported = False
         self.holder = ""  # Set once the request asks for a concurrency slot.
@@ -82,7 +84,9 @@ class Ticket:
                 phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET else Phase.BOTH
                 rest.append((meter.but(cost=cost - paid[key], phase=phase), client))
         locks = [(r.meter, r.client) for r in self._readings if r.meter.kind is Kind.LOCK]
-        yield from self._charge(rest and rest + locks)
+        if rest and not any(meter.hopeless for meter, _ in rest):  # A mistake is no offence.
+            rest += locks
+        yield from self._charge(rest)
         if not self.decision.allowed and not self.decision.locks:
             # A retry will need the whole cost, now that the first part is back.
             afresh = yield from look(list(whole.values()))
@@ -103,6 +107,15 @@ class Ticket:
             ]
         )
         self.keep([rule for rule in self.rules if rule.statuses])
+
+    def lock_if_run_out(self, rules: Collection[Rule]) -> Steps[None]:
+        """Start the lockouts of those rules that this request has used up."""
+        for rule in (rule for rule in rules if rule.lockout):
+            own = [reading for reading in self._readings if reading.meter.rule is rule]
+            if any(r.meter.spends and r.remaining < r.meter.cost for r in own):
+                charges = [(r.meter.but(phase=Phase.TEST), r.client) for r in own]
+                (reply,) = yield [Call(Op.SPEND, charges)]
+                self.aftermath += (Decision(reply.readings, reply.now),)
 
     def keep(self, rules: Collection[Rule]) -> None:
         """What was spent from these rules is not to be handed back, whatever follows."""
@@ -218,6 +231,10 @@ class Ticket:
     def _recount(self, outcome: Outcome | None) -> None:
         self.engine.tally.replace(self._counted, outcome)
         self._counted = outcome
+
+
+def without_new_locks(charges: Sequence[Charge]) -> list[Charge]:
+    return [(m.but(phase=Phase.WATCH) if m.kind is Kind.LOCK else m, c) for m, c in charges]
 
 
 def look(

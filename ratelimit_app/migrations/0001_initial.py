@@ -1,3 +1,4 @@
+import django.core.validators
 import django.db.models.deletion
 from django.conf import settings
 from django.db import migrations, models
@@ -14,6 +15,40 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.CreateModel(
+            name="Alert",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("blocks", "A rule blocks much"),
+                            ("quota", "A quota runs low"),
+                            ("redis_down", "Redis failed"),
+                            ("redis_up", "Redis is back"),
+                        ],
+                        max_length=16,
+                        verbose_name="kind",
+                    ),
+                ),
+                ("text", models.CharField(max_length=500, verbose_name="text")),
+                ("at", models.FloatField(db_index=True)),
+                ("incident", models.CharField(max_length=150, null=True, unique=True)),
+                ("until", models.FloatField()),
+            ],
+            options={
+                "verbose_name": "alert",
+                "verbose_name_plural": "alerts",
+                "ordering": ["-at"],
+                "default_permissions": (),
+            },
+        ),
         migrations.CreateModel(
             name="Marker",
             fields=[
@@ -141,9 +176,9 @@ class Migration(migrations.Migration):
                 ),
                 ("start", models.BigIntegerField()),
                 ("span", models.IntegerField(default=0)),
-                ("rule", models.CharField(max_length=64)),
-                ("tier", models.CharField(max_length=64)),
-                ("route", models.CharField(max_length=200)),
+                ("rule", models.CharField(max_length=64, verbose_name="rule")),
+                ("tier", models.CharField(max_length=64, verbose_name="tier")),
+                ("route", models.CharField(max_length=200, verbose_name="route")),
                 ("allowed", models.BigIntegerField(default=0)),
                 ("blocked", models.BigIntegerField(default=0)),
                 ("would_block", models.BigIntegerField(default=0)),
@@ -162,12 +197,105 @@ class Migration(migrations.Migration):
             options={
                 "verbose_name": "dashboard",
                 "verbose_name_plural": "dashboard",
+                "permissions": [("reset_client", "Can reset a client’s counters and lockouts")],
                 "proxy": True,
                 "default_permissions": ("view",),
                 "indexes": [],
                 "constraints": [],
             },
             bases=("ratelimit_app.count",),
+        ),
+        migrations.CreateModel(
+            name="Override",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("who", models.CharField(editable=False, max_length=150, verbose_name="who")),
+                ("clients", models.JSONField(editable=False)),
+                (
+                    "multiplier",
+                    models.FloatField(
+                        default=1,
+                        validators=[
+                            django.core.validators.MinValueValidator(0.01),
+                            django.core.validators.MaxValueValidator(10000),
+                        ],
+                        verbose_name="multiply limits by",
+                    ),
+                ),
+                ("tier", models.CharField(blank=True, max_length=64, verbose_name="treat as tier")),
+                ("rules", models.JSONField(blank=True, default=list, verbose_name="on rules")),
+                ("note", models.CharField(blank=True, max_length=200, verbose_name="note")),
+                ("ends", models.DateTimeField(verbose_name="until")),
+                (
+                    "user",
+                    models.ForeignKey(
+                        editable=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "override",
+                "verbose_name_plural": "overrides",
+                "ordering": ["-pk"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Record",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("start", models.BigIntegerField()),
+                ("span", models.IntegerField(default=0)),
+                ("rule", models.CharField(max_length=64, verbose_name="rule")),
+                ("tier", models.CharField(max_length=64, verbose_name="tier")),
+                ("route", models.CharField(max_length=200, verbose_name="route")),
+                (
+                    "event",
+                    models.CharField(
+                        choices=[
+                            ("blocked", "Blocked"),
+                            ("would_block", "Would be blocked"),
+                            ("locked_out", "Locked out"),
+                            ("near", "Near a limit"),
+                        ],
+                        max_length=16,
+                        verbose_name="event",
+                    ),
+                ),
+                ("client", models.CharField(db_index=True, max_length=32)),
+                ("who", models.CharField(max_length=150, verbose_name="client")),
+                ("user", models.CharField(db_index=True, max_length=150)),
+                ("username", models.CharField(max_length=150, verbose_name="username")),
+                ("address", models.CharField(db_index=True, max_length=45, verbose_name="address")),
+                ("method", models.CharField(max_length=16, verbose_name="method")),
+                ("count", models.BigIntegerField(verbose_name="times")),
+                ("at", models.FloatField()),
+                ("until", models.FloatField()),
+                ("meters", models.JSONField()),
+            ],
+            options={
+                "verbose_name": "block",
+                "verbose_name_plural": "blocks",
+                "ordering": ["-at"],
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(fields=["span", "start"], name="ratelimit_a_span_a384df_idx"),
+                    models.Index(fields=["event", "at"], name="ratelimit_a_event_571238_idx"),
+                ],
+            },
         ),
         migrations.CreateModel(
             name="Limit",
@@ -227,6 +355,31 @@ class Migration(migrations.Migration):
                 "verbose_name": "limit",
                 "verbose_name_plural": "limits",
                 "ordering": ["pk"],
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Change",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("at", models.DateTimeField(auto_now_add=True)),
+                ("command", models.CharField(max_length=32)),
+                ("text", models.TextField()),
+                (
+                    "rule",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="changes",
+                        to="ratelimit_app.rule",
+                    ),
+                ),
+            ],
+            options={
                 "default_permissions": (),
             },
         ),

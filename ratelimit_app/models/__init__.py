@@ -1,6 +1,18 @@
-from ratelimit_app.models.access import AccessEntry
-from ratelimit_app.models.history import Count, Dashboard
+from ratelimit_app.models.access import AccessEntry, Override
+from ratelimit_app.models.history import Alert, Change, Count, Dashboard, Record
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.rules import Limit, Rule, Tier
 
-__all__ = ["AccessEntry", "Count", "Dashboard", "Limit", "Marker", "Rule", "Tier"]
+__all__ = [
+    "AccessEntry",
+    "Alert",
+    "Change",
+    "Count",
+    "Dashboard",
+    "Limit",
+    "Marker",
+    "Override",
+    "Record",
+    "Rule",
+    "Tier",
+]

@@ -1,10 +1,13 @@
-"""Allow and deny entries. They are in the database so that they outlast Redis."""
+"""Allow and deny entries, and overrides. They are in the database so that they outlast Redis."""
 
 from django.conf import settings
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.core.access import Verdict
+from ratelimit_app.core.callers import MAX_SHOWN
+from ratelimit_app.core.values import MAX_NAME
 from ratelimit_app.models.markers import Marker, Watched
 
 
@@ -36,3 +39,31 @@ class AccessEntry(Watched):
 
     def __str__(self) -> str:
         return f"{self.get_action_display()} {self.user or self.network}"
+
+
+class Override(Watched):
+    marker = Marker.OVERRIDES
+
+    who = models.CharField(_("who"), max_length=MAX_SHOWN, editable=False)
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", null=True, editable=False
+    )
+    clients = models.JSONField(editable=False)  # As in keys, so a key's value is not stored.
+    multiplier = models.FloatField(
+        _("multiply limits by"),
+        default=1,
+        validators=[MinValueValidator(0.01), MaxValueValidator(10_000)],
+    )
+    tier = models.CharField(_("treat as tier"), max_length=MAX_NAME, blank=True)
+    rules = models.JSONField(_("on rules"), default=list, blank=True)
+    note = models.CharField(_("note"), max_length=200, blank=True)
+    ends = models.DateTimeField(_("until"))
+
+    class Meta:
+        ordering = ["-pk"]
+        verbose_name = _("override")
+        verbose_name_plural = _("overrides")
+
+    def __str__(self) -> str:
+        effects = [self.tier, f"×{self.multiplier:g}" if self.multiplier != 1 else ""]
+        return f"{self.who}: {' '.join(filter(None, effects))}"

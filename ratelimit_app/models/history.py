@@ -1,24 +1,31 @@
-"""What the limits did."""
+"""What the limits did. Times are Unix times, so they mean the same whatever `USE_TZ` is."""
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from ratelimit_app.core.callers import MAX_SHOWN
 from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.engine import journal
 
 MAX_ROUTE = 200
 
 
-class Count(models.Model):
-    """Requests in a stretch of time. Rows add up: several may describe the same stretch.
+class Stretch(models.Model):
+    """Rows add up: several may describe the same stretch of time."""
 
-    A row with a rule counts for that rule. A row with none counts each request once, by route.
-    """
+    start = models.BigIntegerField()
+    span = models.IntegerField(default=0)  # Seconds; 0 for one worker's part of a minute.
+    rule = models.CharField(_("rule"), max_length=MAX_NAME)
+    tier = models.CharField(_("tier"), max_length=MAX_NAME)
+    route = models.CharField(_("route"), max_length=MAX_ROUTE)
 
-    start = models.BigIntegerField()  # Unix time.
-    span = models.IntegerField(default=0)  # Seconds; 0 for a worker's part of a minute.
-    rule = models.CharField(max_length=MAX_NAME)
-    tier = models.CharField(max_length=MAX_NAME)
-    route = models.CharField(max_length=MAX_ROUTE)
+    class Meta:
+        abstract = True
+
+
+class Count(Stretch):
+    """A row with a rule counts for that rule. One with none counts each request once, by route."""
+
     allowed = models.BigIntegerField(default=0)
     blocked = models.BigIntegerField(default=0)
     would_block = models.BigIntegerField(default=0)
@@ -31,11 +38,89 @@ class Count(models.Model):
         return f"{self.rule} at {self.start}"
 
 
+class Record(Stretch):
+    """A `journal.Block` as it last occurred, and how often it did."""
+
+    event = models.CharField(
+        _("event"),
+        max_length=16,
+        choices=[
+            (journal.BLOCKED, _("Blocked")),
+            (journal.WOULD_BLOCK, _("Would be blocked")),
+            (journal.LOCKED_OUT, _("Locked out")),
+            (journal.NEAR, _("Near a limit")),
+        ],
+    )
+    client = models.CharField(max_length=32, db_index=True)
+    who = models.CharField(_("client"), max_length=MAX_SHOWN)
+    user = models.CharField(max_length=MAX_SHOWN, db_index=True)
+    username = models.CharField(_("username"), max_length=MAX_SHOWN)
+    address = models.CharField(_("address"), max_length=45, db_index=True)
+    method = models.CharField(_("method"), max_length=16)
+    count = models.BigIntegerField(_("times"))
+    at = models.FloatField()
+    until = models.FloatField()
+    meters = models.JSONField()  # So that the counters of a rule written in code can be found.
+
+    class Meta:
+        ordering = ["-at"]
+        default_permissions = ()
+        verbose_name = _("block")
+        verbose_name_plural = _("blocks")
+        indexes = [models.Index(fields=["span", "start"]), models.Index(fields=["event", "at"])]
+
+    def __str__(self) -> str:
+        return self.who
+
+
+class Alert(models.Model):
+    kind = models.CharField(
+        _("kind"),
+        max_length=16,
+        choices=[
+            ("blocks", _("A rule blocks much")),
+            ("quota", _("A quota runs low")),
+            ("redis_down", _("Redis failed")),
+            ("redis_up", _("Redis is back")),
+        ],
+    )
+    text = models.CharField(_("text"), max_length=500)
+    at = models.FloatField(db_index=True)
+    # Being unique while the incident lasts is what makes it one alert across all workers.
+    incident = models.CharField(max_length=150, null=True, unique=True)  # noqa: DJ001
+    until = models.FloatField()
+
+    class Meta:
+        ordering = ["-at"]
+        default_permissions = ()
+        verbose_name = _("alert")
+        verbose_name_plural = _("alerts")
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Change(models.Model):
+    """A change to a rule by a command. The admin's own log cannot hold it, for want of a user."""
+
+    rule = models.ForeignKey("ratelimit_app.Rule", models.CASCADE, related_name="changes")
+    at = models.DateTimeField(auto_now_add=True)
+    command = models.CharField(max_length=32)
+    text = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class Dashboard(Count):
-    """Gives the dashboard its place in the admin's index, and its permission."""
+    """Gives the console its place in the admin's index, and its permissions."""
 
     class Meta:
         proxy = True
         default_permissions = ("view",)
+        permissions = [("reset_client", "Can reset a client’s counters and lockouts")]
         verbose_name = _("dashboard")
         verbose_name_plural = _("dashboard")

@@ -13,6 +13,8 @@ class Marker(models.Model):
 
     RULES = "rules"
     ACCESS = "access"
+    OVERRIDES = "overrides"
+    ALERTS = "alerts"
     MEMBERS = "members"
     ROLL_UP = "roll-up"
     PROXY = "proxy"

@@ -6,16 +6,18 @@ Workers only ever insert, so they never wait for one another. Once a minute one 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
-from django.db.models import QuerySet, Sum
+from django.db.models import Q, QuerySet, Sum
 from django.utils import timezone
 
 from ratelimit_app.core.rates import DAY, Period
 from ratelimit_app.engine.tally import Outcome
-from ratelimit_app.models import Count, Marker
+from ratelimit_app.models import Count, Record
 from ratelimit_app.models.history import MAX_ROUTE
+from ratelimit_app.services import records
 from ratelimit_app.services.database import primary, writing
 
 FIGURES = ("allowed", "blocked", "would_block")
@@ -23,8 +25,9 @@ MINUTE, HOUR = 60, 3600
 _SPANS = (0, MINUTE, HOUR, DAY)
 # How far back each span is kept before it is merged into the next.
 _KEPT = {0: 0, MINUTE: HOUR + 5 * MINUTE, HOUR: DAY + HOUR}
-_MERGING = -1
+_MERGING, _FOREVER = -1, -2
 _LABELS = ("start", "rule", "tier", "route")
+M = TypeVar("M", Count, Record)
 Sums = defaultdict[tuple[Any, ...], Counter[str]]
 
 
@@ -54,34 +57,40 @@ def _insert(sums: Sums, span: int) -> None:
     Count.objects.using(primary()).bulk_create(rows, batch_size=500)
 
 
-def claim_roll_up(last: str | None) -> bool:
-    """True for the one process that moves the marker on to this minute."""
-    minute = str(start_of(time.time(), MINUTE))
-    if last is not None and abs(int(minute) - int(last)) < MINUTE:
-        return False
-    markers = Marker.objects.using(primary())
-    with writing():
-        if last is None:
-            return markers.get_or_create(name=Marker.ROLL_UP, defaults={"value": minute})[1]
-        return bool(markers.filter(name=Marker.ROLL_UP, value=last).update(value=minute))
-
-
 def roll_up(days: int, now: float) -> None:
-    counts = Count.objects.using(primary())
+    counts, blocks = Count.objects.using(primary()), Record.objects.using(primary())
     for span, wider in pairwise(_SPANS):
-        with writing():
-            # Marking first fixes the set of rows, whatever other workers commit meanwhile.
-            old = counts.filter(span=span, start__lt=start_of(now - _KEPT[span], wider))
-            if not old.update(span=_MERGING):
-                continue
-            merging = counts.filter(span=_MERGING)
+        old = {"span": span, "start__lt": start_of(now - _KEPT[span], wider)}
+        with _merging(counts.filter(**old)) as rows:
             sums: Sums = defaultdict(Counter)
-            for (start, *labels), figures in totals(merging, *_LABELS).items():
+            for (start, *labels), figures in totals(rows, *_LABELS).items():
                 sums[start_of(start, wider), *labels].update(figures)
-            merging.delete()
             _insert(sums, wider)
+        with _merging(blocks.filter(**old)) as rows:
+            moved = list(rows)
+            for record in moved:
+                record.pk, record.start, record.span = None, start_of(record.start, wider), wider
+            blocks.bulk_create(records.merged(moved, wider, now), batch_size=500)
+    expired = {"span": DAY, "start__lt": start_of(now - days * DAY, DAY)}
     with writing():
-        counts.filter(span=DAY, start__lt=start_of(now - days * DAY, DAY)).delete()
+        blocks.filter(**expired).delete()
+    if counts.filter(**expired).exists():
+        # Each rule's sum stays, in no period, because a Prometheus counter must never fall.
+        with _merging(counts.filter(Q(**expired) | Q(span=_FOREVER))) as rows:
+            sums = defaultdict(
+                Counter, {(0, r, "", ""): Counter(f) for r, f in by_rule(rows).items()}
+            )
+            _insert(sums, _FOREVER)
+
+
+@contextmanager
+def _merging(rows: QuerySet[M]) -> Iterator[QuerySet[M]]:
+    """Rows to replace. Marking them first fixes the set, whatever others commit meanwhile."""
+    with writing():
+        marked = rows.model._default_manager.using(primary()).filter(span=_MERGING)
+        rows.update(span=_MERGING)
+        yield marked
+        marked.delete()
 
 
 def start_of(moment: float, span: int) -> int:
@@ -95,10 +104,10 @@ def span_for(seconds: int) -> int:
     return next((span for span in (MINUTE, HOUR) if seconds <= _KEPT[span]), DAY)
 
 
-def since(seconds: int) -> QuerySet[Count]:
+def since(seconds: int, model: Any = Count) -> QuerySet[Any]:
     """The last `seconds`, widened to a whole minute, hour or day."""
     start = start_of(time.time() - seconds, span_for(seconds))
-    return Count.objects.using(primary()).filter(start__gte=start)
+    return model.objects.using(primary()).filter(start__gte=start)  # type: ignore[no-any-return]
 
 
 def totals(counts: QuerySet[Count], *labels: str) -> dict[tuple[Any, ...], dict[str, int]]:

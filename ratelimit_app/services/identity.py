@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -15,7 +16,6 @@ from django.http import HttpRequest
 from ratelimit_app.conf import Hook
 from ratelimit_app.core.addresses import Origin, origin_of
 from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.services import database, drf
 from ratelimit_app.services.process import Runtime
@@ -52,7 +52,7 @@ def proxy_setting(proxy: str) -> str:
     return f'RATELIMIT = {{"TRUSTED_PROXIES": ["{proxy}"]}}'
 
 
-def identify(request: HttpRequest, runtime: Runtime, plan: Plan, caller: Caller) -> Any:
+def identify(request: HttpRequest, runtime: Runtime, parts: Container[str], caller: Caller) -> Any:
     """Fill in the caller's user, tier and keys, and return the user. May block."""
     with drf.authenticated(request):
         user = signed_in(request)
@@ -60,7 +60,7 @@ def identify(request: HttpRequest, runtime: Runtime, plan: Plan, caller: Caller)
         caller.username = username_of(user)
         caller.tier = _tier(request, user, runtime)
         for name, hook in runtime.config.keys.items():
-            if name in plan.key_parts:
+            if name in parts:
                 caller.values[name] = _ask(hook, request)
     return user
 

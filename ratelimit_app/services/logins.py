@@ -31,6 +31,8 @@ class Attempt:
         rules = [rule for rule in ticket.rules if rule.count == FAILED_LOGINS]
         if self.failed:
             ticket.keep(rules)
+            if ticket.decision.allowed and not ticket.aftermath:
+                yield from ticket.lock_if_run_out(rules)
             return
         name = self.user and field_text(self.user.get_username())
         submitted = {part for part, value in ticket.caller.values.items() if value == name}

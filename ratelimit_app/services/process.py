@@ -5,15 +5,18 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from django.db import Error, connections
 
+from ratelimit_app import signals
 from ratelimit_app.conf import read_config
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.engine.engine import Clock, Engine
+from ratelimit_app.engine.journal import Journal
 from ratelimit_app.engine.ticker import Ticker
 from ratelimit_app.models import Marker
-from ratelimit_app.services import database, history
+from ratelimit_app.services import chores, database, history, records
 from ratelimit_app.services.backend import build_store
 from ratelimit_app.services.members import Members
 from ratelimit_app.services.snapshot import Snapshot
@@ -32,11 +35,13 @@ class Runtime(ABC):
         self.proxies = self.config.trusted_proxies or Proxies()
         store = build_store(self.config, clock)
         self.engine = Engine(store, clock, self.config.load_thresholds, self.config.load)
+        self.engine.journal = Journal(self.config.alerts.quota_share)
         self.snapshot = Snapshot(self.config)
         self.members = Members()
         self.untrusted_proxy: str | None = None
         self.before_responding: Callable[[], None] | None = None
         self.ready = not self.config.enabled
+        self._refreshing = threading.Lock()
         self._answered_at = float("-inf")
 
     @property
@@ -53,18 +58,23 @@ class Runtime(ABC):
     def refresh(self) -> None:
         snapshot = self.snapshot
         tiers, members = snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)
-        snapshot.refresh()
+        with self._refreshing:
+            snapshot.refresh()
+            self.engine.overrides = snapshot.overrides
         if (tiers, members) != (snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)):
             self.members.forget()
         self._answered_at = time.monotonic()
 
     def save(self) -> None:
-        if counts := self.engine.tally.take():
+        counts, entries = self.engine.tally.take(), self.engine.journal.take()
+        if counts or entries:
             try:
                 with database.writing():
                     history.save(counts)
+                    records.save(entries)
             except BaseException:
                 self.engine.tally.put_back(counts)
+                self.engine.journal.put_back(entries)
                 raise
         if self.untrusted_proxy and Marker.PROXY not in self.snapshot.markers:
             with database.writing():
@@ -83,6 +93,9 @@ class LiveRuntime(Runtime):
         self._failing = False
         self._ticker = Ticker("database", _POLL_SECONDS, self._tick, self._last_tick)
         self._sampler = Ticker("load", 1, self._sample_load)
+        self._chores = Ticker("chores", 1, self._do_chores)
+        self._outage: str | None = None
+        signals.outage_changed.connect(self._note_outage)
         if self.config.enabled:
             self._ticker.start()
 
@@ -104,6 +117,7 @@ class LiveRuntime(Runtime):
     def close(self) -> None:
         self._ticker.stop()
         self._sampler.stop()
+        self._chores.stop()
         super().close()
 
     def _tick(self) -> None:
@@ -116,8 +130,7 @@ class LiveRuntime(Runtime):
                 self._saved_at = time.monotonic()
                 self.save()
                 self.members.recheck(self.snapshot.policy.tiers)
-                if history.claim_roll_up(self.snapshot.markers.get(Marker.ROLL_UP)):
-                    threading.Thread(target=self._roll_up, name="ratelimit-roll-up").start()
+                self._chores.start()
         except Error as error:
             if not self._failing:
                 logger.warning("The database failed; the last rules stay in force: %s", error)
@@ -138,13 +151,18 @@ class LiveRuntime(Runtime):
         finally:
             connections.close_all()
 
-    def _roll_up(self) -> None:
+    def _do_chores(self) -> None:
+        fault, self._outage = self.engine.store.fault or self._outage, None
         try:
-            history.roll_up(self.config.history_days, time.time())
+            if self.database_answers:
+                chores.run(self.config, self.snapshot.markers, fault)
         except Error as error:
-            logger.warning("History was not rolled up; the next minute will try again: %s", error)
+            logger.debug("The next turn will try these chores again: %s", error)
         finally:
             connections.close_all()
+
+    def _note_outage(self, reason: str | None, **kwargs: Any) -> None:
+        self._outage = reason or self._outage  # It may be over before the next turn.
 
 
 class RuntimeInTests(Runtime):
@@ -167,6 +185,7 @@ class RuntimeInTests(Runtime):
                 pass  # As in production, the last rules stay.
             except Exception:  # A test without a database: runners forbid it in ways of their own.
                 self.snapshot = Snapshot(self.config)
+                self.engine.overrides = self.snapshot.overrides
 
     def catch_up(self) -> None:
         self.get_ready()
@@ -182,3 +201,4 @@ class RuntimeInTests(Runtime):
             self._test = test
             self.engine.store.start_afresh(f"test-{test[:8]}")
             self.engine.tally.take()
+            self.engine.journal.take()

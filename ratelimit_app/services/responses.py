@@ -8,7 +8,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from ratelimit_app import signals
-from ratelimit_app.engine.journal import BLOCKED, LOCKED_OUT, Block, blocks_of
+from ratelimit_app.engine.journal import BLOCKED, LOCKED_OUT, Block, block_of, events_of, new_locks
 from ratelimit_app.engine.ticket import Ticket
 
 _SIGNALS = {BLOCKED: signals.request_blocked, LOCKED_OUT: signals.client_locked_out}
@@ -25,13 +25,23 @@ def stamp(response: HttpResponseBase, ticket: Ticket) -> None:
 
 def report(request: HttpRequest, ticket: Ticket) -> list[Block]:
     """Note the request's blocks, and return those that a signal's receivers are waiting for."""
-    decision = ticket.decision
-    if ticket.reported or (decision.allowed and not decision.shadowed):
+    if ticket.reported:
         return []
     ticket.reported = True
-    blocks = blocks_of(decision, ticket.caller, request.method or "", ticket.route)
-    ticket.engine.journal.note(blocks)
-    return [b for b in blocks if b.event in _SIGNALS and _SIGNALS[b.event].has_listeners()]
+    circumstances = (ticket.caller, request.method or "", ticket.route)
+    ticket.engine.journal.note(ticket.decision, *circumstances)
+    if ticket.decision.allowed and not ticket.aftermath:
+        return []
+    events = list(events_of(ticket.decision))
+    for decision in ticket.aftermath:
+        for event, reading in new_locks(decision):
+            ticket.engine.journal.note_event(event, reading, decision, *circumstances)
+            events.append((event, reading))
+    return [
+        block_of(event, reading, *circumstances)
+        for event, reading in events
+        if event in _SIGNALS and _SIGNALS[event].has_listeners()
+    ]
 
 
 def announce(request: HttpRequest, blocks: list[Block]) -> None:

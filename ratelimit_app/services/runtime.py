@@ -44,6 +44,14 @@ def catch_up() -> None:
         _runtime.catch_up()
 
 
+def up_to_date() -> Runtime:
+    """For pages and commands, which must show an edit that was saved a moment ago."""
+    runtime = current()
+    catch_up()
+    runtime.refresh()
+    return runtime
+
+
 def use_clock(clock: Clock) -> Clock:
     """Start afresh on another clock, and return the one before."""
     global _clock

@@ -16,6 +16,7 @@ from django.utils import timezone
 from ratelimit_app import models
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
 from ratelimit_app.core.access import AccessList, Verdict
+from ratelimit_app.core.overrides import Override, Overrides
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rules import Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site, read_rule
@@ -57,6 +58,21 @@ def stored_access(
     return access
 
 
+def stored_overrides() -> Overrides:
+    rows = models.Override.objects.using(primary()).filter(ends__gt=timezone.now()).order_by("pk")
+    return Overrides(
+        Override(
+            clients=frozenset(row.clients),
+            ends=row.ends.timestamp(),
+            multiplier=row.multiplier,
+            tier=row.tier,
+            rules=frozenset(row.rules),
+            for_user=row.user_id is not None,
+        )
+        for row in rows
+    )
+
+
 def read_stored(data: dict[str, Any], site: Site) -> Rule:
     """Read a rule that is in force. Rows for a tier that has gone just apply to nobody."""
     named = {row["tier"] for row in data["limits"] if "tier" in row}
@@ -69,6 +85,7 @@ class Snapshot:
     def __init__(self, config: Config) -> None:
         self.policy = Policy()
         self.access = AccessList()
+        self.overrides = Overrides()
         self.markers: dict[str, str] = {}
         self._config = config
         self._read_at = float("-inf")
@@ -82,6 +99,8 @@ class Snapshot:
             self._load_rules(markers)
         if is_old or models.Marker.ACCESS in changed:
             self.access = stored_access()
+        if is_old or models.Marker.OVERRIDES in changed:
+            self.overrides = stored_overrides()
         self.markers = markers
         if is_old:
             self._read_at = time.monotonic()

@@ -11,7 +11,7 @@ from django.db import transaction
 from ratelimit_app import models
 from ratelimit_app.conf import read_config
 from ratelimit_app.core import rulefile
-from ratelimit_app.core.rules import Rule, Tier
+from ratelimit_app.core.rules import Mode, Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.services.coverage import coverage_warning, site_routes
 from ratelimit_app.services.database import primary
@@ -50,6 +50,18 @@ def import_file(content: bytes, *, prune: bool = False, dry_run: bool = False) -
     return lines
 
 
+def disable(name: str) -> None:
+    rules = models.Rule.objects.using(primary())
+    with transaction.atomic(primary()):
+        if (row := rules.filter(name=name).first()) is None:
+            known = ", ".join(rules.values_list("name", flat=True)[:20]) or "none"
+            raise ValueError(f"There is no rule {name!r}. Rules: {known}.")
+        before, row.mode = row.as_data(), Mode.OFF.value
+        row.save(update_fields=["mode"])
+        text = "\n".join(difference("rule", before, row.as_data()))
+        row.changes.create(command="ratelimit disable", text=text)
+
+
 def _stored_tiers() -> list[Data]:
     tiers = models.Tier.objects.using(primary()).prefetch_related("groups")
     return [tier.as_data() for tier in tiers]
@@ -79,12 +91,13 @@ def _save_rule(rule: Rule, old: Data | None) -> Iterator[str]:
     new = rule.as_data()
     if new == old:
         return
-    yield from difference("rule", old, new)
+    yield from (lines := difference("rule", old, new))
     row = models.Rule(**{name: value for name, value in new.items() if name != "limits"})
     if old:
         row.pk = models.Rule.objects.using(primary()).get(name=rule.name).pk
         row.limits.all().delete()
     row.save()
+    row.changes.create(command="ratelimit import", text="\n".join(lines))
     models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in new["limits"])
 
 
@@ -103,8 +116,10 @@ def _prune(tiers: dict[str, Data], rules: dict[str, Data]) -> Iterator[str]:
 def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
     verb = "add" if old is None else "delete" if new is None else "change"
     before, after = (
-        rulefile.write_table(f"{kind}s", data).splitlines()[2:] if data else []
+        rulefile.write_table(f"{kind}s", data).splitlines()[1:] if data else []
         for data in (old, new)
     )
     changes = [f"  {line}" for line in difflib.ndiff(before, after) if line[0] in "+-"]
+    if verb != "change":
+        changes = changes[1:]  # The name is in the heading.
     return [f"{verb} {kind} {(new or old or {})['name']}", *changes]

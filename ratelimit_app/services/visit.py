@@ -178,7 +178,13 @@ class Visit:
         return policy.match(method, routing.spellings(request), view)
 
     def _need(self, plan: Plan) -> Need:
-        return Need.USER if self.runtime.snapshot.access.users else plan.need
+        """Also the user, if a list entry or an override may be about them."""
+        snapshot = self.runtime.snapshot
+        if snapshot.access.users or not snapshot.overrides.rules_that_need_user.isdisjoint(
+            plan.names
+        ):
+            return Need.USER
+        return plan.need
 
     def _check_address(self) -> None:
         access, ticket = self.runtime.snapshot.access, self.ticket
@@ -197,7 +203,7 @@ class Visit:
         own_admin = routing.is_own_admin(request.resolver_match)
         is_early = self.undecided and plan.need < Need.USER and all(r.is_guard for r in plan.rules)
         if own_admin or (self._need(plan) is Need.USER and not is_early):
-            user = yield lambda: identity.identify(request, runtime, plan, caller)
+            user = yield lambda: identity.identify(request, runtime, plan.key_parts, caller)
             verdict = runtime.snapshot.access.of_user(caller.user, ticket.engine.clock.time())
             if own_admin and getattr(user, "is_staff", False):
                 verdict = Verdict.ALLOW

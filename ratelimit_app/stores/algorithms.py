@@ -169,7 +169,7 @@ class LeakyBucket(Counter):
         self.delay = max(0, self.start + min(last, meter.amount) * self.interval - self.now)
         self.delays_request = not meter.shadow and meter.phase is Phase.BOTH
         self.longest = min(meter.burst * self.interval, self.call.patience)
-        if self.delay > self.longest:
+        if self.delay > self.longest or meter.hopeless:
             return 0
         return meter.cost + (self.longest - self.delay) // self.interval
 
@@ -210,7 +210,8 @@ class Lock(Counter):
     def load(self, state: Triple | None) -> int:
         self.step, since, same_until = state or (0, 0, 0)
         self.ends = since + self._length() if state else 0
-        if self.call.op is Op.SPEND and self.out_for and self.now >= max(self.ends, same_until):
+        may_start = self.call.op is Op.SPEND and self.meter.phase is Phase.TEST
+        if may_start and self.out_for and self.now >= max(self.ends, same_until):
             self.offence = True
             self.step += 1
             self.ends = self.now + self._length()

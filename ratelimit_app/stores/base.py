@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Protocol
 
 from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import Meter, Phase
+from ratelimit_app.core.meters import Meter
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 
@@ -36,7 +36,7 @@ class Reply:
         return [
             reading
             for reading in self.readings
-            if reading.meter.rule not in run_out and reading.meter.phase is not Phase.TEST
+            if reading.meter.rule not in run_out and reading.meter.spends
         ]
 
 

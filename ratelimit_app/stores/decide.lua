@@ -12,7 +12,7 @@
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local min, max, floor, ceil = math.min, math.max, math.floor, math.ceil
 local SPEND, GIVE_BACK, RESET = 0, 2, 3
-local TEST_ONLY, SPEND_ONLY = 1, 2
+local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2
 
 local op, ask_time, now, spent_at, patience, holder_at = unpack('<BBddd', ARGV[1])
 if ask_time == 1 then
@@ -129,7 +129,7 @@ local function leaky_bucket(key, amount, burst, period, cost)
   local last, start, booked = load(key)
   local delay = last and max(0, start + min(last, amount) * interval - now) or 0
   local longest = min(burst * interval, patience)
-  return delay > longest and 0 or cost + floor((longest - delay) / interval),
+  return (delay > longest or cost > amount) and 0 or cost + floor((longest - delay) / interval),
     function(units) return min(delay, delay - longest + max(0, units - cost) * interval) end,
     function(units, chosen_delay)
       if units > 0 then
@@ -158,11 +158,12 @@ local function slots(key, amount, _, lease, _, phase)
 end
 
 -- `out_for` is how long the rule's limits refuse, if they do. Until then it is all one offence.
-local function lock(key, _, _, quiet, _, _, spec, steps_at, out_for)
+local function lock(key, _, _, quiet, _, phase, spec, steps_at, out_for)
   local function length(step) return unpack('<d', spec, min(steps_at + 8 * step - 8, #spec - 7)) end
   local step, since, same_until = load(key)
   local ends = step and since + length(step) or 0
-  local offence = op == SPEND and out_for and now >= max(ends, same_until or 0)
+  local may_start = op == SPEND and phase == TEST_ONLY
+  local offence = may_start and out_for and now >= max(ends, same_until or 0)
   if offence then
     step = (step or 0) + 1
     ends = now + length(step)
@@ -186,7 +187,7 @@ for i, key in ipairs(KEYS) do
     unpack('<BBBBdddddd', spec)
   local free, wait_for, add, own_delay, offence =
     ALGORITHMS[kind](key, amount, burst, period, cost, phase, spec, rest_at, run_out[rule])
-  local delays_request = own_delay and shadow == 0 and phase == 0
+  local delays_request = own_delay and shadow == 0 and phase == BOTH
   local short, wait = 0, 0
   if phase ~= SPEND_ONLY and (free < cost or hopeless == 1) then
     short, wait = offence and 2 or 1, hopeless == 1 and period or wait_for(cost)
@@ -196,14 +197,14 @@ for i, key in ipairs(KEYS) do
   if delays_request then delay = max(delay, own_delay) end
   meters[i] = {
     free = free, wait_for = wait_for, add = add, short = short, delays_request = delays_request,
-    phase = phase, rule = rule, capacity = capacity, cost = cost, wait = wait,
+    spends = phase == BOTH or phase == SPEND_ONLY, rule = rule, capacity = capacity, cost = cost, wait = wait,
   }
 end
 
 local reply = { now, delay }
 for i, meter in ipairs(meters) do
   local free, wait = meter.free, meter.wait
-  if op == SPEND and not refused and not run_out[meter.rule] and meter.phase ~= TEST_ONLY then
+  if op == SPEND and not refused and not run_out[meter.rule] and meter.spends then
     meter.add(meter.cost, meter.delays_request and delay)
     free = free - meter.cost
   end

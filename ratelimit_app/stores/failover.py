@@ -97,10 +97,12 @@ class Failover:
             for meter, client in call.charges
             if meter.rule.on_outage is OnOutage.DENY and meter.phase is not Phase.SPEND
         ]
-        if call.op is not Op.GIVE_BACK and any(not reading.meter.shadow for reading in denied):
+        if call.op is Op.SPEND and any(not reading.meter.shadow for reading in denied):
             return Reply(wall_clock(), denied, local=True)
         own = [charge for charge in call.charges if charge[0].rule.on_outage is OnOutage.LOCAL]
-        return self.local.run([replace(call, charges=own)])[0]
+        (reply,) = self.local.run([replace(call, charges=own)])
+        reply.readings += denied
+        return reply
 
     def _recover(self, node: str, client: str, is_first: bool) -> None:
         if is_first:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import Phase
 from ratelimit_app.stores.algorithms import COUNTERS
 from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
 
@@ -64,7 +63,7 @@ class MemoryStore:
         for key, counter in zip(keys, counters, strict=True):
             meter, free, wait = counter.meter, counter.free, counter.wait
             admitted = call.op is Op.SPEND and not refused and meter.group not in run_out
-            if admitted and meter.phase is not Phase.TEST:
+            if admitted and meter.spends:
                 if counter.delays_request:
                     counter.delay = delay
                 self._save(key, counter.spend())

@@ -61,6 +61,10 @@ class Demo(WebServer):
         return run("sh", "-c", line, env={**os.environ, "no_proxy": "127.0.0.1"}).split()
 
 
+def chromium(playwright):
+    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
+
+
 def test_the_printed_curl_line_ends_in_a_429_and_the_printed_login_works(tmp_path):
     site = DemoSite(tmp_path)
     with Demo(site) as demo:
@@ -116,10 +120,7 @@ def test_a_setting_that_cannot_work_is_named_in_one_line(tmp_path, name, value):
 
 def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
     with Demo(DemoSite(tmp_path)) as demo, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM
-        )
-        page = browser.new_page()
+        page = chromium(playwright).new_page()
         page.goto(demo.url)
         anonymous, free, pro = (
             page.get_by_role("region", name=name) for name in ["Anonymous", "Free", "Pro"]

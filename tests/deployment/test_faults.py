@@ -154,3 +154,19 @@ def test_adaptive_rules_follow_the_real_machine(site):
         for worker in server.client_per_worker():
             wait_until(lambda w=worker: w.get("/limited/sync/").headers["X-RateLimit-Limit"] == "5")
         assert tally(server.flood("/limited/sync/?who=a", 20, at_once=2))[200] == 5
+
+
+def test_an_outage_and_a_rule_that_blocks_much_each_alert_once(site, site_redis):
+    site.import_rules(rule("10/hour"))
+
+    def alerts():
+        code = "print(*sorted(Alert.objects.values_list('kind', flat=True)))"
+        return site.manage("shell", "-v0", "--command", code).split()
+
+    with Gunicorn(site) as server:
+        site_redis.kill()
+        server.flood("/limited/sync/", 200, at_once=4)
+        wait_until(lambda: alerts() == ["blocks", "redis_down"], seconds=30)
+        site_redis.start()
+        wait_until(lambda: alerts() == ["blocks", "redis_down", "redis_up"], seconds=30)
+        assert server.output().count("Rule api blocked") == 1

@@ -13,5 +13,5 @@ def test_a_burst_of_guesses_checks_five_passwords_and_is_one_offence(site, serve
     with server_class(site) as server:
         responses = server.flood("/limited/guess/", 100, at_once=32)
         assert tally(responses) == {401: 5, 429: 95}
-        assert max(int(response.headers.get("Retry-After", 0)) for response in responses) == 600
+        assert 500 < int(server.client().get("/limited/guess/").headers["Retry-After"]) <= 600
         assert server.output().count("locked_out:") == 1

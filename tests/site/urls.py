@@ -8,8 +8,13 @@ from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.routers import DefaultRouter
 from rest_framework_simplejwt.views import TokenObtainPairView
 
+from ratelimit_app.admin import register
+from ratelimit_app.metrics import metrics
 from ratelimit_app.views import LimitsView
 from tests.site import views
+
+staff_site = admin.AdminSite(name="staff")
+register(staff_site)
 
 router = DefaultRouter()
 router.register("items", views.Items, basename="item")
@@ -43,5 +48,7 @@ urlpatterns = [
     path("api/jwt/", TokenObtainPairView.as_view()),
     path("api/defaults/", views.DrfDefaults.as_view()),
     path("status/<int:status>/", views.with_status),
+    path("metrics", metrics),
+    path("staff/", staff_site.urls),
     *i18n_patterns(path("shop/", views.page, name="shop")),
 ]

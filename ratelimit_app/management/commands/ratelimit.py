@@ -9,9 +9,11 @@ from django.db import Error
 
 from ratelimit_app.core import rulefile
 from ratelimit_app.core.rates import parse_period
-from ratelimit_app.core.rules import Mode
 from ratelimit_app.models import Rule
-from ratelimit_app.services import history, runtime, transfer
+from ratelimit_app.services import clients, history, runtime, standing, transfer
+from ratelimit_app.services.explain import explain
+from ratelimit_app.services.process import RuntimeInTests
+from ratelimit_app.templatetags.ratelimit_admin import rate
 
 
 class Command(BaseCommand):
@@ -31,6 +33,18 @@ class Command(BaseCommand):
         command = add("stats", help="show what each rule allowed and blocked")
         command.add_argument("--since", default="24h", help="such as 15m, 1h or 7d (default: 24h)")
         command.add_argument("--json", action="store_true")
+
+        command = add("explain", help="show which rules a request would meet; spends nothing")
+        command.add_argument("method")
+        command.add_argument("path")
+        command.add_argument("--user", help="a username or e-mail address")
+        command.add_argument("--ip", help="default: 127.0.0.1")
+
+        command = add("reset", help="free one client")
+        who = command.add_mutually_exclusive_group(required=True)
+        who.add_argument("--user", help="a username or e-mail address")
+        who.add_argument("--ip")
+        command.add_argument("--rule", help="only this rule, even if its counter is shared")
 
         command = add("disable", help="switch a rule off")
         command.add_argument("name")
@@ -70,11 +84,34 @@ class Command(BaseCommand):
             self._table(rules)
 
     def handle_disable(self, options: dict[str, Any]) -> None:
-        name = options["name"]
-        if not Rule.objects.filter(name=name).update(mode=Mode.OFF):
-            known = ", ".join(Rule.objects.values_list("name", flat=True)[:20]) or "none"
-            raise CommandError(f"There is no rule {name!r}. Rules: {known}.")
-        self.stdout.write(f"Rule {name} is off.")
+        transfer.disable(options["name"])
+        self.stdout.write(f"Rule {options['name']} is off.")
+
+    def handle_explain(self, options: dict[str, Any]) -> None:
+        asked = (options[name] or "" for name in ("method", "path", "user", "ip"))
+        method, path, user, address = asked
+        found = explain(method, path, user, address, runtime.up_to_date())
+        self.stdout.write(f"{found.outcome}\nTier: {found.tier} ({found.tier_reason})")
+        self.stdout.write(f"Route: {found.route or 'none'}")
+        for finding in found.applying:
+            self.stdout.write(f"+ {finding.rule.name}: {finding.reason}")
+            for reading in finding.standing.decision.readings if finding.standing else ():
+                left = f"{reading.remaining} of {reading.meter.capacity} left"
+                wait = f", refused for {reading.seconds} s" if reading.short else ""
+                self.stdout.write(f"    {rate(reading)}: {left}{wait}")
+        for finding in found.others:
+            self.stdout.write(f"- {finding.rule.name}: {finding.reason}")
+
+    def handle_reset(self, options: dict[str, Any]) -> None:
+        active, rule = runtime.up_to_date(), options["rule"]
+        if active.config.store == "memory" and not isinstance(active, RuntimeInTests):
+            raise CommandError("Counters are in the server's own memory; reset them in the admin.")
+        subject = clients.named(options["user"], options["ip"], active.snapshot.policy)
+        standings = standing.of_subject(subject, active)
+        if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
+            raise CommandError(f"There is no rule {rule!r}.")
+        chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
+        self.stdout.write(f"Counters reset for {subject.label}: {standing.reset(chosen, active)}.")
 
     def _table(self, rules: dict[str, dict[str, int]]) -> None:
         width = max(map(len, ["rule", *rules]))

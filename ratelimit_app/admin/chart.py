@@ -1,0 +1,50 @@
+"""Allowed, blocked and would-be-blocked requests over time, as the geometry of an SVG."""
+
+import time
+from typing import Any
+
+from django.db.models import QuerySet
+from django.utils.formats import date_format
+
+from ratelimit_app.core.rates import DAY
+from ratelimit_app.models import Count
+from ratelimit_app.services import history
+from ratelimit_app.templatetags.ratelimit_admin import moment
+
+_HEIGHT = 100
+
+
+def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, Any]:
+    """In the totals, a request that a shadow rule would block is also among the allowed."""
+    span, now = history.span_for(seconds), time.time()
+    # In half steps, because a day can have 23 hours.
+    moments = [*range(int(now) - seconds, int(now), span // 2), now]
+    bars = {history.start_of(at, span): dict.fromkeys(history.FIGURES, 0) for at in moments}
+    for (start,), figures in history.totals(counts, "start").items():
+        bar = bars.get(history.start_of(start, span), {})
+        for name in bar:
+            bar[name] += figures[name]
+        if bar and are_totals:
+            bar["allowed"] -= figures["would_block"]
+    peak = max(1, *(sum(bar.values()) for bar in bars.values()))
+    labels = [date_format(moment(start), "M j" if span == DAY else "H:i") for start in bars]
+    return {
+        "width": len(bars) * 10,
+        "peak": peak,
+        "ticks": [labels[0], labels[len(labels) // 2], labels[-1]],
+        "bars": [
+            {"x": str(index * 10 + 1), "label": label, "parts": _stacked(bar, peak), **bar}
+            for index, (label, bar) in enumerate(zip(labels, bars.values(), strict=True))
+        ],
+    }
+
+
+def _stacked(bar: dict[str, int], peak: int) -> list[tuple[str, str, str]]:
+    """Each part's name, top and height. As text, which templates do not localise."""
+    parts, top = [], float(_HEIGHT)
+    for name in ("allowed", "would_block", "blocked"):
+        if bar[name] > 0:
+            height = _HEIGHT * bar[name] / peak
+            top -= height
+            parts.append((name, f"{top:.2f}", f"{max(height, 0.6):.2f}"))
+    return parts

@@ -1,0 +1,159 @@
+"""The client page: where one client stands, and the buttons that change it."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.contenttypes.models import ContentType
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ratelimit_app import models
+from ratelimit_app.admin.access import shuts_out
+from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin.overrides import GrantForm, ListingForm
+from ratelimit_app.core.access import Verdict
+from ratelimit_app.engine.journal import NEAR
+from ratelimit_app.services import access, clients, standing
+from ratelimit_app.services.clients import Subject
+from ratelimit_app.services.process import Runtime
+
+_PERMISSIONS = {
+    "reset": "reset_client",
+    "lift": "reset_client",
+    "allow": "add_accessentry",
+    "deny": "add_accessentry",
+    "override": "add_override",
+}
+_UNUSED_LISTED = 20
+
+
+class ClientPage:
+    def __init__(self, admin: ConsoleAdmin) -> None:
+        self.admin = admin
+
+    def show(self, request: HttpRequest) -> HttpResponse:
+        runtime = self.admin.runtime_for(request)
+        # Searches are posted, so that a key's value stays out of access logs.
+        text = (request.POST.get("q") or request.GET.get("q") or "").strip()
+        found = clients.search(text, runtime) if text else []
+        if len(found) == 1:
+            return redirect(self._url(found[0]))
+        subject = None if text else clients.from_query(request.GET, runtime)
+        if subject is None:
+            context = {"searched": text, "found": [(each, self._url(each)) for each in found]}
+            return self.admin.page(request, "search", _("Find a client"), context)
+        return self._page(request, subject, runtime, GrantForm())
+
+    def act(self, request: HttpRequest) -> HttpResponse:
+        if request.method != "POST":
+            return HttpResponseNotAllowed(["POST"])
+        runtime, action = self.admin.runtime_for(request), request.POST.get("action", "")
+        subject = clients.from_query(request.GET, runtime)
+        if subject is None or action not in _PERMISSIONS:
+            raise Http404
+        if not request.user.has_perm(f"ratelimit_app.{_PERMISSIONS[action]}"):
+            raise PermissionDenied
+        try:
+            if action in ("reset", "lift"):
+                self._reset(request, subject, runtime, only_locks=action == "lift")
+            elif action in ("allow", "deny"):
+                self._list(request, subject, action)
+            elif (grant := GrantForm(request.POST)).is_valid():
+                self._grant(request, subject, grant)
+            else:
+                return self._page(request, subject, runtime, grant)
+        except ValueError as error:
+            self.admin.message_user(request, str(error), messages.ERROR)
+        return redirect(self._url(subject))
+
+    def _page(
+        self, request: HttpRequest, subject: Subject, runtime: Runtime, grant: GrantForm
+    ) -> HttpResponse:
+        caller, now = subject.caller(runtime), time.time()
+        standings = standing.read(standing.of_subject(subject, runtime), runtime)
+        used = sorted((each for each in standings if each.is_used), key=lambda s: bool(s.decision))
+        unused = [each for each in standings if not each.is_used and not each.record]
+        is_caller = bool(subject.user or subject.origin.address)
+        listed = runtime.snapshot.access
+        overrides = models.Override.objects.filter(ends__gt=timezone.now())
+        context = {
+            "subject": subject,
+            "query": urlencode(subject.query, doseq=True),
+            "is_caller": is_caller,
+            "tier": caller.tier,
+            "tier_reason": clients.tier_reason(subject, caller.tier),
+            "verdict": listed.of_user(caller.user, now)
+            or listed.of_address(caller.origin.address, now),
+            "overrides": [each for each in overrides if subject.clients & set(each.clients)],
+            "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
+            "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
+            "is_locked": any(each.decision.locks for each in used),
+            "records": subject.records().exclude(event=NEAR)[:20],
+            "grant": grant,
+            "listing": ListingForm(auto_id="listing_%s"),
+        }
+        return self.admin.page(request, "client", subject.label, context)
+
+    def _reset(
+        self, request: HttpRequest, subject: Subject, runtime: Runtime, only_locks: bool
+    ) -> None:
+        chosen = request.POST.get("counter")  # A shared one is reset only by its own button.
+        standings = [
+            each
+            for each in standing.of_subject(subject, runtime)
+            if (f"{each.rule} {each.client}" == chosen if chosen else not each.is_shared)
+        ]
+        count = standing.reset(standings, runtime, only_locks)
+        if only_locks:
+            done = ngettext("Lifted %d lockout.", "Lifted %d lockouts.", count)
+        else:
+            done = ngettext("Reset %d counter.", "Reset %d counters.", count)
+        self.admin.message_user(request, done % count)
+        LogEntry.objects.create(
+            user_id=request.user.pk,  # type: ignore[misc]
+            content_type=ContentType.objects.get_for_model(models.Dashboard, False),
+            object_repr=subject.label[:200],
+            action_flag=CHANGE,
+            change_message=done % count,
+        )
+
+    def _list(self, request: HttpRequest, subject: Subject, action: str) -> None:
+        form = ListingForm(request.POST)
+        if not form.is_valid() or not (subject.user or subject.origin.address):
+            raise ValueError(
+                _("Only a user or an address can be listed, for one of the times given.")
+            )
+        seconds = form.cleaned_data["seconds"]
+        ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
+        note = form.cleaned_data["note"]
+        entries = access.entries_for(action, [subject.origin.name], subject.user, note, ends)
+        if action == Verdict.DENY and shuts_out(request, entries):
+            raise ValueError(_("This would shut you out."))
+        access.put(entries)
+        self._added(request, entries[0])
+
+    def _grant(self, request: HttpRequest, subject: Subject, form: GrantForm) -> None:
+        override = form.instance
+        override.who, override.user = subject.label[:150], subject.user
+        override.clients = sorted(subject.clients)
+        override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
+        self._added(request, form.save())
+
+    def _added(self, request: HttpRequest, row: Any) -> None:
+        self.admin.log_addition(request, row, str(row))
+        self.admin.message_user(request, _("Saved: %s") % row)
+
+    def _url(self, subject: Subject) -> str:
+        page = reverse(
+            "admin:ratelimit_app_dashboard_client", current_app=self.admin.admin_site.name
+        )
+        return f"{page}?{urlencode(subject.query, doseq=True)}"

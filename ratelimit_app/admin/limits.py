@@ -1,0 +1,33 @@
+"""The limit rows on a rule's page."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+
+from ratelimit_app import models
+from ratelimit_app.admin.forms import LimitForm, LimitFormSet
+from ratelimit_app.services import presets
+
+
+def preset_of(request: HttpRequest) -> dict[str, Any]:
+    make = presets.PRESETS.get(request.GET.get("preset", ""))
+    return make() if make else {}
+
+
+class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
+    model = models.Limit
+    form = LimitForm
+    formset = LimitFormSet
+    template = "admin/ratelimit_app/rule/limits.html"
+
+    def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
+        return 0 if obj else len(preset_of(request).get("limits", [None]))
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True  # Whoever reaches the rule's page.
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(f"ratelimit_app.{'change' if obj else 'add'}_rule")
+
+    has_add_permission = has_delete_permission = has_change_permission

@@ -1,0 +1,89 @@
+"""Overrides, which are granted on the client page and listed here."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app import models
+from ratelimit_app.admin.base import BaseAdmin
+from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rules import BUILT_IN_TIERS
+
+_LENGTHS = [
+    (3600, _("an hour")),
+    (DAY, _("a day")),
+    (7 * DAY, _("a week")),
+    (30 * DAY, _("30 days")),
+]
+
+
+class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
+    tier = forms.ChoiceField(label=_("Treat as tier"), required=False)
+    rules = forms.MultipleChoiceField(
+        label=_("On rules"),
+        required=False,
+        help_text=_(
+            "With none chosen: all of the client’s own limits, "
+            "but no login rule and no limit shared with others."
+        ),
+    )
+
+    class Meta:
+        model = models.Override
+        fields = ["multiplier", "tier", "rules", "note"]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        fields: Any = self.fields
+        tiers = [*models.Tier.objects.values_list("name", flat=True), *BUILT_IN_TIERS]
+        rules = {*models.Rule.objects.values_list("name", flat=True), *self.instance.rules}
+        fields["tier"].choices = [("", _("their own")), *((name, name) for name in tiers)]
+        fields["rules"].choices = [(name, name) for name in sorted(rules)]
+
+    def clean(self) -> None:
+        if self.cleaned_data.get("multiplier") == 1 and not self.cleaned_data.get("tier"):
+            raise forms.ValidationError(_("Give a multiplier other than 1, or another tier."))
+
+
+class GrantForm(OverrideForm):
+    seconds = forms.TypedChoiceField(label=_("For"), choices=_LENGTHS, coerce=int, initial=DAY)
+    field_order = ["multiplier", "tier", "seconds"]
+
+
+class ListingForm(forms.Form):
+    seconds = forms.TypedChoiceField(
+        label=_("For"), choices=[*_LENGTHS, (0, _("good"))], coerce=int, initial=DAY
+    )
+    note = forms.CharField(label=_("Note"), max_length=200, required=False)
+
+
+class OverrideAdmin(BaseAdmin):
+    form = OverrideForm
+    fields = ["who", "multiplier", "tier", "rules", "ends", "note"]
+    readonly_fields = ["who"]
+    list_display = ["who", "multiplier", "tier", "on_rules", "ends", "in_force", "note"]
+    search_fields = ["who", "note"]
+
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        self.message_user(request, _("Find the client first; its page grants overrides."))
+        site = self.admin_site.name
+        return redirect(reverse("admin:ratelimit_app_dashboard_client", current_app=site))
+
+    def get_form(self, request: HttpRequest, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_change_permission(request, obj):
+            kwargs["form"] = forms.ModelForm  # Nothing to edit, so no choices to fill.
+        return super().get_form(request, obj, *args, **kwargs)
+
+    @admin.display(description=_("On rules"))
+    def on_rules(self, override: models.Override) -> str:
+        return ", ".join(override.rules) or str(_("their own"))
+
+    @admin.display(description=_("In force"), boolean=True)
+    def in_force(self, override: models.Override) -> bool:
+        return override.ends > timezone.now()

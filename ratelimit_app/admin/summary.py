@@ -1,0 +1,42 @@
+"""A stored or half-typed rule, said back."""
+
+from typing import Any
+
+from django.template.loader import render_to_string
+from django.utils.safestring import SafeString
+
+from ratelimit_app import models
+from ratelimit_app.admin import sentences
+from ratelimit_app.core.rules import Rule
+from ratelimit_app.core.validation import RuleError, Site
+from ratelimit_app.services import runtime
+from ratelimit_app.services.coverage import coverage_warning, covered_routes
+from ratelimit_app.services.snapshot import read_stored
+
+_ROUTES_SHOWN = 12
+
+
+def read(row: models.Rule | dict[str, Any]) -> Rule | str:
+    """The rule, or what is wrong with it: code and SQL can store what the form would refuse."""
+    try:
+        data = row if isinstance(row, dict) else row.as_data()
+        return read_stored(data, Site(keys=list(runtime.current().config.keys)))
+    except RuleError as error:
+        return str(error)
+
+
+def summary(rule: Rule | str | None) -> SafeString:
+    context: dict[str, Any] = {"problem": rule}
+    if isinstance(rule, Rule):
+        routes = covered_routes(rule)
+        tiers = models.Tier.objects.values_list("name", flat=True)
+        context = {
+            "rule": rule,
+            "rows": sentences.rows_in_words(rule),
+            "remarks": list(sentences.remarks(rule)),
+            "unlimited": sentences.unlimited_tiers(rule, tiers),
+            "warning": "" if routes else coverage_warning(rule),
+            "routes": routes[:_ROUTES_SHOWN],
+            "more_routes": routes[_ROUTES_SHOWN:],
+        }
+    return render_to_string("admin/ratelimit_app/rule/summary.html", context)

@@ -1,0 +1,68 @@
+"""Temporary exceptions to the rules, for one client."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.meters import Meter
+from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.rules import Rule
+
+
+@dataclass(frozen=True)
+class Override:
+    clients: frozenset[str]  # The names under which the user, address or key value is counted.
+    ends: float
+    multiplier: float = 1
+    tier: str = ""
+    rules: frozenset[str] = frozenset()  # None chosen: the client's own limits.
+    for_user: bool = False
+
+    def applies(self, rule: Rule, caller: Caller) -> bool:
+        if self.rules:
+            return rule.name in self.rules
+        own = {caller.client(rule.key), *(caller.client((part,)) for part in rule.key)}
+        return not rule.protects_login and not own.isdisjoint(self.clients)
+
+
+class Overrides:
+    def __init__(self, overrides: Iterable[Override] = ()) -> None:
+        """Where several apply to a rule, the last one given does."""
+        self.by_client: dict[str, list[tuple[int, Override]]] = {}
+        self.rules_that_need_user: set[str] = set()
+        for order, override in enumerate(overrides):
+            for client in override.clients:
+                self.by_client.setdefault(client, []).append((order, override))
+            if override.for_user:
+                self.rules_that_need_user |= override.rules
+
+    def of(self, plan: Plan, caller: Caller, now: float) -> dict[Rule, Override]:
+        keys = {
+            ("user",),
+            ("ip",),
+            *((part,) for part in plan.key_parts),
+            *(r.key for r in plan.rules),
+        }
+        found = dict(pair for key in keys for pair in self.by_client.get(caller.client(key), ()))
+        return {
+            rule: override
+            for _, override in sorted(found.items())
+            if override.ends > now
+            for rule in plan.rules
+            if override.applies(rule, caller)
+        }
+
+    def meters(self, plan: Plan, caller: Caller, now: float) -> tuple[Meter, ...]:
+        overrides = self.of(plan, caller, now)
+        if not overrides:
+            return plan.meters(caller.tier)
+        return tuple(
+            meter.scaled(override.multiplier)
+            for rule in plan.rules
+            for override in [overrides.get(rule, _NONE)]
+            for meter in plan.meters(override.tier or caller.tier)
+            if meter.rule is rule
+        )
+
+
+_NONE = Override(frozenset(), 0)

@@ -1,0 +1,56 @@
+"""Prometheus metrics. They need the `prometheus` extra.
+
+They are read from the history, so any worker gives the figures of all.
+"""
+
+from collections.abc import Iterator
+
+from django.http import HttpRequest, HttpResponse
+from django.utils.crypto import constant_time_compare
+from django.views.decorators.cache import never_cache
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ratelimit_app.models import Count
+from ratelimit_app.services import history, runtime
+from ratelimit_app.services.database import primary
+
+
+class RateLimitCollector(Collector):
+    def describe(self) -> list[Metric]:
+        return []  # Or registering it would query the database.
+
+    def collect(self) -> Iterator[Metric]:
+        runtime.catch_up()
+        requests = CounterMetricFamily(
+            "ratelimit_requests", "Requests by rule and outcome.", labels=["rule", "outcome"]
+        )
+        for rule, figures in history.by_rule(Count.objects.using(primary())).items():
+            for outcome, count in figures.items():
+                requests.add_metric([rule, outcome], count)
+        yield requests
+        engine = runtime.current().engine
+        if (latency := engine.store.latency()) is not None:
+            yield GaugeMetricFamily("ratelimit_redis_seconds", "One call to Redis.", latency)
+        yield GaugeMetricFamily(
+            "ratelimit_outage", "1 while Redis fails.", bool(engine.store.fault)
+        )
+        yield GaugeMetricFamily("ratelimit_load_share", "Of adaptive limits.", engine.load.share)
+
+
+@never_cache
+def metrics(request: HttpRequest) -> HttpResponse:
+    """For a scraper that bears `METRICS_TOKEN`, or staff who may see the dashboard."""
+    token = runtime.current().config.metrics_token
+    given, user = request.headers.get("Authorization", ""), getattr(request, "user", None)
+    if not (token and constant_time_compare(given, f"Bearer {token}")) and not (
+        user and user.is_active and user.has_perm("ratelimit_app.view_dashboard")
+    ):
+        return HttpResponse(status=401, headers={"WWW-Authenticate": "Bearer"})
+    registry = CollectorRegistry()
+    registry.register(RateLimitCollector())
+    return HttpResponse(generate_latest(registry), content_type=CONTENT_TYPE_LATEST)
+
+
+metrics.login_required = False  # type: ignore[attr-defined]

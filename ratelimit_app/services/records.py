@@ -1,0 +1,88 @@
+"""Saves the journal, and keeps what is saved of it bounded."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC
+
+from django.db.models import Max, QuerySet, Sum
+
+from ratelimit_app.core.callers import MAX_SHOWN
+from ratelimit_app.core.meters import Kind, Meter, Phase
+from ratelimit_app.core.rates import DAY, Period
+from ratelimit_app.core.rules import Rule
+from ratelimit_app.engine.journal import LOCKED_OUT, NEAR, Entry
+from ratelimit_app.models import Record
+from ratelimit_app.models.history import MAX_ROUTE
+from ratelimit_app.services.database import primary
+
+# How many clients of each kind of event a stretch of that length remembers.
+_KEPT = {60: 100, 3600: 300, DAY: 1000}
+_KEPT_LOCKS = 2000
+
+
+def save(entries: Iterable[Entry]) -> None:
+    rows = []
+    for entry in entries:
+        fields = entry.block._asdict()
+        until = entry.at + fields.pop("retry_after")
+        fields |= {name: fields[name][:MAX_SHOWN] for name in ("who", "user")}
+        fields["route"] = fields["route"][:MAX_ROUTE]
+        meters = [
+            [m.name, m.counter, m.kind, m.amount, m.burst, m.period.count, m.period.unit]
+            for m in entry.meters
+        ]
+        start = int(entry.at) // 60 * 60
+        rows.append(
+            Record(
+                start=start, at=entry.at, until=until, count=entry.count, meters=meters, **fields
+            )
+        )
+    Record.objects.using(primary()).bulk_create(rows)
+
+
+def meters_of(record: Record) -> list[Meter]:
+    """The meters as they were, for a rule that is not in the admin to be asked."""
+    rule = Rule(record.rule, lockout=(Period(1, "second"),))
+    return [
+        Meter(rule, name, counter, Kind(kind), amount, burst, Period(*period), UTC, 1, Phase.TEST)
+        for name, counter, kind, amount, burst, *period in record.meters
+    ]
+
+
+def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
+    """One row for each event and client in a stretch, and only the rows that matter most."""
+    stretches: dict[tuple[int, str], dict[tuple[str, ...], Record]] = defaultdict(dict)
+    for record in sorted(records, key=lambda record: -record.at):
+        limit = record.meters[0][0] if record.event == NEAR else record.rule
+        own = stretches[record.start, record.event]
+        if (latest := own.setdefault((limit, record.client, record.user), record)) is not record:
+            latest.count += record.count
+    kept = []
+    for (_, event), own in stretches.items():
+        most = _KEPT_LOCKS if event == LOCKED_OUT else _KEPT[span]
+        by_count = sorted(own.values(), key=lambda r: (r.until > now, r.count), reverse=True)
+        if event != LOCKED_OUT:
+            by_count.sort(key=lambda record: -record.count)
+        # Half for the heaviest; in the rest, known users go before addresses.
+        kept += by_count[: most // 2] + sorted(by_count[most // 2 :], key=_is_unknown)[: most // 2]
+    return kept
+
+
+def _is_unknown(record: Record) -> bool:
+    return not record.user
+
+
+def top_clients(records: QuerySet[Record], limit: int) -> list[Record]:
+    """Each client's latest record, with `count` as its total."""
+    totals = list(
+        records.order_by()
+        .values_list("client")
+        .annotate(total=Sum("count"), last=Max("at"))
+        .order_by("-total")[:limit]
+    )
+    clients, times = [row[0] for row in totals], [row[2] for row in totals]
+    latest = {record.client: record for record in records.filter(client__in=clients, at__in=times)}
+    top = [(latest[client], total) for client, total, _ in totals if client in latest]
+    for record, total in top:
+        record.count = int(total)
+    return [record for record, _ in top]

@@ -1,0 +1,51 @@
+"""Filters for the console's templates."""
+
+from datetime import datetime
+
+from django import template
+from django.utils import timezone
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+
+from ratelimit_app.core.decision import Reading
+from ratelimit_app.core.meters import Kind
+from ratelimit_app.models import Record
+from ratelimit_app.services.clients import query_for
+
+register = template.Library()
+
+
+@register.filter
+def moment(unix_time: float) -> datetime:
+    return datetime.fromtimestamp(unix_time, timezone.get_current_timezone())
+
+
+@register.filter
+def client_query(record: Record) -> str:
+    return urlencode(query_for(record))
+
+
+@register.filter
+def duration(seconds: int) -> str:
+    """Rounded up, since it is a wait."""
+    if seconds <= 120:
+        return _("%d s") % seconds
+    minutes = -(-seconds // 60)
+    if minutes <= 120:
+        return _("%d min") % minutes
+    if minutes <= 48 * 60:
+        return _("%(hours)d h %(minutes)d min") % {"hours": minutes // 60, "minutes": minutes % 60}
+    return _("%d days") % -(-minutes // (24 * 60))
+
+
+@register.filter
+def used(reading: Reading) -> int:
+    return max(0, reading.meter.capacity - reading.remaining)
+
+
+@register.filter
+def rate(reading: Reading) -> str:
+    meter = reading.meter
+    if meter.kind is Kind.SLOTS:
+        return _("%d at a time") % meter.amount
+    return f"{meter.amount}/{meter.period}"
