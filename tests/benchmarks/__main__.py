@@ -1,4 +1,4 @@
-"""`make bench`: the time that each limiter adds to a request. Exits with 1 on a missed target."""
+"""`make bench`. Name cases to run only those. Exits with 1 on a missed target."""
 
 import atexit
 import os
@@ -9,28 +9,43 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.benchmarks import cases, site, timing
+from tests.benchmarks import site, timing
 from tests.servers import RedisServer
 
 
 def describe_conditions(redis):
-    packages = ", ".join(f"{name} {version(name)}" for name in ["Django", "redis", "limits"])
+    names = [
+        "Django",
+        "djangorestframework",
+        "redis",
+        "limits",
+        "django-ratelimit",
+        "django-trafficwatch",
+    ]
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
     print(f"Redis {redis.client.info()['redis_version']} on loopback")
-    print(f"Python {platform.python_version()}, {packages}")
+    print(f"Python {platform.python_version()},", ", ".join(f"{n} {version(n)}" for n in names))
     print(f"Medians of {timing.ROUNDS} interleaved rounds of {timing.CALLS_PER_ROUND} requests")
 
 
-def main():
+def main(chosen):
     folder = Path(tempfile.mkdtemp())
     # Registered first and so run last: the limiter saves its last counts there at exit.
     atexit.register(shutil.rmtree, folder)
     with RedisServer() as redis:
-        site.set_up(folder, redis.url)
+        site.set_up(folder, redis)
+        from tests.benchmarks import scale, speed, throughput  # They need Django set up.
+
+        cases = {case.__name__: case for case in speed.CASES + scale.CASES + throughput.CASES}
+        if not cases.keys() >= set(chosen):
+            sys.exit(f"The cases are: {' '.join(cases)}")
         describe_conditions(redis)
-        targets_met = [case(folder, redis) for case in cases.ALL]
-    return all(targets_met)
+        for name in chosen or cases:
+            print(f"\n{name}: {cases[name].__doc__}")
+            redis.client.flushall()
+            cases[name]()
+    return not timing.missed
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(0 if main(sys.argv[1:]) else 1)

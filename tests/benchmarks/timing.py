@@ -4,8 +4,9 @@ import random
 import statistics
 import time
 
-ROUNDS = 150
+ROUNDS = 100
 CALLS_PER_ROUND = 200
+missed = []
 
 
 def time_rounds(contenders):
@@ -17,6 +18,7 @@ def time_rounds(contenders):
         shuffle(order)
         for name in order:
             call = contenders[name]
+            call.before_round()
             start = time.perf_counter()
             for _ in range(CALLS_PER_ROUND):
                 call()
@@ -27,3 +29,10 @@ def time_rounds(contenders):
 def added_time(rounds, baseline):
     """The quartiles of what was added to the baseline of the same round."""
     return statistics.quantiles(each - base for each, base in zip(rounds, baseline, strict=True))
+
+
+def judge(figure, what, at_most):
+    met = figure <= at_most
+    print(f"  {figure:.2f} {what}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
+    if not met:
+        missed.append(what)

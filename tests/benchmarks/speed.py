@@ -1,0 +1,217 @@
+"""The time that each limiter adds to a whole request."""
+
+import asyncio
+import itertools
+import statistics
+import time
+
+from django.conf import settings
+from django.contrib.auth.models import Group, User
+from django.core.handlers.asgi import ASGIHandler
+from rest_framework.authentication import TokenAuthentication
+from rest_framework.authtoken.models import Token
+from rest_framework.throttling import UserRateThrottle
+
+from ratelimit_app.models import AccessEntry
+from ratelimit_app.services import runtime
+from ratelimit_app.throttling import RuleThrottle
+from tests.benchmarks import peers, site, timing
+from tests.benchmarks.site import OURS, Caller, rule
+from tests.benchmarks.timing import judge
+
+THREE = ["1000/minute", "10000/hour", "100000/day"]
+PEERS = "tests.benchmarks.peers"
+
+
+class ViewCaller(Caller):
+    """For limiters that are part of the view."""
+
+    def __init__(self, view, **options):
+        super().__init__(path="/view/", **options)
+        self.view = view
+
+    def before_round(self):
+        peers.chosen_view = self.view
+
+
+def compare(pairs):
+    """`pairs` maps a name to a caller and its twin with no limiter. Returns µs added."""
+    callers = {caller: caller for pair in pairs.values() for caller in pair}
+    for caller in callers:
+        caller.before_round()
+        for _ in site.ADDRESSES:
+            caller()
+    rounds, added = timing.time_rounds(callers), {}
+    for name, (caller, bare) in pairs.items():
+        low, added[name], high = timing.added_time(rounds[caller], rounds[bare])
+        whole = statistics.median(rounds[bare])
+        print(f"  {name:<20}{added[name]:+7.1f} µs ({low:.1f} to {high:.1f}) on {whole:.1f}")
+    # A limiter that had given up on Redis would look fast.
+    assert runtime.current().engine.store.fault is None
+    return added
+
+
+def against_peers(rates):
+    settings.BENCHMARK_RATES = rates
+    site.use_rules(rule(*rates))
+    bare, ours = Caller(), Caller(OURS)
+    assert ours()["RateLimit"].count(";r=") == len(rates)
+    added = compare(
+        {
+            "ours": (ours, bare),
+            "floor": (Caller(f"{PEERS}.floor_middleware"), bare),
+            "limits": (Caller(f"{PEERS}.limits_middleware"), bare),
+            "trafficwatch": (Caller(f"{PEERS}.trafficwatch_middleware"), bare),
+            "django-ratelimit": (
+                ViewCaller(peers.django_ratelimit_view()),
+                ViewCaller(peers.plain_view),
+            ),
+            "DRF": (
+                ViewCaller(peers.drf_view(peers.drf_throttles())),
+                ViewCaller(peers.drf_view()),
+            ),
+        }
+    )
+    ours, floor = added.pop("ours"), added.pop("floor")
+    return ours / min(added.values()), ours / floor, ours / added["limits"]
+
+
+def one_limit():
+    """by address, every request admitted"""
+    judge(against_peers(THREE[:1])[0], "of the fastest peer", 0.9)
+
+
+def three_limits():
+    """by address, every request admitted"""
+    of_peer, of_floor, of_limits = against_peers(THREE)
+    judge(of_limits, "of limits", 0.6)
+    judge(of_peer, "of the fastest peer", 0.4)
+    judge(of_floor, "of the floor", 1.7)
+
+
+def refused():
+    """a client that is over its limit keeps sending"""
+    site.use_rules(rule("1/hour"))
+    Caller(OURS, addresses=["10.9.9.9"])()
+    flooder, bare = Caller(OURS, addresses=itertools.repeat("10.9.9.9"), status=429), Caller()
+    before, start = site.script_calls(), time.monotonic()
+    rounds = timing.time_rounds({"refused": flooder, "bare": bare})
+    print(
+        f"  {(site.script_calls() - before) / (time.monotonic() - start):.1f} Redis calls a second"
+    )
+    print(f"  {statistics.median(rounds['refused']):.1f} µs for the whole request")
+    ratios = (a / b for a, b in zip(rounds["refused"], rounds["bare"], strict=True))
+    judge(statistics.median(ratios), "of an empty view with no limiter", 1)
+
+
+def no_rule():
+    """no rule matches"""
+    settings.BENCHMARK_RATES = THREE[:1]
+    site.use_rules(rule(*THREE))
+    bare = Caller(path="/free/")
+    floor = Caller(f"{PEERS}.floor_middleware", path="/free/")
+    added = compare({"ours": (Caller(OURS, path="/free/"), bare), "floor": (floor, bare)})
+    judge(added["ours"] / added["floor"], "of the floor for one limit", 0.2)
+
+
+class WithSnapshot(Caller):
+    def __init__(self, **parts):
+        super().__init__(OURS)
+        self.parts = parts
+
+    def before_round(self):
+        vars(runtime.current().snapshot).update(self.parts)
+
+
+def many_rules():
+    """three limits, among 10,000 rules and among 10"""
+    few, many = (WithSnapshot(policy=site.use_rules(rule(*THREE), others=n)) for n in (9, 9999))
+    bare = Caller()
+    added = compare({"10 rules": (few, bare), "10,000 rules": (many, bare)})
+    judge(added["10,000 rules"] / added["10 rules"], "of the time with 10", 1.1)
+
+
+def long_list():
+    """three limits, with 50,000 allow and deny entries and with none"""
+    site.use_rules(rule(*THREE))
+    empty = WithSnapshot(access=runtime.current().snapshot.access)
+    networks = (f"11.{n // 250}.{n % 250}.0/{24 + n % 9}" for n in range(50_000))
+    AccessEntry.objects.bulk_create(AccessEntry(network=network) for network in networks)
+    full, bare = WithSnapshot(access=runtime.up_to_date().snapshot.access), Caller()
+    added = compare({"no entries": (empty, bare), "50,000 entries": (full, bare)})
+    judge(added["50,000 entries"] / added["no entries"], "of the time with none", 1.1)
+    AccessEntry.objects.all().delete()
+
+
+def throttle():
+    """`RuleThrottle`, token users with a tier, two limits"""
+    settings.BENCHMARK_RATES = THREE[:2]
+    limits = [{"tier": "pro", "rate": rate} for rate in THREE[:2]]
+    tiers = [{"name": "pro", "groups": ["pro"]}]
+    site.use_rules(rule(paths=["/view/"], key=["user"], limits=limits), tiers=tiers)
+    users = User.objects.bulk_create(User(username=f"user{n}") for n in range(1000))
+    Group.objects.get(name="pro").user_set.add(*users)
+    tokens = Token.objects.bulk_create(Token(key=Token.generate_key(), user=u) for u in users)
+    headers = [{"HTTP_AUTHORIZATION": f"Token {token.key}"} for token in tokens]
+    settings.DATABASES["default"]["CONN_MAX_AGE"] = None
+
+    def caller(*throttles):
+        return ViewCaller(peers.drf_view(throttles, [TokenAuthentication]), headers=headers)
+
+    bare, ours, theirs = (
+        caller(),
+        caller(RuleThrottle),
+        caller(*peers.drf_throttles(UserRateThrottle)),
+    )
+    ours.before_round()
+    assert ours()["RateLimit"].count(";r=") == 2
+    added = compare({"ours": (ours, bare), "two DRF throttles": (theirs, bare)})
+    judge(added["ours"] / added["two DRF throttles"], "of DRF's", 0.4)
+
+
+async def asgi_request(handler, address):
+    scope = {"type": "http", "method": "GET", "path": "/api/async/", "client": (address, 1)}
+    messages = [{"type": "http.request"}]
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    async def send(message):
+        assert message.get("status", 200) == 200
+
+    await handler(scope, receive, send)
+
+
+def asgi():
+    """CPU time of the process, three limits, 64 requests at once"""
+    settings.BENCHMARK_RATES = THREE
+    site.use_rules(rule(*THREE))
+    stacks = {"bare": [], "limits.aio": [f"{PEERS}.async_limits_middleware"], "ours": [OURS]}
+    handlers, addresses = {}, itertools.cycle(site.ADDRESSES)
+    for name, settings.MIDDLEWARE in stacks.items():
+        handlers[name] = ASGIHandler()
+
+    async def client(handler):
+        for _ in range(2):
+            await asgi_request(handler, next(addresses))
+
+    async def measure():
+        rounds = {name: [] for name in handlers}
+        for _ in range(timing.ROUNDS):
+            for name, handler in handlers.items():
+                start = time.process_time()
+                await asyncio.gather(*(client(handler) for _ in range(64)))
+                rounds[name].append((time.process_time() - start) / 128 * 1e6)
+        return rounds
+
+    # The loop stays open, because `limits` offers no way to close its connections.
+    before, rounds = site.script_calls(), asyncio.new_event_loop().run_until_complete(measure())
+    assert site.script_calls() - before >= timing.ROUNDS * 128 * 4 - 3
+    bare = rounds.pop("bare")
+    added = {name: timing.added_time(times, bare)[1] for name, times in rounds.items()}
+    for name, cpu in added.items():
+        print(f"  {name:<20}{cpu:+7.1f} µs on {statistics.median(bare):.1f}")
+    judge(added["ours"] / added["limits.aio"], "of what limits.aio adds", 0.5)
+
+
+CASES = [one_limit, three_limits, refused, no_rule, long_list, throttle, asgi, many_rules]
