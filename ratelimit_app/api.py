@@ -10,7 +10,7 @@ from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import Caller, field_text
 from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.engine.check import Check, valid_cost
-from ratelimit_app.engine.ticket import look
+from ratelimit_app.engine.later import raise_cost
 from ratelimit_app.services import drf, identity, inline
 from ratelimit_app.services.process import Runtime
 from ratelimit_app.services.refusals import as_exception
@@ -34,7 +34,7 @@ async def acharge(request: Any, cost: int) -> Decision:
 
 
 def _charge(visit: Visit, cost: int) -> Steps[Decision]:
-    decision = yield from visit.ticket.raise_cost(valid_cost(cost))
+    decision = yield from raise_cost(visit.ticket, valid_cost(cost))
     if not decision.allowed:
         match = visit.request.resolver_match
         raise as_exception(
@@ -139,7 +139,7 @@ class Limiter:
 
     def _look(self, op: Op, key: object, cost: int | None, tier: str) -> Steps[Decision]:
         check = yield from self._check(key, tier)
-        return (yield from look(check.charges(cost), op, patience=0))
+        return (yield from check.ticket.engine.look(check.charges(cost), op, patience=0))
 
     def _check(self, key: object, tier: str) -> Steps[Check]:
         return (yield from self._checks([key], tier))[0]

@@ -12,7 +12,8 @@ from django.http import HttpRequest, HttpResponseBase
 from ratelimit_app.core.decision import RateLimited
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.services import inline
-from ratelimit_app.services.refusals import as_exception, refuse
+from ratelimit_app.services.refusals import answer, as_exception
+from ratelimit_app.services.responses import finish
 from ratelimit_app.services.visit import Visit
 from ratelimit_app.stores.steps import Steps
 
@@ -98,11 +99,11 @@ class _Run:
                 drive(self._enter(is_async=False))
                 response = self.view()
             except RateLimited as refusal:
-                response = drive(refuse(self.visit.request, refusal.decision))
+                response = drive(answer(self.visit.request, refusal))
         except BaseException:
             drive(self._fail())
             raise
-        return drive(self.visit.settle(response)) if self.settles else response
+        return drive(self._settle(response))
 
     async def asynchronously(self) -> HttpResponseBase:
         drive = self.visit.runtime.engine.adrive
@@ -111,23 +112,31 @@ class _Run:
                 await drive(self._enter(is_async=True))
                 response = await self.view()
             except RateLimited as refusal:
-                response = await drive(refuse(self.visit.request, refusal.decision))
+                response = await drive(answer(self.visit.request, refusal))
         except BaseException:
             await drive(self._fail())
             raise
-        return await drive(self.visit.settle(response)) if self.settles else response
+        return await drive(self._settle(response))
 
     def _enter(self, is_async: bool) -> Steps[None]:
         visit, given = self.visit, self.decorator.rule
-        yield from visit.get_ready()
+        if not visit.in_middleware:
+            yield from visit.start_late()
         policy = visit.runtime.snapshot.policy
         if isinstance(given, Rule):
             given = self.decorator.rule_for(given, *self.place)
         rule = inline.in_force(policy, given) if visit.runtime.config.enabled else None
         if rule and rule.covers_method(visit.request.method or ""):
-            yield from visit.apply((rule,), is_async)
+            yield from visit.apply(policy.plan((rule,)), is_async)
         if not visit.ticket.decision.allowed:
             raise as_exception(visit.ticket.decision, self.in_api_view)
+
+    def _settle(self, response: HttpResponseBase) -> Steps[HttpResponseBase]:
+        if self.settles:
+            yield from self.visit.settle(response)
+            if not self.visit.api_view:  # Which finishes its own.
+                finish(self.visit.request, response, self.visit.ticket)
+        return response
 
     def _fail(self) -> Steps[None]:
         if self.settles:

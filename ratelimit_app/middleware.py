@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import HttpRequest, HttpResponse
 
 from ratelimit_app.core.decision import RateLimited
-from ratelimit_app.services import runtime
 from ratelimit_app.services.backend import check_store
-from ratelimit_app.services.refusals import refuse
+from ratelimit_app.services.refusals import answer
+from ratelimit_app.services.responses import finish
 from ratelimit_app.services.visit import Visit
 
 
@@ -26,38 +26,58 @@ class RateLimitMiddleware:
         if self.is_async:
             markcoroutinefunction(self)
 
-    def __call__(self, request: HttpRequest) -> Any:
+    def __call__(self, request: Any) -> Any:
         if self.is_async:
             return self._acall(request)
-        visit = Visit(request, runtime.current(), in_middleware=True)
-        drive = visit.runtime.engine.drive
+        visit = Visit.at_entry(request)
         try:
-            refusal = drive(visit.arrive(False))
-            return drive(visit.leave(refusal or self.get_response(request), False))
+            refusal = visit.runtime.engine.drive(visit.arrive(False)) if visit else None
+            response = refusal or self.get_response(request)
+            if (visit := request.ratelimit_visit) is None:  # The view may have begun one.
+                return response
+            if visit.has_more_to_do(response):
+                response = visit.runtime.engine.drive(visit.leave(response, False))
+            return finish(request, response, visit.ticket)
         except BaseException:
-            drive(visit.ticket.release())
+            if visit := request.ratelimit_visit:
+                visit.runtime.engine.drive(visit.ticket.release())
             raise
+        finally:
+            request.ratelimit_visit = None  # A cycle would leave all to the garbage collector.
 
-    async def _acall(self, request: HttpRequest) -> HttpResponseBase:
-        visit = Visit(request, runtime.current(), in_middleware=True)
-        drive = visit.runtime.engine.adrive
+    async def _acall(self, request: Any) -> Any:
+        visit = Visit.at_entry(request)
         try:
-            refusal = await drive(visit.arrive(True))
-            return await drive(visit.leave(refusal or await self.get_response(request), True))
+            refusal = await visit.runtime.engine.adrive(visit.arrive(True)) if visit else None
+            response = refusal or await self.get_response(request)
+            if (visit := request.ratelimit_visit) is None:
+                return response
+            if visit.has_more_to_do(response):
+                response = await visit.runtime.engine.adrive(visit.leave(response, True))
+            return finish(request, response, visit.ticket)
         except BaseException:  # Mostly a client that has gone.
-            await drive(visit.ticket.release())
+            if visit := request.ratelimit_visit:
+                await visit.runtime.engine.adrive(visit.ticket.release())
             raise
+        finally:
+            request.ratelimit_visit = None
 
-    def _process_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        visit = Visit.of(request)
-        return visit.runtime.engine.drive(visit.reach_view(False))
+    def _process_view(self, request: Any, *view: Any) -> Any:
+        if visit := request.ratelimit_visit:
+            visit.name_route(request.resolver_match)
+            if visit.undecided:
+                return visit.runtime.engine.drive(visit.reach_view(False))
+        return None
 
-    async def _aprocess_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        visit = Visit.of(request)
-        return await visit.runtime.engine.adrive(visit.reach_view(True))
+    async def _aprocess_view(self, request: Any, *view: Any) -> Any:
+        if visit := request.ratelimit_visit:
+            visit.name_route(request.resolver_match)
+            if visit.undecided:
+                return await visit.runtime.engine.adrive(visit.reach_view(True))
+        return None
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """Answer for a view that `api.charge` or `Limiter.hold` has stopped."""
         if not isinstance(error, RateLimited):
             return None
-        return Visit.of(request).runtime.engine.drive(refuse(request, error.decision))
+        return Visit.of(request).runtime.engine.drive(answer(request, error))

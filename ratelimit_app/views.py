@@ -11,7 +11,6 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.ticket import look
 from ratelimit_app.services import fields, identity
 from ratelimit_app.services.visit import Visit
 from ratelimit_app.stores.steps import Steps
@@ -29,7 +28,6 @@ class LimitsView(APIView):
 
     def _report(self, request: Request, visit: Visit) -> Steps[dict[str, Any]]:
         runtime = visit.runtime
-        yield from visit.get_ready()
         policy = runtime.snapshot.policy
         defaults: Any = api_settings.DEFAULT_THROTTLE_CLASSES
         throttles = rules_of([throttle() for throttle in defaults], request, self)
@@ -39,7 +37,7 @@ class LimitsView(APIView):
         caller.values = yield from fields.read(visit.request, plan.request_parts)
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan.key_parts, caller)
-        decision = yield from look(runtime.engine.charges(plan, caller))
+        decision = yield from runtime.engine.look(runtime.engine.charges(plan, caller))
         return {"tier": caller.tier, "limits": [_described(each) for each in decision.readings]}
 
 

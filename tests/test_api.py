@@ -52,7 +52,7 @@ def test_a_thousand_keys_share_one_round_trip(call, monkeypatch):
     each.spend(7)
     store, trips = runtime.current().engine.store, []
     store = getattr(store, "redis", store)
-    monkeypatch.setattr(store, "run", lambda calls, run=store.run: trips.append(1) or run(calls))
+    monkeypatch.setattr(store, "run", lambda *args, run=store.run: trips.append(1) or run(*args))
     decisions = call(each, "spend_many", range(1000))
     assert [n for n, decision in enumerate(decisions) if not decision] == [7]
     assert len(trips) == 1
@@ -113,3 +113,15 @@ def test_the_off_switch_and_a_missing_rule_allow(configure):
 def test_waiting_for_a_turn_is_no_offence(rule):
     rule({"rate": "20/second", "burst": 1}, lockout=["1h"], paths=[])
     assert all(Limiter(rule="api").wait("k", timeout=5) for _ in range(3))
+
+
+def test_a_view_that_cannot_hold_its_slot_answers_429(either_client, serve):
+    exports = Limiter(concurrent=1, name="exports")
+
+    def view(request):
+        with exports.hold(), exports.hold():
+            pass
+
+    serve(view)
+    response = either_client.get("/")
+    assert (response.status_code, response["Retry-After"]) == (429, "1")

@@ -2,11 +2,9 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections import Counter
 
 import pytest
 
-from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.models import Count, Marker
 from ratelimit_app.services import chores, history, runtime
 from tests.helpers import passed, stats
@@ -17,7 +15,7 @@ DAY = 86_400
 
 def record(seconds_ago, requests):
     minute = history.start_of(time.time() - seconds_ago, 60)
-    history.save(Counter({Outcome(minute, "pro", "page", ("api",)): requests}))
+    history.save({(minute, "pro", "page", ("api",), (), ()): requests})
 
 
 def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):

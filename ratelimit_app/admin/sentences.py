@@ -109,7 +109,7 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("Under load the limits shrink, to a tenth at the least.")
     if rule.mode is Mode.SHADOW:
         yield _("As a shadow rule it refuses nobody, and only counts whom it would.")
-    if any(limit.burst and limit.algorithm is Algorithm.LEAKY_BUCKET for limit in rule.limits):
+    if any(limit.queues for limit in rule.limits):
         yield _(
             "A sync request that waits holds a worker thread. So it waits at most %(seconds)d "
             "seconds, and at most %(waiters)d wait in a process; the rest get 429."

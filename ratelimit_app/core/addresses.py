@@ -37,12 +37,8 @@ class Origin:
 
 
 @lru_cache(maxsize=8192)
-def _origin(text: str) -> Origin:
-    return Origin(parse_address(text))
-
-
 def origin_of(text: str) -> Origin:
-    return _origin(text.strip()[:80])
+    return Origin(parse_address(text))
 
 
 class Proxies:
@@ -64,7 +60,7 @@ class Proxies:
             if hops <= 0 and not self._lists(origin.address):
                 break
             hops -= 1
-            earlier = origin_of(entry)
+            earlier = origin_of(entry.strip()[:80])  # Cut, since the cache would keep all of it.
             if earlier.address is None:
                 break
             origin = earlier

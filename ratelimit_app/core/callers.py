@@ -22,11 +22,11 @@ class Caller:
     tier: str = ""  # Empty when no rule needed to know.
     values: dict[str, str | None] = field(default_factory=dict)  # By key part.
     # For a caller rebuilt from a record, whose values were never stored.
-    known_clients: dict[tuple[str, ...], str] = field(default_factory=dict)
+    known_clients: dict[tuple[str, ...], str] | None = None
 
     def client(self, key: tuple[str, ...]) -> str:
         """A short name for whoever shares a counter with this caller under `key`."""
-        if key in self.known_clients:
+        if self.known_clients and key in self.known_clients:
             return self.known_clients[key]
         if len(key) == 1:
             return self._part(key[0])
@@ -52,6 +52,8 @@ class Caller:
         return f"{part} {fingerprint(client)}" if value else client
 
     def _part(self, part: str) -> str:
+        if part == "ip":
+            return self.origin.name
         if part == "global":
             return EVERYONE
         if part == "user" and self.user is not None:

@@ -1,12 +1,16 @@
 """What the limits said of one request, and how that is told to the client."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 
+from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
+Fields = dict[str, tuple[str, str]]  # By lower-case name: a header's name and value.
 
 
 @dataclass(slots=True)
@@ -15,34 +19,60 @@ class Reading:
 
     meter: Meter
     client: str
-    short: bool  # The cost does not fit.
+    short: int  # Above 0 if the cost does not fit; for a lock, 2 if this request brought it on.
     remaining: int
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
     outage: bool = False  # Refused unread, because Redis is away.
-    offence: bool = False  # For a lock: this request has brought it on.
+    is_final: bool = False  # What it spent has been handed back, or is never to be.
 
     @property
     def seconds(self) -> int:
         return -(-self.wait // MICROSECONDS)
 
+    @property
+    def offence(self) -> bool:
+        return self.short > 1
+
 
 class Decision:
     """The answer to every check. It is true when the request may go ahead."""
 
-    __slots__ = ("allowed", "locks", "now", "readings", "refusing", "shadowed")
+    allowed = True
+    status = 200
+    refusing: tuple[Reading, ...] = ()
+    shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
+    locks: tuple[Reading, ...] = ()
+    longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
+    blocked_by: tuple[str, ...] = ()  # Rule names.
+    shadowed_by: tuple[str, ...] = ()
+    # A refusal may be given again and again, so its forms are kept.
+    _fields: Fields | None = None
+    _body = b""
 
-    def __init__(self, readings: list[Reading], now: int = 0) -> None:
-        self.locks = [r for r in readings if r.short and r.meter.kind is Kind.LOCK]
-        readings = [reading for reading in readings if reading.meter.kind is not Kind.LOCK]
+    def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
+        self.everything = self.readings = readings  # `readings` are those that clients hear of.
+        self.now = now
+        for reading in readings:
+            if reading.short or reading.meter.is_hidden:
+                self._sort_out()
+                break
+
+    def _sort_out(self) -> None:
+        limits = [reading for reading in self.everything if reading.meter.kind is not Kind.LOCK]
+        self.locks = tuple(r for r in self.everything if r.short and r.meter.kind is Kind.LOCK)
         for lock in self.locks:
             _lock_out(
-                lock, [reading for reading in readings if reading.meter.rule is lock.meter.rule]
+                lock, [reading for reading in limits if reading.meter.rule is lock.meter.rule]
             )
-        self.readings = [reading for reading in readings if not reading.meter.shadow]
-        self.refusing = [reading for reading in self.readings if reading.short]
-        self.shadowed = [reading for reading in readings if reading.short and reading.meter.shadow]
-        self.allowed = not self.refusing
-        self.now = now
+        self.readings = [reading for reading in limits if not reading.meter.shadow]
+        self.refusing = tuple(reading for reading in self.readings if reading.short)
+        self.shadowed = tuple(r for r in limits if r.short and r.meter.shadow)
+        by_wait = sorted(self.refusing + self.shadowed, key=lambda reading: reading.wait)
+        self.longest_waits = tuple({reading.meter.rule: reading for reading in by_wait}.values())
+        self.blocked_by, self.shadowed_by = _names(self.refusing), _names(self.shadowed)
+        if self.refusing:
+            is_our_fault = all(r.outage or r.meter.rule.is_breaker for r in self.refusing)
+            self.allowed, self.status = False, 503 if is_our_fault else 429
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -51,14 +81,20 @@ class Decision:
         state = f"remaining={self.remaining}" if self else f"retry_after={self.retry_after}"
         return f"<Decision allowed={self.allowed} {state}>"
 
+    def overruled(self) -> "Decision":
+        return Decision([replace(reading, short=0) for reading in self.readings], self.now)
+
     @property
     def tightest(self) -> Reading | None:
-        """The limit that holds the client back longest, or else has least left."""
+        """The limit that holds the client back longest, or else has fewest requests left."""
         if self.refusing:
             return max(self.refusing, key=lambda reading: reading.wait)
-        return min(
-            self.readings, key=lambda r: (r.remaining // r.meter.cost, -r.wait), default=None
-        )
+        tightest, least = None, 0
+        for reading in self.readings:
+            left = reading.remaining // reading.meter.cost
+            if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
+                tightest, least = reading, left
+        return tightest
 
     @property
     def remaining(self) -> int | None:
@@ -66,25 +102,18 @@ class Decision:
         return tightest.remaining if (tightest := self.tightest) else None
 
     @property
-    def retry_after(self) -> int:
-        """Whole seconds until a retry is admitted; 0 when allowed."""
-        return max((max(1, reading.seconds) for reading in self.refusing), default=0)
-
-    @property
     def limit(self) -> int | None:
         """The most that the tightest limit admits at once."""
         return tightest.meter.capacity if (tightest := self.tightest) else None
 
     @property
-    def violated(self) -> list[str]:
-        return [reading.meter.name for reading in self.refusing]
+    def retry_after(self) -> int:
+        """Whole seconds until a retry is admitted; 0 when allowed."""
+        return max((max(1, reading.seconds) for reading in self.refusing), default=0)
 
     @property
-    def status(self) -> int:
-        """503 where the fault is the site's, not the client's."""
-        if self.allowed:
-            return 200
-        return 503 if all(r.outage or r.meter.rule.is_breaker for r in self.refusing) else 429
+    def violated(self) -> list[str]:
+        return [reading.meter.name for reading in self.refusing]
 
     @property
     def hopeless(self) -> bool:
@@ -117,45 +146,53 @@ class Decision:
             "violated-policies": self.violated,
         }
 
+    def body(self) -> bytes:
+        self._body = self._body or json.dumps(self.problem()).encode()
+        return self._body
+
     def headers(self) -> dict[str, str]:
+        return dict(self.fields().values())
+
+    def fields(self) -> Fields:
+        if self._fields is not None:
+            return self._fields
+        fields: Fields = {}
         tightest = self.tightest
-        if tightest is None:
-            return {}
-        if tightest.outage:  # Nothing is known of what is left.
-            return {"Retry-After": str(self.retry_after)}
-        headers = {
-            "RateLimit-Policy": ", ".join([r.meter.policy for r in self.readings]),
-            "RateLimit": ", ".join(
-                [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in self.readings]
-            ),
-            "X-RateLimit-Limit": str(tightest.meter.capacity),
-            "X-RateLimit-Remaining": str(tightest.remaining),
-            "X-RateLimit-Reset": str(-(-(self.now + tightest.wait) // MICROSECONDS)),
-        }
+        if tightest and not tightest.outage:  # In an outage nothing is known of what is left.
+            policies = states = ""
+            for reading in self.readings:
+                meter, seconds = reading.meter, -(-reading.wait // MICROSECONDS)
+                policies = f"{policies}, {meter.policy}"
+                states = f'{states}, "{meter.name}";r={reading.remaining};t={seconds}'
+            reset = -(-(self.now + tightest.wait) // MICROSECONDS)
+            fields = {
+                "ratelimit-policy": ("RateLimit-Policy", policies[2:]),
+                "ratelimit": ("RateLimit", states[2:]),
+                "x-ratelimit-limit": ("X-RateLimit-Limit", f"{tightest.meter.capacity}"),
+                "x-ratelimit-remaining": ("X-RateLimit-Remaining", f"{tightest.remaining}"),
+                "x-ratelimit-reset": ("X-RateLimit-Reset", f"{reset}"),
+            }
         if self.refusing:
-            headers["Retry-After"] = str(self.retry_after)
-        return headers
+            self._fields = fields = fields | {"retry-after": ("Retry-After", f"{self.retry_after}")}
+        return fields
+
+
+NO_LIMITS = Decision(())
 
 
 class Denial(Decision):
     """The refusal of a caller on the deny list. No limit is involved, and no wait ends it."""
 
+    allowed = False
     status = 403
     detail = "Access is denied."
+    blocked_by = (DENY_LIST,)
 
     def __init__(self) -> None:
-        super().__init__([])
-        self.allowed = False
+        super().__init__(())
 
     def problem(self) -> dict[str, Any]:
         return {"type": "about:blank", "title": "Forbidden", "status": 403, "detail": self.detail}
-
-
-def _lock_out(lock: Reading, own: list[Reading]) -> None:
-    """Make a locked rule's limits say so: nothing is left until both lock and limit allow."""
-    lock.wait = max([lock.wait, *(reading.wait for reading in own if reading.short)])
-    for reading in own:
-        reading.short, reading.remaining, reading.wait = True, 0, lock.wait
 
 
 class RateLimited(Exception):
@@ -164,3 +201,14 @@ class RateLimited(Exception):
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.detail)
         self.decision = decision
+
+
+def _lock_out(lock: Reading, own: list[Reading]) -> None:
+    """Make a locked rule's limits say so: nothing is left until both lock and limit allow."""
+    lock.wait = max([lock.wait, *(reading.wait for reading in own if reading.short)])
+    for reading in own:
+        reading.short, reading.remaining, reading.wait = 1, 0, lock.wait
+
+
+def _names(readings: Sequence[Reading]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reading.meter.rule.name for reading in readings))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from ratelimit_app.core.callers import digest
@@ -27,7 +27,7 @@ class Kind(IntEnum):
     SLIDING_LOG = 4
     LEAKY_BUCKET = 5
     SLOTS = 6
-    LOCK = 7  # A rule's lockout. It comes after the rule's other meters, and follows them.
+    LOCK = 7  # A rule's lockout. In a call, it comes before the rule's other meters.
 
 
 class Phase(IntEnum):
@@ -37,8 +37,10 @@ class Phase(IntEnum):
     WATCH = 3  # For a lock: refuses while one lasts, and starts none.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Meter:
+    """Never changed once made; `but` makes a variant."""
+
     rule: Rule
     name: str  # In headers.
     counter: str  # In keys.
@@ -50,38 +52,22 @@ class Meter:
     cost: int = 1
     phase: Phase = Phase.BOTH
 
-    @cached_property
-    def shadow(self) -> bool:
-        return self.rule.mode is Mode.SHADOW
+    def __post_init__(self) -> None:
+        is_leaky = self.kind is Kind.LEAKY_BUCKET
+        self.key = self.rule.key
+        self.shadow = self.rule.mode is Mode.SHADOW
+        self.is_hidden = self.shadow or self.kind is Kind.LOCK  # From clients.
+        self.spends = self.phase in (Phase.BOTH, Phase.SPEND)
+        self.queues = is_leaky and self.burst > 0 and not self.shadow
+        # A number for the rule, whose meters spend together or not at all.
+        self.group = zlib.crc32(self.rule.name.encode())
+        self.largest_cost = self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
+        self.hopeless = self.cost > self.largest_cost
+        # The most that one client can send at once.
+        self.capacity = self.burst + self.cost if is_leaky else self.largest_cost
+        self.policy = self._policy()
 
-    @cached_property
-    def group(self) -> int:
-        """A number for the rule, whose meters spend together or not at all."""
-        return zlib.crc32(self.rule.name.encode())
-
-    @cached_property
-    def capacity(self) -> int:
-        """The most that one client can send at once."""
-        return self.burst + self.cost if self.kind is Kind.LEAKY_BUCKET else self.largest_cost
-
-    @cached_property
-    def largest_cost(self) -> int:
-        return self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
-
-    @cached_property
-    def hopeless(self) -> bool:
-        return self.cost > self.largest_cost
-
-    @cached_property
-    def spends(self) -> bool:
-        return self.phase in (Phase.BOTH, Phase.SPEND)
-
-    @cached_property
-    def queues(self) -> bool:
-        return self.kind is Kind.LEAKY_BUCKET and self.burst > 0 and not self.shadow
-
-    @cached_property
-    def policy(self) -> str:
+    def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""
         item = f'"{self.name}";q={self.amount}'
         if self.kind is Kind.SLOTS:
@@ -89,7 +75,7 @@ class Meter:
         item += f";w={self.period.seconds}"
         return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
 
-    @cached_property
+    @property
     def steps(self) -> tuple[int, ...]:
         """For a lock: how long each offence lasts, in microseconds."""
         lockout = self.rule.lockout if self.kind is Kind.LOCK else ()
@@ -126,6 +112,12 @@ _variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
 
 def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
     limits = rule.limits_for(tier)
+    if rule.lockout and not all(limit.unlimited for limit in limits):
+        # By mode too, so that enforcing a shadow rule does not make its locks real.
+        counter = digest(f"{rule.source} {rule.name} lock {rule.mode}", size=6)
+        # Attempts in flight can fill a login rule, so only a failure starts its lock.
+        phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
+        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
     for limit in limits:
         if limit.unlimited:
             continue
@@ -144,12 +136,6 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
             cost=1 if kind is Kind.SLOTS else rule.cost,
             phase=Phase.TEST if rule.statuses else Phase.BOTH,
         )
-    if rule.lockout and not all(limit.unlimited for limit in limits):
-        # By mode too, so that enforcing a shadow rule does not make its locks real.
-        counter = digest(f"{rule.source} {rule.name} lock {rule.mode}", size=6)
-        # Attempts in flight can fill a login rule, so only a failure starts its lock.
-        phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
-        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
 
 
 def _policy_name(rule: Rule, limit: Limit, limits: tuple[Limit, ...]) -> str:

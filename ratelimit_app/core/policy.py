@@ -1,13 +1,14 @@
 """An immutable set of rules, indexed for matching."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.core.rules import Mode, Need, Rule, Tier, read_from_request
+from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Need, Rule, Tier, read_from_request
 
 T = TypeVar("T")
 
@@ -29,12 +30,16 @@ class Plan:
         self.key_parts = frozenset(part for rule in rules for part in rule.key)
         self.request_parts = tuple(filter(read_from_request, self.key_parts))
         self.adaptive = any(rule.adaptive for rule in rules)
+        self.needs_response = any(rule.needs_response for rule in rules)
+        self.counts_logins = any(rule.count == FAILED_LOGINS for rule in rules)
+        self.holds_slots = any(limit.concurrent for rule in rules for limit in rule.limits)
+        self.queues = any(limit.queues for rule in rules for limit in rule.limits)
         self._guards = tuple(rule for rule in rules if rule.is_guard)
         self._zone = zone
         self._meters: dict[str, tuple[Meter, ...]] = {}
 
     def guards(self, known: Need) -> tuple[Rule, ...]:
-        return tuple(rule for rule in self._guards if rule.need <= known)
+        return self._guards and tuple(rule for rule in self._guards if rule.need <= known)
 
     def meters(self, tier: str) -> tuple[Meter, ...]:
         if tier not in self._meters:
@@ -42,6 +47,16 @@ class Plan:
                 meter for rule in self.rules for meter in meters_of(rule, tier, self._zone)
             )
         return self._meters[tier]
+
+
+@dataclass(slots=True)
+class Place:
+    """What is known of a method and path from earlier requests."""
+
+    plan: Plan  # The rules that the path alone matches.
+    is_decided_at_entry: bool  # As far as the rules go.
+    may_be_exempt: bool
+    route: str = ""
 
 
 class Policy:
@@ -60,12 +75,14 @@ class Policy:
         self._excluded: PathTree[Rule] = PathTree()
         self._views: dict[str, list[Rule]] = {}
         self._scopes: dict[str, list[Rule]] = {}
-        for rule in self.rules.values():
-            if rule.mode is not Mode.OFF:
-                self._index(rule)
-        self.adaptive = any(r.adaptive and r.mode is not Mode.OFF for r in self.rules.values())
+        active = [rule for rule in self.rules.values() if rule.mode is not Mode.OFF]
+        for rule in active:
+            self._index(rule)
+        self.adaptive = any(rule.adaptive for rule in active)
         self.covers_views = bool(self._views or self._scopes)
+        # Caches, which go when an edit replaces the policy.
         self.plan = lru_cache(maxsize=4096)(lambda rules: Plan(rules, zone))
+        self.places: dict[tuple[str | None, str], Place] = {}
 
     def _index(self, rule: Rule) -> None:
         for tree, patterns in ((self._paths, rule.paths), (self._excluded, rule.exclude)):
@@ -77,15 +94,15 @@ class Policy:
 
     def match(self, method: str, spellings: Collection[str], view: View | None = None) -> Plan:
         """The rules that cover a request, given each way to spell its path."""
-        covering, excluding = (
-            self.find(self._paths, spellings),
-            self.find(self._excluded, spellings),
-        )
+        covering = self.find(self._paths, spellings)
         if view:
             covering += [rule for name in view.names for rule in self._views.get(name, ())]
             covering += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
+        if not covering:
+            return self.plan(())
+        excluding = self.find(self._excluded, spellings)
         rules = {r.name: r for r in covering if r.covers_method(method) and r not in excluding}
-        return self.plan(tuple(rules[name] for name in sorted(rules)))
+        return self.plan(tuple([rules[name] for name in sorted(rules)]))
 
     def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
         found = []

@@ -83,6 +83,10 @@ class Limit:
         return self.chosen_algorithm or (Algorithm.default_for(self.rate) if self.rate else None)
 
     @property
+    def queues(self) -> bool:
+        return self.algorithm is Algorithm.LEAKY_BUCKET and bool(self.burst)
+
+    @property
     def counter(self) -> str:
         """What tells this row's counter from others. Never the amount: edits keep usage."""
         if self.rate:

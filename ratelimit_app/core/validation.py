@@ -199,8 +199,7 @@ def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
             yield Problem("rate", "This tier already has a limit of this kind and period.", row)
         elif any(other.unlimited or limit.unlimited for other in earlier):
             yield Problem("rate", "This tier cannot be both limited and unlimited.", row)
-        queues = limit.algorithm is Algorithm.LEAKY_BUCKET and limit.burst
-        if rule.is_guard and (limit.concurrent or queues):
+        if rule.is_guard and (limit.concurrent or limit.queues):
             yield Problem(
                 "rate", "Slots and queues are for requests; this rule counts outcomes.", row
             )

@@ -6,7 +6,7 @@ from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rates import MAX_AMOUNT
 from ratelimit_app.engine.engine import Engine
-from ratelimit_app.engine.ticket import Ticket, without_new_locks
+from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
@@ -23,7 +23,7 @@ class Check:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
         charges = self.ticket.engine.charges(self._plan, self.ticket.caller)
         charges = [(_direct(meter, cost), client) for meter, client in charges]
-        return without_new_locks(charges) if any(m.hopeless for m, _ in charges) else charges
+        return _without_new_locks(charges) if any(m.hopeless for m, _ in charges) else charges
 
     def take(self, timeout: float, cost: int | None) -> Steps[Decision]:
         rates = [charge for charge in self.charges(cost) if charge[0].kind is not Kind.SLOTS]
@@ -39,10 +39,10 @@ class Check:
         ticket, clock = self.ticket, self.ticket.engine.clock
         deadline = clock.time() + timeout
         if timeout:  # Waiting for one's turn is no offence.
-            charges = without_new_locks(charges)
+            charges = _without_new_locks(charges)
         while True:
             patience = max(0.0, deadline - clock.time())
-            decision = yield from ticket.spend(self._plan.rules, charges, patience)
+            decision = yield from ticket.spend(self._plan, charges, patience)
             pauses = [
                 _SLOT_POLL_SECONDS if r.meter.kind is Kind.SLOTS else r.wait / MICROSECONDS
                 for r in decision.refusing
@@ -58,6 +58,10 @@ def valid_cost(cost: int) -> int:
     if not isinstance(cost, int) or cost < 0:
         raise ValueError(f"A cost is a whole number, not {cost!r}.")
     return min(cost, MAX_AMOUNT + 1)  # Any more is as hopeless, and might not fit in a double.
+
+
+def _without_new_locks(charges: list[Charge]) -> list[Charge]:
+    return [(m.but(phase=Phase.WATCH) if m.kind is Kind.LOCK else m, c) for m, c in charges]
 
 
 def _direct(meter: Meter, cost: int | None) -> Meter:

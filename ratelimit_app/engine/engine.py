@@ -3,22 +3,25 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
 from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.decision import NO_LIMITS, Decision
+from ratelimit_app.core.meters import MICROSECONDS
 from ratelimit_app.core.overrides import Overrides
 from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.rules import MAX_SYNC_WAITERS
+from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
 from ratelimit_app.engine.journal import Journal
 from ratelimit_app.engine.leases import Leases
 from ratelimit_app.engine.load import Load, Thresholds
 from ratelimit_app.engine.machine import Machine
+from ratelimit_app.engine.refusals import Refusals
 from ratelimit_app.engine.tally import Tally
-from ratelimit_app.stores.base import Charge, Store
+from ratelimit_app.stores.base import Call, Charge, Op, Store
 from ratelimit_app.stores.steps import Steps
 
 T = TypeVar("T")
@@ -51,6 +54,7 @@ class Engine:
         self.tally = Tally()
         self.overrides = Overrides()
         self.journal = Journal()
+        self.refusals = Refusals()
         self.leases = Leases(store)
         self.seats = threading.Semaphore(MAX_SYNC_WAITERS)  # For threads that wait their turn.
 
@@ -62,7 +66,23 @@ class Engine:
             meters = plan.meters(caller.tier)
         if plan.adaptive:
             meters = tuple(m.scaled(self.load.share) if m.rule.adaptive else m for m in meters)
-        return [(meter, caller.client(meter.rule.key)) for meter in meters]
+        charges, key, client = [], None, ""
+        for meter in meters:
+            if meter.key is not key:  # A rule's meters share its client, which may take a hash.
+                key, client = meter.key, caller.client(meter.key)
+            charges.append((meter, client))
+        return charges
+
+    def look(
+        self, charges: Sequence[Charge], op: Op = Op.LOOK, patience: int = MAX_SYNC_WAIT_SECONDS
+    ) -> Steps[Decision]:
+        """What a request would be told, without spending. With `Op.RESET`, after clearing."""
+        if not charges:
+            return NO_LIMITS
+        if op is Op.RESET:
+            self.refusals.distrust(charges)
+        (reply,) = yield [Call(op, charges, patience=patience * MICROSECONDS)]
+        return Decision(reply.readings, reply.now)
 
     def drive(self, steps: Steps[T]) -> T:
         answer: Any = None

@@ -3,13 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller, printable
-from ratelimit_app.core.decision import Decision, Denial, Reading
+from ratelimit_app.core.decision import Decision, Reading
 from ratelimit_app.core.meters import Kind, Meter
 
 logger = logging.getLogger("ratelimit_app.blocks")
@@ -47,20 +47,24 @@ class Entry:
     count: int = 1
 
 
-def events_of(decision: Decision) -> Iterator[tuple[str, Reading | None]]:
-    """For each rule that refused, its longest wait. The deny list has no reading."""
-    if isinstance(decision, Denial):
-        yield BLOCKED, None
-    short = decision.refusing + decision.shadowed
-    if len(short) > 1:
-        short = list({r.meter.rule: r for r in sorted(short, key=lambda r: r.wait)}.values())
-    for reading in short:
-        yield WOULD_BLOCK if reading.meter.shadow else BLOCKED, reading
-    yield from new_locks(decision)
+Event = tuple[str, Reading | None, Decision]  # The deny list has no reading.
 
 
-def new_locks(decision: Decision) -> list[tuple[str, Reading | None]]:
-    return [(LOCKED_OUT, r) for r in decision.locks if r.offence and not r.meter.shadow]
+def events_of(decision: Decision, aftermath: Sequence[Decision] = ()) -> list[Event]:
+    """For each rule that refused, its longest wait; and the lockouts that have begun."""
+    if decision.status == 403:
+        return [(BLOCKED, None, decision)]
+    events: list[Event] = []
+    for reading in decision.longest_waits:
+        events.append((WOULD_BLOCK if reading.meter.shadow else BLOCKED, reading, decision))
+    if decision.locks or aftermath:
+        events += [
+            (LOCKED_OUT, lock, each)
+            for each in (decision, *aftermath)
+            for lock in each.locks
+            if lock.offence and not lock.meter.shadow
+        ]
+    return events
 
 
 def block_of(event: str, reading: Reading | None, caller: Caller, method: str, route: str) -> Block:
@@ -87,19 +91,18 @@ class LineBudget:
         self._subjects: set[object] = set()
         self._ends = 0.0
         self._left_out = 0
-        self._lock = threading.Lock()
 
     def take(self, subject: object) -> int | None:
         """None to stay silent; else how many lines were left out since the last."""
-        with self._lock:
-            if (now := time.monotonic()) >= self._ends:
-                self._subjects, self._ends = set(), now + 60
-            if subject in self._subjects or len(self._subjects) >= _LINES_A_MINUTE:
-                self._left_out += 1
-                return None
-            self._subjects.add(subject)
-            left_out, self._left_out = self._left_out, 0
-            return left_out
+        # No lock: a race costs a line more or less.
+        if (now := time.monotonic()) >= self._ends:
+            self._subjects, self._ends = set(), now + 60
+        if subject in self._subjects or len(self._subjects) >= _LINES_A_MINUTE:
+            self._left_out += 1
+            return None
+        self._subjects.add(subject)
+        left_out, self._left_out = self._left_out, 0
+        return left_out
 
 
 class Journal:
@@ -110,16 +113,25 @@ class Journal:
         self._pending: dict[str, dict[tuple[str, str], Entry]] = {event: {} for event in _SAVED}
         self._lock = threading.Lock()
 
-    def note(self, decision: Decision, caller: Caller, method: str = "", route: str = "") -> None:
-        if decision.shadowed or not decision.allowed:
-            for event, reading in events_of(decision):
-                self.note_event(event, reading, decision, caller, method, route)
+    def note(
+        self,
+        decision: Decision,
+        caller: Caller,
+        method: str = "",
+        route: str = "",
+        aftermath: Sequence[Decision] = (),
+    ) -> None:
+        if decision.shadowed or aftermath or not decision.allowed:
+            for event, reading, source in events_of(decision, aftermath):
+                self._note(event, reading, source, caller, method, route)
         if decision.allowed:
             for reading in decision.readings:
                 meter = reading.meter
-                is_near = reading.remaining <= meter.capacity * self._spare
-                if is_near and meter.kind not in _ALWAYS_NEAR:
-                    self.note_event(NEAR, reading, decision, caller, method, route)
+                if (
+                    reading.remaining <= meter.capacity * self._spare
+                    and meter.kind not in _ALWAYS_NEAR
+                ):
+                    self._note(NEAR, reading, decision, caller, method, route)
 
     def take(self) -> list[Entry]:
         """The entries worth saving: known accounts first, then the most frequent."""
@@ -142,7 +154,7 @@ class Journal:
                 if (newer := own.setdefault(subject, entry)) is not entry:
                     newer.count += entry.count
 
-    def note_event(
+    def _note(
         self,
         event: str,
         reading: Reading | None,
@@ -179,7 +191,7 @@ class Journal:
 def _meters(event: str, reading: Reading | None, decision: Decision) -> list[Meter]:
     if reading is None or event == NEAR:
         return [reading.meter] if reading else []
-    everything = decision.readings + decision.shadowed + decision.locks
+    everything = decision.everything
     return [other.meter for other in everything if other.meter.rule is reading.meter.rule]
 
 

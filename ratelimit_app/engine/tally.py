@@ -1,39 +1,29 @@
 """Outcomes counted in this process, until a background thread saves them."""
 
 import threading
-from collections import Counter
-from typing import NamedTuple
+from collections import defaultdict
 
-
-class Outcome(NamedTuple):
-    """What became of one request. The tuples hold rule names."""
-
-    minute: int  # Unix time.
-    tier: str
-    route: str
-    allowed: tuple[str, ...]
-    blocked: tuple[str, ...] = ()
-    would_block: tuple[str, ...] = ()
+Names = tuple[str, ...]
+# What became of one request: the minute as Unix time, the tier, the route, and the rules that
+# allowed it, blocked it and would have blocked it. A plain tuple, since each request makes one.
+Outcome = tuple[int, str, str, Names, Names, Names]
 
 
 class Tally:
     def __init__(self) -> None:
-        self._counts: Counter[Outcome] = Counter()
+        self._counts: defaultdict[Outcome, int] = defaultdict(int)
         self._lock = threading.Lock()
 
-    def replace(self, old: Outcome | None, new: Outcome | None) -> None:
-        """Count a request, or correct its count: one that was saved already is offset."""
+    def add(self, outcome: Outcome, requests: int = 1) -> None:
+        """A negative number corrects a count, even one that has been saved."""
         with self._lock:
-            if old:
-                self._counts[old] -= 1
-            if new:
-                self._counts[new] += 1
+            self._counts[outcome] += requests
 
-    def take(self) -> Counter[Outcome]:
+    def take(self) -> dict[Outcome, int]:
         with self._lock:
-            counts, self._counts = self._counts, Counter()
+            counts, self._counts = self._counts, defaultdict(int)
         return counts
 
-    def put_back(self, counts: Counter[Outcome]) -> None:
-        with self._lock:
-            self._counts.update(counts)
+    def put_back(self, counts: dict[Outcome, int]) -> None:
+        for outcome, requests in counts.items():
+            self.add(outcome, requests)

@@ -5,7 +5,7 @@ Workers only ever insert, so they never wait for one another. Once a minute one 
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -31,21 +31,18 @@ M = TypeVar("M", Count, Record)
 Sums = defaultdict[tuple[Any, ...], Counter[str]]
 
 
-def save(counts: Counter[Outcome]) -> None:
+def save(counts: Mapping[Outcome, int]) -> None:
     sums: Sums = defaultdict(Counter)
     for outcome, requests in counts.items():
-        for rule, route, figure in _entries(outcome):
-            sums[outcome.minute, rule, outcome.tier, route[:MAX_ROUTE]][figure] += requests
+        minute, tier, route, *rules = outcome
+        for figure, names in zip(FIGURES, rules, strict=True):
+            for rule in names:
+                sums[minute, rule, tier, ""][figure] += requests
+        _, blocked, would_block = rules
+        whole = sums[minute, "", tier, route[:MAX_ROUTE]]
+        whole["blocked" if blocked else "allowed"] += requests
+        whole["would_block"] += requests if would_block and not blocked else 0
     _insert(sums, span=0)
-
-
-def _entries(outcome: Outcome) -> Iterator[tuple[str, str, str]]:
-    yield "", outcome.route, "blocked" if outcome.blocked else "allowed"
-    yield from ((rule, "", "allowed") for rule in outcome.allowed)
-    yield from ((rule, "", "blocked") for rule in outcome.blocked)
-    yield from ((rule, "", "would_block") for rule in outcome.would_block)
-    if outcome.would_block and not outcome.blocked:
-        yield "", outcome.route, "would_block"
 
 
 def _insert(sums: Sums, span: int) -> None:

@@ -14,7 +14,7 @@ from django.db.models import Model
 from django.http import HttpRequest
 
 from ratelimit_app.conf import Hook
-from ratelimit_app.core.addresses import Origin, origin_of
+from ratelimit_app.core.addresses import Origin, origin_of, parse_address
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.services import database, drf
@@ -25,8 +25,10 @@ logger = logging.getLogger("ratelimit_app")
 
 def origin_for(request: HttpRequest, runtime: Runtime) -> Origin:
     forwarded = request.META.get("HTTP_X_FORWARDED_FOR")
+    if not forwarded:
+        return origin_of(request.META.get("REMOTE_ADDR") or "")
     origin = runtime.proxies.client(request.META.get("REMOTE_ADDR") or "", forwarded)
-    if forwarded and not runtime.untrusted_proxy and (proxy := untrusted_proxy(request, runtime)):
+    if not runtime.untrusted_proxy and (proxy := untrusted_proxy(request, runtime)):
         runtime.untrusted_proxy = proxy
         logger.warning(
             "Requests come through a proxy at %s, so all clients share its address. "
@@ -45,7 +47,7 @@ def untrusted_proxy(request: HttpRequest, runtime: Runtime) -> str | None:
     if peer is None or peer.is_global:
         return None
     # A peer that the header names was put there by the server, which has read the header already.
-    return None if peer == origin_of(forwarded.rpartition(",")[2]).address else str(peer)
+    return None if peer == parse_address(forwarded.rpartition(",")[2]) else str(peer)
 
 
 def proxy_setting(proxy: str) -> str:

@@ -10,7 +10,8 @@ from django.db import Error
 
 from ratelimit_app.core.callers import field_text
 from ratelimit_app.core.rules import FAILED_LOGINS
-from ratelimit_app.engine.ticket import Ticket, look
+from ratelimit_app.engine import later
+from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
 
@@ -32,7 +33,7 @@ class Attempt:
         if self.failed:
             ticket.keep(rules)
             if ticket.decision.allowed and not ticket.aftermath:
-                yield from ticket.lock_if_run_out(rules)
+                yield from later.lock_if_run_out(ticket, rules)
             return
         name = self.user and field_text(self.user.get_username())
         submitted = {part for part, value in ticket.caller.values.items() if value == name}
@@ -40,11 +41,11 @@ class Attempt:
             charge
             for rule in rules
             if name and any(part.startswith("field:") for part in submitted.intersection(rule.key))
-            for charge in ticket.used_before(rule)
+            for charge in later.used_before(ticket, rule)
         ]
-        yield from ticket.forgive(rules)
+        yield from ticket.hand_back(rules)
         if earlier and (yield self._owns_its_name):
-            yield from look(earlier, Op.RESET)
+            yield from ticket.engine.look(earlier, Op.RESET)
         self.user = None
 
     def _owns_its_name(self) -> bool:
@@ -66,7 +67,7 @@ def _attempt_of(request: Any) -> Attempt | None:
     if visit is None:
         return _current.get()
     # A rule that needs the user can be applied after authentication has failed.
-    visit.attempt = visit.attempt or Attempt()
+    visit.attempt, visit.awaits_response = visit.attempt or Attempt(), True
     return visit.attempt  # type: ignore[no-any-return]
 
 

@@ -202,3 +202,4 @@ class RuntimeInTests(Runtime):
             self.engine.store.start_afresh(f"test-{test[:8]}")
             self.engine.tally.take()
             self.engine.journal.take()
+            self.engine.refusals.known.clear()

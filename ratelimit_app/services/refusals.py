@@ -1,8 +1,8 @@
 """The response to a refused request."""
 
-import json
 import logging
 from datetime import timedelta
+from functools import partial
 
 from django.http import HttpRequest, HttpResponse
 from django.template import TemplateDoesNotExist, loader
@@ -13,14 +13,22 @@ from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
 
+_PROBLEM = {"Content-Type": "application/problem+json"}
+
 
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
-    before_json = request.META.get("HTTP_ACCEPT", "").partition("json")[0]
-    page = (yield lambda: _page(request, decision)) if "text/html" in before_json else None
-    content_type = None if page else "application/problem+json"
-    response = HttpResponse(page or json.dumps(decision.problem()), content_type, decision.status)
-    if decision.retry_after:
-        response.headers["Retry-After"] = str(decision.retry_after)
+    """Without its headers, which `responses.finish` adds."""
+    prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
+    if prefers_html and (page := (yield partial(_page, request, decision))):
+        return HttpResponse(page, status=decision.status)
+    return HttpResponse(decision.body(), None, decision.status, headers=_PROBLEM)
+
+
+def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:
+    """For a view that was stopped, perhaps by a limit other than the request's own."""
+    response = yield from refuse(request, refusal.decision)
+    for name, value in refusal.decision.headers().items():
+        response.headers[name] = value
     return response
 
 

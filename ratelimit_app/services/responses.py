@@ -8,45 +8,50 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from ratelimit_app import signals
-from ratelimit_app.engine.journal import BLOCKED, LOCKED_OUT, Block, block_of, events_of, new_locks
+from ratelimit_app.engine.journal import BLOCKED, LOCKED_OUT, block_of, events_of
 from ratelimit_app.engine.ticket import Ticket
 
 _SIGNALS = {BLOCKED: signals.request_blocked, LOCKED_OUT: signals.client_locked_out}
 
 
-def stamp(response: HttpResponseBase, ticket: Ticket) -> None:
+def finish(request: HttpRequest, response: Any, ticket: Ticket) -> Any:
+    """Tell the client where it stands, and the journal what happened."""
     decision = ticket.decision
-    for name, value in decision.headers().items():
-        response.headers[name] = value
+    # Past Django's checks, which cost more than the rest of this: our values are slugs and digits.
+    response.headers._store.update(decision.fields())
     if not decision.allowed and response.status_code == decision.status:
         # Django would log every refusal, and mail the admins of a 503. The journal logs a few.
-        response._has_been_logged = True  # type: ignore[attr-defined]
+        response._has_been_logged = True
+    ticket.engine.journal.note(
+        decision, ticket.caller, request.method or "", ticket.route, ticket.aftermath
+    )
+    return response
 
 
-def report(request: HttpRequest, ticket: Ticket) -> list[Block]:
-    """Note the request's blocks, and return those that a signal's receivers are waiting for."""
-    if ticket.reported:
-        return []
-    ticket.reported = True
-    circumstances = (ticket.caller, request.method or "", ticket.route)
-    ticket.engine.journal.note(ticket.decision, *circumstances)
-    if ticket.decision.allowed and not ticket.aftermath:
-        return []
-    events = list(events_of(ticket.decision))
-    for decision in ticket.aftermath:
-        for event, reading in new_locks(decision):
-            ticket.engine.journal.note_event(event, reading, decision, *circumstances)
-            events.append((event, reading))
-    return [
-        block_of(event, reading, *circumstances)
-        for event, reading in events
-        if event in _SIGNALS and _SIGNALS[event].has_listeners()
-    ]
+def finish_with(api_view: Any, request: HttpRequest, ticket: Ticket) -> None:
+    """Finish whatever response the DRF view makes."""
+    finalize = api_view.finalize_response
+
+    def finalize_response(*args: Any, **kwargs: Any) -> Any:
+        del api_view.finalize_response
+        response = finish(request, finalize(*args, **kwargs), ticket)
+        if not ticket.decision.allowed:
+            # On closing, because under ATOMIC_REQUESTS this transaction is to be rolled back.
+            response._resource_closers.append(lambda: announce(request, ticket))
+        return response
+
+    api_view.finalize_response = finalize_response
 
 
-def announce(request: HttpRequest, blocks: list[Block]) -> None:
-    for block in blocks:
-        _SIGNALS[block.event].send_robust(None, request=request, block=block)
+def is_listened_for() -> bool:
+    return bool(signals.request_blocked.receivers or signals.client_locked_out.receivers)
+
+
+def announce(request: HttpRequest, ticket: Ticket) -> None:
+    for event, reading, _ in events_of(ticket.decision, ticket.aftermath):
+        if signal := _SIGNALS.get(event):
+            block = block_of(event, reading, ticket.caller, request.method or "", ticket.route)
+            signal.send_robust(None, request=request, block=block)
 
 
 def in_place_of(old: HttpResponseBase, new: HttpResponse) -> HttpResponse:

@@ -13,10 +13,11 @@ from django.utils.encoding import escape_uri_path
 from django.utils.translation import get_language
 
 from ratelimit_app.conf import middleware_position
-from ratelimit_app.core.policy import View
+from ratelimit_app.core.policy import Place, Policy, View
 from ratelimit_app.services import drf
 
 _MAX_REMEMBERED_PATH = 200
+_MAX_PLACES = 4096
 
 
 def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | None:
@@ -35,6 +36,23 @@ def _resolve(path: str, urlconf: Any, language: str | None) -> ResolverMatch | N
 
 
 _remembered = lru_cache(maxsize=1024)(_resolve)
+
+
+def place_of(request: HttpRequest, policy: Policy) -> Place:
+    path = request.path_info
+    if place := policy.places.get((request.method, path)):
+        return place
+    plan = policy.match(request.method or "", spellings(request))
+    may_be_exempt = "/ratelimit_app" in path or "/jsi18n/" in path  # See `is_own_admin`.
+    place = Place(plan, not (plan.need or policy.covers_views or may_be_exempt), may_be_exempt)
+    # What a suffix means depends on the URLconf, which a request may bring with it.
+    if len(path) + len(request.method or "") <= _MAX_REMEMBERED_PATH and not hasattr(
+        request, "urlconf"
+    ):
+        if len(policy.places) >= _MAX_PLACES:
+            policy.places.clear()
+        policy.places[request.method, path] = place
+    return place
 
 
 def spellings(request: HttpRequest) -> tuple[str, ...]:
@@ -59,10 +77,6 @@ def route_of(match: ResolverMatch | None) -> str:
     if match is None:
         return ""
     return match.view_name if match.url_name else f"/{match.route}"
-
-
-def may_be_own_admin(path: str) -> bool:
-    return "/ratelimit_app" in path or "/jsi18n/" in path
 
 
 def is_own_admin(match: ResolverMatch | None) -> bool:

@@ -86,6 +86,7 @@ class Snapshot:
         self.policy = Policy()
         self.access = AccessList()
         self.overrides = Overrides()
+        self.sees_every_request = self.names_users = False
         self.markers: dict[str, str] = {}
         self._config = config
         self._read_at = float("-inf")
@@ -101,6 +102,8 @@ class Snapshot:
             self.access = stored_access()
         if is_old or models.Marker.OVERRIDES in changed:
             self.overrides = stored_overrides()
+        self.sees_every_request = self.policy.covers_views or bool(self.access.networks)
+        self.names_users = bool(self.access.users or self.overrides.rules_that_need_user)
         self.markers = markers
         if is_old:
             self._read_at = time.monotonic()

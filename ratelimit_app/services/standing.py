@@ -9,7 +9,6 @@ from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind, Meter
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.engine.journal import LOCKED_OUT
-from ratelimit_app.engine.ticket import look
 from ratelimit_app.models import Record
 from ratelimit_app.services import records
 from ratelimit_app.services.clients import Subject
@@ -51,7 +50,7 @@ def of_record(record: Record, runtime: Runtime) -> Standing:
     rule, meters = runtime.snapshot.policy.rules.get(record.rule), records.meters_of(record)
     if rule:
         caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
-        caller.known_clients[rule.key] = record.client
+        caller.known_clients = {rule.key: record.client}
         live = of_caller(rule, caller, runtime).meters
         # A rule in code may share its name with one in the admin; the counters tell them apart.
         if {meter.counter for meter in live} & {meter.counter for meter in meters}:
@@ -97,7 +96,10 @@ def _is_shared(standing: Standing, subject: Subject, runtime: Runtime) -> bool:
 def read(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
     """Fill in each one's `decision`, in one round trip. Shadow rules are shown as if enforced."""
     listed = [standing for standing in standings if standing.meters]
-    looks = [look([(_shown(meter), each.client) for meter in each.meters]) for each in listed]
+    looks = [
+        runtime.engine.look([(_shown(meter), each.client) for meter in each.meters])
+        for each in listed
+    ]
     for standing, decision in zip(listed, runtime.engine.drive(together(looks)), strict=True):
         standing.decision = decision
     return listed
@@ -113,7 +115,7 @@ def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = Fa
     used = [each for each in used if each.decision.locks or not only_locks]
     # Slots stand for requests that really are in flight, so they stay.
     charges = [[(m, each.client) for m in each.meters if m.kind is not Kind.SLOTS] for each in used]
-    runtime.engine.drive(together([look(own, Op.RESET) for own in charges]))
+    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
     if runtime.engine.store.fault:
         raise RedisDownError(f"Redis is not answering: {runtime.engine.store.fault}")
     for each in used:

@@ -14,8 +14,9 @@ from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind
-from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.rules import FAILED_LOGINS, MAX_QUEUE_SECONDS, Need, Rule
+from ratelimit_app.core.policy import Place, Plan
+from ratelimit_app.core.rules import MAX_QUEUE_SECONDS, Need, Rule
+from ratelimit_app.engine import later
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.services import drf, fields, identity, responses, routing
 from ratelimit_app.services.logins import Attempt
@@ -28,205 +29,234 @@ _READS = ("GET", "HEAD", "OPTIONS")
 
 
 class Visit:
-    plan: Plan  # The rules that the path alone matches.
+    undecided = True
+    exempt = False
+    awaits_response = False  # Whether a rule that was applied has more to do then.
     api_view: Any = None  # Set by the throttle.
     attempt: Attempt | None = None
-    exempt = False
 
-    def __init__(self, request: HttpRequest, runtime: Runtime, in_middleware: bool) -> None:
-        self.request = request
+    def __init__(self, request: Any, runtime: Runtime, place: Place, in_middleware: bool) -> None:
+        self.request: HttpRequest = request
         self.runtime = runtime
-        self.in_middleware = in_middleware
-        self.watched = in_middleware  # Whether anything will call `settle` with the response.
-        self.ticket = Ticket(runtime.engine, Caller(identity.origin_for(request, runtime)))
-        self.undecided = True
-        request.ratelimit_visit = self  # type: ignore[attr-defined]
+        self.place = place
+        # `watched`: whether anything will call `settle` with the response.
+        self.in_middleware = self.watched = in_middleware
+        self.ticket = Ticket(
+            runtime.engine, Caller(identity.origin_for(request, runtime)), place.route
+        )
+        request.ratelimit_visit = self
+
+    @classmethod
+    def at_entry(cls, request: Any) -> "Visit | None":
+        """None, at next to no cost, for a request that nothing concerns so far."""
+        runtime = current()
+        snapshot = runtime.snapshot
+        place = routing.place_of(request, snapshot.policy)
+        if place.plan.rules or snapshot.sees_every_request or not runtime.ready:
+            return cls(request, runtime, place, True)
+        request.ratelimit_visit = None
+        return None
 
     @classmethod
     def of(cls, request: Any) -> "Visit":
-        """The visit of a Django or DRF request."""
+        """The visit of a Django or DRF request, begun now if need be."""
         request = getattr(request, "_request", request)
-        return getattr(request, "ratelimit_visit", None) or cls(request, current(), False)
+        if visit := getattr(request, "ratelimit_visit", None):
+            return visit  # type: ignore[no-any-return]
+        runtime, in_middleware = current(), hasattr(request, "ratelimit_visit")
+        visit = cls(
+            request, runtime, routing.place_of(request, runtime.snapshot.policy), in_middleware
+        )
+        visit.name_route(request.resolver_match)
+        return visit
 
     def arrive(self, is_async: bool) -> Steps[HttpResponse | None]:
         """At the middleware's entry: decide if the path and the address are enough."""
-        request, snapshot = self.request, self.runtime.snapshot
-        if not self.runtime.ready:
-            yield self.runtime.get_ready
-        self._check_address()
-        self.plan = plan = snapshot.policy.match(request.method or "", routing.spellings(request))
-        if not plan.rules and not snapshot.policy.covers_views:
+        runtime = self.runtime
+        if not runtime.ready:
+            yield from self._wait_for_rules()
+        snapshot, place = runtime.snapshot, self.place
+        if snapshot.access.networks:
+            self._check_address()
+        if place.is_decided_at_entry and not (
+            snapshot.names_users and self._needs_user(place.plan)
+        ):
             self.undecided = False
-        elif not routing.may_be_own_admin(request.path_info):
-            knows_all = not snapshot.policy.covers_views and self._need(plan) is Need.ADDRESS
-            self.undecided = not knows_all
-            yield from self.apply(plan.rules if knows_all else plan.guards(Need.ADDRESS), is_async)
-        return (yield from self._refusal())
+            yield from self.apply(place.plan, is_async)
+        elif (guards := place.plan.guards(Need.ADDRESS)) and not place.may_be_exempt:
+            yield from self.apply(snapshot.policy.plan(guards), is_async)
+        if self.ticket.decision.allowed:
+            return None
+        if not place.route:
+            self.name_route(routing.resolved(self.request))
+        return (yield from refuse(self.request, self.ticket.decision))
+
+    def name_route(self, match: Any) -> None:
+        """A request that was decided at the entry was counted under the route its path last had."""
+        if (route := routing.route_of(match)) != self.ticket.route:
+            self.place.route = self.ticket.route = route
+            self.ticket.count()
 
     def reach_view(self, is_async: bool) -> Steps[HttpResponse | None]:
         """Just before the view: decide, unless DRF will authenticate and then ask us."""
-        match = self.request.resolver_match
-        self.ticket.label(routing.route_of(match))
-        if not self.undecided or not match:
+        request, ticket, plan = self.request, self.ticket, self._match()
+        if not plan.rules:
             return None
-        plan, leave_to_throttle = self._match(), drf.will_run_throttle(match.func)
-        if leave_to_throttle or self._need(plan) is Need.USER:
-            yield from self.apply(plan.guards(Need.VIEW), is_async)
-        if not leave_to_throttle and self.ticket.decision.allowed:
+        has_throttle = request.resolver_match and drf.will_run_throttle(request.resolver_match.func)
+        if (guards := plan.guards(Need.VIEW)) and (has_throttle or self._needs_user(plan)):
+            yield from self.apply(self.runtime.snapshot.policy.plan(guards), is_async)
+        if not has_throttle and ticket.decision.allowed:
             self.undecided = False
-            yield from self.apply(plan.rules, is_async)
-        return (yield from self._refusal())
+            yield from self.apply(plan, is_async)
+        return None if ticket.decision.allowed else (yield from refuse(request, ticket.decision))
 
     def throttle(self, view: Any, with_rules: bool, own: Mapping[Rule, str]) -> Steps[Decision]:
         """Inside a DRF view. `own` holds its DRF-style throttles, each with its cache key."""
         ticket, rules = self.ticket, tuple(own)
-        yield from self.get_ready()
+        if not self.in_middleware:
+            yield from self.start_late()
         if ticket.caller.tier and not ticket.caller.username and identity.signed_in(self.request):
             # A plain view has called this one, whose authentication classes we could not ask.
             rules += ticket.rules
-            ticket.caller.tier = ""
             yield from ticket.void()
         if with_rules or self.in_middleware:
             rules += self._match(view).rules
             self.undecided = False
-        ticket.caller.values |= {rule.key[0]: cache_key for rule, cache_key in own.items()}
-        return (yield from self.apply(tuple(dict.fromkeys(rules)), False))
+        for rule, cache_key in own.items():
+            ticket.caller.values[rule.key[0]] = cache_key
+        yield from self.apply(self.runtime.snapshot.policy.plan(tuple(dict.fromkeys(rules))), False)
+        return ticket.decision
+
+    def has_more_to_do(self, response: HttpResponseBase) -> bool:
+        """Whether `leave` has anything to do. For most requests it has not."""
+        if self.awaits_response:
+            return True
+        if self.ticket.decision.allowed:
+            return self.undecided or response.status_code > 300
+        return responses.is_listened_for()
 
     def leave(self, response: HttpResponseBase, is_async: bool) -> Steps[HttpResponseBase]:
         """On the way out: decide if nothing has."""
         request, ticket = self.request, self.ticket
         if not ticket.decision.allowed:
-            return (yield from self.settle(response))
-        if response.status_code > 300 and routing.is_respelling(request, response):
+            pass
+        elif response.status_code > 300 and routing.is_respelling(request, response):
             yield from ticket.void()  # It pays when it comes back.
         elif self.undecided:
             yield from self._learn_from(response)  # First: a guess counts even if refused now.
-            decision = yield from self.apply(self._match().rules, is_async)
-            if not decision.allowed and request.method not in _READS and _took_effect(response):
-                ticket.overrule()  # The client must hear that its write was carried out.
-            elif not decision.allowed:
-                response = responses.in_place_of(response, (yield from refuse(request, decision)))
-        return (yield from self.settle(response))
+            yield from self.apply(self._match(), is_async)
+            if not ticket.decision.allowed:
+                if request.method in _READS or 400 <= response.status_code < 500:
+                    refusal = yield from refuse(request, ticket.decision)
+                    response = responses.in_place_of(response, refusal)
+                else:
+                    ticket.overrule()  # The client must hear that its write was carried out.
+        yield from self.settle(response)
+        return response
 
-    def settle(self, response: HttpResponseBase) -> Steps[HttpResponseBase]:
-        """Count the outcome, tell the client where it stands, and give back what it held."""
+    def settle(self, response: HttpResponseBase) -> Steps[None]:
+        """Count the outcome, give back what the request held, and send the signals."""
         ticket = self.ticket
         yield from self._learn_from(response)
-        responses.stamp(response, ticket)
         if ticket.holder and response.streaming:
             responses.release_after(response, ticket)
         elif ticket.holder:
             yield from ticket.release()
-        if blocks := responses.report(self.request, ticket):
-            yield lambda: responses.announce(self.request, blocks)
-        return response
+        if responses.is_listened_for() and (ticket.aftermath or not ticket.decision.allowed):
+            yield lambda: responses.announce(self.request, ticket)
 
-    def apply(self, rules: tuple[Rule, ...], is_async: bool) -> Steps[Decision]:
-        """Charge the request by these rules, except for those that it has paid."""
-        request, runtime, ticket = self.request, self.runtime, self.ticket
-        if ticket.rules:
+    def apply(self, plan: Plan, is_async: bool) -> Steps[None]:
+        """Charge the request by the plan's rules, except for those that it has paid."""
+        runtime, ticket = self.runtime, self.ticket
+        if ticket.rules or (plan.needs_response and not self.watched):
             paid = {rule.identity for rule in ticket.rules}
-            rules = tuple(rule for rule in rules if rule.identity not in paid)
-        if not self.watched:
-            rules = tuple(rule for rule in rules if not rule.is_guard)
-        if not rules or ticket.is_denied or not runtime.config.enabled:
-            return ticket.decision
-        plan = runtime.snapshot.policy.plan(rules)
-        ticket.route = routing.route_of(request.resolver_match)
-        yield from self._identify(plan)
-        if self.exempt or ticket.is_denied:
-            return ticket.decision
+            due = (
+                r for r in plan.rules if r.identity not in paid and (self.watched or not r.is_guard)
+            )
+            plan = runtime.snapshot.policy.plan(tuple(due))
+        if not plan.rules or not runtime.config.enabled or ticket.decision.status == 403:
+            return
+        if plan.need or self.place.may_be_exempt or runtime.snapshot.names_users:
+            yield from self._identify(plan)
+        elif plan.request_parts:
+            ticket.caller.values |= yield from fields.read(self.request, plan.request_parts)
+        if self.exempt or ticket.decision.status == 403:
+            return
         charges = runtime.engine.charges(plan, ticket.caller)
-        if not self.watched:
-            charges = [charge for charge in charges if charge[0].kind is not Kind.SLOTS]
-        if not self.attempt and any(rule.count == FAILED_LOGINS for rule in rules):
-            self.attempt = Attempt()
-        yield from ticket.spend(rules, charges, MAX_QUEUE_SECONDS if is_async else None)
+        if plan.needs_response:
+            self.awaits_response = True
+            self.attempt = self.attempt or (Attempt() if plan.counts_logins else None)
+            charges = [c for c in charges if self.watched or c[0].kind is not Kind.SLOTS]
+        yield from ticket.spend(plan, charges, MAX_QUEUE_SECONDS if is_async else None)
         if runtime.before_responding:
             yield runtime.before_responding
-        return ticket.decision
 
-    def get_ready(self) -> Steps[None]:
-        """For entry points that the middleware may not have gone before."""
-        if not self.in_middleware:
-            if not self.runtime.ready:
-                yield self.runtime.get_ready
+    def start_late(self) -> Steps[None]:
+        """What `arrive` does first, for entry points that the middleware has not gone before."""
+        if not self.runtime.ready:
+            yield from self._wait_for_rules()
+        if self.runtime.snapshot.access.networks:
             self._check_address()
 
     def enter_api_view(self, view: Any) -> None:
         """Without the middleware, the DRF view is our only way to the response."""
         if view is not self.api_view and not self.in_middleware and hasattr(view, "headers"):
-            finalize = view.finalize_response
-            view.finalize_response = lambda *args, **kwargs: self._finish(finalize(*args, **kwargs))
+            responses.finish_with(view, self.request, self.ticket)
         self.api_view = view
 
-    def _finish(self, response: Any) -> Any:
-        responses.stamp(response, self.ticket)
-        blocks = responses.report(self.request, self.ticket)
-        # On closing, because under ATOMIC_REQUESTS this transaction is about to be rolled back.
-        response._resource_closers.append(lambda: responses.announce(self.request, blocks))
-        return response
+    def _wait_for_rules(self) -> Steps[None]:
+        yield self.runtime.get_ready
+        self.place = routing.place_of(self.request, self.runtime.snapshot.policy)
 
     def _match(self, api_view: Any = None) -> Plan:
         request, policy = self.request, self.runtime.snapshot.policy
-        if self.in_middleware and not policy.covers_views:
-            return self.plan
-        method = request.method or ""
-        view = routing.view_of(routing.resolved(request), method) if policy.covers_views else None
-        if view and api_view:
+        if not policy.covers_views:
+            return self.place.plan
+        view = routing.view_of(routing.resolved(request), request.method or "")
+        if api_view:
             view = view._replace(scopes=view.scopes + drf.live_scopes_of(api_view))
-        return policy.match(method, routing.spellings(request), view)
+        return policy.match(request.method or "", routing.spellings(request), view)
 
-    def _need(self, plan: Plan) -> Need:
-        """Also the user, if a list entry or an override may be about them."""
+    def _needs_user(self, plan: Plan) -> bool:
+        """Also if a list entry or an override may be about them."""
         snapshot = self.runtime.snapshot
-        if snapshot.access.users or not snapshot.overrides.rules_that_need_user.isdisjoint(
-            plan.names
-        ):
-            return Need.USER
-        return plan.need
+        return (
+            plan.need is Need.USER
+            or bool(snapshot.access.users)
+            or not snapshot.overrides.rules_that_need_user.isdisjoint(plan.names)
+        )
 
     def _check_address(self) -> None:
-        access, ticket = self.runtime.snapshot.access, self.ticket
-        if access.networks:
-            verdict = access.of_address(ticket.caller.origin.address, ticket.engine.clock.time())
-            if verdict is Verdict.DENY:
-                ticket.deny()
-            self.exempt |= verdict is Verdict.ALLOW
+        ticket = self.ticket
+        address, now = ticket.caller.origin.address, ticket.engine.clock.time()
+        self._follow(self.runtime.snapshot.access.of_address(address, now))
 
     def _identify(self, plan: Plan) -> Steps[None]:
         """Learn as much of the caller as the plan needs, and what the list says of them."""
         request, runtime, ticket = self.request, self.runtime, self.ticket
-        caller = ticket.caller
         if plan.request_parts:
-            caller.values |= yield from fields.read(request, plan.request_parts)
-        own_admin = routing.is_own_admin(request.resolver_match)
-        is_early = self.undecided and plan.need < Need.USER and all(r.is_guard for r in plan.rules)
-        if own_admin or (self._need(plan) is Need.USER and not is_early):
-            user = yield lambda: identity.identify(request, runtime, plan.key_parts, caller)
-            verdict = runtime.snapshot.access.of_user(caller.user, ticket.engine.clock.time())
+            ticket.caller.values |= yield from fields.read(request, plan.request_parts)
+        own_admin = self.place.may_be_exempt and routing.is_own_admin(request.resolver_match)
+        is_early = self.undecided and plan.guards(Need.VIEW) == plan.rules
+        if own_admin or (not is_early and self._needs_user(plan)):
+            user = yield lambda: identity.identify(request, runtime, plan.key_parts, ticket.caller)
+            verdict = runtime.snapshot.access.of_user(
+                ticket.caller.user, ticket.engine.clock.time()
+            )
             if own_admin and getattr(user, "is_staff", False):
                 verdict = Verdict.ALLOW
             if verdict:
                 yield from ticket.void()
-            if verdict is Verdict.DENY:
-                ticket.deny()
-            self.exempt |= verdict is Verdict.ALLOW
+                self._follow(verdict)
+
+    def _follow(self, verdict: Verdict | None) -> None:
+        if verdict is Verdict.DENY:
+            self.ticket.deny()
+        self.exempt |= verdict is Verdict.ALLOW
 
     def _learn_from(self, response: HttpResponseBase) -> Steps[None]:
-        ticket = self.ticket
         if self.attempt:
-            yield from self.attempt.settle(ticket)
-        if ticket.decision.allowed and any(rule.statuses for rule in ticket.rules):
+            yield from self.attempt.settle(self.ticket)
+        if self.awaits_response and self.ticket.decision.allowed:
             bad_credentials = (401,) if drf.failed_authentication(response) else ()
-            yield from ticket.count_status((response.status_code, *bad_credentials))
-
-    def _refusal(self) -> Steps[HttpResponse | None]:
-        if self.ticket.decision.allowed:
-            return None
-        self.ticket.label(routing.route_of(routing.resolved(self.request)))
-        return (yield from refuse(self.request, self.ticket.decision))
-
-
-def _took_effect(response: HttpResponseBase) -> bool:
-    return not 400 <= response.status_code < 500
+            yield from later.count_status(self.ticket, (response.status_code, *bad_credentials))

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
 from typing import Any
 
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
@@ -20,19 +19,18 @@ class Counter(ABC):
     """One client's counter on one meter, for the length of one call."""
 
     delay = wait = 0
-    delays_request = offence = False
+    delays_request = False
 
-    def __init__(
-        self, state: Any, meter: Meter, call: Call, now: int, run_out: Mapping[int, int]
-    ) -> None:
-        self.out_for = run_out.get(meter.group)
+    def __init__(self, state: Any, meter: Meter, call: Call, now: int) -> None:
         self.meter = meter
         self.call = call
         self.now = now
         self.period = meter.period.seconds * MICROSECONDS
         self.spent_at = call.receipt.now if call.receipt else 0
         self.free = self.load(state)
-        self.short = meter.phase is not Phase.SPEND and (self.free < meter.cost or meter.hopeless)
+        self.short: int = meter.phase is not Phase.SPEND and (
+            self.free < meter.cost or meter.hopeless
+        )
         if self.short:
             self.wait = self.period if meter.hopeless else self.wait_for(meter.cost)
 
@@ -52,7 +50,7 @@ class Counter(ABC):
 
 
 class Closed(Counter):
-    def load(self, state: None) -> int:
+    def load(self, state: Any) -> int:
         return 0
 
     def wait_for(self, units: int) -> int:
@@ -168,7 +166,7 @@ class LeakyBucket(Counter):
         self.interval = _ceil(self.period, meter.amount)
         self.delay = max(0, self.start + min(last, meter.amount) * self.interval - self.now)
         self.delays_request = not meter.shadow and meter.phase is Phase.BOTH
-        self.longest = min(meter.burst * self.interval, self.call.patience)
+        self.longest = min(meter.burst * self.interval, int(self.call.patience))
         if self.delay > self.longest or meter.hopeless:
             return 0
         return meter.cost + (self.longest - self.delay) // self.interval
@@ -206,26 +204,24 @@ class Slots(Counter):
         return self.leases, self.now + self.period
 
 
-class Lock(Counter):
+class Lock(Closed):
     def load(self, state: Triple | None) -> int:
-        self.step, since, same_until = state or (0, 0, 0)
+        self.step, since, self.same_until = state or (0, 0, 0)
         self.ends = since + self._length() if state else 0
-        may_start = self.call.op is Op.SPEND and self.meter.phase is Phase.TEST
-        if may_start and self.out_for and self.now >= max(self.ends, same_until):
-            self.offence = True
-            self.step += 1
-            self.ends = self.now + self._length()
         return int(self.now >= self.ends)
 
     def wait_for(self, units: int) -> int:
         return self.ends - self.now
 
-    def spend(self) -> Entry:
-        same_until = self.now + (self.out_for or 0)
-        return (self.step, self.now, same_until), max(self.ends, same_until) + self.period
-
-    def give_back(self) -> None:
-        return None
+    def start(self, out_for: int) -> Entry | None:
+        """The rule's limits refuse for that long. Lock, unless this is still the last offence."""
+        may_start = self.call.op is Op.SPEND and self.meter.phase is Phase.TEST
+        if not may_start or self.now < max(self.ends, self.same_until):
+            return None
+        self.step += 1
+        self.short, self.free, self.wait = 2, 0, self._length()
+        expires = self.now + max(self.wait, out_for) + self.period
+        return (self.step, self.now, self.now + out_for), expires
 
     def _length(self) -> int:
         return self.meter.steps[: self.step][-1]

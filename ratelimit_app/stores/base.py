@@ -21,6 +21,9 @@ class Op(IntEnum):
     RESET = 3
 
 
+SPEND = Op.SPEND  # An enum's attributes are slow to look up.
+
+
 @dataclass(slots=True)
 class Reply:
     now: int
@@ -47,7 +50,7 @@ class Call:
     op: Op
     charges: Sequence[Charge]
     receipt: Reply | None = None
-    patience: int = 0  # The longest delay that the request accepts.
+    patience: float = 0  # The longest delay that the request accepts.
     holder: str = ""  # Names the request in concurrency slots.
 
 
@@ -59,7 +62,7 @@ class Store(Protocol):
     def latency(self) -> float | None:
         """Seconds for a call to Redis, if there is one that answers."""
 
-    def run(self, calls: Sequence[Call]) -> list[Reply]:
+    def run(self, calls: Sequence[Call], /) -> list[Reply]:
         """Answer independent calls, in one round trip."""
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:

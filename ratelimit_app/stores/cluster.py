@@ -64,7 +64,7 @@ class ClusterConnections:
                 commands = [command]
             try:
                 answer = self._node(node).send(commands)[-1]
-            except RedisError as error:
+            except (RedisError, OSError) as error:
                 return error
         return answer
 

@@ -1,19 +1,23 @@
 """Connections to one Redis that belong to the limiter alone."""
 
+import select
+import socket
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import hiredis
-from redis import ConnectionPool, RedisError, ResponseError
+import redis
+from hiredis import Reader, pack_command
+from redis import ConnectionPool
 from redis.backoff import NoBackoff
-from redis.connection import AbstractConnection
 from redis.retry import Retry
 
 Command = tuple[str | bytes | int, ...]
 _MAX_IDLE = 64
+_READ_SIZE = 16_384
 _MAX_CONNECTING = 8  # Hundreds of TLS handshakes at once would outlast the timeout.
 
 
@@ -30,6 +34,23 @@ def own_options(timeout: float) -> dict[str, Any]:
         "protocol": 2,
         "driver_info": None,
     }
+
+
+class _Line:
+    """redis-py finds the server and signs in; then we use its socket, which is quicker."""
+
+    def __init__(self, connection: Any) -> None:
+        connection.connect()
+        self.connection = connection  # It closes the socket when it goes.
+        self.socket: socket.socket = connection._sock
+        self.reader = Reader(replyError=connection._parser.parse_error)
+        self.has_news: Callable[[int], object]
+        if sys.platform == "win32":  # It has no `poll`; elsewhere `select` fails on high numbers.
+            self.has_news = lambda timeout: select.select([connection._sock], [], [], timeout)[0]
+        else:
+            poller = select.poll()
+            poller.register(self.socket, select.POLLIN)
+            self.has_news = poller.poll
 
 
 class Connections:
@@ -50,7 +71,7 @@ class Connections:
             | own_options(timeout)
             | address
         )
-        self._idle: deque[AbstractConnection] = deque(maxlen=_MAX_IDLE)
+        self._idle: deque[_Line] = deque(maxlen=_MAX_IDLE)
         self._connecting = threading.Semaphore(_MAX_CONNECTING)
         self._failed_at = float("-inf")
 
@@ -59,20 +80,17 @@ class Connections:
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Send the commands at once. Redis's objection to one is returned in its place."""
-        connection = self._take() or self._connect()
-        replies = []
-        try:
-            packed = b"".join([hiredis.pack_command(command) for command in commands])  # type: ignore[arg-type]
-            connection.send_packed_command((packed,), check_health=False)
-            for _ in commands:
-                try:
-                    replies.append(connection.read_response())
-                except ResponseError as objection:
-                    replies.append(objection)
-        except BaseException:
-            connection.disconnect()  # Or a late reply would reach the next request.
-            raise
-        self._idle.append(connection)
+        line = self._take() or self._connect()
+        # A line that fails is not put back, so its late reply can reach no other request.
+        line.socket.sendall(b"".join(map(pack_command, commands)))  # type: ignore[arg-type]
+        replies: list[Any] = []
+        while len(replies) < len(commands):
+            if not (received := line.socket.recv(_READ_SIZE)):
+                raise redis.ConnectionError("Redis closed the connection.")
+            line.reader.feed(received)
+            while (reply := line.reader.gets()) is not False:
+                replies.append(reply)
+        self._idle.append(line)
         return replies
 
     def close(self) -> None:
@@ -80,26 +98,21 @@ class Connections:
 
     start_over = close  # After one connection has failed, the rest are as likely to.
 
-    def _take(self) -> AbstractConnection | None:
-        while True:
-            try:
-                connection = self._idle.pop()
-                if not connection.can_read():  # Only a closed one has anything to say.
-                    return connection
-            except IndexError:
-                return None
-            except RedisError:
+    def _take(self) -> _Line | None:
+        try:
+            while (line := self._idle.pop()).has_news(0):  # Only a closed one has any.
                 continue
+        except IndexError:
+            return None
+        return line
 
-    def _connect(self) -> AbstractConnection:
+    def _connect(self) -> _Line:
         asked_at = time.monotonic()
         with self._connecting:
             if self._failed_at > asked_at:  # While we queued; one timeout is enough.
-                raise RedisError("Redis does not accept connections.")
-            connection = self._take() or self._pool.connection_class(**self._options)
+                raise redis.ConnectionError("Redis does not accept connections.")
             try:
-                connection.connect()
+                return self._take() or _Line(self._pool.connection_class(**self._options))
             except BaseException:
                 self._failed_at = time.monotonic()
                 raise
-            return connection

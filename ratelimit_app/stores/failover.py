@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
 
@@ -22,6 +23,7 @@ logger = logging.getLogger("ratelimit_app")
 _PROBE_SECONDS = 0.2
 _OUTAGE_WAIT = 5 * MICROSECONDS  # A guess, for `Retry-After`.
 _MAX_OWED = 10_000
+_MAX_PIPELINE = 1000  # A longer one could take Redis more than the timeout to read.
 # It writes, because a full or read-only Redis still answers PING.
 PROBE = Meter(
     Rule(""), "", "probe", Kind.FIXED_WINDOW, MAX_AMOUNT, MAX_AMOUNT, Period(1, "second"), UTC
@@ -46,6 +48,8 @@ class Failover:
         self._closed = threading.Event()
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
+        if len(calls) == 1 and not self.faults and calls[0].receipt is None:
+            return self.redis.run(calls, self._failed)
         replies: dict[int, Reply] = {}
         by_node = defaultdict(list)
         for index, call in enumerate(calls):
@@ -57,11 +61,14 @@ class Failover:
                 replies[index] = self._without_redis(call)
                 if call.op is Op.GIVE_BACK:
                     self._owed.append(call)
-        for indexes in by_node.values():
-            answers = self.redis.run([calls[index] for index in indexes])
-            for index, answer in zip(indexes, answers, strict=True):
-                is_reply = isinstance(answer, Reply)
-                replies[index] = answer if is_reply else self._failed(calls[index], answer)  # type: ignore[assignment,arg-type]
+        for node, indexes in by_node.items():
+            for start in range(0, len(indexes), _MAX_PIPELINE):
+                own = {index: calls[index] for index in indexes[start : start + _MAX_PIPELINE]}
+                if node in self.faults:  # Since the last pipeline.
+                    replies |= {index: self._without_redis(call) for index, call in own.items()}
+                else:
+                    answers = self.redis.run(list(own.values()), self._failed)
+                    replies |= zip(own, answers, strict=True)
         return [replies[index] for index in range(len(calls))]
 
     def close(self) -> None:
@@ -110,7 +117,8 @@ class Failover:
             self._on_change(self.faults[node])
         while not self._closed.wait(_PROBE_SECONDS):
             self.redis.connections.start_over()
-            if isinstance(self.redis.run([Call(Op.SPEND, [(PROBE, client)])])[0], Reply):
+            with suppress(Exception):
+                self.redis.run([Call(Op.SPEND, [(PROBE, client)])])
                 break
         else:
             return

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ratelimit_app.core.decision import Reading
-from ratelimit_app.stores.algorithms import COUNTERS
+from ratelimit_app.stores.algorithms import COUNTERS, Lock
 from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
 
 Key = tuple[str, str]
@@ -48,15 +48,17 @@ class MemoryStore:
         if call.op is Op.RESET:
             for key in keys:
                 self._states.pop(key, None)
-        counters = []
+        counters = [
+            COUNTERS[meter.kind](self._load(key, now), meter, call, now)
+            for key, (meter, _) in zip(keys, call.charges, strict=True)
+        ]
         run_out: dict[int, int] = {}  # By rule: its longest wait.
-        for key, (meter, _) in zip(keys, call.charges, strict=True):
-            counter = COUNTERS[meter.kind](self._load(key, now), meter, call, now, run_out)
-            if counter.offence:
-                self._save(key, counter.spend())
+        for key, counter in reversed(list(zip(keys, counters, strict=True))):
+            group = counter.meter.group
+            if isinstance(counter, Lock) and group in run_out:
+                self._save(key, counter.start(run_out[group]))
             if counter.short:
-                run_out[meter.group] = max(counter.wait, run_out.get(meter.group, 0))
-            counters.append(counter)
+                run_out[group] = max(counter.wait, run_out.get(group, 0))
         refused = any(counter.short and not counter.meter.shadow for counter in counters)
         delay = max((counter.delay for counter in counters if counter.delays_request), default=0)
         readings = []
@@ -69,13 +71,12 @@ class MemoryStore:
                 self._save(key, counter.spend())
                 free -= meter.cost
             free = max(0, free)
-            if not counter.short and free < meter.capacity:
-                wait = counter.wait_for(free + 1)
-            readings.append(
-                Reading(meter, key[0], counter.short, free, wait, False, counter.offence)
-            )
             if call.op is Op.GIVE_BACK:
                 self._save(key, counter.give_back())
+                wait = 0
+            elif not counter.short and free < meter.capacity:
+                wait = counter.wait_for(free + 1)
+            readings.append(Reading(meter, key[0], counter.short, free, wait))
         return Reply(now, readings, delay, local=True)
 
     def _load(self, key: Key, now: int) -> Any:

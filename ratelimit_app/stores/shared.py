@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ratelimit_app.stores.base import Call, Op, Reply
 from ratelimit_app.stores.cluster import ClusterConnections
@@ -18,15 +19,14 @@ class SharedStore:
         self.redis = redis
         self.failover = Failover(redis, on_change)
         self._prefix = redis.prefix
-        self._is_cluster = isinstance(redis.connections, ClusterConnections)
+        self.run: Callable[[Sequence[Call]], list[Reply]] = self.failover.run
+        if isinstance(redis.connections, ClusterConnections):
+            self.run = partial(spread, run=self.failover.run)
         self._courier = Courier(self.run)
 
     @property
     def fault(self) -> str | None:
         return next(iter(self.failover.faults.copy().values()), None)
-
-    def run(self, calls: Sequence[Call]) -> list[Reply]:
-        return spread(calls, self.failover.run) if self._is_cluster else self.failover.run(calls)
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return await self._courier.carry(calls)

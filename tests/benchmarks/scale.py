@@ -66,9 +66,7 @@ def flood():
     time.sleep(2)
     assert history.by_rule(Count.objects.all())["shut"]["blocked"] == SIZES[-1]
     rows, keys = Record.objects.count(), site.redis.client.dbsize()
-    print(
-        f"  in {seconds:.0f} s: the total is exact, {rows} records, {keys} keys"
-    )
+    print(f"  in {seconds:.0f} s: the total is exact, {rows} records, {keys} keys")
 
 
 def dashboard():

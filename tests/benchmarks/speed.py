@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import statistics
 import time
+from contextlib import ExitStack
+from unittest import mock
 
 from django.conf import settings
 from django.contrib.auth.models import Group, User
@@ -12,8 +14,11 @@ from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
 from rest_framework.throttling import UserRateThrottle
 
+from ratelimit_app.core.decision import Decision
+from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.services import runtime
+from ratelimit_app.stores.connections import Connections
 from ratelimit_app.throttling import RuleThrottle
 from tests.benchmarks import peers, site, timing
 from tests.benchmarks.site import OURS, Caller, rule
@@ -87,6 +92,46 @@ def three_limits():
     judge(of_limits, "of limits", 0.6)
     judge(of_peer, "of the fastest peer", 0.4)
     judge(of_floor, "of the floor", 1.7)
+
+
+class Without(Caller):
+    """Ours, with one method replaced for the length of a round."""
+
+    patch = ExitStack()
+
+    def __init__(self, *replacement):
+        super().__init__(OURS)
+        self.replacement = replacement
+
+    def before_round(self):
+        self.patch.close()
+        if self.replacement:
+            self.patch.enter_context(mock.patch.object(*self.replacement))
+
+
+def profile():
+    """three limits: the time that is left with one part taken out"""
+    site.use_rules(rule(*THREE))
+    reply = [[time.time_ns() // 1000, 0, *[0, 99_999, 1] * 3]]
+    parts = {
+        "nothing": (),
+        "the call to Redis": (Connections, "send", lambda *args: reply),
+        "the headers": (Decision, "fields", lambda *args: {}),
+        "the tally": (Ticket, "count", lambda *args: None),
+    }
+    bare = Caller()
+    compare({name: (Without(*replacement), bare) for name, replacement in parts.items()})
+    Without.patch.close()
+    settings.BENCHMARK_RATES = THREE
+    for name, caller in [
+        ("our", Caller(OURS)),
+        ("the floor's", Caller(f"{PEERS}.floor_middleware")),
+    ]:
+        site.redis.client.config_resetstat()
+        for _ in range(5000):
+            caller()
+        inside = site.redis.client.info("commandstats")["cmdstat_evalsha"]["usec_per_call"]
+        print(f"  {name} script takes {inside:.1f} µs inside Redis")
 
 
 def refused():
@@ -214,4 +259,4 @@ def asgi():
     judge(added["ours"] / added["limits.aio"], "of what limits.aio adds", 0.5)
 
 
-CASES = [one_limit, three_limits, refused, no_rule, long_list, throttle, asgi, many_rules]
+CASES = [one_limit, three_limits, profile, refused, no_rule, long_list, throttle, asgi, many_rules]

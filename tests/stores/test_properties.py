@@ -111,7 +111,7 @@ def test_the_stores_agree_on_every_operation(redis_server, rows, timeline):
     for number, (op, gap, cost, phase) in enumerate(timeline):
         limit = [meter_of(model, cost) for model in models] + meters({"concurrent": 3})
         limit = [replace(meter, phase=phase) for meter in limit]
-        limit += meters("1/s", lockout=["2s", "20s"])[1:]
+        limit[:0] = meters("1/s", lockout=["2s", "20s"])[:1]
         options = {"holder": str(number), "patience": 2 * SECOND}
         if op is Op.GIVE_BACK and receipts:
             limit, options = receipts.pop(cost % len(receipts))
@@ -122,4 +122,4 @@ def test_the_stores_agree_on_every_operation(redis_server, rows, timeline):
             decision = bench.call(op, limit, **options)
         assert answer(benches[0]) == answer(benches[1])
         if op is Op.SPEND and decision.allowed and phase is not Phase.TEST:
-            receipts.append((limit[:-1], options | {"receipt": benches[0].reply}))
+            receipts.append((limit[1:], options | {"receipt": benches[0].reply}))

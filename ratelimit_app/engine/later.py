@@ -1,0 +1,75 @@
+"""What a request pays once more is known of it: its true cost, or its outcome."""
+
+from collections.abc import Collection
+
+from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.meters import Kind, Phase
+from ratelimit_app.core.rules import Rule
+from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.stores.base import Call, Charge, Op
+from ratelimit_app.stores.steps import Steps
+
+
+def raise_cost(ticket: Ticket, cost: int) -> Steps[Decision]:
+    """Spend what is missing for the request to have paid `cost` to each rate."""
+    paid: dict[tuple[str, str], int] = {}
+    whole: dict[tuple[str, str], Charge] = {}
+    rules = [rule for rule in ticket.rules if not rule.is_guard]
+    for reading in (each for receipt in ticket.receipts for each in ticket.owed(receipt, rules)):
+        key = (reading.meter.counter, reading.client)
+        paid[key] = paid.get(key, 0) + reading.meter.cost
+        whole.setdefault(key, (reading.meter.but(cost=cost), reading.client))
+    rest = []
+    for key, (meter, client) in whole.items():
+        if meter.hopeless:
+            rest.append((meter, client))
+        elif cost > paid[key]:
+            # In a leaky bucket the request has its turn; the rest delays those behind it.
+            phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET else Phase.BOTH
+            rest.append((meter.but(cost=cost - paid[key], phase=phase), client))
+    if not rest:
+        return ticket.decision
+    if not any(meter.hopeless for meter, _ in rest):  # A mistake is no offence.
+        rest[:0] = [(r.meter, r.client) for r in ticket.readings if r.meter.kind is Kind.LOCK]
+    yield from ticket.charge(rest)
+    if not ticket.decision.allowed and not ticket.decision.locks:
+        # A retry will need the whole cost, now that the first part is back.
+        afresh = yield from ticket.engine.look(list(whole.values()))
+        ticket.decision = ticket.decision if afresh.allowed else afresh
+    ticket.count()
+    return ticket.decision
+
+
+def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
+    """Spend, once and for good, from the rules that were waiting for a response like this."""
+    charges = [
+        (meter.but(phase=Phase.SPEND), reading.client)
+        for reading in ticket.readings
+        if (meter := reading.meter).phase is Phase.TEST
+        and meter.kind is not Kind.LOCK
+        and any(map(meter.rule.counts_status, statuses))
+        and meter.rule.name not in ticket.decision.shadowed_by
+    ]
+    if charges:
+        yield from ticket.charge(charges)
+        ticket.keep([meter.rule for meter, _ in charges])
+
+
+def lock_if_run_out(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
+    """Start the lockouts of those rules that this request has used up."""
+    for rule in (rule for rule in rules if rule.lockout):
+        own = [reading for reading in ticket.readings if reading.meter.rule is rule]
+        if any(r.meter.spends and r.remaining < r.meter.cost for r in own):
+            (reply,) = yield [
+                Call(Op.SPEND, [(r.meter.but(phase=Phase.TEST), r.client) for r in own])
+            ]
+            ticket.aftermath += (Decision(reply.readings, reply.now),)
+
+
+def used_before(ticket: Ticket, rule: Rule) -> list[Charge]:
+    """The rule's counters that held something before this request."""
+    return [
+        (meter, reading.client)
+        for reading in ticket.readings
+        if (meter := reading.meter).rule is rule and reading.remaining + meter.cost < meter.capacity
+    ]
