@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # DRF imports its default throttles while it imports its view
     from rest_framework.views import APIView
 
 
-class _Throttle(throttling.BaseThrottle):
+class Throttle(throttling.BaseThrottle):
     _decision: Decision | None = None
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
@@ -32,7 +32,7 @@ class _Throttle(throttling.BaseThrottle):
             visit.enter_api_view(view)
             throttles = view.get_throttles() if hasattr(view, "get_throttles") else []
             deciding += filter(drf.is_ours, throttles)
-            if not all(isinstance(throttle, _Throttle) for throttle in throttles):
+            if not all(isinstance(throttle, Throttle) for throttle in throttles):
                 _hand_back_if_throttled(view, visit)
         with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
         steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
@@ -45,11 +45,11 @@ class _Throttle(throttling.BaseThrottle):
         return None if self._decision is None else self._decision.retry_after
 
 
-class RuleThrottle(_Throttle):
+class RuleThrottle(Throttle):
     """Applies the admin's rules to the user that DRF has authenticated."""
 
 
-class SimpleRateThrottle(_Throttle, throttling.SimpleRateThrottle):
+class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     """DRF's class of this name, as an exact sliding log."""
 
     num_requests: Any

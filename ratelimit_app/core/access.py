@@ -17,19 +17,20 @@ class Verdict(StrEnum):
     DENY = "deny"
 
 
-Ends = dict[Verdict, float]  # When each verdict on one target ends.
+Ends = dict[str, float]  # When each verdict on one target ends.
 
 
 class AccessList:
     """A look-up costs one dictionary access for each prefix length in use."""
 
     def __init__(self) -> None:
+        self.entries: list[tuple[str, str, str | None, float | None]] = []
         self.users: dict[str, Ends] = {}
         self.networks: dict[int, dict[int, dict[int, Ends]]] = {}  # By version, host bits, prefix.
 
-    def add(self, verdict: Verdict, network: str, user: object, ends: float | None) -> None:
+    def add(self, verdict: str, network: str, user: str | None, ends: float | None) -> None:
         if user is not None:
-            own = self.users.setdefault(str(user), {})
+            own = self.users.setdefault(user, {})
         else:
             version, host_bits, prefix = _numbers(network)
             sizes = self.networks.setdefault(version, {})
@@ -37,6 +38,7 @@ class AccessList:
                 sizes = self.networks[version] = dict(sorted({**sizes, host_bits: {}}.items()))
             own = sizes[host_bits].setdefault(prefix, {})
         own[verdict] = max(own.get(verdict, 0), ends or float("inf"))
+        self.entries.append((verdict, network, user, ends))
 
     def of_address(self, address: Address | None, now: float) -> Verdict | None:
         if address is None:
@@ -48,7 +50,7 @@ class AccessList:
         return None
 
     def of_user(self, user: str | None, now: float) -> Verdict | None:
-        return _in_force(self.users.get(user or "", {}), now)
+        return _in_force(self.users[user], now) if user in self.users else None
 
 
 def _in_force(ends: Ends, now: float) -> Verdict | None:

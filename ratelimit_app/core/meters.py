@@ -76,6 +76,12 @@ class Meter:
         return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
 
     @property
+    def rate(self) -> str:
+        return (
+            f"{self.amount} at once" if self.kind is Kind.SLOTS else f"{self.amount}/{self.period}"
+        )
+
+    @property
     def steps(self) -> tuple[int, ...]:
         """For a lock: how long each offence lasts, in microseconds."""
         lockout = self.rule.lockout if self.kind is Kind.LOCK else ()

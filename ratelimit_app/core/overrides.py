@@ -1,6 +1,6 @@
 """Temporary exceptions to the rules, for one client."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ratelimit_app.core.callers import Caller
@@ -11,11 +11,11 @@ from ratelimit_app.core.rules import Rule
 
 @dataclass(frozen=True)
 class Override:
-    clients: frozenset[str]  # The names under which the user, address or key value is counted.
+    clients: Collection[str]  # The names under which the user, address or key value is counted.
     ends: float
     multiplier: float = 1
     tier: str = ""
-    rules: frozenset[str] = frozenset()  # None chosen: the client's own limits.
+    rules: Collection[str] = ()  # None chosen: the client's own limits.
     for_user: bool = False
 
     def applies(self, rule: Rule, caller: Caller) -> bool:
@@ -28,13 +28,14 @@ class Override:
 class Overrides:
     def __init__(self, overrides: Iterable[Override] = ()) -> None:
         """Where several apply to a rule, the last one given does."""
+        self.all = list(overrides)
         self.by_client: dict[str, list[tuple[int, Override]]] = {}
         self.rules_that_need_user: set[str] = set()
-        for order, override in enumerate(overrides):
+        for order, override in enumerate(self.all):
             for client in override.clients:
                 self.by_client.setdefault(client, []).append((order, override))
             if override.for_user:
-                self.rules_that_need_user |= override.rules
+                self.rules_that_need_user.update(override.rules)
 
     def of(self, plan: Plan, caller: Caller, now: float) -> dict[Rule, Override]:
         keys = {
@@ -65,4 +66,4 @@ class Overrides:
         )
 
 
-_NONE = Override(frozenset(), 0)
+_NONE = Override((), 0)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -108,7 +109,7 @@ class Engine:
             if isinstance(step, list):
                 answer = await self.store.arun(step)
             elif callable(step):
-                answer = await sync_to_async(step)()
+                answer = await (step() if iscoroutinefunction(step) else sync_to_async(step)())
             else:
                 await self.clock.asleep(step)
 

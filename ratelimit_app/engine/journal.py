@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller, printable
 from ratelimit_app.core.decision import Decision, Reading
-from ratelimit_app.core.meters import Kind, Meter
+from ratelimit_app.core.meters import Kind
 
 logger = logging.getLogger("ratelimit_app.blocks")
 
@@ -42,7 +42,7 @@ class Entry:
     """A block, and how often it has recurred since the last save."""
 
     block: Block
-    meters: list[Meter]
+    meters: list[list[Any]]  # As `records.meters_of` reads them.
     at: float
     count: int = 1
 
@@ -106,8 +106,8 @@ class LineBudget:
 
 
 class Journal:
-    def __init__(self, near_share: float = 0.9) -> None:
-        self._spare = 1 - near_share + 1e-9
+    def __init__(self) -> None:
+        self.near_share = 0.9
         # Apart by event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
         self._pending: dict[str, dict[tuple[str, str], Entry]] = {event: {} for event in _SAVED}
@@ -126,11 +126,7 @@ class Journal:
                 self._note(event, reading, source, caller, method, route)
         if decision.allowed:
             for reading in decision.readings:
-                meter = reading.meter
-                if (
-                    reading.remaining <= meter.capacity * self._spare
-                    and meter.kind not in _ALWAYS_NEAR
-                ):
+                if is_near(reading, self.near_share):
                     self._note(NEAR, reading, decision, caller, method, route)
 
     def take(self) -> list[Entry]:
@@ -148,7 +144,7 @@ class Journal:
             for entry in entries:
                 own, block = self._pending[entry.block.event], entry.block
                 subject = (
-                    entry.meters[0].name if block.event == NEAR else block.rule,
+                    entry.meters[0][0] if block.event == NEAR else block.rule,
                     block.client,
                 )
                 if (newer := own.setdefault(subject, entry)) is not entry:
@@ -188,11 +184,20 @@ class Journal:
             )
 
 
-def _meters(event: str, reading: Reading | None, decision: Decision) -> list[Meter]:
-    if reading is None or event == NEAR:
-        return [reading.meter] if reading else []
-    everything = decision.everything
-    return [other.meter for other in everything if other.meter.rule is reading.meter.rule]
+def is_near(reading: Reading, share: float) -> bool:
+    meter = reading.meter
+    used = meter.capacity - reading.remaining
+    return used >= meter.capacity * share - 1e-9 and meter.kind not in _ALWAYS_NEAR
+
+
+def _meters(event: str, reading: Reading | None, decision: Decision) -> list[list[Any]]:
+    if reading is None:
+        return []
+    own = [r.meter for r in decision.everything if r.meter.rule is reading.meter.rule]
+    return [
+        [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit]
+        for m in ([reading.meter] if event == NEAR else own)
+    ]
 
 
 def _importance(entry: Entry) -> tuple[bool, int]:

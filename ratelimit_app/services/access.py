@@ -44,7 +44,7 @@ def would_shut_out(
     access = stored_access(stored, skip=replaced)
     for entry in adding:
         ends = entry.ends.timestamp() if entry.ends else None
-        access.add(Verdict(entry.action), entry.network, entry.user_id, ends)
+        access.add(entry.action, entry.network, str(entry.user_id) if entry.user else None, ends)
     now = time.time()
     return Verdict.DENY in (
         access.of_address(origin.address, now),

@@ -87,14 +87,19 @@ def instance_of(match: ResolverMatch, request: HttpRequest) -> tuple[Any, Any]:
     return view, view.request
 
 
+def could_tell_more(request: HttpRequest) -> bool:
+    """Whether DRF might know a caller that `request.user` does not. It sets `auth` as it runs."""
+    match = request.resolver_match
+    return "auth" not in vars(request) and (
+        (match is not None and is_api_view(match.func)) or _bears_token(request)
+    )
+
+
 @contextmanager
 def authenticated(request: HttpRequest) -> Iterator[None]:
     """Inside the block, `request.user` is whoever DRF's authentication classes find."""
     match, state = request.resolver_match, vars(request)
     in_api_view = match is not None and is_api_view(match.func)
-    if "auth" in state or not (in_api_view or _bears_token(request)):  # DRF sets `auth`.
-        yield
-        return
     borrowed = ("user", "auth", "csrf_processing_done")
     before = {name: state[name] for name in borrowed if name in state}
     try:

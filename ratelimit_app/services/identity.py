@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Container
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -21,6 +21,7 @@ from ratelimit_app.services import database, drf
 from ratelimit_app.services.process import Runtime
 
 logger = logging.getLogger("ratelimit_app")
+_user_model = cache(get_user_model)
 
 
 def origin_for(request: HttpRequest, runtime: Runtime) -> Origin:
@@ -56,14 +57,20 @@ def proxy_setting(proxy: str) -> str:
 
 def identify(request: HttpRequest, runtime: Runtime, parts: Container[str], caller: Caller) -> Any:
     """Fill in the caller's user, tier and keys, and return the user. May block."""
+    if not drf.could_tell_more(request):
+        return _describe(request, runtime, parts, caller)
     with drf.authenticated(request):
-        user = signed_in(request)
-        caller.user = user_id(user)
-        caller.username = username_of(user)
-        caller.tier = _tier(request, user, runtime)
-        for name, hook in runtime.config.keys.items():
-            if name in parts:
-                caller.values[name] = _ask(hook, request)
+        return _describe(request, runtime, parts, caller)
+
+
+def _describe(request: HttpRequest, runtime: Runtime, parts: Container[str], caller: Caller) -> Any:
+    user = signed_in(request)
+    caller.user = user_id(user)
+    caller.username = username_of(user)
+    caller.tier = _tier(request, user, runtime)
+    for name, hook in runtime.config.keys.items():
+        if name in parts:
+            caller.values[name] = _ask(hook, request)
     return user
 
 
@@ -80,7 +87,7 @@ def username_of(user: Any) -> str:
 
 
 def _is_other_model(user: Any) -> bool:
-    return isinstance(user, Model) and not isinstance(user, get_user_model())
+    return not isinstance(user, _user_model()) and isinstance(user, Model)
 
 
 def signed_in(request: HttpRequest) -> Any:
@@ -105,7 +112,7 @@ def tier_of(user: Any, runtime: Runtime) -> str:
     if not tiers or _is_other_model(user):
         return AUTHENTICATED
     try:
-        pk = get_user_model()._meta.pk.to_python(getattr(user, "pk", None))
+        pk = _user_model()._meta.pk.to_python(getattr(user, "pk", None))
         tier = runtime.members.remembered(pk)
         if tier is None and runtime.database_answers:
             with database.uncounted():

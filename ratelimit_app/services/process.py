@@ -13,10 +13,9 @@ from ratelimit_app import signals
 from ratelimit_app.conf import read_config
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.engine.engine import Clock, Engine
-from ratelimit_app.engine.journal import Journal
 from ratelimit_app.engine.ticker import Ticker
 from ratelimit_app.models import Marker
-from ratelimit_app.services import chores, database, history, records
+from ratelimit_app.services import chores, database, history, publishing, records
 from ratelimit_app.services.backend import build_store
 from ratelimit_app.services.members import Members
 from ratelimit_app.services.snapshot import Snapshot
@@ -35,13 +34,13 @@ class Runtime(ABC):
         self.proxies = self.config.trusted_proxies or Proxies()
         store = build_store(self.config, clock)
         self.engine = Engine(store, clock, self.config.load_thresholds, self.config.load)
-        self.engine.journal = Journal(self.config.alerts.quota_share)
+        self.engine.journal.near_share = self.config.alerts.quota_share
         self.snapshot = Snapshot(self.config)
         self.members = Members()
         self.untrusted_proxy: str | None = None
         self.before_responding: Callable[[], None] | None = None
         self.ready = not self.config.enabled
-        self._refreshing = threading.Lock()
+        self._memberships: object = None
         self._answered_at = float("-inf")
 
     @property
@@ -57,11 +56,11 @@ class Runtime(ABC):
 
     def refresh(self) -> None:
         snapshot = self.snapshot
-        tiers, members = snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)
-        with self._refreshing:
-            snapshot.refresh()
-            self.engine.overrides = snapshot.overrides
-        if (tiers, members) != (snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS)):
+        snapshot.refresh()
+        self.engine.overrides = snapshot.overrides
+        memberships = (snapshot.policy.tiers, snapshot.markers.get(Marker.MEMBERS))
+        if memberships != self._memberships:
+            self._memberships = memberships
             self.members.forget()
         self._answered_at = time.monotonic()
 
@@ -90,6 +89,7 @@ class LiveRuntime(Runtime):
         self._load_by = time.monotonic() + _FIRST_LOAD_SECONDS
         self._saved_at = float("-inf")
         self._saving = threading.Lock()
+        self._published = ""
         self._failing = False
         self._ticker = Ticker("database", _POLL_SECONDS, self._tick, self._last_tick)
         self._sampler = Ticker("load", 1, self._sample_load)
@@ -126,7 +126,11 @@ class LiveRuntime(Runtime):
             if self.snapshot.policy.adaptive:
                 self._sampler.start()
             self._loaded.set()
-            if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            is_due = time.monotonic() - self._saved_at >= _SAVE_SECONDS
+            if is_due or self._published != publishing.stamp_of(self.snapshot):
+                self._published = publishing.stamp_of(self.snapshot)
+                publishing.exchange(self.engine, self.snapshot, self.config)
+            if is_due:
                 self._saved_at = time.monotonic()
                 self.save()
                 self.members.recheck(self.snapshot.policy.tiers)

@@ -27,14 +27,15 @@ def save(entries: Iterable[Entry]) -> None:
         until = entry.at + fields.pop("retry_after")
         fields |= {name: fields[name][:MAX_SHOWN] for name in ("who", "user")}
         fields["route"] = fields["route"][:MAX_ROUTE]
-        meters = [
-            [m.name, m.counter, m.kind, m.amount, m.burst, m.period.count, m.period.unit]
-            for m in entry.meters
-        ]
         start = int(entry.at) // 60 * 60
         rows.append(
             Record(
-                start=start, at=entry.at, until=until, count=entry.count, meters=meters, **fields
+                start=start,
+                at=entry.at,
+                until=until,
+                count=entry.count,
+                meters=entry.meters,
+                **fields,
             )
         )
     Record.objects.using(primary()).bulk_create(rows)

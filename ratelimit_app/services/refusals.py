@@ -13,15 +13,13 @@ from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
 
-_PROBLEM = {"Content-Type": "application/problem+json"}
-
 
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     """Without its headers, which `responses.finish` adds."""
     prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
     if prefers_html and (page := (yield partial(_page, request, decision))):
         return HttpResponse(page, status=decision.status)
-    return HttpResponse(decision.body(), None, decision.status, headers=_PROBLEM)
+    return HttpResponse(decision.body(), "application/problem+json", decision.status)
 
 
 def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:

@@ -90,14 +90,20 @@ def is_own_admin(match: ResolverMatch | None) -> bool:
 
 def is_respelling(request: HttpRequest, response: HttpResponseBase) -> bool:
     """Whether Django sends the client to the same path with a slash or a language added."""
-    status, path = response.status_code, request.path_info
+    status = response.status_code
     if status == 301 and response.get("Location", "").partition("?")[0] == (
         f"{escape_uri_path(request.path)}/"
     ):
         return True
     # The middleware that redirects usually stands above ours, so we see the 404 that it replaces.
-    if status not in (302, 404) or resolved(request):
+    return status in (302, 404) and has_respelling(request)
+
+
+def has_respelling(request: HttpRequest) -> bool:
+    """Whether no view has this path, but Django's middleware will find one that nearly has."""
+    if resolved(request):
         return False
+    path = request.path_info
     adds_slash = settings.APPEND_SLASH and not path.endswith("/")
     paths = [f"{path}/"] if adds_slash and _installed("common.CommonMiddleware") else []
     urlconf = getattr(request, "urlconf", settings.ROOT_URLCONF)

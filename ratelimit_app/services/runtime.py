@@ -22,7 +22,7 @@ def current() -> Runtime:
     global _runtime
     if _runtime is None:
         with _lock:
-            _runtime = _runtime or (RuntimeInTests if _in_tests() else LiveRuntime)(_clock)
+            _runtime = _runtime or (RuntimeInTests if in_tests() else LiveRuntime)(_clock)
     return _runtime
 
 
@@ -75,7 +75,7 @@ def _follow_settings(setting: str, **kwargs: Any) -> None:
         reset()
 
 
-def _in_tests() -> bool:
+def in_tests() -> bool:
     """Whether `setup_test_environment` is in effect, as under Django's runner and pytest-django."""
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
     return hasattr(state, "saved_data")

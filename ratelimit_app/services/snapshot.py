@@ -1,6 +1,7 @@
 """This process's copy of the rules."""
 
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Container
@@ -15,7 +16,7 @@ from django.utils import timezone
 
 from ratelimit_app import models
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
-from ratelimit_app.core.access import AccessList, Verdict
+from ratelimit_app.core.access import AccessList
 from ratelimit_app.core.overrides import Override, Overrides
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rules import Rule, Tier
@@ -54,7 +55,12 @@ def stored_access(
     for network, user, action, ends in entries.values_list("network", "user", "action", "ends"):
         with suppress(ValueError):  # Only code can store a network that is none.
             if network not in skip:
-                access.add(Verdict(action), network, user, ends.timestamp() if ends else None)
+                access.add(
+                    action,
+                    network,
+                    None if user is None else str(user),
+                    ends.timestamp() if ends else None,
+                )
     return access
 
 
@@ -62,11 +68,11 @@ def stored_overrides() -> Overrides:
     rows = models.Override.objects.using(primary()).filter(ends__gt=timezone.now()).order_by("pk")
     return Overrides(
         Override(
-            clients=frozenset(row.clients),
+            clients=row.clients,
             ends=row.ends.timestamp(),
             multiplier=row.multiplier,
             tier=row.tier,
-            rules=frozenset(row.rules),
+            rules=row.rules,
             for_user=row.user_id is not None,
         )
         for row in rows
@@ -89,10 +95,15 @@ class Snapshot:
         self.sees_every_request = self.names_users = False
         self.markers: dict[str, str] = {}
         self._config = config
+        self._refreshing = threading.Lock()
         self._read_at = float("-inf")
         self._stored: dict[str, dict[str, Any]] = {}
 
     def refresh(self) -> None:
+        with self._refreshing:
+            self._refresh()
+
+    def _refresh(self) -> None:
         markers = _markers()
         is_old = time.monotonic() - self._read_at > _REREAD_SECONDS
         changed = {name for name, _ in markers.items() ^ self.markers.items()}

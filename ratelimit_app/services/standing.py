@@ -8,7 +8,7 @@ from ratelimit_app.core.callers import EVERYONE, Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind, Meter
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.journal import LOCKED_OUT
+from ratelimit_app.engine.journal import LOCKED_OUT, is_near
 from ratelimit_app.models import Record
 from ratelimit_app.services import records
 from ratelimit_app.services.clients import Subject
@@ -130,11 +130,9 @@ def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
 
 
 def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
-    spare = 1 - runtime.config.alerts.quota_share + 1e-9
-    found = read(_distinct(scope, runtime), runtime)
+    share, found = runtime.config.alerts.quota_share, read(_distinct(scope, runtime), runtime)
     for each in found:
-        readings = each.decision.readings
-        each.decision.readings = [r for r in readings if r.remaining <= r.meter.capacity * spare]
+        each.decision.readings = [r for r in each.decision.readings if is_near(r, share)]
     return [each for each in found if each.decision.readings and not each.decision.locks]
 
 

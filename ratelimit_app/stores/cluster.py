@@ -37,17 +37,19 @@ class ClusterConnections:
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Send commands that are for one node, and follow any that have moved."""
+        answers = self.send_for(str(commands[0][_FIRST_KEY]), commands)
+        return [self._follow(*pair) for pair in zip(commands, answers, strict=True)]
+
+    def send_for(self, client: str, commands: Sequence[Command]) -> list[Any]:
         if not self._owners:
             self._load_map(unless_loaded=True)
-        node = self._owners.get(key_slot(str(commands[0][_FIRST_KEY]).encode()))
-        if node is None:
+        if not (node := self.node_of(client)):
             raise redis.ConnectionError("No node of the cluster serves this slot.")
-        answers = self._node(node).send(commands)
-        return [self._follow(*pair) for pair in zip(commands, answers, strict=True)]
+        return self._node(node).send(commands)
 
     def start_over(self) -> None:
         self.close()
-        with suppress(RedisError, RedisClusterException):  # The call that follows will say so.
+        with suppress(RedisError):  # The call that follows will say so.
             self._load_map()
 
     def close(self) -> None:
@@ -89,8 +91,8 @@ class ClusterConnections:
                     )
                 else:
                     self._client.nodes_manager.initialize()
-            except BaseException:
+            except (RedisError, RedisClusterException) as error:
                 self._map_failed_at = time.monotonic()
-                raise
+                raise redis.ConnectionError(str(error)) from error
             slots = self._client.nodes_manager.slots_cache
             self._owners = {slot: nodes[0].name for slot, nodes in slots.items()}

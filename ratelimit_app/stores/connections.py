@@ -93,6 +93,10 @@ class Connections:
         self._idle.append(line)
         return replies
 
+    def send_for(self, client: str, commands: Sequence[Command]) -> list[Any]:
+        """Send any commands to the node that holds this client's keys."""
+        return self.send(commands)
+
     def close(self) -> None:
         self._idle.clear()
 

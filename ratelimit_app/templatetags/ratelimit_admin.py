@@ -8,7 +8,6 @@ from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
 from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import Kind
 from ratelimit_app.models import Record
 from ratelimit_app.services.clients import query_for
 
@@ -41,11 +40,3 @@ def duration(seconds: int) -> str:
 @register.filter
 def used(reading: Reading) -> int:
     return max(0, reading.meter.capacity - reading.remaining)
-
-
-@register.filter
-def rate(reading: Reading) -> str:
-    meter = reading.meter
-    if meter.kind is Kind.SLOTS:
-        return _("%d at a time") % meter.amount
-    return f"{meter.amount}/{meter.period}"

@@ -1,7 +1,11 @@
 """Memory under a million clients, and the dashboard over a long history."""
 
 import gc
+import gzip
+import random
 import statistics
+import subprocess
+import sys
 import time
 from ipaddress import IPv4Address
 
@@ -11,11 +15,13 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.test import Client
 
+from ratelimit_app.core.rulefile import write_file
 from ratelimit_app.models import Count, Record
 from ratelimit_app.services import history, runtime
 from tests.benchmarks import site
 from tests.benchmarks.site import OURS, Caller, rule
 from tests.benchmarks.timing import judge
+from tests.deployment.sites import Site, sqlite_databases
 
 SIZES = (100_000, 1_000_000)
 
@@ -108,4 +114,39 @@ def dashboard():
     settings.MIDDLEWARE = [OURS]
 
 
-CASES = [memory, memory_in_an_outage, flood, dashboard]
+def write_log(path, lines):
+    chance = random.Random(0)
+    agent = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/120.0"
+    with gzip.open(path, "wt", compresslevel=1) as file:
+        for number in range(lines):
+            client = int(10_000 * chance.random() ** 3)
+            second = 1_800_000_000 + number // 12 - chance.randrange(3)
+            when = time.strftime("%d/%b/%Y:%H:%M:%S +0000", time.gmtime(second))
+            request = f"GET /api/items/{chance.randrange(5000)}/ HTTP/1.1"
+            address = f"10.0.{client // 250}.{client % 250}"
+            file.write(f'{address} - - [{when}] "{request}" 200 512 "-" "{agent}"\n')
+
+
+def replay():
+    """a gzipped log from 10,000 clients, through a rule with two limits"""
+    other = Site(site.folder, DATABASES=sqlite_databases(":memory:"), RATELIMIT={"STORE": "memory"})
+    log, rules = site.folder / "log.gz", site.folder / "replay.toml"
+    rules.write_text(write_file([], [rule("20/minute", "5000/day")]))
+    command = [sys.executable, "-m", "django", "ratelimit", "replay", log, "--rules", rules]
+    resident = []
+    for lines in (250_000, 1_000_000):
+        write_log(log, lines)
+        start, peak = time.monotonic(), 0
+        process = psutil.Popen(command, env=other.environment, stdout=subprocess.PIPE)
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss / 2**20)
+            time.sleep(0.1)
+        seconds = time.monotonic() - start
+        assert f"Lines: {lines:,}, of which unreadable: 0" in process.stdout.read().decode()
+        print(f"  {lines:,} lines: {seconds:.0f} s, {peak:.0f} MiB")
+        resident.append(peak)
+    judge(seconds, "seconds for a million lines", 60)
+    judge(resident[1] / resident[0], "of the memory for a quarter as many", 1.1)
+
+
+CASES = [memory, memory_in_an_outage, flood, dashboard, replay]

@@ -1,19 +1,29 @@
 import json
 import sys
+import zlib
 from argparse import ArgumentParser
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
+from ratelimit_app.conf import Config, read_config
 from ratelimit_app.core import rulefile
+from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.rates import parse_period
-from ratelimit_app.models import Rule
-from ratelimit_app.services import clients, history, runtime, standing, transfer
+from ratelimit_app.core.rules import Rule
+from ratelimit_app.core.validation import Site
+from ratelimit_app.management import reports
+from ratelimit_app.services import clients, history, runtime, snapshot, standing, transfer
 from ratelimit_app.services.explain import explain
-from ratelimit_app.services.process import RuntimeInTests
-from ratelimit_app.templatetags.ratelimit_admin import rate
+from ratelimit_app.services.logfile import LogFile
+from ratelimit_app.services.publishing import publish_once
+from ratelimit_app.services.replay import Replay
+
+Options = dict[str, Any]
 
 
 class Command(BaseCommand):
@@ -21,104 +31,137 @@ class Command(BaseCommand):
     requires_system_checks = []  # `disable` must work when something else is broken.
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        add = parser.add_subparsers(dest="subcommand", required=True).add_parser
+        subcommands = parser.add_subparsers(dest="subcommand", required=True)
 
-        command = add("import", help="add and update tiers and rules from a TOML file")
+        def add(run: Callable[[Options], Iterable[str]], summary: str) -> ArgumentParser:
+            command = subcommands.add_parser(run.__name__.lstrip("_"), help=summary)
+            command.set_defaults(run=run)
+            return command
+
+        command = add(_import, "add and update tiers and rules from a TOML file")
         command.add_argument("file", help="a path, or - for standard input")
         command.add_argument("--dry-run", action="store_true", help="only show the difference")
         command.add_argument("--prune", action="store_true", help="delete what the file lacks")
 
-        add("export", help="write tiers and rules as TOML")
+        add(_export, "write tiers and rules as TOML")
 
-        command = add("stats", help="show what each rule allowed and blocked")
+        command = add(_stats, "show what each rule allowed and blocked")
         command.add_argument("--since", default="24h", help="such as 15m, 1h or 7d (default: 24h)")
         command.add_argument("--json", action="store_true")
 
-        command = add("explain", help="show which rules a request would meet; spends nothing")
+        command = add(_explain, "show which rules a request would meet; spends nothing")
         command.add_argument("method")
         command.add_argument("path")
-        command.add_argument("--user", help="a username or e-mail address")
-        command.add_argument("--ip", help="default: 127.0.0.1")
+        command.add_argument("--user", default="", help="a username or e-mail address")
+        command.add_argument("--ip", default="", help="default: 127.0.0.1")
 
-        command = add("reset", help="free one client")
+        command = add(_reset, "free one client")
         who = command.add_mutually_exclusive_group(required=True)
         who.add_argument("--user", help="a username or e-mail address")
         who.add_argument("--ip")
         command.add_argument("--rule", help="only this rule, even if its counter is shared")
 
-        command = add("disable", help="switch a rule off")
+        command = add(_disable, "switch a rule off")
         command.add_argument("name")
+
+        command = add(_replay, "show what rules would have done to an access log")
+        command.add_argument("log", help="a path, plain or gzip, or - for standard input")
+        command.add_argument("--rules", help="a TOML file, in place of the stored rules")
+        command.add_argument("--json", action="store_true")
 
     def handle(self, *args: Any, **options: Any) -> None:
         runtime.catch_up()
         try:
-            getattr(self, f"handle_{options['subcommand']}")(options)
+            for line in options["run"](options):
+                self.stdout.write(line)
         except (ValueError, ImproperlyConfigured) as error:
-            raise CommandError(_one_line(error)) from error
+            raise CommandError(" ".join(str(error).split())) from error
         except Error as error:
-            raise CommandError(f"The database failed: {_one_line(error)}") from error
-
-    def handle_import(self, options: dict[str, Any]) -> None:
-        path = options["file"]
-        try:
-            with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-                content = file.read(rulefile.MAX_BYTES + 1)
-        except OSError as error:
-            raise CommandError(f"Cannot read {path}: {error.strerror}.") from error
-        lines = transfer.import_file(content, prune=options["prune"], dry_run=options["dry_run"])
-        if lines and options["dry_run"]:
-            lines.append("This was a dry run: nothing was saved.")
-        self.stdout.write("\n".join(lines) or "Nothing to change.")
-
-    def handle_export(self, options: dict[str, Any]) -> None:
-        self.stdout.write(transfer.export(), ending="")
-
-    def handle_stats(self, options: dict[str, Any]) -> None:
-        counted = history.by_rule(history.since(parse_period(options["since"]).seconds))
-        names = {*Rule.objects.values_list("name", flat=True), *counted}
-        idle = dict.fromkeys(history.FIGURES, 0)
-        rules = {name: counted.get(name, idle) for name in sorted(names)}
-        if options["json"]:
-            self.stdout.write(json.dumps({"rules": rules}))
-        else:
-            self._table(rules)
-
-    def handle_disable(self, options: dict[str, Any]) -> None:
-        transfer.disable(options["name"])
-        self.stdout.write(f"Rule {options['name']} is off.")
-
-    def handle_explain(self, options: dict[str, Any]) -> None:
-        asked = (options[name] or "" for name in ("method", "path", "user", "ip"))
-        method, path, user, address = asked
-        found = explain(method, path, user, address, runtime.up_to_date())
-        self.stdout.write(f"{found.outcome}\nTier: {found.tier} ({found.tier_reason})")
-        self.stdout.write(f"Route: {found.route or 'none'}")
-        for finding in found.applying:
-            self.stdout.write(f"+ {finding.rule.name}: {finding.reason}")
-            for reading in finding.standing.decision.readings if finding.standing else ():
-                left = f"{reading.remaining} of {reading.meter.capacity} left"
-                wait = f", refused for {reading.seconds} s" if reading.short else ""
-                self.stdout.write(f"    {rate(reading)}: {left}{wait}")
-        for finding in found.others:
-            self.stdout.write(f"- {finding.rule.name}: {finding.reason}")
-
-    def handle_reset(self, options: dict[str, Any]) -> None:
-        active, rule = runtime.up_to_date(), options["rule"]
-        if active.config.store == "memory" and not isinstance(active, RuntimeInTests):
-            raise CommandError("Counters are in the server's own memory; reset them in the admin.")
-        subject = clients.named(options["user"], options["ip"], active.snapshot.policy)
-        standings = standing.of_subject(subject, active)
-        if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
-            raise CommandError(f"There is no rule {rule!r}.")
-        chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
-        self.stdout.write(f"Counters reset for {subject.label}: {standing.reset(chosen, active)}.")
-
-    def _table(self, rules: dict[str, dict[str, int]]) -> None:
-        width = max(map(len, ["rule", *rules]))
-        self.stdout.write(f"{'rule':{width}}{'allowed':>14}{'blocked':>14}{'would block':>14}")
-        for name, figures in rules.items():
-            self.stdout.write(f"{name:{width}}" + "".join(f"{n:>14,}" for n in figures.values()))
+            raise CommandError(f"The database failed: {' '.join(str(error).split())}") from error
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
+def _import(options: Options) -> Iterable[str]:
+    content = _rule_file(options["file"])
+    lines = transfer.import_file(content, prune=options["prune"], dry_run=options["dry_run"])
+    if lines and options["dry_run"]:
+        return [*lines, "This was a dry run: nothing was saved."]
+    _publish()
+    return lines or ["Nothing to change."]
+
+
+def _export(options: Options) -> Iterable[str]:
+    return filter(None, [transfer.export()])
+
+
+def _stats(options: Options) -> Iterable[str]:
+    counted = history.by_rule(history.since(parse_period(options["since"]).seconds))
+    names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
+    rules = {name: counted.get(name, dict.fromkeys(history.FIGURES, 0)) for name in sorted(names)}
+    return [json.dumps({"rules": rules})] if options["json"] else reports.table(rules)
+
+
+def _explain(options: Options) -> Iterable[str]:
+    asked = options["method"], options["path"], options["user"], options["ip"]
+    return reports.explanation(explain(*asked, runtime.up_to_date()))
+
+
+def _reset(options: Options) -> Iterable[str]:
+    active, rule = runtime.up_to_date(), options["rule"]
+    if active.config.store == "memory" and not runtime.in_tests():
+        raise CommandError("Counters are in the server's own memory; reset them in the admin.")
+    subject = clients.named(options["user"], options["ip"], active.snapshot.policy)
+    standings = standing.of_subject(subject, active)
+    if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
+        raise CommandError(f"There is no rule {rule!r}.")
+    chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
+    return [f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."]
+
+
+def _disable(options: Options) -> Iterable[str]:
+    transfer.disable(options["name"])
+    _publish()
+    return [f"Rule {options['name']} is off."]
+
+
+def _replay(options: Options) -> Iterable[str]:
+    config = read_config()
+    replay = Replay(_rules_to_try(options["rules"], config), config.trusted_proxies or Proxies())
+    with _opened(options["log"]) as file:
+        report = replay.run(log := LogFile(file))
+    if log.lines and log.unreadable == log.lines:
+        raise CommandError("No line of the log is in the common or the combined format.")
+    report |= {n: getattr(log, n) for n in ("lines", "unreadable", "first_unreadable", "late")}
+    return [json.dumps(report)] if options["json"] else reports.replay(report)
+
+
+def _rules_to_try(path: str | None, config: Config) -> Iterable[Rule]:
+    if path is None:
+        stored = snapshot.Snapshot(config)
+        stored.refresh()
+        return stored.policy.rules.values()
+    site = Site(keys=list(config.keys))
+    with suppress(Error):  # A file that defines its own tiers needs no database.
+        site = Site(snapshot.site_of(config).tiers, site.keys)
+    return rulefile.read_file(_rule_file(path), site)[1]
+
+
+def _publish() -> None:
+    """Services that follow the rules need not wait for a Django worker to pass an edit on."""
+    if not runtime.in_tests():
+        publish_once()
+
+
+def _rule_file(path: str) -> bytes:
+    with _opened(path) as file:
+        return file.read(rulefile.MAX_BYTES + 1)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
+    try:
+        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise CommandError(
+            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
+        ) from error

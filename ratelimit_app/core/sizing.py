@@ -1,0 +1,55 @@
+"""The token bucket that would have left almost all clients untouched."""
+
+from array import array
+
+from ratelimit_app.core.rates import Period, Rate
+
+UNTOUCHED = 0.999
+_AMOUNTS = tuple(step * 10**power for power in range(8) for step in (1, 2, 5))
+
+
+class Sizing:
+    """For each client, runs a bottomless bucket at each of a ladder of rates, and notes its peak.
+
+    That takes one pass, and memory by the client, so a log can be streamed.
+    """
+
+    def __init__(self, period: Period, cost: int) -> None:
+        self._period = period
+        self._units = (
+            cost * period.seconds
+        )  # Levels are in units times seconds, so they stay whole.
+        # The last time; then level and peak for each rate, as far up as they have ever differed
+        # from those of a single request.
+        self._clients: dict[str, array[int]] = {}
+
+    def add(self, client: str, at: int) -> None:
+        units, state = self._units, self._clients.get(client)
+        if state is None:
+            self._clients[client] = array("q", [at])
+            return
+        elapsed, state[0] = at - state[0], at
+        for step, amount in enumerate(_AMOUNTS):
+            place = 2 * step + 1
+            if place == len(state):
+                if elapsed * amount >= units:
+                    return
+                state.extend((units, units))
+            level = state[place] - elapsed * amount
+            state[place] = level = units + level if level > 0 else units
+            if level > state[place + 1]:
+                state[place + 1] = level
+
+    def suggestion(self) -> tuple[Rate, int] | None:
+        """The lowest rate whose burst need not exceed its amount, and that burst."""
+        states = self._clients.values()
+        touched = int(len(states) * (1 - UNTOUCHED) + 1e-9)
+        for step, amount in enumerate(_AMOUNTS if states else ()):
+            place = 2 * step + 2
+            peaks = sorted(
+                (s[place] if place < len(s) else self._units for s in states), reverse=True
+            )
+            burst = -(-peaks[touched] // self._period.seconds)
+            if burst <= amount:
+                return Rate(amount, self._period), burst
+        return None

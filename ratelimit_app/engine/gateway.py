@@ -1,0 +1,156 @@
+"""What the WSGI and ASGI wrappers share: the path of a request to a service without Django."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis import ConnectionPool
+
+from ratelimit_app.core.access import Verdict
+from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, Need
+from ratelimit_app.engine import later
+from ratelimit_app.engine.follower import Follower
+from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.stores.cluster import ClusterConnections
+from ratelimit_app.stores.connections import Connections
+from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.steps import Steps
+
+Identity = tuple[object, str | None] | None  # The user's key in the Django site, and their tier.
+
+
+class Incoming(NamedTuple):
+    method: str
+    path: str  # Below the service's mount point.
+    query: str
+    peer: str
+    header: Callable[[str], str]
+    raw: Any  # The environ or scope.
+
+
+class Gateway:
+    """
+    `redis_url` and `key_prefix` are those of the Django site's cache. `identify` takes the WSGI
+    environ or ASGI scope, and returns `(user_id, tier)` or None. `name` is the service's route
+    on the dashboard. The rest are as in `RATELIMIT`.
+    """
+
+    def __init__(
+        self,
+        app: Any,
+        redis_url: str,
+        *,
+        identify: Callable[[Any], Any] | None = None,
+        name: str = "service",
+        key_prefix: str = "",
+        cluster: bool = False,
+        trusted_proxies: int | Iterable[str] | None = None,
+        timeout: float = 0.25,
+    ) -> None:
+        self.app = app
+        self._identify = identify and _forgiving(identify)
+        self._route = f"({name})"
+        self._proxies = Proxies(trusted_proxies)
+        pool = ConnectionPool.from_url(redis_url)
+        self._redis: Callable[[], RedisStore] = lambda: RedisStore(
+            ClusterConnections(redis_url, timeout) if cluster else Connections(pool, timeout),
+            key_prefix,
+        )
+        self._followers: dict[int, Follower] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def follower(self) -> Follower:
+        """One for each process, made at its first request and so after any fork."""
+        pid = os.getpid()
+        if pid not in self._followers:
+            with self._lock:
+                if pid not in self._followers:
+                    self._followers = {pid: Follower(self._redis())}
+        return self._followers[pid]
+
+    def ticket_for(self, request: Incoming) -> Ticket:
+        origin = self._proxies.client(request.peer, request.header("X-Forwarded-For"))
+        return Ticket(self.follower.engine, Caller(origin), self._route)
+
+    def arrive(self, request: Incoming, ticket: Ticket, patience: float | None) -> Steps[Decision]:
+        follower, caller, now = self.follower, ticket.caller, ticket.engine.clock.time()
+        if not follower.has_tried.is_set():
+            yield follower.wait_for_rules
+        plan = follower.policy.match(request.method, (request.path,))
+        verdicts = [follower.access.of_address(caller.origin.address, now)]
+        names_users = follower.access.users or ticket.engine.overrides.rules_that_need_user
+        if plan.rules and Verdict.DENY not in verdicts and (plan.need is Need.USER or names_users):
+            _adopt(
+                caller,
+                (yield partial(self._identify, request.raw)) if self._identify else None,
+                follower,
+            )
+            verdicts.append(follower.access.of_user(caller.user, now))
+        if Verdict.DENY in verdicts:
+            ticket.deny()
+        elif plan.rules and Verdict.ALLOW not in verdicts:
+            caller.values = {part: _value(request, part) for part in plan.request_parts}
+            yield from ticket.spend(plan, ticket.engine.charges(plan, caller), patience)
+        ticket.engine.journal.note(ticket.decision, caller, request.method, self._route)
+        return ticket.decision
+
+    def answer(self, request: Incoming, ticket: Ticket, status: int, location: str) -> Steps[None]:
+        """The application has begun its response."""
+        if status in (301, 307, 308) and _only_slash_differs(request.path, location):
+            yield from ticket.void()  # It pays when it comes back.
+        else:
+            yield from later.count_status(ticket, (status,))
+
+
+def with_ours(headers: Iterable[tuple[str, str]], decision: Decision) -> list[tuple[str, str]]:
+    ours = decision.fields()
+    return [*(pair for pair in headers if pair[0].lower() not in ours), *ours.values()]
+
+
+def refusal_headers(decision: Decision) -> list[tuple[str, str]]:
+    own = {"Content-Type": "application/problem+json", "Content-Length": str(len(decision.body()))}
+    return with_ours(own.items(), decision)
+
+
+def _forgiving(identify: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A function that raises, as on a bad token, has identified nobody."""
+
+    def ask(raw: Any) -> Any:
+        with suppress(Exception):
+            return identify(raw)
+
+    async def ask_async(raw: Any) -> Any:
+        with suppress(Exception):
+            return await identify(raw)
+
+    return ask_async if iscoroutinefunction(identify) else ask
+
+
+def _adopt(caller: Caller, identity: Identity, follower: Follower) -> None:
+    user, tier = identity or (None, None)
+    caller.user = None if user is None else str(user)
+    built_in = ANONYMOUS if user is None else AUTHENTICATED
+    caller.tier = tier if tier and tier in follower.policy.tiers else built_in
+
+
+def _value(request: Incoming, part: str) -> str:
+    kind, _, name = part.partition(":")
+    if kind == "header":
+        return request.header(name).strip()
+    # Flask reads the first of repeated values and Starlette the last, so neither can be trusted.
+    values = {value.strip() for key, value in parse_qsl(request.query) if key == name}
+    return values.pop() if len(values) == 1 else ""
+
+
+def _only_slash_differs(path: str, location: str) -> bool:
+    other = path.removesuffix("/") if path.endswith("/") else f"{path}/"
+    return bool(other) and unquote(urlsplit(location).path).endswith(other)

@@ -1,0 +1,46 @@
+"""The commands' findings as lines of text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ratelimit_app.core.sizing import UNTOUCHED
+from ratelimit_app.services.explain import Explanation
+
+
+def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:
+    width = max(map(len, ["rule", *rules]))
+    yield f"{'rule':{width}}{'allowed':>14}{'blocked':>14}{'would block':>14}"
+    for name, figures in rules.items():
+        yield f"{name:{width}}" + "".join(f"{count:>14,}" for count in figures.values())
+
+
+def explanation(found: Explanation) -> Iterator[str]:
+    yield found.outcome
+    yield f"Tier: {found.tier} ({found.tier_reason})"
+    yield f"Route: {found.route or 'none'}"
+    for finding in found.applying:
+        yield f"+ {finding.rule.name}: {finding.reason}"
+        for reading in finding.standing.decision.readings if finding.standing else ():
+            left = f"{reading.remaining} of {reading.meter.capacity} left"
+            wait = f", refused for {reading.seconds} s" if reading.short else ""
+            yield f"    {reading.meter.rate}: {left}{wait}"
+    for finding in found.others:
+        yield f"- {finding.rule.name}: {finding.reason}"
+
+
+def replay(report: dict[str, Any]) -> Iterator[str]:
+    first = f" (the first is line {report['first_unreadable']:,})" if report["unreadable"] else ""
+    yield f"Lines: {report['lines']:,}, of which unreadable: {report['unreadable']:,}{first}."
+    if report["late"]:
+        yield f"Lines far out of order, and so judged later than logged: {report['late']:,}."
+    yield from ("", *table(report["rules"]))
+    for name, details in report["details"].items():
+        yield from ("", f"{name}: clients hit: {details['clients_hit']:,}")
+        yield from (f"  {count:>10,}  {who}" for who, count in details["hardest_hit"].items())
+        if row := details["suggestion"]:
+            limit = f'rate = "{row["rate"]}", algorithm = "token_bucket", burst = {row["burst"]}'
+            yield f"  To leave {UNTOUCHED:.1%} of clients untouched: {{ {limit} }}"
+        yield from (f"  {caveat}" for caveat in details["caveats"])
+    if report["unjudged"]:
+        yield from ("", "These rules cannot be judged from a log:")
+        yield from (f"  {name}: {why}" for name, why in report["unjudged"].items())

@@ -1,0 +1,59 @@
+"""Puts any WSGI application, such as Flask's, under a Django site's rules. It needs no Django."""
+
+from collections.abc import Iterable, Iterator
+from http import HTTPStatus
+from typing import Any
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from ratelimit_app.engine.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.engine.ticket import Ticket
+
+
+class RateLimitMiddleware(Gateway):
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request = Incoming(
+            method=environ["REQUEST_METHOD"],
+            path=environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace"),
+            query=environ.get("QUERY_STRING", ""),
+            peer=environ.get("REMOTE_ADDR") or "",
+            header=lambda name: environ.get(f"HTTP_{name.upper().replace('-', '_')}", ""),
+            raw=environ,
+        )
+        ticket = self.ticket_for(request)
+        drive = ticket.engine.drive
+        decision = drive(self.arrive(request, ticket, patience=None))
+        if not decision.allowed:
+            status = HTTPStatus(decision.status)
+            start_response(f"{status.value} {status.phrase}", refusal_headers(decision))
+            return [decision.body()]
+        if not ticket.rules:
+            return self.app(environ, start_response)  # type: ignore[no-any-return]
+
+        def start(status: str, headers: list[tuple[str, str]], *exc_info: Any) -> Any:
+            location = next((value for name, value in headers if name.lower() == "location"), "")
+            drive(self.answer(request, ticket, int(status[:3]), location))
+            return start_response(status, with_ours(headers, ticket.decision), *exc_info)
+
+        try:
+            body: Iterable[bytes] = self.app(environ, start)
+        except BaseException:
+            drive(self.answer(request, ticket, 500, ""))
+            drive(ticket.release())
+            raise
+        return _Releasing(body, ticket) if ticket.holder else body
+
+
+class _Releasing:
+    """A body that gives the request's slots back when the server closes it."""
+
+    def __init__(self, body: Iterable[bytes], ticket: Ticket) -> None:
+        self._body = body
+        self._ticket = ticket
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._body)
+
+    def close(self) -> None:
+        self._ticket.engine.drive(self._ticket.release())
+        if close := getattr(self._body, "close", None):
+            close()

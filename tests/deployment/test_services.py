@@ -1,0 +1,108 @@
+"""Flask and FastAPI under a Django site's rules."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deployment.responses import limits_seen, statuses, tally
+from tests.deployment.sites import REPOSITORY, rule, sleep_until
+from tests.deployment.web_servers import Gunicorn, WebServer
+from tests.servers import wait_until
+
+APPS = "tests.deployment.services"
+
+
+class Service:
+    """All that a service is given is where Redis is."""
+
+    def __init__(self, site):
+        self.folder = site.folder
+        url = site.settings["CACHES"]["default"]["LOCATION"]
+        self.environment = {"PATH": os.environ["PATH"], "PYTHONPATH": REPOSITORY, "REDIS_URL": url}
+
+
+class Flask(WebServer):
+    def command(self):
+        options = f"--bind 127.0.0.1:{self.port} --threads 8 --preload --no-control-socket"
+        return [sys.executable, "-m", "gunicorn", f"{APPS}.flask_app:app", *options.split()]
+
+
+class FastAPI(WebServer):
+    def command(self):
+        options = f"--port {self.port} --no-access-log --timeout-keep-alive 60"
+        return [sys.executable, "-m", "uvicorn", f"{APPS}.fastapi_app:app", *options.split()]
+
+
+each_service = pytest.mark.parametrize("service_class", [Flask, FastAPI])
+
+
+def test_three_frameworks_share_one_limit_and_one_dashboard(site):
+    site.import_rules(rule("100/day", key=["ip"]))
+    with Gunicorn(site) as django, Flask(Service(site)) as flask, FastAPI(Service(site)) as fast:
+        with ThreadPoolExecutor(3) as pool:
+            floods = pool.map(lambda s: s.flood("/limited/sync/", 100, 8), (django, flask, fast))
+            responses = [response for flood in floods for response in flood]
+        assert tally(responses) == {200: 100, 429: 200}
+        assert len({tuple(r.json()["violated-policies"]) for r in responses if r.is_error}) == 1
+        for service in (flask, fast):
+            assert service.client().get("/open/").json() == {"django": False}
+            service.stop()
+        wait_until(lambda: site.stats() == (100, 200))
+    code = "print(*sorted({row.route for row in Count.objects.filter(rule='')}))"
+    assert site.manage("shell", "-v0", "-c", code).strip().startswith("(fastapi) (flask)")
+
+
+@each_service
+def test_edits_a_flush_and_an_outage(site, site_redis, service_class):
+    site.import_rules(rule("50/hour"), rule("1/s", name="odd", key=["route"]))
+    site_redis.client.flushall()
+    with Gunicorn(site) as django, service_class(Service(site)) as service:
+        clients = [service.client()]
+        assert limits_seen(clients) == ["50"]
+        sleep_until(site.shell("Limit.objects.filter(rule__name='api').update(rate='60/hour')") + 1)
+        assert limits_seen(clients) == ["60"]
+
+        site_redis.client.flushall()
+        assert limits_seen(clients) == ["60"]
+        wait_until(lambda: site_redis.client.exists("rl:{site}rules"))
+
+        sleep_until(site.shell("AccessEntry.objects.create(network='127.0.0.2')") + 1)
+        assert service.client("127.0.0.2").get("/open/").status_code == 403
+
+        django.stop()
+        site_redis.kill()
+        assert tally(service.flood("/limited/sync/", 70, at_once=2)) == {200: 60, 429: 10}
+        assert service.output().count("Rule 'odd' cannot be applied") == 1
+
+
+def test_a_site_publishes_as_it_starts(site, site_redis):
+    site.import_rules(rule("50/hour"))
+    site_redis.client.flushall()
+    site.shell("from django.core.wsgi import get_wsgi_application; get_wsgi_application()")
+    with Flask(Service(site)) as service:
+        assert limits_seen([service.client()]) == ["50"]
+
+
+@each_service
+def test_users_tiers_redirects_statuses_and_slots(site, service_class):
+    site.import_rules(
+        rule("2/hour", by_tier={"pro": "3/hour"}, paths=["/limited/sync/"]),
+        rule("1/hour", name="breaker", paths=["/limited/broken/"], count=["5xx"]),
+        rule("", name="slots", paths=["/limited/stream/"], limits=[{"concurrent": 1}]),
+        tiers=[{"name": "pro"}],
+    )
+    with service_class(Service(site)) as service:
+        for headers, admitted in [({}, 2), ({"X-User": "7 pro"}, 3), ({"X-User": "8 unknown"}, 2)]:
+            client = service.client(headers=headers, follow_redirects=True)
+            assert tally(client.get("/limited/sync") for _ in range(5))[200] == admitted
+        assert statuses(service.client().get("/limited/broken/") for _ in range(2)) == [500, 503]
+
+        def status_of_stream():
+            with service.client().stream("GET", "/limited/stream/") as response:
+                return response.status_code
+
+        with service.client().stream("GET", "/limited/stream/"):
+            assert status_of_stream() == 429
+        wait_until(lambda: status_of_stream() == 200, seconds=5)
