@@ -169,3 +169,11 @@ def test_stats(client, rule):
 
 def test_import_warns_of_a_rule_that_covers_nothing(run_import):
     assert "covers none of this site’s routes" in run_import(FILE.replace("/api/**", "/apii/**"))
+
+
+@pytest.mark.parametrize("name", ["pro", "api"])
+def test_a_name_that_differs_only_in_case_is_refused_on_every_database(run_import, name):
+    run_import(FILE)
+    with pytest.raises(CommandError, match=f"is spelt '{name}' in the database"):
+        run_import(FILE.replace(f'"{name}"', f'"{name.upper()}"'))
+    assert command("export") == FILE

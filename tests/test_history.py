@@ -4,8 +4,9 @@ import sys
 import time
 
 import pytest
+from django.db import connection
 
-from ratelimit_app.models import Count, Marker
+from ratelimit_app.models import Count, Marker, Record
 from ratelimit_app.services import chores, history, runtime
 from tests.helpers import passed, stats
 
@@ -99,3 +100,17 @@ def test_on_sqlite_our_writes_do_not_break_a_request_that_reads_then_writes(tmp_
             writer.kill()
     assert site.execute("SELECT who FROM t").fetchall() == [("site",), ("ours",)]
     site.close()
+
+
+def test_a_record_that_the_database_refuses_does_not_hold_up_the_counts(client, rule):
+    def refuse_records(execute, sql, *args):
+        is_record = sql.startswith("INSERT") and "ratelimit_app_record" in sql
+        return (
+            execute("INSERT nonsense", None, False, args[-1]) if is_record else execute(sql, *args)
+        )
+
+    rule("1/hour")
+    passed(client, "/page/", 2)
+    with connection.execute_wrapper(refuse_records):
+        assert stats() == {"api": (1, 1, 0)}
+    assert not Record.objects.exists()

@@ -65,9 +65,11 @@ def test_nothing_else_clears_them(client, between, path):
     assert attempts(client, "ada:c", "ada:d") == [True, False]
 
 
-def test_an_account_whose_name_differs_in_case_cannot_clear_them(client, django_user_model):
-    django_user_model.objects.create_user("ADA", password="mine")
-    assert attempts(client, "ada:a", "ada:b", "ADA:mine", "ada:c", "ada:d") == [1, 1, 1, 1, 0]
+def test_an_account_whose_name_folds_to_the_same_cannot_clear_them(client, member):
+    # Not `ADA` and `ada`, which MariaDB would take for one account.
+    member("gross"), member("groß")
+    tries = ["gross:a", "gross:b", "groß:right", "gross:c", "gross:d"]
+    assert attempts(client, *tries) == [1, 1, 1, 1, 0]
 
 
 def test_the_count_per_address_is_never_cleared(client, rule):

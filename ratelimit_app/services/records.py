@@ -1,9 +1,11 @@
 """Saves the journal, and keeps what is saved of it bounded."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC
 
+from django.db import DatabaseError, transaction
 from django.db.models import Max, QuerySet, Sum
 
 from ratelimit_app.core.callers import MAX_SHOWN
@@ -14,6 +16,8 @@ from ratelimit_app.engine.journal import LOCKED_OUT, NEAR, Entry
 from ratelimit_app.models import Record
 from ratelimit_app.models.history import MAX_ROUTE
 from ratelimit_app.services.database import primary
+
+logger = logging.getLogger("ratelimit_app")
 
 # How many clients of each kind of event a stretch of that length remembers.
 _KEPT = {60: 100, 3600: 300, DAY: 1000}
@@ -38,7 +42,12 @@ def save(entries: Iterable[Entry]) -> None:
                 **fields,
             )
         )
-    Record.objects.using(primary()).bulk_create(rows)
+    try:
+        with transaction.atomic(primary()):
+            Record.objects.using(primary()).bulk_create(rows)
+    except DatabaseError as error:
+        # They hold clients' text, which a database may refuse. That must not hold up the counts.
+        logger.warning("%d records of blocks were not saved: %s", len(rows), type(error).__name__)
 
 
 def meters_of(record: Record) -> list[Meter]:

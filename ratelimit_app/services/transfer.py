@@ -1,7 +1,7 @@
 """Between a rule file and the database."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,8 @@ def import_file(content: bytes, *, prune: bool = False, dry_run: bool = False) -
         models.Marker.revise(models.Marker.RULES)  # Also makes two imports take turns.
         old_tiers = {data["name"]: data for data in _stored_tiers()}
         old_rules = {data["name"]: _tidied(data, site) for data in stored_rules()}
+        _check_spelling("tier", tiers, old_tiers)
+        _check_spelling("rule", rules, old_rules)
         lines: list[str] = []
         for tier in tiers:
             lines += _save_tier(tier, old_tiers.pop(tier.name, None))
@@ -60,6 +62,14 @@ def disable(name: str) -> None:
         row.save(update_fields=["mode"])
         text = "\n".join(difference("rule", before, row.as_data()))
         row.changes.create(command="ratelimit disable", text=text)
+
+
+def _check_spelling(kind: str, items: Iterable[Rule | Tier], stored: Collection[str]) -> None:
+    """MySQL and MariaDB take `Pro` and `pro` for one name, and other databases for two."""
+    spellings = {name.lower(): name for name in stored}
+    for name in (item.name for item in items):
+        if name not in stored and (other := spellings.get(name.lower())):
+            raise rulefile.RuleFileError(f"{kind} {name!r} is spelt {other!r} in the database.")
 
 
 def _stored_tiers() -> list[Data]:

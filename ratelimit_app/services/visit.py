@@ -15,7 +15,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.policy import Place, Plan
-from ratelimit_app.core.rules import MAX_QUEUE_SECONDS, Need, Rule
+from ratelimit_app.core.rules import ANONYMOUS, MAX_QUEUE_SECONDS, Need, Rule
 from ratelimit_app.engine import later
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.services import drf, fields, identity, responses, routing
@@ -78,9 +78,8 @@ class Visit:
         snapshot, place = runtime.snapshot, self.place
         if snapshot.access.networks:
             self._check_address()
-        if place.is_decided_at_entry and not (
-            snapshot.names_users and self._needs_user(place.plan)
-        ):
+        awaits_user = snapshot.names_users and self._needs_user(place.plan)
+        if place.is_decided_at_entry and not awaits_user:
             self.undecided = False
             yield from self.apply(place.plan, is_async)
         elif (guards := place.plan.guards(Need.ADDRESS)) and not place.may_be_exempt:
@@ -115,7 +114,8 @@ class Visit:
         ticket, rules = self.ticket, tuple(own)
         if not self.in_middleware:
             yield from self.start_late()
-        if ticket.caller.tier and not ticket.caller.username and identity.signed_in(self.request):
+        was_anonymous = ticket.caller.tier == ANONYMOUS and ticket.caller.user is None
+        if was_anonymous and identity.signed_in(self.request):
             # A plain view has called this one, whose authentication classes we could not ask.
             rules += ticket.rules
             yield from ticket.void()
@@ -138,11 +138,9 @@ class Visit:
     def leave(self, response: HttpResponseBase, is_async: bool) -> Steps[HttpResponseBase]:
         """On the way out: decide if nothing has."""
         request, ticket = self.request, self.ticket
-        if not ticket.decision.allowed:
-            pass
-        elif response.status_code > 300 and routing.is_respelling(request, response):
+        if ticket.decision.allowed and routing.is_respelling(request, response):
             yield from ticket.void()  # It pays when it comes back.
-        elif self.undecided:
+        elif ticket.decision.allowed and self.undecided:
             yield from self._learn_from(response)  # First: a guess counts even if refused now.
             yield from self.apply(self._match(), is_async)
             if not ticket.decision.allowed:

@@ -23,10 +23,10 @@ from tests.benchmarks.site import OURS, Caller, rule
 from tests.benchmarks.timing import judge
 from tests.deployment.sites import Site, sqlite_databases
 
-SIZES = (100_000, 1_000_000)
+SIZES = (100_000, 500_000, 1_000_000)
 
 
-def through_a_million_clients(status=200, at_each_size=lambda size: None):
+def through_a_million_clients(status=200, at_each_size=lambda size: None, level_from=0):
     addresses = (str(IPv4Address("200.100.100.100") + number) for number in range(SIZES[-1]))
     caller, resident, done = Caller(OURS, addresses=addresses, status=status), [], 0
     for size in SIZES:
@@ -36,8 +36,8 @@ def through_a_million_clients(status=200, at_each_size=lambda size: None):
         gc.collect()
         resident.append(psutil.Process().memory_info().rss / 2**20)
         at_each_size(size)
-    print(f"  process memory: {resident[0]:.0f} MiB, then {resident[1]:.0f} MiB")
-    judge(resident[1] / resident[0], "of the process memory at 100,000", 1.05)
+    print("  process memory in MiB:", ", ".join(f"{each:.0f}" for each in resident))
+    judge(resident[-1] / resident[level_from], f"of that at {SIZES[level_from]:,}", 1.05)
 
 
 def memory():
@@ -58,7 +58,7 @@ def memory_in_an_outage():
     """a million addresses while Redis is down"""
     site.use_rules(rule("100/hour"))
     site.redis.kill()
-    through_a_million_clients()
+    through_a_million_clients(level_from=1)  # The local counters' table is still growing before.
     site.redis.start()
     time.sleep(1)
 

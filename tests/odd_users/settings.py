@@ -3,5 +3,5 @@ from tests.site.settings import DATABASES, INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.odd_users"]
 AUTH_USER_MODEL = "odd_users.Account"
-if "postgresql" in DATABASES["default"]["ENGINE"]:
+if "sqlite" not in DATABASES["default"]["ENGINE"]:
     DATABASES["default"]["TEST"] = {"NAME": "test_odd_users"}

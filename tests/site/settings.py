@@ -59,5 +59,7 @@ DATABASES = {
         "sqlite": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
         # libpq reads the rest from PGHOST, PGPORT and PGUSER.
         "postgresql": {"ENGINE": "django.db.backends.postgresql", "NAME": "postgres"},
+        # Needs mysqlclient, which reads the socket from MYSQL_UNIX_PORT.
+        "mariadb": {"ENGINE": "django.db.backends.mysql", "NAME": "site", "USER": "root"},
     }[os.environ.get("TEST_DATABASE", "sqlite")]
 }
