@@ -122,14 +122,8 @@ def _keys(paths: object) -> dict[str, Any]:
     return {values.slug(name): _function(path) for name, path in paths.items()}
 
 
-def _proxies(trusted: object) -> Proxies | None:
-    if trusted is None:
-        return None
-    if type(trusted) is int and trusted >= 0:
-        return Proxies(trusted)
-    if isinstance(trusted, list | tuple | set):
-        return Proxies(map(str, trusted))
-    raise ValueError(f"{trusted!r} is neither a list of networks nor a number of hops.")
+def _proxies(trusted: Any) -> Proxies | None:
+    return None if trusted is None else Proxies(trusted)
 
 
 def _cluster_url(url: object) -> object:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.settings import api_settings
@@ -17,14 +18,33 @@ from ratelimit_app.stores.steps import Steps
 from ratelimit_app.throttling import RuleThrottle, rules_of
 
 
+class RateLimitSerializer(serializers.Serializer[Reading]):
+    name = serializers.CharField(source="meter.name")
+    limit = serializers.IntegerField(source="meter.amount")
+    period = serializers.SerializerMethodField(help_text="Seconds; null for a concurrency limit.")
+    burst = serializers.IntegerField(source="meter.capacity")
+    remaining = serializers.IntegerField()
+    more_in = serializers.IntegerField(source="seconds", help_text="Seconds until there is more.")
+
+    def get_period(self, reading: Reading) -> int | None:
+        return None if reading.meter.kind is Kind.SLOTS else reading.meter.period.seconds
+
+
+class RateLimitsSerializer(serializers.Serializer[Any]):
+    tier = serializers.CharField()
+    limits = RateLimitSerializer(many=True)
+
+
 class LimitsView(APIView):
     """Your rate limits, and what is left of each."""
 
+    serializer_class = RateLimitsSerializer
     throttle_classes = [RuleThrottle]
 
     def get(self, request: Request) -> Response:
         visit = Visit.of(request)
-        return Response(visit.runtime.engine.drive(self._report(request, visit)))
+        report = visit.runtime.engine.drive(self._report(request, visit))
+        return Response(self.serializer_class(report).data)
 
     def _report(self, request: Request, visit: Visit) -> Steps[dict[str, Any]]:
         runtime = visit.runtime
@@ -38,7 +58,7 @@ class LimitsView(APIView):
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan.key_parts, caller)
         decision = yield from runtime.engine.look(runtime.engine.charges(plan, caller))
-        return {"tier": caller.tier, "limits": [_described(each) for each in decision.readings]}
+        return {"tier": caller.tier, "limits": decision.readings}
 
 
 def _is_callers_own(rule: Rule) -> bool:
@@ -47,15 +67,3 @@ def _is_callers_own(rule: Rule) -> bool:
     if rule.mode is not Mode.ENFORCE or rule.is_guard:
         return False
     return not any(p.partition(":")[0] in others for p in rule.key)
-
-
-def _described(reading: Reading) -> dict[str, Any]:
-    meter = reading.meter
-    return {
-        "name": meter.name,
-        "limit": meter.amount,
-        "period": None if meter.kind is Kind.SLOTS else meter.period.seconds,
-        "burst": meter.capacity,
-        "remaining": reading.remaining,
-        "more_in": reading.seconds,
-    }

@@ -10,6 +10,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Group, Permission
 from django.core.management import CommandError
+from django.template.loader import render_to_string
 from django.test import Client
 from django.urls import path
 
@@ -163,7 +164,8 @@ def test_a_reset_leaves_shared_counters_unless_they_are_chosen(admin_client, cli
     rule("9/day", name="own", **API)
     passed(client, "/api/items/", 2, headers=headers)
     page = act(admin_client, find(admin_client, "ada"), "reset")
-    assert "shared with others" in page.text
+    assert "used by others too" in page.text
+    assert "Still refused by api" in page.text
     assert passed(client, "/api/items/", 1, headers=headers) == 0
     act(admin_client, page, "reset", counter="api *")
     assert passed(client, "/api/items/", 1, headers=headers) == 1
@@ -268,9 +270,9 @@ def test_a_rules_history_has_old_and_new_values_from_every_source(admin_client, 
     command("disable", "api")
     changes = admin_client.get(f"/admin/ratelimit_app/rule/{row.pk}/history/").context["changes"]
     assert [
-        (str(who), re.findall(r"([+-]) .*?(\d/hour|off)", text)) for _, who, text in changes
+        (str(who), re.findall(r"([+-]) .*?(\d/hour|off|enforce)", text)) for _, who, text in changes
     ] == [
-        ("ratelimit disable", [("+", "off")]),
+        ("ratelimit disable", [("-", "enforce"), ("+", "off")]),
         ("ratelimit import", [("-", "2/hour"), ("+", "3/hour")]),
         ("admin", [("-", "1/hour"), ("+", "2/hour")]),
         ("ratelimit import", [("+", "1/hour")]),
@@ -297,3 +299,25 @@ def test_records_are_merged_and_then_pruned_with_the_history(client, busy):
     assert [r.count for r in Record.objects.filter(event="blocked", who="ada")] == [6]
     history.roll_up(30, time.time() + 32 * 86_400)
     assert not Record.objects.exists()
+
+
+def test_an_ipv6_client_is_found_by_its_network(admin_client, client, busy):
+    guess = {"data": {"username": "ada", "password": "x"}, "REMOTE_ADDR": "2001:db8:5::1"}
+    assert passed(client, "/login/", 2, method="post", **guess) == 1
+    for search in ("2001:db8:5::/64 + ada", "2001:DB8:5::9"):
+        assert "Locked out for another" in find(admin_client, search).text
+    command("reset", "--ip", "2001:db8:5::/64")
+    assert passed(client, "/login/", 1, method="post", **guess) == 1
+
+
+def test_a_rule_that_has_gone_is_no_longer_shown_as_refusing(admin_client, busy):
+    Rule.objects.filter(name="api").update(name="renamed")
+    assert {each.rule for each in find(admin_client, "ada").context["standings"]} == {
+        "renamed",
+        "trial",
+    }
+
+
+def test_our_assets_carry_the_sites_nonce():
+    assets = render_to_string("admin/ratelimit_app/assets.html", {"csp_nonce": "n", "script": "s"})
+    assert assets.count('nonce="n"') == 2

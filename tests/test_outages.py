@@ -12,7 +12,7 @@ from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore
-from tests.helpers import NO, OK, passed, stats, statuses, without_middleware
+from tests.helpers import NO, OK, command, passed, stats, statuses, without_middleware
 from tests.servers import RedisServer, wait_until
 from tests.stores.harness import meters
 
@@ -85,7 +85,10 @@ def test_the_admin_says_that_redis_is_down(admin_client, client, rule, server):
     rule("9/hour")
     server.kill()
     client.get("/page/")
-    assert "Redis is not answering" in admin_client.get("/admin/ratelimit_app/dashboard/").text
+    page = admin_client.get("/admin/ratelimit_app/dashboard/").text
+    assert "Redis is not answering" in page
+    assert "Not known while Redis is down" in page
+    assert command("explain", "GET", "/page/").startswith("Not known")
 
 
 def test_slots_taken_before_or_during_a_freeze_come_back_after_it(client, rule, server):

@@ -1,7 +1,7 @@
 import pytest
 
 from ratelimit_app.api import Limiter
-from ratelimit_app.models import Override, Tier
+from ratelimit_app.models import Override, Rule, Tier
 from ratelimit_app.testing import Limits
 from tests.helpers import OK, act, find, passed
 
@@ -98,3 +98,14 @@ def test_overrides_are_listed_and_edited(admin_client, member):
     form = {"multiplier": 3, "ends": "2099-01-01T00:00"}
     admin_client.post(f"{pages}{Override.objects.get().pk}/change/", form)
     assert str(Override.objects.get()) == "ada: ×3"
+
+
+def test_overrides_follow_a_renamed_rule_and_tier(admin_client, client, rule, member):
+    tier = Tier.objects.create(name="pro")
+    rule("2/day", {"tier": "pro", "rate": "50/day"}, **API)
+    headers = member("ada").headers
+    grant(admin_client, "ada", 2, tier="pro", rules=["api"])
+    for row in (tier, Rule.objects.get()):
+        row.name += "2"
+        row.save()
+    assert limits_told(client, headers=headers) == {"api2": 100}

@@ -151,3 +151,18 @@ def test_the_suggestion_leaves_all_but_a_thousandth_untouched_and_is_tight(repla
 
     assert row["rate"] == "20/minute"
     assert (clients_hit(row["burst"]), clients_hit(row["burst"] - 1)) == (2, 3)
+
+
+def test_names_that_the_site_rejected_count_by_address(replay):
+    log = [line(user=f"guess{n}", status=401) for n in range(5)]
+    assert figures(replay(log, rule_data(key=["user"]))) == {"api": (2, 3, 0)}
+
+
+def test_it_warns_where_figures_would_mislead(replay):
+    members = rule_data({"tier": "authenticated", "rate": "1/s"}, name="members")
+    rules = rule_data(), rule_data(name="typo", paths=["/apii/"]), members
+    output = replay([line(address="")], *rules, as_json=False)
+    for warning in ("no address", "“typo” covers none", "members: It limits only signed-in"):
+        assert warning in output
+    with pytest.raises(CommandError, match="no rules"):
+        replay([line()])

@@ -6,6 +6,7 @@ from rest_framework.views import APIView
 
 from ratelimit_app.schema import AutoSchema
 from ratelimit_app.throttling import RuleThrottle, UserRateThrottle
+from ratelimit_app.views import LimitsView
 
 
 def view(throttles, responses):
@@ -44,3 +45,10 @@ def test_throttled_operations_show_their_429_and_headers(client, rule, settings)
         assert set(rules[status]["headers"]) == set(own[status]["headers"]) == sent
     described = rules["429"]["content"][refused["Content-Type"]]["schema"]["properties"]
     assert list(described) == list(refused.json())
+
+
+def test_the_view_of_ones_limits_has_a_schema(settings):
+    settings.REST_FRAMEWORK = {"DEFAULT_SCHEMA_CLASS": "ratelimit_app.schema.AutoSchema"}
+    routes = [path("limits", LimitsView.as_view(schema=AutoSchema()))]
+    schemas = SchemaGenerator(patterns=routes).get_schema(public=True)["components"]["schemas"]
+    assert "remaining" in schemas["RateLimit"]["properties"]

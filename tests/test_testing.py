@@ -22,7 +22,7 @@ once = Limiter("1/hour", name="once")
 
 
 @pytest.mark.parametrize("path", ["/page/", "/async/", "/api/items/"])
-def test_rules_time_and_the_off_switch(either_client, limits, db, path):  # noqa: F811
+def test_rules_time_and_the_off_switch(either_client, limits, path):  # noqa: F811
     limits.apply(RULES)
     assert passed(either_client, path, 3) == 2
     limits.advance(timedelta(hours=25))
@@ -54,6 +54,9 @@ class TestWithUnittest(RateLimitTestMixin, SimpleTestCase):
 
 
 class TestWithADatabase(RateLimitTestMixin, TestCase):
+    def setUp(self):
+        self.limits.advance(1)
+
     def test_rules(self):
         self.limits.apply(RULES)
         assert passed(self.client, "/page/", 3) == 2

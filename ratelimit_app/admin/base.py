@@ -55,11 +55,6 @@ class ConsoleAdmin(BaseAdmin):
 
     def page(self, request: HttpRequest, name: str, title: Any, context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        common = {
-            "title": title,
-            "opts": self.opts,
-            "media": self.media,
-            "notices": list(notices(request)),
-        }
+        common = {"title": title, "notices": list(notices(request))}
         context = {**self.admin_site.each_context(request), **common, **context}
         return TemplateResponse(request, f"admin/ratelimit_app/dashboard/{name}.html", context)

@@ -27,7 +27,9 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
         if bar and are_totals:
             bar["allowed"] -= figures["would_block"]
     peak = max(1, *(sum(bar.values()) for bar in bars.values()))
-    labels = [date_format(moment(start), "M j" if span == DAY else "H:i") for start in bars]
+    labels = [
+        date_format(moment(start), "MONTH_DAY_FORMAT" if span == DAY else "H:i") for start in bars
+    ]
     return {
         "width": len(bars) * 10,
         "peak": peak,

@@ -84,7 +84,7 @@ class ClientPage:
         unused = [each for each in standings if not each.is_used and not each.record]
         is_caller = bool(subject.user or subject.origin.address)
         listed = runtime.snapshot.access
-        overrides = models.Override.objects.filter(ends__gt=timezone.now())
+        overrides = models.Override.objects.filter(ends__gt=timezone.now(), user=subject.user)
         context = {
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),
@@ -96,7 +96,7 @@ class ClientPage:
             "overrides": [each for each in overrides if subject.clients & set(each.clients)],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
-            "is_locked": any(each.decision.locks for each in used),
+            "is_locked": any(each.decision.locks and not each.is_shared for each in used),
             "records": subject.records().exclude(event=NEAR)[:20],
             "grant": grant,
             "listing": ListingForm(auto_id="listing_%s"),
@@ -107,10 +107,9 @@ class ClientPage:
         self, request: HttpRequest, subject: Subject, runtime: Runtime, only_locks: bool
     ) -> None:
         chosen = request.POST.get("counter")  # A shared one is reset only by its own button.
+        every = standing.of_subject(subject, runtime)
         standings = [
-            each
-            for each in standing.of_subject(subject, runtime)
-            if (f"{each.rule} {each.client}" == chosen if chosen else not each.is_shared)
+            s for s in every if (f"{s.rule} {s.client}" == chosen if chosen else not s.is_shared)
         ]
         count = standing.reset(standings, runtime, only_locks)
         if only_locks:
@@ -118,6 +117,11 @@ class ClientPage:
         else:
             done = ngettext("Reset %d counter.", "Reset %d counters.", count)
         self.admin.message_user(request, done % count)
+        if refusing := standing.still_refusing(every, runtime):
+            warning = _(
+                "Still refused by %s, whose counter others may share. It has its own button."
+            )
+            self.admin.message_user(request, warning % ", ".join(refusing), messages.WARNING)
         LogEntry.objects.create(
             user_id=request.user.pk,  # type: ignore[misc]
             content_type=ContentType.objects.get_for_model(models.Dashboard, False),

@@ -17,9 +17,6 @@ _RULES_LISTED = 25
 
 
 class DashboardAdmin(ConsoleAdmin):
-    class Media:
-        js = ["ratelimit_app/dashboard.js"]
-
     def get_urls(self) -> list[URLPattern]:
         client = ClientPage(self)
         views = {

@@ -45,9 +45,12 @@ class Proxies:
     """The proxies whose `X-Forwarded-For` is believed: a number of hops, or networks."""
 
     def __init__(self, trusted: int | Iterable[str] | None = None) -> None:
+        is_hops = type(trusted) is int and trusted >= 0
+        if not (trusted is None or is_hops or isinstance(trusted, list | tuple | set)):
+            raise ValueError(f"{trusted!r} is neither a list of networks nor a number of hops.")
         self.hops = trusted if isinstance(trusted, int) else 0
         listed = () if trusted is None or isinstance(trusted, int) else trusted
-        self.networks = tuple(ip_network(network.strip(), strict=False) for network in listed)
+        self.networks = tuple(ip_network(str(network).strip(), strict=False) for network in listed)
 
     def client(self, peer: str, forwarded: str | None) -> Origin:
         """Walk the header from the right, where proxies append, for as long as it is trusted."""

@@ -74,11 +74,9 @@ class Follower:
                 self._follow(publication)
                 self._stamp = stamp
             elif self._stamp is None:
-                self._say_once(
-                    "No Django site has published rules here, so nothing is limited yet."
-                )
+                self.say_once("No Django site has published rules here, so nothing is limited yet.")
         except (RedisError, OSError) as error:
-            self._say_once(f"Rules cannot be read from Redis: {type(error).__name__}.")
+            self.say_once(f"Rules cannot be read from Redis: {type(error).__name__}.")
         finally:
             self.has_tried.set()
         self.send_counts()
@@ -106,13 +104,13 @@ class Follower:
             tiers = [row["tier"] for row in data["limits"] if "tier" in row]
             rule = read_rule(data, Site(tiers))
         except ValueError as error:
-            self._say_once(f"Rule {name!r} cannot be applied here: {error}")
+            self.say_once(f"Rule {name!r} cannot be applied here: {error}")
             return None
         if rule.views or rule.scopes:
-            self._say_once(f"Rule {name!r} cannot be applied here by its views or scopes.")
+            self.say_once(f"Rule {name!r} cannot be applied here by its views or scopes.")
         return replace(rule, views=(), scopes=())
 
-    def _say_once(self, message: str) -> None:
+    def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             logger.warning("%s", message)

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
@@ -23,8 +22,6 @@ from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.steps import Steps
-
-Identity = tuple[object, str | None] | None  # The user's key in the Django site, and their tier.
 
 
 class Incoming(NamedTuple):
@@ -55,6 +52,8 @@ class Gateway:
         trusted_proxies: int | Iterable[str] | None = None,
         timeout: float = 0.25,
     ) -> None:
+        if type(timeout) not in (int, float) or timeout <= 0:
+            raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
         self.app = app
         self._identify = identify and _forgiving(identify)
         self._route = f"({name})"
@@ -125,21 +124,30 @@ def _forgiving(identify: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A function that raises, as on a bad token, has identified nobody."""
 
     def ask(raw: Any) -> Any:
-        with suppress(Exception):
+        try:
             return identify(raw)
+        except Exception as error:
+            return error
 
     async def ask_async(raw: Any) -> Any:
-        with suppress(Exception):
+        try:
             return await identify(raw)
+        except Exception as error:
+            return error
 
     return ask_async if iscoroutinefunction(identify) else ask
 
 
-def _adopt(caller: Caller, identity: Identity, follower: Follower) -> None:
-    user, tier = identity or (None, None)
+def _adopt(caller: Caller, identity: object, follower: Follower) -> None:
+    user = tier = None
+    if isinstance(identity, tuple | list) and len(identity) == 2:
+        user, tier = identity
+    elif identity is not None:
+        did = "raised" if isinstance(identity, Exception) else "returned, for (user_id, tier), a"
+        follower.say_once(f"`identify` {did} {type(identity).__name__}; the caller is anonymous.")
     caller.user = None if user is None else str(user)
     built_in = ANONYMOUS if user is None else AUTHENTICATED
-    caller.tier = tier if tier and tier in follower.policy.tiers else built_in
+    caller.tier = str(tier) if tier and str(tier) in follower.policy.tiers else built_in
 
 
 def _value(request: Incoming, part: str) -> str:

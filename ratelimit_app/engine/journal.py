@@ -193,9 +193,10 @@ def is_near(reading: Reading, share: float) -> bool:
 def _meters(event: str, reading: Reading | None, decision: Decision) -> list[list[Any]]:
     if reading is None:
         return []
+    source = reading.meter.rule.source and "code"
     own = [r.meter for r in decision.everything if r.meter.rule is reading.meter.rule]
     return [
-        [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit]
+        [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit, source]
         for m in ([reading.meter] if event == NEAR else own)
     ]
 

@@ -33,6 +33,8 @@ def replay(report: dict[str, Any]) -> Iterator[str]:
     yield f"Lines: {report['lines']:,}, of which unreadable: {report['unreadable']:,}{first}."
     if report["late"]:
         yield f"Lines far out of order, and so judged later than logged: {report['late']:,}."
+    if report["without_address"]:
+        yield f"Requests with no address, and so all one client: {report['without_address']:,}."
     yield from ("", *table(report["rules"]))
     for name, details in report["details"].items():
         yield from ("", f"{name}: clients hit: {details['clients_hit']:,}")

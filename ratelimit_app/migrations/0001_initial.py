@@ -161,7 +161,7 @@ class Migration(migrations.Migration):
             ],
             options={
                 "verbose_name": "allow or deny entry",
-                "verbose_name_plural": "allow and deny list",
+                "verbose_name_plural": "allow and deny entries",
                 "ordering": ["-pk"],
             },
         ),
@@ -220,6 +220,7 @@ class Migration(migrations.Migration):
                     "multiplier",
                     models.FloatField(
                         default=1,
+                        help_text="From 0.01 to 10,000.",
                         validators=[
                             django.core.validators.MinValueValidator(0.01),
                             django.core.validators.MaxValueValidator(10000),
@@ -279,7 +280,8 @@ class Migration(migrations.Migration):
                 ("who", models.CharField(max_length=150, verbose_name="client")),
                 ("user", models.CharField(db_index=True, max_length=150)),
                 ("username", models.CharField(max_length=150, verbose_name="username")),
-                ("address", models.CharField(db_index=True, max_length=45, verbose_name="address")),
+                ("address", models.CharField(max_length=45, verbose_name="address")),
+                ("network", models.CharField(db_index=True, max_length=45)),
                 ("method", models.CharField(max_length=16, verbose_name="method")),
                 ("count", models.BigIntegerField(verbose_name="times")),
                 ("at", models.FloatField()),

@@ -35,7 +35,7 @@ class AccessEntry(Watched):
     class Meta:
         ordering = ["-pk"]
         verbose_name = _("allow or deny entry")
-        verbose_name_plural = _("allow and deny list")
+        verbose_name_plural = _("allow and deny entries")
 
     def __str__(self) -> str:
         return f"{self.get_action_display()} {self.user or self.network}"
@@ -52,6 +52,7 @@ class Override(Watched):
     multiplier = models.FloatField(
         _("multiply limits by"),
         default=1,
+        help_text=_("From 0.01 to 10,000."),
         validators=[MinValueValidator(0.01), MaxValueValidator(10_000)],
     )
     tier = models.CharField(_("treat as tier"), max_length=MAX_NAME, blank=True)

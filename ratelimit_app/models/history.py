@@ -55,7 +55,8 @@ class Record(Stretch):
     who = models.CharField(_("client"), max_length=MAX_SHOWN)
     user = models.CharField(max_length=MAX_SHOWN, db_index=True)
     username = models.CharField(_("username"), max_length=MAX_SHOWN)
-    address = models.CharField(_("address"), max_length=45, db_index=True)
+    address = models.CharField(_("address"), max_length=45)
+    network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
     count = models.BigIntegerField(_("times"))
     at = models.FloatField()

@@ -8,6 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.core.rules import REQUESTS, Algorithm, Mode, OnOutage
 from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.models.access import Override
 from ratelimit_app.models.markers import Watched
 
 
@@ -39,7 +40,8 @@ class Tier(Watched):
             before = Tier.objects.using(using).filter(pk=self.pk).first()
             super().save(**kwargs)
             if before and before.name != self.name:
-                Limit.objects.using(using).filter(tier=before.name).update(tier=self.name)
+                for model in (Limit, Override):
+                    model.objects.using(using).filter(tier=before.name).update(tier=self.name)
 
     def as_data(self) -> dict[str, Any]:
         groups = sorted(group.name for group in self.groups.all())
@@ -95,6 +97,17 @@ class Rule(Watched):
 
     def __str__(self) -> str:
         return self.name
+
+    def save(self, **kwargs: Any) -> None:
+        using = kwargs.get("using") or router.db_for_write(Rule)
+        with transaction.atomic(using):
+            # Overrides name their rules: with a relation, deleting the last would mean "all".
+            before = Rule.objects.using(using).filter(pk=self.pk).first() if self.pk else None
+            super().save(**kwargs)
+            if before and before.name != self.name:
+                for override in Override.objects.using(using).all():
+                    override.rules = [self.name if n == before.name else n for n in override.rules]
+                    override.save()
 
     def as_data(self, limits: "list[Limit] | None" = None) -> dict[str, Any]:
         rows = self.limits.all() if limits is None else limits

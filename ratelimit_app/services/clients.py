@@ -70,7 +70,7 @@ class Subject:
         if self.username:
             about |= Q(username__in={self.username, callers.field_text(self.username)})
         if self.origin.address:
-            about |= Q(address=str(self.origin.address))
+            about |= Q(network=self.origin.name)
         return Record.objects.using(primary()).filter(about)
 
     def request(self) -> HttpRequest:
@@ -94,7 +94,7 @@ def of_user(user: Any, policy: Policy) -> Subject:
 
 def of_address(text: str) -> Subject | None:
     origin = origin_of(text.strip().removesuffix("/64"))
-    return Subject(str(origin.address), {origin.name}, origin=origin) if origin.address else None
+    return Subject(origin.name, {origin.name}, origin=origin) if origin.address else None
 
 
 def of_name(name: str, policy: Policy) -> Subject:
@@ -127,7 +127,7 @@ def named(user: str | None, address: str | None, policy: Policy) -> Subject:
     if len(users) > 1:
         raise ValueError(_("Several users match “%s”.") % user)
     subject = of_user(users[0], policy) if users else of_name(user.strip(), policy)
-    if not users and not subject.records().exists():
+    if not users and not subject.records().filter(user="").exists():
         raise ValueError(_("There is no user “%s”.") % user)
     return subject
 
@@ -142,9 +142,12 @@ def search(text: str, runtime: Runtime) -> list[Subject]:
     parts = {part for part in _key_parts(policy) if part not in ("ip", "user", "global")}
     values = {part: callers.field_text(text) if "field:" in part else text for part in parts}
     clients = {callers.value_client(part, value) for part, value in values.items() if value}
-    if text.startswith("#") and _CLIENT.fullmatch(text) and len(text) > 4:  # A fingerprint.
-        known = Record.objects.using(primary()).filter(client__startswith=text)
-        clients = set(known.values_list("client", flat=True)[:20])
+    # As the pages print it: a client in words, or only its fingerprint.
+    printed = Q(who=callers.printable(text))
+    if re.fullmatch(r"#[\w-]{4,16}", text, re.ASCII):
+        printed |= Q(client__startswith=text)
+    known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
+    clients = set(known[:20]) or clients
     return found or ([_of_clients(clients)] if clients else [])
 
 

@@ -58,7 +58,8 @@ def explain(method: str, url: str, user: str, address: str, runtime: Runtime) ->
     applying = [
         Finding(
             rule,
-            _why(rule, method, spellings, view, policy) + _override_note(overrides.get(rule)),
+            _why(rule, method, spellings, view, policy)
+            + _remarks(rule, caller, overrides.get(rule)),
             standing.of_caller(rule, caller, runtime),
         )
         for rule in plan.rules
@@ -98,8 +99,16 @@ def _why(rule: Rule, method: str, spellings: tuple[str, ...], view: View, policy
     return _("Its %s matches.") % matches[0] + shadow
 
 
-def _override_note(override: Override | None) -> str:
-    return _(" An override applies.") if override else ""
+def _remarks(rule: Rule, caller: Caller, override: Override | None) -> str:
+    remarks = [
+        _("No %s was given, so the address stands in for it.") % part
+        for part in rule.key
+        if part not in ("ip", "user", "global") and not caller.values.get(part)
+    ]
+    if override:
+        words = {"tier": override.tier or caller.tier, "multiplier": override.multiplier}
+        remarks.append(_("An override gives the limits of %(tier)s, ×%(multiplier)g.") % words)
+    return "".join(f" {remark}" for remark in remarks)
 
 
 def _outcome(applying: list[Finding], caller: Caller, runtime: Runtime) -> str:
@@ -112,6 +121,8 @@ def _outcome(applying: list[Finding], caller: Caller, runtime: Runtime) -> str:
         return _("Refused with 403: the caller is on the deny list.")
     if Verdict.ALLOW in verdicts:
         return _("Admitted without limit: the caller is on the allow list.")
+    if applying and runtime.engine.store.fault:
+        return _("Not known: Redis is down, and each process follows the rules’ outage settings.")
     waits = {
         finding.rule.name: finding.standing.decision.retry_after
         for finding in applying

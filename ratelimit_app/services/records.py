@@ -8,6 +8,7 @@ from datetime import UTC
 from django.db import DatabaseError, transaction
 from django.db.models import Max, QuerySet, Sum
 
+from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import MAX_SHOWN
 from ratelimit_app.core.meters import Kind, Meter, Phase
 from ratelimit_app.core.rates import DAY, Period
@@ -30,6 +31,7 @@ def save(entries: Iterable[Entry]) -> None:
         fields = entry.block._asdict()
         until = entry.at + fields.pop("retry_after")
         fields |= {name: fields[name][:MAX_SHOWN] for name in ("who", "user")}
+        fields["network"] = origin_of(fields["address"]).name
         fields["route"] = fields["route"][:MAX_ROUTE]
         start = int(entry.at) // 60 * 60
         rows.append(
@@ -51,11 +53,12 @@ def save(entries: Iterable[Entry]) -> None:
 
 
 def meters_of(record: Record) -> list[Meter]:
-    """The meters as they were, for a rule that is not in the admin to be asked."""
-    rule = Rule(record.rule, lockout=(Period(1, "second"),))
+    """The meters as they were. Their rule has a `source` if it was written in code."""
+    source = record.meters[0][-1] if record.meters else ""
+    rule = Rule(record.rule, lockout=(Period(1, "second"),), source=source)
     return [
         Meter(rule, name, counter, Kind(kind), amount, burst, Period(*period), UTC, 1, Phase.TEST)
-        for name, counter, kind, amount, burst, *period in record.meters
+        for name, counter, kind, amount, burst, *period, _ in record.meters
     ]
 
 

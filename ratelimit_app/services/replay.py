@@ -32,6 +32,7 @@ from ratelimit_app.engine import later
 from ratelimit_app.engine.engine import Clock, Engine
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.services import fields, routing
+from ratelimit_app.services.coverage import coverage_warning
 from ratelimit_app.services.history import FIGURES
 from ratelimit_app.services.snapshot import language_prefixes
 from ratelimit_app.stores.memory import MemoryStore
@@ -74,7 +75,7 @@ class Result:
             "hardest_hit": dict(self.refused.most_common(_HARDEST_HIT)),
             "clients_hit": len(self.refused),
             "suggestion": suggested and {"rate": str(suggested[0]), "burst": suggested[1] + spare},
-            "caveats": list(_caveats(self.rule)),
+            "caveats": list(filter(None, [coverage_warning(self.rule), *_caveats(self.rule)])),
         }
 
 
@@ -85,6 +86,7 @@ class Replay:
         judged = [rule for rule in active if rule.name not in self.unjudged]
         self.results = {rule.name: Result(rule, _sizing(rule)) for rule in judged}
         self._policy = Policy(judged, (), timezone.get_default_timezone(), language_prefixes())
+        self.without_address = 0
         self._proxies = proxies
         self._clock = clock = _LogClock()
         self._engine = Engine(MemoryStore(lambda: clock.now * MICROSECONDS, sys.maxsize), clock)
@@ -100,6 +102,7 @@ class Replay:
             "rules": {n: {f: r.figures[f] for f in FIGURES} for n, r in self.results.items()},
             "details": {name: result.as_data() for name, result in self.results.items()},
             "unjudged": self.unjudged,
+            "without_address": self.without_address,
         }
 
     def _cover(self, method: str, path: str, was_redirected: bool) -> tuple[Plan, HttpRequest]:
@@ -120,9 +123,10 @@ class Replay:
 
     def _decide(self, hit: Hit, plan: Plan, request: HttpRequest) -> None:
         engine, origin = self._engine, self._proxies.client(hit.peer, hit.forwarded)
-        caller = Caller(
-            origin, hit.user or None, hit.user, AUTHENTICATED if hit.user else ANONYMOUS
-        )
+        # nginx logs whatever name was sent, so it counts only where the site accepted it.
+        user = "" if hit.status in (401, 403, 429) else hit.user
+        caller = Caller(origin, user or None, user, AUTHENTICATED if user else ANONYMOUS)
+        self.without_address += origin.address is None
         if plan.request_parts:
             caller.values = engine.drive(fields.read(_filled(request, hit), plan.request_parts))
         ticket = Ticket(engine, caller)
@@ -161,8 +165,8 @@ def _obstacle(rule: Rule) -> str | None:
         return "A log does not say which logins failed."
     if any(limit.concurrent for limit in rule.limits):
         return "A log does not say how long requests were in flight."
-    if not rule.limits_for(ANONYMOUS) and not rule.limits_for(AUTHENTICATED):
-        return "A log does not say who is in its tiers."
+    if all(limit.unlimited for limit in rule.limits_for(ANONYMOUS)):
+        return "It limits only signed-in callers, and a log does not say who they are."
     return None
 
 

@@ -48,13 +48,10 @@ def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
 
 def of_record(record: Record, runtime: Runtime) -> Standing:
     rule, meters = runtime.snapshot.policy.rules.get(record.rule), records.meters_of(record)
-    if rule:
+    if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
         caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
-        caller.known_clients = {rule.key: record.client}
-        live = of_caller(rule, caller, runtime).meters
-        # A rule in code may share its name with one in the admin; the counters tell them apart.
-        if {meter.counter for meter in live} & {meter.counter for meter in meters}:
-            meters = live
+        caller.known_clients = {rule.key: record.client} if rule else None
+        meters = of_caller(rule, caller, runtime).meters if rule else []
     return Standing(record.rule, record.client, record.who, meters, record=record)
 
 
@@ -122,6 +119,12 @@ def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = Fa
         lifted = Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client)
         lifted.update(until=0)
     return len(used)
+
+
+def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[str]:
+    """The enforced rules that go on refusing, by counters that a reset has left alone."""
+    shared = read([each for each in standings if each.is_shared], runtime)
+    return [each.rule for each in shared if not each.decision and not each.meters[0].shadow]
 
 
 def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:

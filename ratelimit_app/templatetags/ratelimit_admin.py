@@ -4,6 +4,7 @@ from datetime import datetime
 
 from django import template
 from django.utils import timezone
+from django.utils.formats import date_format
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
@@ -14,9 +15,14 @@ from ratelimit_app.services.clients import query_for
 register = template.Library()
 
 
-@register.filter
 def moment(unix_time: float) -> datetime:
     return datetime.fromtimestamp(unix_time, timezone.get_current_timezone())
+
+
+@register.filter
+def when(unix_time: float) -> str:
+    at = moment(unix_time)
+    return f"{date_format(at, 'SHORT_DATE_FORMAT')} {at:%H:%M:%S}"
 
 
 @register.filter

@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, Self
@@ -33,7 +34,8 @@ class _StillClock(Clock):
 class Limits:
     """Inside this context, counters start empty, live in memory, and follow a clock of yours."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_applying: Callable[[], object] = lambda: None) -> None:
+        self._before_applying = before_applying
         self._clock = _StillClock()
         self._undo = ExitStack()
 
@@ -51,6 +53,7 @@ class Limits:
 
     def apply(self, toml: str) -> None:
         """Add or change tiers and rules in the test database, as `ratelimit import` does."""
+        self._before_applying()
         self._set(ENABLED=True)
         transfer.import_file(textwrap.dedent(toml).encode())
 
@@ -76,6 +79,7 @@ class RateLimitTestMixin:
 
     limits: Limits
 
-    def setUp(self) -> None:
-        self.limits = self.enterContext(Limits())  # type: ignore[attr-defined]
-        super().setUp()  # type: ignore[misc]
+    def run(self, result: Any = None) -> Any:
+        # Not in `setUp`, which a test case may override without calling ours.
+        with Limits() as self.limits:
+            return super().run(result)  # type: ignore[misc]

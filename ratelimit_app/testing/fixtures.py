@@ -8,7 +8,7 @@ from ratelimit_app.testing import Limits
 
 
 @pytest.fixture(autouse=True)
-def limits() -> Iterator[Limits]:
+def limits(request: pytest.FixtureRequest) -> Iterator[Limits]:
     """Every test starts clean; one that asks for `limits` can also steer them."""
-    with Limits() as active:
+    with Limits(before_applying=lambda: request.getfixturevalue("db")) as active:
         yield active

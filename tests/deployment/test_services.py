@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.deployment.responses import limits_seen, statuses, tally
 from tests.deployment.sites import REPOSITORY, rule, sleep_until
 from tests.deployment.web_servers import Gunicorn, WebServer
@@ -94,9 +95,16 @@ def test_users_tiers_redirects_statuses_and_slots(site, service_class):
         tiers=[{"name": "pro"}],
     )
     with service_class(Service(site)) as service:
-        for headers, admitted in [({}, 2), ({"X-User": "7 pro"}, 3), ({"X-User": "8 unknown"}, 2)]:
+        for headers, admitted in [
+            ({}, 2),
+            ({"X-User": "7 pro"}, 3),
+            ({"X-User": "8 unknown"}, 2),
+            ({"X-User": "9"}, 0),
+        ]:
             client = service.client(headers=headers, follow_redirects=True)
-            assert tally(client.get("/limited/sync") for _ in range(5))[200] == admitted
+            seen = tally(client.get("/limited/sync") for _ in range(5))
+            assert (seen[200], seen[429]) == (admitted, 5 - admitted)
+        assert service.output().count("`identify` raised KeyError") == 1
         assert statuses(service.client().get("/limited/broken/") for _ in range(2)) == [500, 503]
 
         def status_of_stream():
@@ -106,3 +114,9 @@ def test_users_tiers_redirects_statuses_and_slots(site, service_class):
         with service.client().stream("GET", "/limited/stream/"):
             assert status_of_stream() == 429
         wait_until(lambda: status_of_stream() == 200, seconds=5)
+
+
+@pytest.mark.parametrize("wrong", [{"timeout": "1"}, {"trusted_proxies": "10.0.0.0/8"}])
+def test_a_wrong_argument_is_refused_at_once(site_redis, wrong):
+    with pytest.raises(ValueError, match=repr(*wrong.values())):
+        RateLimitMiddleware(None, site_redis.url, **wrong)

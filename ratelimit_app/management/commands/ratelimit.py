@@ -76,6 +76,8 @@ class Command(BaseCommand):
                 self.stdout.write(line)
         except (ValueError, ImproperlyConfigured) as error:
             raise CommandError(" ".join(str(error).split())) from error
+        except KeyboardInterrupt:
+            raise CommandError("Interrupted.", returncode=130) from None
         except Error as error:
             raise CommandError(f"The database failed: {' '.join(str(error).split())}") from error
 
@@ -114,7 +116,9 @@ def _reset(options: Options) -> Iterable[str]:
     if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
         raise CommandError(f"There is no rule {rule!r}.")
     chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
-    return [f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."]
+    yield f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."
+    for name in standing.still_refusing(standings, active):
+        yield f"Still refused by {name}, whose counter others may share. Reset it with --rule."
 
 
 def _disable(options: Options) -> Iterable[str]:
@@ -124,8 +128,12 @@ def _disable(options: Options) -> Iterable[str]:
 
 
 def _replay(options: Options) -> Iterable[str]:
+    if options["log"] == options["rules"] == "-":
+        raise CommandError("Only one of the log and the rules can be standard input.")
     config = read_config()
     replay = Replay(_rules_to_try(options["rules"], config), config.trusted_proxies or Proxies())
+    if not replay.results and not replay.unjudged:
+        raise CommandError("There are no rules to try.")
     with _opened(options["log"]) as file:
         report = replay.run(log := LogFile(file))
     if log.lines and log.unreadable == log.lines:
