@@ -89,7 +89,8 @@ def test_every_way_of_sending(
     client.post("/hook/", {"email": "<!channel>"})
     check()
     text = "<!channel> has used 90% of 1/day in rule api."
-    assert heard == caplog.messages == [mail.body for mail in mailoutbox] == [text]
+    assert caplog.messages == [f"Alert: {text}"]
+    assert heard == [mail.body for mail in mailoutbox] == [text]
     assert webhook.received[0]["text"].startswith("&lt;!channel&gt; has used")
     assert "&lt;!channel&gt;" in admin_client.get("/admin/ratelimit_app/alert/").text
 

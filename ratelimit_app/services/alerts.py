@@ -92,7 +92,7 @@ def _raise(
 
 
 def _send(alert: Alert, options: AlertSettings) -> None:
-    logger.warning("%s", alert.text, extra={"ratelimit": {"kind": alert.kind}})
+    logger.warning("Alert: %s", alert.text, extra={"ratelimit": {"kind": alert.kind}})
     signals.alert_raised.send_robust(None, alert=alert)
     for way, deliver in (("mail", _mail), ("webhook", _post)):
         try:

@@ -85,8 +85,8 @@ def test_through_each_outage_it_limits_locally_and_is_then_exact(site, site_redi
                 assert admitted(f"after-{name}") == 3, name
         assert set(seen) == {200, 429}
         wait_until(lambda: sum(site.stats()) == sent + seen.total())
-        assert server.output().count("Redis failed") == 4 * len(workers)
-        assert server.output().count("Redis is back") == 4 * len(workers)
+        assert server.output().count("\nRedis failed") == 4 * len(workers)
+        assert server.output().count("\nRedis is back") == 4 * len(workers)
 
 
 @servers

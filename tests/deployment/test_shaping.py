@@ -78,5 +78,5 @@ def test_a_killed_workers_slot_expires_within_a_minute(site, site_redis):
     site.import_rules(only(concurrent=1))
     with Gunicorn(site) as server, server.client().stream("GET", "/limited/sync-stream/"):
         server.kill()
-    (key,) = site_redis.client.keys("rl:*}*")
+    (key,) = site_redis.client.keys("rl:{127.0.0.1}*")
     assert 0 < site_redis.client.ttl(key) <= 45
