@@ -33,6 +33,6 @@ def added_time(rounds, baseline):
 
 def judge(figure, what, at_most):
     met = figure <= at_most
-    print(f"  {figure:.2f} {what}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
+    print(f"  {figure:.3g} {what}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
     if not met:
         missed.append(what)
