@@ -8,6 +8,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.utils import timezone
 from django.utils.module_loading import import_string
+from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
 
 from ratelimit_app.core.rates import Period
@@ -76,3 +77,13 @@ def test_every_rule_file_in_the_docs_imports(load, configure):
     assert files
     for text in files:
         assert load(text, dry_run=True)
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in map(slugify, headings), (page.name, anchor)

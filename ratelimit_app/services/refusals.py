@@ -4,7 +4,7 @@ import logging
 from datetime import timedelta
 from functools import partial
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template import TemplateDoesNotExist, loader
 from django.utils import timezone
 
@@ -14,12 +14,20 @@ from ratelimit_app.stores.steps import Steps
 logger = logging.getLogger("ratelimit_app")
 
 
+class _Problem(HttpResponse):
+    """Skips `HttpResponse`'s conversion of content, since a flood makes many of these."""
+
+    def __init__(self, decision: Decision) -> None:
+        HttpResponseBase.__init__(self, "application/problem+json", decision.status)
+        self._container = [decision.body()]
+
+
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     """Without its headers, which `responses.finish` adds."""
     prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
     if prefers_html and (page := (yield partial(_page, request, decision))):
         return HttpResponse(page, status=decision.status)
-    return HttpResponse(decision.body(), "application/problem+json", decision.status)
+    return _Problem(decision)
 
 
 def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:
