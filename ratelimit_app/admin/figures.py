@@ -35,17 +35,18 @@ class Figures:
         self._seconds = parse_period(self.period).seconds
         self._runtime = runtime
         self._counts = history.since(self._seconds).filter(**self.only)
-        self._requests = self._counts if "rule" in self.only else self._counts.filter(rule="")
+        self._all_rules = "rule" not in self.only
+        self._requests = self._counts.filter(rule="") if self._all_rules else self._counts
         self._records = history.since(self._seconds, models.Record).filter(**self.only)
 
     @cached_property
     def total(self) -> Row:
         sums = {name: sum(row[name] for row in self.tiers) for name in history.FIGURES}
-        return self._row("", sums, are_totals="rule" not in self.only)
+        return self._row("", sums, are_totals=self._all_rules)
 
     @cached_property
     def chart(self) -> dict[str, Any]:
-        return chart(self._requests, self._seconds, are_totals="rule" not in self.only)
+        return chart(self._requests, self._seconds, are_totals=self._all_rules)
 
     @cached_property
     def rules(self) -> list[Row]:
@@ -60,7 +61,7 @@ class Figures:
 
     @cached_property
     def routes(self) -> list[Row]:
-        return [] if "rule" in self.only else self._by("route")
+        return self._by("route") if self._all_rules else []
 
     @cached_property
     def most_blocked(self) -> Row:
@@ -108,7 +109,7 @@ class Figures:
 
     def _by(self, label: str) -> list[Row]:
         rows = history.totals(self._requests, label).items()
-        are_totals = "rule" not in self.only
+        are_totals = self._all_rules
         return _ranked([self._row(name, f, are_totals) for (name,), f in rows if any(f.values())])
 
     def _row(self, name: str, figures: dict[str, int], are_totals: bool = False) -> Row:

@@ -15,6 +15,13 @@ from ratelimit_app.core.validation import RuleError, read_rule, read_tier
 from ratelimit_app.services.snapshot import site_of
 
 
+def _show_problems(form: forms.BaseForm, error: RuleError) -> None:
+    """One message a field: a field that Django has refused would also be reported as missing."""
+    for problem in error.problems:
+        if problem.field not in form.errors:
+            form.add_error(problem.field, problem.message)
+
+
 class ListField(forms.CharField):
     """A list of words, typed on one line or several."""
 
@@ -138,9 +145,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
         try:
             rule = read_rule({**self.cleaned_data, "limits": [{"rate": "unlimited"}]}, self.site)
         except RuleError as error:
-            for problem in error.problems:
-                if problem.field not in self.errors:
-                    self.add_error(problem.field, problem.message)
+            _show_problems(self, error)
         else:
             tidy = {"count": rule.count} | rule.as_data()
             self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
@@ -221,7 +226,5 @@ class TierForm(forms.ModelForm):  # type: ignore[type-arg]
         try:
             read_tier({name: self.cleaned_data.get(name, 0) for name in ("name", "rank")})
         except RuleError as error:
-            for problem in error.problems:
-                if problem.field not in self.errors:
-                    self.add_error(problem.field, problem.message)
+            _show_problems(self, error)
         return self.cleaned_data

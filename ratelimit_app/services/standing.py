@@ -19,10 +19,6 @@ from ratelimit_app.stores.steps import together
 _MAX_RECORDS = 2000
 
 
-class RedisDownError(ValueError):
-    pass
-
-
 @dataclass
 class Standing:
     """One client's counters under one rule."""
@@ -114,7 +110,7 @@ def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = Fa
     charges = [[(m, each.client) for m in each.meters if m.kind is not Kind.SLOTS] for each in used]
     runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
     if runtime.engine.store.fault:
-        raise RedisDownError(f"Redis is not answering: {runtime.engine.store.fault}")
+        raise ValueError(f"Redis is not answering: {runtime.engine.store.fault}")
     for each in used:
         lifted = Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client)
         lifted.update(until=0)
