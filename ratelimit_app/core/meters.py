@@ -18,7 +18,7 @@ _QUIET = Period(1, "day")  # How long after a lock its step is remembered.
 
 
 class Kind(IntEnum):
-    """How a store counts. The numbers, like `Phase`'s, are shared with the Lua script."""
+    """How a store counts. The Lua script knows its names, and `Phase`'s; records hold the numbers."""
 
     CLOSED = 0  # An amount of zero: there is nothing to count.
     TOKEN_BUCKET = 1

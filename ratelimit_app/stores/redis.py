@@ -85,9 +85,13 @@ class RedisStore:
     def _pack(self, meter: Meter, now: int) -> bytes:
         edges = meter.edges(now / MICROSECONDS)
         rest = edges or meter.steps
-        flags = (meter.kind, meter.phase, meter.shadow, meter.hopeless)
-        sizes = (meter.capacity, meter.amount, meter.burst, meter.period.seconds * MICROSECONDS)
-        spec = struct.pack(f"<4B{6 + len(rest)}d", *flags, meter.group, *sizes, meter.cost, *rest)
+        numbers = struct.pack(
+            "<BB6d",
+            *(meter.shadow, meter.hopeless, meter.group, meter.capacity, meter.cost),
+            *(meter.amount, meter.burst, meter.period.seconds * MICROSECONDS),
+        )
+        spec = b"%s\0%s%s\0" % (meter.phase.name.encode(), numbers, meter.kind.name.encode())
+        spec += struct.pack(f"<{len(rest)}d", *rest)
         if len(self._specs) >= _MAX_SPECS:
             self._specs.clear()
         self._specs[meter] = spec, edges[1] if edges else _NEVER
