@@ -10,6 +10,7 @@ from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
+_ROUND_UP = MICROSECONDS - 1
 Fields = dict[str, tuple[str, str]]  # By lower-case name: a header's name and value.
 
 
@@ -27,7 +28,7 @@ class Reading:
 
     @property
     def seconds(self) -> int:
-        return -(-self.wait // MICROSECONDS)
+        return (self.wait + _ROUND_UP) // MICROSECONDS
 
     @property
     def offence(self) -> bool:
@@ -37,21 +38,20 @@ class Reading:
 class Decision:
     """The answer to every check. It is true when the request may go ahead."""
 
-    allowed = True
-    status = 200
-    refusing: tuple[Reading, ...] = ()
-    shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
-    locks: tuple[Reading, ...] = ()
-    longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
-    blocked_by: tuple[str, ...] = ()  # Rule names.
-    shadowed_by: tuple[str, ...] = ()
-    # A refusal may be given again and again, so its forms are kept.
-    _fields: Fields | None = None
-    _body = b""
-
     def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
         self.everything = self.readings = readings  # `readings` are those that clients hear of.
         self.now = now
+        self.allowed = True
+        self.status = 200
+        self.refusing: tuple[Reading, ...] = ()
+        self.shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
+        self.locks: tuple[Reading, ...] = ()
+        self.longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
+        self.blocked_by: tuple[str, ...] = ()  # Rule names.
+        self.shadowed_by: tuple[str, ...] = ()
+        # A refusal may be given again and again, so its forms are kept.
+        self._fields: Fields | None = None
+        self._body = b""
         for reading in readings:
             if reading.short or reading.meter.is_hidden:
                 self._sort_out()
@@ -159,16 +159,16 @@ class Decision:
         fields: Fields = {}
         tightest = self.tightest
         if tightest and not tightest.outage:  # In an outage nothing is known of what is left.
-            policies = states = ""
+            policies, states = [], []
             for reading in self.readings:
-                meter, seconds = reading.meter, -(-reading.wait // MICROSECONDS)
-                policies = f"{policies}, {meter.policy}"
-                states = f'{states}, "{meter.name}";r={reading.remaining};t={seconds}'
-            reset = -(-(self.now + tightest.wait) // MICROSECONDS)
+                meter, seconds = reading.meter, (reading.wait + _ROUND_UP) // MICROSECONDS
+                policies.append(meter.policy)
+                states.append(f"{meter.state_prefix}{reading.remaining};t={seconds}")
+            reset = (self.now + tightest.wait + _ROUND_UP) // MICROSECONDS
             fields = {
-                "ratelimit-policy": ("RateLimit-Policy", policies[2:]),
-                "ratelimit": ("RateLimit", states[2:]),
-                "x-ratelimit-limit": ("X-RateLimit-Limit", f"{tightest.meter.capacity}"),
+                "ratelimit-policy": ("RateLimit-Policy", ", ".join(policies)),
+                "ratelimit": ("RateLimit", ", ".join(states)),
+                "x-ratelimit-limit": tightest.meter.limit_field,
                 "x-ratelimit-remaining": ("X-RateLimit-Remaining", f"{tightest.remaining}"),
                 "x-ratelimit-reset": ("X-RateLimit-Reset", f"{reset}"),
             }
@@ -183,13 +183,11 @@ NO_LIMITS = Decision(())
 class Denial(Decision):
     """The refusal of a caller on the deny list. No limit is involved, and no wait ends it."""
 
-    allowed = False
-    status = 403
     detail = "Access is denied."
-    blocked_by = (DENY_LIST,)
 
     def __init__(self) -> None:
         super().__init__(())
+        self.allowed, self.status, self.blocked_by = False, 403, (DENY_LIST,)
 
     def problem(self) -> dict[str, Any]:
         return {"type": "about:blank", "title": "Forbidden", "status": 403, "detail": self.detail}

@@ -18,7 +18,7 @@ _QUIET = Period(1, "day")  # How long after a lock its step is remembered.
 
 
 class Kind(IntEnum):
-    """How a store counts. The Lua script knows its names, and `Phase`'s; records hold the numbers."""
+    """How a store counts. The numbers, like `Phase`'s, are shared with the Lua script."""
 
     CLOSED = 0  # An amount of zero: there is nothing to count.
     TOKEN_BUCKET = 1
@@ -65,7 +65,10 @@ class Meter:
         self.hopeless = self.cost > self.largest_cost
         # The most that one client can send at once.
         self.capacity = self.burst + self.cost if is_leaky else self.largest_cost
+        # The parts of the headers that are the same for every request.
         self.policy = self._policy()
+        self.state_prefix = f'"{self.name}";r='
+        self.limit_field = ("X-RateLimit-Limit", str(self.capacity))
 
     def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""

@@ -82,7 +82,7 @@ class Engine:
             return NO_LIMITS
         if op is Op.RESET:
             self.refusals.distrust(charges)
-        (reply,) = yield [Call(op, charges, patience=patience * MICROSECONDS)]
+        reply = yield Call(op, charges, patience=patience * MICROSECONDS)
         return Decision(reply.readings, reply.now)
 
     def drive(self, steps: Steps[T]) -> T:
@@ -92,7 +92,9 @@ class Engine:
                 step = steps.send(answer)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
-            if isinstance(step, list):
+            if isinstance(step, Call):
+                answer = self.store.ask(step)
+            elif isinstance(step, list):
                 answer = self.store.run(step)
             elif callable(step):
                 answer = step()
@@ -106,7 +108,9 @@ class Engine:
                 step = steps.send(answer)
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
-            if isinstance(step, list):
+            if isinstance(step, Call):
+                (answer,) = await self.store.arun([step])
+            elif isinstance(step, list):
                 answer = await self.store.arun(step)
             elif callable(step):
                 answer = await (step() if iscoroutinefunction(step) else sync_to_async(step)())

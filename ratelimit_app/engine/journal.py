@@ -125,9 +125,8 @@ class Journal:
             for event, reading, source in events_of(decision, aftermath):
                 self._note(event, reading, source, caller, method, route)
         if decision.allowed:
-            for reading in decision.readings:
-                if is_near(reading, self.near_share):
-                    self._note(NEAR, reading, decision, caller, method, route)
+            for reading in near(decision.readings, self.near_share):
+                self._note(NEAR, reading, decision, caller, method, route)
 
     def take(self) -> list[Entry]:
         """The entries worth saving: known accounts first, then the most frequent."""
@@ -184,10 +183,14 @@ class Journal:
             )
 
 
-def is_near(reading: Reading, share: float) -> bool:
-    meter = reading.meter
-    used = meter.capacity - reading.remaining
-    return used >= meter.capacity * share - 1e-9 and meter.kind not in _ALWAYS_NEAR
+def near(readings: Sequence[Reading], share: float) -> list[Reading]:
+    """Those of which at least this share is used."""
+    found, left = [], 1.0 - share + 1e-12  # 1 - 0.9 is a hair under 0.1.
+    for reading in readings:
+        meter = reading.meter
+        if reading.remaining <= meter.capacity * left and meter.kind not in _ALWAYS_NEAR:
+            found.append(reading)
+    return found
 
 
 def _meters(event: str, reading: Reading | None, decision: Decision) -> list[list[Any]]:

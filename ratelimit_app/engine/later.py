@@ -60,9 +60,7 @@ def lock_if_run_out(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
     for rule in (rule for rule in rules if rule.lockout):
         own = [reading for reading in ticket.readings if reading.meter.rule is rule]
         if any(r.meter.spends and r.remaining < r.meter.cost for r in own):
-            (reply,) = yield [
-                Call(Op.SPEND, [(r.meter.but(phase=Phase.TEST), r.client) for r in own])
-            ]
+            reply = yield Call(Op.SPEND, [(r.meter.but(phase=Phase.TEST), r.client) for r in own])
             ticket.aftermath += (Decision(reply.readings, reply.now),)
 
 

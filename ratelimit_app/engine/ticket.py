@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller
@@ -15,22 +16,21 @@ from ratelimit_app.stores.base import SPEND, Call, Charge, Op, Reply
 from ratelimit_app.stores.steps import Steps
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
     """A request may be charged in several steps. A refusal in one hands back the others."""
 
-    decision = NO_LIMITS
+    engine: Engine
+    caller: Caller
+    route: str = ""
+    decision: Decision = NO_LIMITS
     rules: tuple[Rule, ...] = ()  # Those applied so far,
     names: tuple[str, ...] = ()  # and their names.
     readings: Sequence[Reading] = ()
     receipts: tuple[Reply, ...] = ()  # Of the steps that were admitted.
     aftermath: tuple[Decision, ...] = ()  # What the client's next request will meet.
-    holder = ""  # Set once the request asks for a concurrency slot.
+    holder: str = ""  # Set once the request asks for a concurrency slot.
     _counted: Outcome | None = None
-
-    def __init__(self, engine: Engine, caller: Caller, route: str = "") -> None:
-        self.engine = engine
-        self.caller = caller
-        self.route = route
 
     def spend(
         self, plan: Plan, charges: Sequence[Charge], patience: float | None
@@ -67,7 +67,7 @@ class Ticket:
         # Once refused, a request only looks, to learn its longest wait.
         op = SPEND if self.decision.allowed else Op.LOOK
         slots = self._hold(charges) if has_slots and op is SPEND else None
-        reply: Reply = (yield [Call(op, charges, None, patience * MICROSECONDS, self.holder)])[0]
+        reply: Reply = yield Call(op, charges, None, patience * MICROSECONDS, self.holder)
         if self.readings:
             again = {(meter.counter, client) for meter, client in charges}
             earlier = [r for r in self.readings if (r.meter.counter, r.client) not in again]
@@ -139,7 +139,7 @@ class Ticket:
         """Put the request into the tally as it stands now, in place of how it stood before."""
         engine, decision, before = self.engine, self.decision, self._counted
         if before:
-            engine.tally.add(before, -1)
+            engine.tally.retract(before)
         if not self.names:
             self._counted = None
             return

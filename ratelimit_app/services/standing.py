@@ -8,7 +8,7 @@ from ratelimit_app.core.callers import EVERYONE, Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind, Meter
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.engine.journal import LOCKED_OUT, is_near
+from ratelimit_app.engine.journal import LOCKED_OUT, near
 from ratelimit_app.models import Record
 from ratelimit_app.services import records
 from ratelimit_app.services.clients import Subject
@@ -131,7 +131,7 @@ def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
 def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
     share, found = runtime.config.alerts.quota_share, read(_distinct(scope, runtime), runtime)
     for each in found:
-        each.decision.readings = [r for r in each.decision.readings if is_near(r, share)]
+        each.decision.readings = near(each.decision.readings, share)
     return [each for each in found if each.decision.readings and not each.decision.locks]
 
 

@@ -29,18 +29,17 @@ _READS = ("GET", "HEAD", "OPTIONS")
 
 
 class Visit:
-    undecided = True
-    exempt = False
-    awaits_response = False  # Whether a rule that was applied has more to do then.
-    api_view: Any = None  # Set by the throttle.
-    attempt: Attempt | None = None
-
     def __init__(self, request: Any, runtime: Runtime, place: Place, in_middleware: bool) -> None:
         self.request: HttpRequest = request
         self.runtime = runtime
         self.place = place
         # `watched`: whether anything will call `settle` with the response.
         self.in_middleware = self.watched = in_middleware
+        self.undecided = True
+        self.exempt = False
+        self.awaits_response = False  # Whether a rule that was applied has more to do then.
+        self.api_view: Any = None  # Set by the throttle.
+        self.attempt: Attempt | None = None
         self.ticket = Ticket(
             runtime.engine, Caller(identity.origin_for(request, runtime)), place.route
         )

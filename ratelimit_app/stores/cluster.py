@@ -35,6 +35,9 @@ class ClusterConnections:
     def node_of(self, client: str) -> str:
         return self._owners.get(key_slot(client.encode()), "")
 
+    def ask(self, command: Command) -> Any:
+        return self.send([command])[0]
+
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Send commands that are for one node, and follow any that have moved."""
         answers = self.send_for(str(commands[0][_FIRST_KEY]), commands)

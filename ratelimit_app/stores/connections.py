@@ -52,6 +52,13 @@ class _Line:
             poller.register(self.socket, select.POLLIN)
             self.has_news = poller.poll
 
+    def read(self) -> Any:
+        while (reply := self.reader.gets()) is False:
+            if not (received := self.socket.recv(_READ_SIZE)):
+                raise redis.ConnectionError("Redis closed the connection.")
+            self.reader.feed(received)
+        return reply
+
 
 class Connections:
     """Takes the address and credentials from a redis-py pool, but holds its own connections.
@@ -78,18 +85,19 @@ class Connections:
     def node_of(self, client: str) -> str:
         return ""
 
-    def send(self, commands: Sequence[Command]) -> list[Any]:
-        """Send the commands at once. Redis's objection to one is returned in its place."""
+    def ask(self, command: Command) -> Any:
+        """Redis's objection to a command is returned in place of its reply."""
         line = self._take() or self._connect()
-        # A line that fails is not put back, so its late reply can reach no other request.
+        line.socket.sendall(pack_command(command))
+        reply = line.read()
+        self._idle.append(line)  # Not one that failed: its late reply must reach no other request.
+        return reply
+
+    def send(self, commands: Sequence[Command]) -> list[Any]:
+        """The same for many commands, in one round trip."""
+        line = self._take() or self._connect()
         line.socket.sendall(b"".join(map(pack_command, commands)))  # type: ignore[arg-type]
-        replies: list[Any] = []
-        while len(replies) < len(commands):
-            if not (received := line.socket.recv(_READ_SIZE)):
-                raise redis.ConnectionError("Redis closed the connection.")
-            line.reader.feed(received)
-            while (reply := line.reader.gets()) is not False:
-                replies.append(reply)
+        replies = [line.read() for _ in commands]
         self._idle.append(line)
         return replies
 

@@ -1,10 +1,9 @@
 -- Tests every meter of a request, then spends from all or none.
 -- memory.py and algorithms.py do the same in Python; the tests hold the two to one model.
 --
--- KEYS[i]      meter i's counter
--- ARGV[1]      the call, packed as in redis.py
--- ARGV[i + 1]  meter i, packed likewise
--- Reply        now, delay, then for each meter: short (0, 1, or 2 for a new lock), remaining, wait
+-- KEYS[i]  meter i's counter
+-- ARGV[1]  the call and then each meter, packed as in redis.py
+-- Reply    now, delay, then for each meter: short (0, 1, or 2 for a new lock), remaining, wait
 --
 -- Each algorithm reads its counter and tells `decide` how many units are free. That runs all the
 -- later meters before it returns, so by then every meter has been tested and none has been
@@ -15,36 +14,33 @@
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 -- Each run allocates every function, and each outer local that one uses, so there are few.
 
-local op, ask_time, now, spent_at, patience, holder_at = struct.unpack('<BBddd', ARGV[1])
-local spends, gives_back, resets = op == 0, op == 2, op == 3
+local op, ask_time, now, spent_at, _, _, position = struct.unpack('<BBddds', ARGV[1])
 if ask_time == 1 then
   -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
   local time = redis.pcall('TIME')
-  if time[1] then now = time[1] * 1000000 + time[2] end
+  now = time[1] and time[1] * 1000000 + time[2] or math.floor(now)
 end
 
 local reply = { now, 0, 0, 0, 0 }
-local refused, run_out -- The second is by rule: its longest wait.
+local run_out -- Once any meter is short: by rule, its longest wait; and whether to refuse.
 local count
 
-local function decide(index, free)
-  local at = 3 * index
-  local phase, shadow, hopeless, rule, capacity, cost = struct.unpack('<sBBddd', ARGV[index + 1])
-  local short = phase ~= 'SPEND' and (free < cost or hopeless == 1)
+local function decide(index, phase, rule, capacity, cost, free)
+  local SPEND, GIVE_BACK, BOTH, SPEND_ONLY = 0, 2, 0, 2
+  local at, short = 3 * index, free < cost and phase ~= SPEND_ONLY
   if short then
     run_out = run_out or {}
-    run_out[rule] = run_out[rule] or 0
-    refused = refused or shadow == 0
+    run_out[rule], run_out.refuses = run_out[rule] or 0, run_out.refuses or rule >= 0
   end
   reply[at], reply[at + 1], reply[at + 2] = short and 1 or 0, 0, 0
   if KEYS[index + 1] then count(index + 1) end
-  local units, pays = 0, spends and (phase == 'BOTH' or phase == 'SPEND')
-  if pays and not refused and not (run_out and run_out[rule]) then
+  local units, pays = 0, op == SPEND and (phase == BOTH or phase == SPEND_ONLY)
+  if pays and not (run_out and (run_out.refuses or run_out[rule])) then
     units, free = cost, free - cost
   end
   if free < 0 then free = 0 end
   reply[at + 1] = free
-  if gives_back then return -cost end
+  if op == GIVE_BACK then return -cost end
   if short then return 0, cost <= capacity and cost end
   return units, free < capacity and free + 1
 end
@@ -62,12 +58,17 @@ local function save(key, a, b, c, expires)
 end
 
 function count(index)
-  local key, spec, at, wait = KEYS[index], ARGV[index + 1], 3 * index
-  local phase, shadow, hopeless, rule, _, cost, amount, burst, period, kind, rest_at =
-    struct.unpack('<sBBdddddds', spec)
-  local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
+  local SPEND, GIVE_BACK, BOTH, TEST_ONLY, SPEND_ONLY = 0, 2, 0, 1, 2
+  local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
+  local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
+  local max, floor, ceil = math.max, math.floor, math.ceil
+  local key, at, wait = KEYS[index], 3 * index
+  -- A shadow rule's number is negative. `times` more follow: a calendar's edges, or a lock's steps.
+  local kind, phase, hopeless, times, rule, capacity, cost, amount, burst, period, times_at =
+    struct.unpack('<BBBHdddddd', ARGV[1], position)
+  position = times_at + 8 * times
 
-  if kind == 'TOKEN_BUCKET' then
+  if kind == TOKEN_BUCKET then
     -- The level is units used times the period, so that it drains by a whole `amount` each
     -- microsecond. `opened` is when it was last empty: older spends have nothing to give back.
     local full, quarter = burst * period, period / 4
@@ -76,7 +77,7 @@ function count(index)
     if not level then level = 0 elseif level > full then level = full end
     if now > as_of then level, as_of = level - (now - as_of) * amount, now end
     if level <= 0 then level, opened = 0, now end
-    local units, wanted = decide(index, floor((full - level) / period))
+    local units, wanted = decide(index, phase, rule, capacity, cost, floor((full - level) / period))
     if units > 0 or (units < 0 and spent_at >= opened) then
       level = max(0, level + units * period)
       -- Kept for a period at least, in case an edit slows the refill. That is counted from the
@@ -88,23 +89,23 @@ function count(index)
     end
     wait = wanted and as_of - now + ceil((level - full + wanted * period) / amount)
 
-  elseif kind == 'FIXED_WINDOW' then
+  elseif kind == FIXED_WINDOW then
     local used, ends, opened = load(key)
     local is_new = not used or ends <= now
     if is_new then
       used, ends, opened = 0, now - now % period + period, now
-      for position = rest_at, #spec, 8 do -- The calendar's edges, if it has any.
-        local edge = struct.unpack('<d', spec, position)
+      for place = 0, times - 1 do
+        local edge = struct.unpack('<d', ARGV[1], times_at + 8 * place)
         if edge > now then ends = edge break end
       end
     end
-    local units, wanted = decide(index, amount - used)
+    local units, wanted = decide(index, phase, rule, capacity, cost, amount - used)
     if units > 0 or (units < 0 and spent_at >= opened) then
       save(key, max(0, used + units), ends, opened, is_new and ends)
     end
     wait = wanted and ends - now
 
-  elseif kind == 'SLIDING_WINDOW' then
+  elseif kind == SLIDING_WINDOW then
     -- The last window's count weighs as much as that window still overlaps the period up to now.
     local current, previous, start = load(key)
     local this_start = now - now % period
@@ -114,8 +115,8 @@ function count(index)
       current, start = 0, this_start
     end
     local left = start + period - now
-    local weighted = ceil(previous * min(period, left) / period)
-    local units, wanted = decide(index, amount - current - weighted)
+    local weighted = ceil(previous * math.min(period, left) / period)
+    local units, wanted = decide(index, phase, rule, capacity, cost, amount - current - weighted)
     if units > 0 or spent_at >= start then
       current = max(0, current + units)
     elseif spent_at >= start - period then
@@ -129,36 +130,37 @@ function count(index)
       wait = left - floor((room - current) * period / previous)
     end
 
-  elseif kind == 'SLIDING_LOG' then
+  elseif kind == SLIDING_LOG then
     -- A list with the time of each unit, newest first.
-    local function time_of(place) return tonumber(call('LINDEX', key, place)) end
-    local live, lapsed = 0, call('LLEN', key)
+    local function time_of(place) return tonumber(redis.call('LINDEX', key, place)) end
+    local live, lapsed = 0, redis.call('LLEN', key)
     if lapsed > 0 and time_of(-1) > now - period then live = lapsed end
     while live < lapsed do
       local middle = floor((live + lapsed) / 2)
       if time_of(middle) > now - period then live = middle + 1 else lapsed = middle end
     end
-    local units, wanted = decide(index, amount - live)
+    local units, wanted = decide(index, phase, rule, capacity, cost, amount - live)
     if units > 0 then
       local newest = live > 0 and max(now, time_of(0)) or now
-      for _ = 1, units do call('LPUSH', key, newest) end
-      call('LTRIM', key, 0, live + units - 1)
-      call('PEXPIRE', key, ceil((newest + period - now) / 1000))
+      for _ = 1, units do redis.call('LPUSH', key, newest) end
+      redis.call('LTRIM', key, 0, live + units - 1)
+      redis.call('PEXPIRE', key, ceil((newest + period - now) / 1000))
     elseif units < 0 then
-      call('LREM', key, -units, spent_at)
+      redis.call('LREM', key, -units, spent_at)
     end
     wait = wanted and time_of(amount - wanted) + period - now
 
-  elseif kind == 'LEAKY_BUCKET' then
+  elseif kind == LEAKY_BUCKET then
     -- Remembers the last turn that it gave: its units, its start, and when it was booked.
-    local delays_request = shadow == 0 and phase == 'BOTH'
+    local delays_request = rule >= 0 and phase == BOTH
+    local _, _, _, _, patience = struct.unpack('<BBddd', ARGV[1])
     local interval = ceil(period / amount)
     local last, start, booked = load(key)
-    local delay = last and max(0, start + min(last, amount) * interval - now) or 0
-    local longest = min(burst * interval, floor(patience))
+    local delay = last and max(0, start + math.min(last, amount) * interval - now) or 0
+    local longest = math.min(burst * interval, floor(patience))
     if delays_request then reply[2] = max(reply[2], delay) end
     local fits = delay <= longest and cost <= amount
-    local units, wanted = decide(index, fits and cost + floor((longest - delay) / interval) or 0)
+    local units, wanted = decide(index, phase, rule, capacity, cost, fits and cost + floor((longest - delay) / interval) or 0)
     if units > 0 then
       start = now + (delays_request and reply[2] or delay) -- Another bucket may hold it longer.
       delay = start + units * interval - now
@@ -166,32 +168,33 @@ function count(index)
     elseif units < 0 and booked == spent_at then -- An earlier turn stays a gap: others wait behind.
       save(key, 0, start, 0, max(now, start + period))
     end
-    wait = wanted and min(delay, delay - longest + max(0, wanted - cost) * interval)
+    wait = wanted and math.min(delay, delay - longest + max(0, wanted - cost) * interval)
 
-  elseif kind == 'SLOTS' then
+  elseif kind == SLOTS then
     -- A sorted set of the requests in flight, by the end of their lease, which is the period.
     -- A renewal must not bring back a slot that was released meanwhile.
-    local holder, mode = string.sub(ARGV[1], holder_at), phase == 'SPEND' and 'XX' or 'CH'
-    local units, wanted = decide(index, amount - call('ZCOUNT', key, now + 1, '+inf'))
+    local _, _, _, _, _, holder = struct.unpack('<BBddds', ARGV[1])
+    local mode = phase == SPEND_ONLY and 'XX' or 'CH'
+    local units, wanted = decide(index, phase, rule, capacity, cost, amount - redis.call('ZCOUNT', key, now + 1, '+inf'))
     if units > 0 then
-      call('ZADD', key, mode, now + period, holder)
-      call('ZREMRANGEBYSCORE', key, '-inf', now)
-      call('PEXPIRE', key, period / 1000)
+      redis.call('ZADD', key, mode, now + period, holder)
+      redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
+      redis.call('PEXPIRE', key, period / 1000)
     elseif units < 0 then
-      call('ZREM', key, holder)
+      redis.call('ZREM', key, holder)
     end
     wait = wanted and 1000000 -- Nobody knows.
 
-  elseif kind == 'LOCK' then
+  elseif kind == LOCK then
     -- It comes before its rule's limits, so it learns how long they refuse. All that is one
     -- offence. The period is how long a step is remembered.
     local function length(step)
-      return struct.unpack('<d', spec, min(rest_at + 8 * step - 8, #spec - 7))
+      return struct.unpack('<d', ARGV[1], times_at + 8 * (math.min(step, times) - 1))
     end
     local step, since, same_until = load(key)
     local ends = step and since + length(step) or 0
-    local _, wanted = decide(index, now < ends and 0 or 1)
-    local out_for = spends and phase == 'TEST' and run_out and run_out[rule]
+    local _, wanted = decide(index, phase, rule, capacity, cost, now < ends and 0 or 1)
+    local out_for = op == SPEND and phase == TEST_ONLY and run_out and run_out[rule]
     if out_for and now >= max(ends, same_until or 0) then
       step = (step or 0) + 1
       ends, wanted, reply[at], reply[at + 1] = now + length(step), 1, 2, 0
@@ -200,17 +203,17 @@ function count(index)
     wait = wanted and ends - now
 
   else -- An amount of zero.
-    decide(index, 0)
+    decide(index, phase, rule, capacity, cost, 0)
   end
 
-  if reply[at] > 0 and not gives_back then
+  if reply[at] > 0 and op ~= GIVE_BACK then
     wait = hopeless == 1 and period or wait or 0
     run_out[rule] = max(wait, run_out[rule])
   end
   reply[at + 2] = wait or 0
 end
 
-if resets then
+if op == 3 then -- A reset.
   for _, key in ipairs(KEYS) do redis.call('DEL', key) end
 end
 count(1)

@@ -47,14 +47,17 @@ class Failover:
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
+    def ask(self, call: Call) -> Reply:
+        if self.faults or call.receipt:
+            return self.run([call])[0]
+        return self.redis.ask(call, self._failed)
+
     def run(self, calls: Sequence[Call]) -> list[Reply]:
-        if len(calls) == 1 and not self.faults and calls[0].receipt is None:
-            return self.redis.run(calls, self._failed)
         replies: dict[int, Reply] = {}
         by_node = defaultdict(list)
         for index, call in enumerate(calls):
             if call.receipt and call.receipt.local:
-                replies[index] = self.local.run([call])[0]
+                replies[index] = self.local.ask(call)
             elif (node := self._node_of(call)) not in self.faults:
                 by_node[node].append(index)
             else:
@@ -107,7 +110,7 @@ class Failover:
         if call.op is Op.SPEND and any(not reading.meter.shadow for reading in denied):
             return Reply(wall_clock(), denied, local=True)
         own = [charge for charge in call.charges if charge[0].rule.on_outage is OnOutage.LOCAL]
-        (reply,) = self.local.run([replace(call, charges=own)])
+        reply = self.local.ask(replace(call, charges=own))
         reply.readings += denied
         return reply
 
@@ -118,7 +121,7 @@ class Failover:
         while not self._closed.wait(_PROBE_SECONDS):
             self.redis.connections.start_over()
             with suppress(Exception):
-                self.redis.run([Call(Op.SPEND, [(PROBE, client)])])
+                self.redis.ask(Call(Op.SPEND, [(PROBE, client)]))
                 break
         else:
             return

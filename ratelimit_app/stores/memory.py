@@ -26,9 +26,12 @@ class MemoryStore:
     def __len__(self) -> int:
         return len(self._states)
 
-    def run(self, calls: Sequence[Call]) -> list[Reply]:
+    def ask(self, call: Call) -> Reply:
         with self._lock:
-            return [self._decide(call, self.clock()) for call in calls]
+            return self._decide(call, self.clock())
+
+    def run(self, calls: Sequence[Call]) -> list[Reply]:
+        return list(map(self.ask, calls))
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return self.run(calls)

@@ -18,8 +18,8 @@ from ratelimit_app.stores.connections import Command, Connections
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
 _HEAD = struct.Struct("<BBddd")
-_MAX_SPECS = 20_000
-_NO_SPEC, _NEVER = (b"", 0), 2**62
+_MAX_PACKED = 20_000
+_REPACK_AFTER = 60.0 * MICROSECONDS
 OnFailure = Callable[[Call, Exception], Reply]
 
 
@@ -38,28 +38,35 @@ class RedisStore:
         # Braces in the prefix would become the Cluster's hash tag.
         self.prefix = f"{prefix}:rl:".replace("{", "(") if prefix else "rl:"
         self.clock = clock  # None for Redis's own, which every host shares.
-        self._specs: dict[Meter, tuple[bytes, int]] = {}
+        self._packed: dict[Meter, bytes] = {}
+        self._packed_from = self._packed_until = 0.0
+
+    def ask(self, call: Call, on_failure: OnFailure = _raise) -> Reply:
+        """`on_failure` answers in place of a Redis that does not."""
+        command = self._command(call)
+        try:
+            answer = self.connections.ask(command)
+        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
+            answer = error
+        if type(answer) is list:
+            return _reply(call, answer)
+        if isinstance(answer, NoScriptError):
+            return self.run([call], on_failure)[0]
+        return on_failure(call, answer)
 
     def run(self, calls: Sequence[Call], on_failure: OnFailure = _raise) -> list[Reply]:
-        """Make the calls in one round trip. `on_failure` answers for each that fails."""
+        """The same for many calls, in one round trip."""
         commands = list(map(self._command, calls))
         try:
             answers = self.connections.send(commands)
-        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
+        except Exception as error:
             answers = [error] * len(calls)
         if NoScriptError in map(type, answers):
             answers = self._with_script(commands, answers)
-        replies = []
-        for call, answer in zip(calls, answers):  # noqa: B905  `strict` costs a tenth of this.
-            if type(answer) is not list:
-                replies.append(on_failure(call, answer))
-                continue
-            readings, at = [], 2
-            for meter, client in call.charges:
-                readings.append(Reading(meter, client, answer[at], answer[at + 1], answer[at + 2]))
-                at += 3
-            replies.append(Reply(answer[0], readings, answer[1]))
-        return replies
+        return [
+            _reply(call, answer) if type(answer) is list else on_failure(call, answer)
+            for call, answer in zip(calls, answers, strict=True)
+        ]
 
     def _with_script(self, commands: list[Command], answers: list[Any]) -> list[Any]:
         """Redis has forgotten the script. Those calls did not run, so it is safe to repeat them."""
@@ -72,27 +79,34 @@ class RedisStore:
         return [repeated.get(i, answer) for i, answer in enumerate(answers)]
 
     def _command(self, call: Call) -> Command:
-        now = self.clock() if self.clock else time.time_ns() // 1000
-        spent_at = call.receipt.now if call.receipt else 0
-        head = _HEAD.pack(call.op, not self.clock, now, spent_at, call.patience)
-        keys, specs = [], []
+        now = self.clock() if self.clock else time.time() * 1e6
+        if not self._packed_from <= now < self._packed_until:  # The calendar's edges move on.
+            self._packed, self._packed_from, self._packed_until = {}, now, now + _REPACK_AFTER
+        spent_at = call.receipt.now if call.receipt else 0.0
+        packed = _HEAD.pack(call.op, not self.clock, now, spent_at, call.patience)
+        packed += call.holder.encode() + b"\0"
+        keys = []
         for meter, client in call.charges:
-            spec, stale_at = self._specs.get(meter, _NO_SPEC)
-            specs.append(spec if now < stale_at else self._pack(meter, now))
+            packed += self._packed.get(meter) or self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
-        return (b"EVALSHA", _SHA, len(keys), *keys, head + call.holder.encode(), *specs)
+        return (b"EVALSHA", _SHA, len(keys), *keys, packed)
 
-    def _pack(self, meter: Meter, now: int) -> bytes:
-        edges = meter.edges(now / MICROSECONDS)
-        rest = edges or meter.steps
-        numbers = struct.pack(
-            "<BB6d",
-            *(meter.shadow, meter.hopeless, meter.group, meter.capacity, meter.cost),
-            *(meter.amount, meter.burst, meter.period.seconds * MICROSECONDS),
-        )
-        spec = b"%s\0%s%s\0" % (meter.phase.name.encode(), numbers, meter.kind.name.encode())
-        spec += struct.pack(f"<{len(rest)}d", *rest)
-        if len(self._specs) >= _MAX_SPECS:
-            self._specs.clear()
-        self._specs[meter] = spec, edges[1] if edges else _NEVER
-        return spec
+    def _pack(self, meter: Meter, now: float) -> bytes:
+        times = meter.edges(now / MICROSECONDS) or meter.steps
+        flags = (meter.kind, meter.phase, meter.hopeless, len(times))
+        rule = ~meter.group if meter.shadow else meter.group
+        sizes = (meter.capacity, meter.cost, meter.amount, meter.burst)
+        period = meter.period.seconds * MICROSECONDS
+        packed = struct.pack(f"<3BH{6 + len(times)}d", *flags, rule, *sizes, period, *times)
+        if len(self._packed) >= _MAX_PACKED:
+            self._packed = {}
+        self._packed[meter] = packed
+        return packed
+
+
+def _reply(call: Call, numbers: list[int]) -> Reply:
+    readings, at = [], 2
+    for meter, client in call.charges:
+        readings.append(Reading(meter, client, numbers[at], numbers[at + 1], numbers[at + 2]))
+        at += 3
+    return Reply(numbers[0], readings, numbers[1])

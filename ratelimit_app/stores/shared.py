@@ -19,8 +19,10 @@ class SharedStore:
         self.redis = redis
         self.failover = Failover(redis, on_change)
         self._prefix = redis.prefix
+        self.ask: Callable[[Call], Reply] = self.failover.ask
         self.run: Callable[[Sequence[Call]], list[Reply]] = self.failover.run
         if isinstance(redis.connections, ClusterConnections):
+            self.ask = self._ask_cluster
             self.run = partial(spread, run=self.failover.run)
         self._courier = Courier(self.run)
 
@@ -36,7 +38,7 @@ class SharedStore:
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            if self.run([Call(Op.LOOK, [(PROBE, "probe")])])[0].local:
+            if self.ask(Call(Op.LOOK, [(PROBE, "probe")])).local:
                 return None
             times.append(time.perf_counter() - start)
         return min(times)
@@ -48,3 +50,9 @@ class SharedStore:
     def close(self) -> None:
         self._courier.close()
         self.failover.close()
+
+    def _ask_cluster(self, call: Call) -> Reply:
+        is_whole = not call.receipt and len({client for _, client in call.charges}) == 1
+        if is_whole and not (reply := self.failover.ask(call)).moving:
+            return reply
+        return self.run([call])[0]

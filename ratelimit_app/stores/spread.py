@@ -24,8 +24,7 @@ def _in_parts(call: Call) -> Steps[Reply]:
         part = waiting.pop(0)
         if refused:  # The rest is only looked at, for the longest wait.
             part.op = Op.LOOK
-        reply: Reply
-        (reply,) = yield [part]
+        reply: Reply = yield part
         if reply.moving and len(part.charges) > 1:
             # While a slot moves, its keys are on two nodes and can be reached only one by one.
             waiting[:0] = [replace(part, charges=[charge]) for charge in part.charges]
