@@ -28,6 +28,8 @@ class Caller:
         """A short name for whoever shares a counter with this caller under `key`."""
         if self.known_clients and key in self.known_clients:
             return self.known_clients[key]
+        if key == ("ip",):  # The commonest, so it is spared a call.
+            return self.origin.name
         if len(key) == 1:
             return self._part(key[0])
         return "#" + digest(" ".join(self._part(part) for part in sorted(key)))

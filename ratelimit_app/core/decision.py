@@ -84,8 +84,7 @@ class Decision:
     def overruled(self) -> "Decision":
         return Decision([replace(reading, short=0) for reading in self.readings], self.now)
 
-    @property
-    def tightest(self) -> Reading | None:
+    def _tightest(self) -> Reading | None:
         """The limit that holds the client back longest, or else has fewest requests left."""
         if self.refusing:
             return max(self.refusing, key=lambda reading: reading.wait)
@@ -99,12 +98,12 @@ class Decision:
     @property
     def remaining(self) -> int | None:
         """Units left of the tightest limit; None when nothing limits the caller."""
-        return tightest.remaining if (tightest := self.tightest) else None
+        return tightest.remaining if (tightest := self._tightest()) else None
 
     @property
     def limit(self) -> int | None:
         """The most that the tightest limit admits at once."""
-        return tightest.meter.capacity if (tightest := self.tightest) else None
+        return tightest.meter.capacity if (tightest := self._tightest()) else None
 
     @property
     def retry_after(self) -> int:
@@ -157,7 +156,7 @@ class Decision:
         if self._fields is not None:
             return self._fields
         fields: Fields = {}
-        tightest = self.tightest
+        tightest = self._tightest()
         if tightest and not tightest.outage:  # In an outage nothing is known of what is left.
             policies, states = [], []
             for reading in self.readings:

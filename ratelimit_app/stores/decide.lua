@@ -3,6 +3,7 @@
 --
 -- KEYS[i]  meter i's counter
 -- ARGV[1]  the call and then each meter, packed as in redis.py
+-- ARGV[2]  the request's name in concurrency slots, if it has one
 -- Reply    now, delay, then for each meter: short (0, 1, or 2 for a new lock), remaining, wait
 --
 -- Each algorithm reads its counter and tells `decide` how many units are free. That runs all the
@@ -14,14 +15,14 @@
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 -- Each run allocates every function, and each outer local that one uses, so there are few.
 
-local op, ask_time, now, spent_at, _, _, position = struct.unpack('<BBddds', ARGV[1])
+local op, ask_time, now, spent_at, _, position = struct.unpack('<BBddd', ARGV[1])
 if ask_time == 1 then
   -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
   local time = redis.pcall('TIME')
   now = time[1] and time[1] * 1000000 + time[2] or math.floor(now)
 end
 
-local reply = { now, 0, 0, 0, 0 }
+local reply = { now, 0, 0, 0, 0, nil, nil, nil, nil, nil, nil } -- With room for three meters.
 local run_out -- Once any meter is short: by rule, its longest wait; and whether to refuse.
 local count
 
@@ -61,7 +62,6 @@ function count(index)
   local SPEND, GIVE_BACK, BOTH, TEST_ONLY, SPEND_ONLY = 0, 2, 0, 1, 2
   local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
   local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
-  local max, floor, ceil = math.max, math.floor, math.ceil
   local key, at, wait = KEYS[index], 3 * index
   -- A shadow rule's number is negative. `times` more follow: a calendar's edges, or a lock's steps.
   local kind, phase, hopeless, times, rule, capacity, cost, amount, burst, period, times_at =
@@ -77,17 +77,17 @@ function count(index)
     if not level then level = 0 elseif level > full then level = full end
     if now > as_of then level, as_of = level - (now - as_of) * amount, now end
     if level <= 0 then level, opened = 0, now end
-    local units, wanted = decide(index, phase, rule, capacity, cost, floor((full - level) / period))
+    local units, wanted = decide(index, phase, rule, capacity, cost, math.floor((full - level) / period))
     if units > 0 or (units < 0 and spent_at >= opened) then
-      level = max(0, level + units * period)
+      level = math.max(0, level + units * period)
       -- Kept for a period at least, in case an edit slows the refill. That is counted from the
       -- end of this quarter of a period, so that the next writes can leave the expiry alone.
       local began = as_of - as_of % quarter
       local stands = saved and saved >= began and level <= amount * period
-      local expires = not stands and max(began + quarter + period, as_of + level / amount)
+      local expires = not stands and math.max(began + quarter + period, as_of + level / amount)
       save(key, level, as_of, opened, expires)
     end
-    wait = wanted and as_of - now + ceil((level - full + wanted * period) / amount)
+    wait = wanted and as_of - now + math.ceil((level - full + wanted * period) / amount)
 
   elseif kind == FIXED_WINDOW then
     local used, ends, opened = load(key)
@@ -101,7 +101,7 @@ function count(index)
     end
     local units, wanted = decide(index, phase, rule, capacity, cost, amount - used)
     if units > 0 or (units < 0 and spent_at >= opened) then
-      save(key, max(0, used + units), ends, opened, is_new and ends)
+      save(key, math.max(0, used + units), ends, opened, is_new and ends)
     end
     wait = wanted and ends - now
 
@@ -115,19 +115,19 @@ function count(index)
       current, start = 0, this_start
     end
     local left = start + period - now
-    local weighted = ceil(previous * math.min(period, left) / period)
+    local weighted = math.ceil(previous * math.min(period, left) / period)
     local units, wanted = decide(index, phase, rule, capacity, cost, amount - current - weighted)
     if units > 0 or spent_at >= start then
-      current = max(0, current + units)
+      current = math.max(0, current + units)
     elseif spent_at >= start - period then
-      previous = max(0, previous + units)
+      previous = math.max(0, previous + units)
     end
     if units ~= 0 then save(key, current, previous, start, is_new and start + 2 * period) end
     local room = wanted and amount - wanted
     if room and current > room then
-      wait = left + period - floor(room * period / current)
+      wait = left + period - math.floor(room * period / current)
     elseif room then
-      wait = left - floor((room - current) * period / previous)
+      wait = left - math.floor((room - current) * period / previous)
     end
 
   elseif kind == SLIDING_LOG then
@@ -136,15 +136,15 @@ function count(index)
     local live, lapsed = 0, redis.call('LLEN', key)
     if lapsed > 0 and time_of(-1) > now - period then live = lapsed end
     while live < lapsed do
-      local middle = floor((live + lapsed) / 2)
+      local middle = math.floor((live + lapsed) / 2)
       if time_of(middle) > now - period then live = middle + 1 else lapsed = middle end
     end
     local units, wanted = decide(index, phase, rule, capacity, cost, amount - live)
     if units > 0 then
-      local newest = live > 0 and max(now, time_of(0)) or now
+      local newest = live > 0 and math.max(now, time_of(0)) or now
       for _ = 1, units do redis.call('LPUSH', key, newest) end
       redis.call('LTRIM', key, 0, live + units - 1)
-      redis.call('PEXPIRE', key, ceil((newest + period - now) / 1000))
+      redis.call('PEXPIRE', key, math.ceil((newest + period - now) / 1000))
     elseif units < 0 then
       redis.call('LREM', key, -units, spent_at)
     end
@@ -154,27 +154,26 @@ function count(index)
     -- Remembers the last turn that it gave: its units, its start, and when it was booked.
     local delays_request = rule >= 0 and phase == BOTH
     local _, _, _, _, patience = struct.unpack('<BBddd', ARGV[1])
-    local interval = ceil(period / amount)
+    local interval = math.ceil(period / amount)
     local last, start, booked = load(key)
-    local delay = last and max(0, start + math.min(last, amount) * interval - now) or 0
-    local longest = math.min(burst * interval, floor(patience))
-    if delays_request then reply[2] = max(reply[2], delay) end
+    local delay = last and math.max(0, start + math.min(last, amount) * interval - now) or 0
+    local longest = math.min(burst * interval, math.floor(patience))
+    if delays_request then reply[2] = math.max(reply[2], delay) end
     local fits = delay <= longest and cost <= amount
-    local units, wanted = decide(index, phase, rule, capacity, cost, fits and cost + floor((longest - delay) / interval) or 0)
+    local units, wanted = decide(index, phase, rule, capacity, cost, fits and cost + math.floor((longest - delay) / interval) or 0)
     if units > 0 then
       start = now + (delays_request and reply[2] or delay) -- Another bucket may hold it longer.
       delay = start + units * interval - now
       save(key, units, start, now, start + period)
     elseif units < 0 and booked == spent_at then -- An earlier turn stays a gap: others wait behind.
-      save(key, 0, start, 0, max(now, start + period))
+      save(key, 0, start, 0, math.max(now, start + period))
     end
-    wait = wanted and math.min(delay, delay - longest + max(0, wanted - cost) * interval)
+    wait = wanted and math.min(delay, delay - longest + math.max(0, wanted - cost) * interval)
 
   elseif kind == SLOTS then
     -- A sorted set of the requests in flight, by the end of their lease, which is the period.
     -- A renewal must not bring back a slot that was released meanwhile.
-    local _, _, _, _, _, holder = struct.unpack('<BBddds', ARGV[1])
-    local mode = phase == SPEND_ONLY and 'XX' or 'CH'
+    local holder, mode = ARGV[2] or '', phase == SPEND_ONLY and 'XX' or 'CH'
     local units, wanted = decide(index, phase, rule, capacity, cost, amount - redis.call('ZCOUNT', key, now + 1, '+inf'))
     if units > 0 then
       redis.call('ZADD', key, mode, now + period, holder)
@@ -195,10 +194,10 @@ function count(index)
     local ends = step and since + length(step) or 0
     local _, wanted = decide(index, phase, rule, capacity, cost, now < ends and 0 or 1)
     local out_for = op == SPEND and phase == TEST_ONLY and run_out and run_out[rule]
-    if out_for and now >= max(ends, same_until or 0) then
+    if out_for and now >= math.max(ends, same_until or 0) then
       step = (step or 0) + 1
       ends, wanted, reply[at], reply[at + 1] = now + length(step), 1, 2, 0
-      save(key, step, now, now + out_for, max(ends, now + out_for) + period)
+      save(key, step, now, now + out_for, math.max(ends, now + out_for) + period)
     end
     wait = wanted and ends - now
 
@@ -208,7 +207,7 @@ function count(index)
 
   if reply[at] > 0 and op ~= GIVE_BACK then
     wait = hopeless == 1 and period or wait or 0
-    run_out[rule] = max(wait, run_out[rule])
+    run_out[rule] = math.max(wait, run_out[rule])
   end
   reply[at + 2] = wait or 0
 end

@@ -84,12 +84,12 @@ class RedisStore:
             self._packed, self._packed_from, self._packed_until = {}, now, now + _REPACK_AFTER
         spent_at = call.receipt.now if call.receipt else 0.0
         packed = _HEAD.pack(call.op, not self.clock, now, spent_at, call.patience)
-        packed += call.holder.encode() + b"\0"
         keys = []
         for meter, client in call.charges:
             packed += self._packed.get(meter) or self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
-        return (b"EVALSHA", _SHA, len(keys), *keys, packed)
+        command = (b"EVALSHA", _SHA, len(keys), *keys, packed)
+        return (*command, call.holder) if call.holder else command
 
     def _pack(self, meter: Meter, now: float) -> bytes:
         times = meter.edges(now / MICROSECONDS) or meter.steps
