@@ -12,7 +12,7 @@ from rest_framework.settings import api_settings
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.rates import Period, Rate
 from ratelimit_app.core.rules import Algorithm, Limit, Rule
-from ratelimit_app.services import drf, identity, inline
+from ratelimit_app.services import drf, inline
 from ratelimit_app.services.refusals import as_exception
 from ratelimit_app.services.visit import Visit
 
@@ -22,19 +22,24 @@ if TYPE_CHECKING:  # DRF imports its default throttles while it imports its view
 
 
 class Throttle(throttling.BaseThrottle):
+    _applies_rules = False
     _decision: Decision | None = None
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
         request.user  # noqa: B018  A view may have put off authentication.
         visit = Visit.of(request)
-        deciding: list[Any] = [self]
+        deciding, with_rules = [self], self._applies_rules
         if visit.api_view is not view:
             visit.enter_api_view(view)
-            throttles = view.get_throttles() if hasattr(view, "get_throttles") else []
-            deciding += filter(drf.is_ours, throttles)
-            if not all(isinstance(throttle, Throttle) for throttle in throttles):
+            has_foreign = False
+            for throttle in view.get_throttles() if hasattr(view, "get_throttles") else ():
+                if not isinstance(throttle, Throttle):
+                    has_foreign = True
+                elif drf.is_ours(throttle):
+                    deciding.append(throttle)
+                    with_rules |= throttle._applies_rules
+            if has_foreign:
                 _hand_back_if_throttled(view, visit)
-        with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
         steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
         self._decision = visit.runtime.engine.drive(steps)
         if self._decision.status not in (200, 429):
@@ -48,6 +53,8 @@ class Throttle(throttling.BaseThrottle):
 class RuleThrottle(Throttle):
     """Applies the admin's rules to the user that DRF has authenticated."""
 
+    _applies_rules = True
+
 
 class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     """DRF's class of this name, as an exact sliding log."""
@@ -58,7 +65,7 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     def get_ident(self, request: "Request") -> str:
         if api_settings.NUM_PROXIES is not None:
             return super().get_ident(request)
-        return identity.origin_for(request._request, Visit.of(request).runtime).name
+        return Visit.of(request).ticket.caller.origin.name
 
     def rule_and_key(self, request: "Request", view: "APIView") -> tuple[Rule, str] | None:
         if self.rate is None or (key := self.get_cache_key(request, view)) is None:
@@ -87,8 +94,11 @@ class ScopedRateThrottle(SimpleRateThrottle, throttling.ScopedRateThrottle):
 
 def rules_of(throttles: list[Any], request: "Request", view: "APIView") -> dict[Rule, str]:
     """The rule and cache key of each DRF-style throttle that applies to the request."""
-    found = [t.rule_and_key(request, view) for t in throttles if isinstance(t, SimpleRateThrottle)]
-    return dict(filter(None, found))
+    rules = {}
+    for each in throttles:
+        if isinstance(each, SimpleRateThrottle) and (found := each.rule_and_key(request, view)):
+            rules[found[0]] = found[1]
+    return rules
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,6 @@ from ratelimit_app.core.addresses import Origin
 EVERYONE = "*"
 MAX_SHOWN = 150
 names_account = re.compile(r"field:.*(user_?name|e-?mail|login)", re.IGNORECASE).match
-_plain_id = re.compile(r"[0-9]{1,18}").fullmatch
 
 
 @dataclass(slots=True)
@@ -28,8 +27,6 @@ class Caller:
         """A short name for whoever shares a counter with this caller under `key`."""
         if self.known_clients and key in self.known_clients:
             return self.known_clients[key]
-        if key == ("ip",):  # The commonest, so it is spared a call.
-            return self.origin.name
         if len(key) == 1:
             return self._part(key[0])
         return "#" + digest(" ".join(self._part(part) for part in sorted(key)))
@@ -83,7 +80,8 @@ def field_text(value: object) -> str | None:
 
 
 def user_client(user: str) -> str:
-    return f"u{user}" if _plain_id(user) else value_client("user", user)
+    is_plain = len(user) <= 18 and user.isascii() and user.isdigit()
+    return f"u{user}" if is_plain else value_client("user", user)
 
 
 def value_client(part: str, value: str) -> str:

@@ -49,6 +49,9 @@ class Plan:
         return self._meters[tier]
 
 
+NO_RULES = Plan(())
+
+
 @dataclass(slots=True)
 class Place:
     """What is known of a method and path from earlier requests."""

@@ -8,14 +8,12 @@ from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import NO_LIMITS, Decision, Denial, Reading
 from ratelimit_app.core.meters import MICROSECONDS, Kind
-from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.policy import NO_RULES, Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.stores.base import SPEND, Call, Charge, Op, Reply
 from ratelimit_app.stores.steps import Steps
-
-_NO_MORE_RULES = Plan(())
 
 
 @dataclass(slots=True, eq=False)
@@ -72,7 +70,7 @@ class Ticket:
 
     def spend_more(self, charges: Sequence[Charge]) -> Steps[Decision]:
         """A further step for rules that have been applied."""
-        return self.spend(_NO_MORE_RULES, charges, patience=0)
+        return self.spend(NO_RULES, charges, patience=0)
 
     def owed(self, receipt: Reply, rules: Collection[Rule] | None = None) -> list[Reading]:
         """What one step spent from rates, of these rules or of all, and could still give back."""

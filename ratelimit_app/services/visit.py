@@ -14,7 +14,7 @@ from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind
-from ratelimit_app.core.policy import Place, Plan
+from ratelimit_app.core.policy import NO_RULES, Place, Plan
 from ratelimit_app.core.rules import ANONYMOUS, MAX_QUEUE_SECONDS, Need, Rule
 from ratelimit_app.engine import later
 from ratelimit_app.engine.ticket import Ticket
@@ -118,12 +118,14 @@ class Visit:
             # A plain view has called this one, whose authentication classes we could not ask.
             rules += ticket.rules
             yield from ticket.void()
+        plan = NO_RULES
         if with_rules or self.in_middleware:
-            rules += self._match(view).rules
-            self.undecided = False
+            plan, self.undecided = self._match(view), False
+        if rules:
+            plan = self.runtime.snapshot.policy.plan(tuple(dict.fromkeys(rules + plan.rules)))
         for rule, cache_key in own.items():
             ticket.caller.values[rule.key[0]] = cache_key
-        yield from self.apply(self.runtime.snapshot.policy.plan(tuple(dict.fromkeys(rules))), False)
+        yield from self.apply(plan, False)
         return ticket.decision
 
     def has_more_to_do(self, response: HttpResponseBase) -> bool:
@@ -237,9 +239,9 @@ class Visit:
         is_early = self.undecided and plan.guards(Need.VIEW) == plan.rules
         if own_admin or (not is_early and self._needs_user(plan)):
             user = yield lambda: identity.identify(request, runtime, plan.key_parts, ticket.caller)
-            verdict = runtime.snapshot.access.of_user(
-                ticket.caller.user, ticket.engine.clock.time()
-            )
+            verdict, access = None, runtime.snapshot.access
+            if access.users:
+                verdict = access.of_user(ticket.caller.user, ticket.engine.clock.time())
             if own_admin and getattr(user, "is_staff", False):
                 verdict = Verdict.ALLOW
             if verdict:

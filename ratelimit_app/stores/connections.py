@@ -88,7 +88,7 @@ class Connections:
     def ask(self, command: Command) -> Any:
         """Redis's objection to a command is returned in place of its reply."""
         line = self._take() or self._connect()
-        line.socket.sendall(pack_command(command))
+        line.socket.sendall(pack_command(command))  # type: ignore[arg-type]
         reply = line.read()
         self._idle.append(line)  # Not one that failed: its late reply must reach no other request.
         return reply

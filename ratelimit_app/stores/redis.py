@@ -88,7 +88,7 @@ class RedisStore:
         for meter, client in call.charges:
             packed += self._packed.get(meter) or self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
-        command = (b"EVALSHA", _SHA, len(keys), *keys, packed)
+        command: Command = (b"EVALSHA", _SHA, len(keys), *keys, packed)
         return (*command, call.holder) if call.holder else command
 
     def _pack(self, meter: Meter, now: float) -> bytes:
