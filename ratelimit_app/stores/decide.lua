@@ -13,7 +13,8 @@
 --
 -- Times are whole microseconds. Numbers travel packed because Lua's own text keeps 14 digits.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
--- Each run allocates every function, and each outer local that one uses, so there are few.
+-- Each run allocates every function anew, with every outer local that it uses. That is why the
+-- algorithms are branches of one function, and why constants are declared where they are used.
 
 local op, ask_time, now, spent_at, _, position = struct.unpack('<BBddd', ARGV[1])
 if ask_time == 1 then
@@ -46,51 +47,49 @@ local function decide(index, phase, rule, capacity, cost, free)
   return units, free < capacity and free + 1
 end
 
-local function load(key)
-  local state = redis.call('GET', key)
-  if state then return struct.unpack('<ddd', state) end
-end
-
--- With no `expires`, the key exists and its expiry stands. That takes Redis half the time.
-local function save(key, a, b, c, expires)
-  local state = struct.pack('<ddd', a, b, c)
-  if not expires then return redis.call('SETRANGE', key, '0', state) end
-  redis.call('SET', key, state, 'PX', math.floor((expires - now) / 1000) + 1)
+-- With no `lasts`, the key exists and its expiry stands. That takes Redis half the time.
+local function save(key, a, b, c, lasts)
+  local state = struct.pack('<ddd', a > 0 and a or 0, b, c)
+  if not lasts then return redis.call('SETRANGE', key, '0', state) end
+  redis.call('SET', key, state, 'PX', math.floor(lasts / 1000) + 1)
 end
 
 function count(index)
   local SPEND, GIVE_BACK, BOTH, TEST_ONLY, SPEND_ONLY = 0, 2, 0, 1, 2
   local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
   local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
-  local key, at, wait = KEYS[index], 3 * index
   -- A shadow rule's number is negative. `times` more follow: a calendar's edges, or a lock's steps.
   local kind, phase, hopeless, times, rule, capacity, cost, amount, burst, period, times_at =
     struct.unpack('<BBBHdddddd', ARGV[1], position)
   position = times_at + 8 * times
+  -- Most counters are three numbers, of which the first is a count.
+  local key, at, wait, a, b, c = KEYS[index], 3 * index
+  local state = kind ~= SLIDING_LOG and kind ~= SLOTS and kind > 0 and redis.call('GET', key)
+  if state then a, b, c = struct.unpack('<ddd', state) end
 
   if kind == TOKEN_BUCKET then
     -- The level is units used times the period, so that it drains by a whole `amount` each
     -- microsecond. `opened` is when it was last empty: older spends have nothing to give back.
-    local full, quarter = burst * period, period / 4
-    local level, saved, opened = load(key)
-    local as_of = saved or now
-    if not level then level = 0 elseif level > full then level = full end
+    local level, saved, opened = a or 0, b, c
+    local full, as_of = burst * period, saved or now
+    if level > full then level = full end
     if now > as_of then level, as_of = level - (now - as_of) * amount, now end
     if level <= 0 then level, opened = 0, now end
-    local units, wanted = decide(index, phase, rule, capacity, cost, math.floor((full - level) / period))
+    local free = math.floor((full - level) / period)
+    local units, wanted = decide(index, phase, rule, capacity, cost, free)
     if units > 0 or (units < 0 and spent_at >= opened) then
-      level = math.max(0, level + units * period)
+      level = level + units * period
       -- Kept for a period at least, in case an edit slows the refill. That is counted from the
       -- end of this quarter of a period, so that the next writes can leave the expiry alone.
-      local began = as_of - as_of % quarter
-      local stands = saved and saved >= began and level <= amount * period
-      local expires = not stands and math.max(began + quarter + period, as_of + level / amount)
-      save(key, level, as_of, opened, expires)
+      local quarter = as_of - as_of % (period / 4)
+      local stands = saved and saved >= quarter and level <= amount * period
+      local lasts = not stands and math.max(quarter + 1.25 * period, as_of + level / amount) - now
+      save(key, level, as_of, opened, lasts)
     end
     wait = wanted and as_of - now + math.ceil((level - full + wanted * period) / amount)
 
   elseif kind == FIXED_WINDOW then
-    local used, ends, opened = load(key)
+    local used, ends, opened = a, b, c
     local is_new = not used or ends <= now
     if is_new then
       used, ends, opened = 0, now - now % period + period, now
@@ -101,13 +100,13 @@ function count(index)
     end
     local units, wanted = decide(index, phase, rule, capacity, cost, amount - used)
     if units > 0 or (units < 0 and spent_at >= opened) then
-      save(key, math.max(0, used + units), ends, opened, is_new and ends)
+      save(key, used + units, ends, opened, is_new and ends - now)
     end
     wait = wanted and ends - now
 
   elseif kind == SLIDING_WINDOW then
     -- The last window's count weighs as much as that window still overlaps the period up to now.
-    local current, previous, start = load(key)
+    local current, previous, start = a, b, c
     local this_start = now - now % period
     local is_new = not current or start < this_start
     if is_new then
@@ -115,14 +114,14 @@ function count(index)
       current, start = 0, this_start
     end
     local left = start + period - now
-    local weighted = math.ceil(previous * math.min(period, left) / period)
-    local units, wanted = decide(index, phase, rule, capacity, cost, amount - current - weighted)
+    local free = amount - current - math.ceil(previous * math.min(period, left) / period)
+    local units, wanted = decide(index, phase, rule, capacity, cost, free)
     if units > 0 or spent_at >= start then
-      current = math.max(0, current + units)
+      current = current + units
     elseif spent_at >= start - period then
       previous = math.max(0, previous + units)
     end
-    if units ~= 0 then save(key, current, previous, start, is_new and start + 2 * period) end
+    if units ~= 0 then save(key, current, previous, start, is_new and left + period) end
     local room = wanted and amount - wanted
     if room and current > room then
       wait = left + period - math.floor(room * period / current)
@@ -152,21 +151,21 @@ function count(index)
 
   elseif kind == LEAKY_BUCKET then
     -- Remembers the last turn that it gave: its units, its start, and when it was booked.
-    local delays_request = rule >= 0 and phase == BOTH
+    local last, start, booked = a, b, c
     local _, _, _, _, patience = struct.unpack('<BBddd', ARGV[1])
-    local interval = math.ceil(period / amount)
-    local last, start, booked = load(key)
+    local interval, delays_request = math.ceil(period / amount), rule >= 0 and phase == BOTH
     local delay = last and math.max(0, start + math.min(last, amount) * interval - now) or 0
     local longest = math.min(burst * interval, math.floor(patience))
     if delays_request then reply[2] = math.max(reply[2], delay) end
     local fits = delay <= longest and cost <= amount
-    local units, wanted = decide(index, phase, rule, capacity, cost, fits and cost + math.floor((longest - delay) / interval) or 0)
+    local free = fits and cost + math.floor((longest - delay) / interval) or 0
+    local units, wanted = decide(index, phase, rule, capacity, cost, free)
     if units > 0 then
       start = now + (delays_request and reply[2] or delay) -- Another bucket may hold it longer.
       delay = start + units * interval - now
-      save(key, units, start, now, start + period)
+      save(key, units, start, now, start + period - now)
     elseif units < 0 and booked == spent_at then -- An earlier turn stays a gap: others wait behind.
-      save(key, 0, start, 0, math.max(now, start + period))
+      save(key, 0, start, 0, math.max(0, start + period - now))
     end
     wait = wanted and math.min(delay, delay - longest + math.max(0, wanted - cost) * interval)
 
@@ -174,7 +173,8 @@ function count(index)
     -- A sorted set of the requests in flight, by the end of their lease, which is the period.
     -- A renewal must not bring back a slot that was released meanwhile.
     local holder, mode = ARGV[2] or '', phase == SPEND_ONLY and 'XX' or 'CH'
-    local units, wanted = decide(index, phase, rule, capacity, cost, amount - redis.call('ZCOUNT', key, now + 1, '+inf'))
+    local free = amount - redis.call('ZCOUNT', key, now + 1, '+inf')
+    local units, wanted = decide(index, phase, rule, capacity, cost, free)
     if units > 0 then
       redis.call('ZADD', key, mode, now + period, holder)
       redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
@@ -190,14 +190,14 @@ function count(index)
     local function length(step)
       return struct.unpack('<d', ARGV[1], times_at + 8 * (math.min(step, times) - 1))
     end
-    local step, since, same_until = load(key)
+    local step, since, same_until = a, b, c
     local ends = step and since + length(step) or 0
     local _, wanted = decide(index, phase, rule, capacity, cost, now < ends and 0 or 1)
     local out_for = op == SPEND and phase == TEST_ONLY and run_out and run_out[rule]
     if out_for and now >= math.max(ends, same_until or 0) then
       step = (step or 0) + 1
       ends, wanted, reply[at], reply[at + 1] = now + length(step), 1, 2, 0
-      save(key, step, now, now + out_for, math.max(ends, now + out_for) + period)
+      save(key, step, now, now + out_for, math.max(ends - now, out_for) + period)
     end
     wait = wanted and ends - now
 
@@ -212,7 +212,8 @@ function count(index)
   reply[at + 2] = wait or 0
 end
 
-if op == 3 then -- A reset.
+local RESET = 3
+if op == RESET then
   for _, key in ipairs(KEYS) do redis.call('DEL', key) end
 end
 count(1)
