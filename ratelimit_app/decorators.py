@@ -13,7 +13,7 @@ from ratelimit_app.core.decision import RateLimited
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.services import inline
 from ratelimit_app.services.refusals import answer, as_exception
-from ratelimit_app.services.responses import finish
+from ratelimit_app.services.responses import finish_alone
 from ratelimit_app.services.visit import Visit
 from ratelimit_app.stores.steps import Steps
 
@@ -135,7 +135,7 @@ class _Run:
         if self.settles:
             yield from self.visit.settle(response)
             if not self.visit.api_view:  # Which finishes its own.
-                finish(self.visit.request, response, self.visit.ticket)
+                finish_alone(self.visit.request, response, self.visit.ticket)
         return response
 
     def _fail(self) -> Steps[None]:

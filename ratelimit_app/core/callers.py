@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from base64 import urlsafe_b64encode
-from dataclasses import dataclass, field
 from hashlib import blake2b
+
+from msgspec import Struct, field
 
 from ratelimit_app.core.addresses import Origin
 
@@ -13,8 +14,7 @@ MAX_SHOWN = 150
 names_account = re.compile(r"field:.*(user_?name|e-?mail|login)", re.IGNORECASE).match
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     origin: Origin
     user: str | None = None
     username: str = ""

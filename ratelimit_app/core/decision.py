@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
@@ -14,8 +16,7 @@ _ROUND_UP = MICROSECONDS - 1
 Fields = dict[str, tuple[str, str]]  # By lower-case name: a header's name and value.
 
 
-@dataclass(slots=True)
-class Reading:
+class Reading(Struct):
     """One meter's answer for one client."""
 
     meter: Meter

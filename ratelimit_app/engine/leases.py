@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
-from dataclasses import replace
 from queue import Empty, SimpleQueue
+
+from msgspec.structs import replace
 
 from ratelimit_app.core.meters import LEASE, Phase
 from ratelimit_app.stores.base import Call, Op, Store

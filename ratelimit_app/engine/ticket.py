@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller
@@ -16,8 +17,7 @@ from ratelimit_app.stores.base import SPEND, Call, Charge, Op, Reply
 from ratelimit_app.stores.steps import Steps
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """A request may be charged in several steps. A refusal in one hands back the others."""
 
     engine: Engine

@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -28,13 +29,19 @@ def finish(request: HttpRequest, response: Any, ticket: Ticket) -> Any:
     return response
 
 
+def finish_alone(request: HttpRequest, response: Any, ticket: Ticket) -> Any:
+    """Where no middleware ends the visit. Its cycle would leave all to the garbage collector."""
+    response._resource_closers.append(partial(vars(request).pop, "ratelimit_visit", None))
+    return finish(request, response, ticket)
+
+
 def finish_with(api_view: Any, request: HttpRequest, ticket: Ticket) -> None:
     """Finish whatever response the DRF view makes."""
     finalize = api_view.finalize_response
 
     def finalize_response(*args: Any, **kwargs: Any) -> Any:
         del api_view.finalize_response
-        response = finish(request, finalize(*args, **kwargs), ticket)
+        response = finish_alone(request, finalize(*args, **kwargs), ticket)
         if not ticket.decision.allowed:
             # On closing, because under ATOMIC_REQUESTS this transaction is to be rolled back.
             response._resource_closers.append(lambda: announce(request, ticket))

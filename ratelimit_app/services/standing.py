@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import EVERYONE, Caller
 from ratelimit_app.core.decision import Decision
@@ -62,7 +64,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
             found[rule.name, standing.client] = standing
         elif rule.mode is not Mode.OFF and len(rule.key) == 1:
             for client in subject.clients_under(rule.key[0]):
-                keyed = replace(caller, known_clients={rule.key: client})
+                keyed = structs.replace(caller, known_clients={rule.key: client})
                 found[rule.name, client] = replace(
                     of_caller(rule, keyed, runtime), who=subject.label
                 )

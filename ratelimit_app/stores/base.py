@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
+
+from msgspec import Struct
 
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.meters import Meter
@@ -24,8 +25,7 @@ class Op(IntEnum):
 SPEND = Op.SPEND  # An enum's attributes are slow to look up.
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     now: int
     readings: list[Reading]
     delay: int = 0  # How long an admitted request must wait for its turn.
@@ -43,8 +43,7 @@ class Reply:
         ]
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """Charges that are decided together, atomically."""
 
     op: Op

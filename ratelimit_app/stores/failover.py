@@ -5,9 +5,9 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC
 
+from msgspec.structs import replace
 from redis.exceptions import TryAgainError
 
 from ratelimit_app.core.decision import Reading

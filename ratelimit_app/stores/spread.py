@@ -1,7 +1,8 @@
 """A call whose keys lie in several Cluster slots, as a series of calls that each lie in one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ratelimit_app.stores.base import Call, Charge, Op, Reply
 from ratelimit_app.stores.steps import Steps, together
