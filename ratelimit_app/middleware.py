@@ -35,8 +35,9 @@ class RateLimitMiddleware:
             return self._acall(request)
         visit = Visit.at_entry(request)
         try:
-            refusal = visit.runtime.engine.drive(visit.arrive(False)) if visit else None
-            response = refusal or self.get_response(request)
+            if visit:
+                visit.runtime.engine.perform(visit.arrive(False))
+            response = (visit and visit.refusal) or self.get_response(request)
             if (visit := request.ratelimit_visit) is None:  # The view may have begun one.
                 return response
             if visit.has_more_to_do(response):
@@ -52,8 +53,9 @@ class RateLimitMiddleware:
     async def _acall(self, request: Any) -> Any:
         visit = Visit.at_entry(request)
         try:
-            refusal = await visit.runtime.engine.adrive(visit.arrive(True)) if visit else None
-            response = refusal or await self.get_response(request)
+            if visit:
+                await visit.runtime.engine.adrive(visit.arrive(True))
+            response = (visit and visit.refusal) or await self.get_response(request)
             if (visit := request.ratelimit_visit) is None:
                 return response
             if visit.has_more_to_do(response):
@@ -70,14 +72,16 @@ class RateLimitMiddleware:
         if visit := request.ratelimit_visit:
             visit.name_route(request.resolver_match)
             if visit.undecided:
-                return visit.runtime.engine.drive(visit.reach_view(False))
+                visit.runtime.engine.perform(visit.reach_view(False))
+                return visit.refusal
         return None
 
     async def _aprocess_view(self, request: Any, *view: Any) -> Any:
         if visit := request.ratelimit_visit:
             visit.name_route(request.resolver_match)
             if visit.undecided:
-                return await visit.runtime.engine.adrive(visit.reach_view(True))
+                await visit.runtime.engine.adrive(visit.reach_view(True))
+                return visit.refusal
         return None
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:

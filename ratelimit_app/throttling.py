@@ -40,8 +40,9 @@ class Throttle(throttling.BaseThrottle):
                     with_rules |= throttle._applies_rules
             if has_foreign:
                 _hand_back_if_throttled(view, visit)
-        steps = visit.throttle(view, with_rules, rules_of(deciding, request, view))
-        self._decision = visit.runtime.engine.drive(steps)
+        own = rules_of(deciding, request, view)
+        visit.runtime.engine.perform(visit.throttle(view, with_rules, own))
+        self._decision = visit.ticket.decision
         if self._decision.status not in (200, 429):
             raise as_exception(self._decision, in_api_view=True)
         return self._decision.allowed

@@ -120,6 +120,11 @@ class RedisCluster(ExitStack):
         wait_until(lambda: all(b"slave" in self._command(node, "NODES") for node in self.nodes))
         return replica
 
+    def wait_until_whole_without(self, dead):
+        """Each node refuses all keys until it has heard that every slot is served again."""
+        living = [node for node in self.nodes if node is not dead]
+        wait_until(lambda: all(b"cluster_state:ok" in self._command(n, "INFO") for n in living))
+
     def owner(self, slot):
         ranges = self._command(self.nodes[0], "SLOTS")
         port = next(primary[1] for first, last, primary, *_ in ranges if first <= slot <= last)

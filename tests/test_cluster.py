@@ -110,6 +110,7 @@ def test_when_a_primary_fails_others_stay_exact_and_its_replica_takes_over(clien
         failing.kill()
         assert admitted(5) == [3, 1]
         wait_until(lambda: runtime.current().engine.store.fault is None, seconds=30)
+        cluster.wait_until_whole_without(failing)
         assert admitted(5) == [1, 0]
 
 

@@ -85,21 +85,25 @@ class Engine:
         reply = yield Call(op, charges, patience=patience * MICROSECONDS)
         return Decision(reply.readings, reply.now)
 
-    def drive(self, steps: Steps[T]) -> T:
-        answer: Any = None
-        while True:
-            try:
-                step = steps.send(answer)
-            except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+    def perform(self, steps: Steps[None]) -> None:
+        answers: list[Any] = [None]
+        # Through `map`, the end of the steps costs no exception.
+        for step in map(steps.send, answers):
             if isinstance(step, Call):
-                answer = self.store.ask(step)
+                answers.append(self.store.ask(step))
             elif isinstance(step, list):
-                answer = self.store.run(step)
+                answers.append(self.store.run(step))
             elif callable(step):
-                answer = step()
+                answers.append(step())
             else:
                 self.clock.sleep(step)
+                answers.append(None)
+
+    def drive(self, steps: Steps[T]) -> T:
+        """`perform`, for steps that have a result."""
+        results: list[T] = []
+        self.perform(_keeping(steps, results))
+        return results[0]
 
     async def adrive(self, steps: Steps[T]) -> T:
         answer: Any = None
@@ -127,3 +131,7 @@ class Engine:
 
     def _read_load(self) -> dict[str, float]:
         return self._machine.read() | {"redis": (self.store.latency() or 0) * 1000}
+
+
+def _keeping(steps: Steps[T], results: list[T]) -> Steps[None]:
+    results.append((yield from steps))

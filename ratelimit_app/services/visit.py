@@ -12,7 +12,6 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.policy import NO_RULES, Place, Plan
 from ratelimit_app.core.rules import ANONYMOUS, MAX_QUEUE_SECONDS, Need, Rule
@@ -40,6 +39,7 @@ class Visit:
         self.awaits_response = False  # Whether a rule that was applied has more to do then.
         self.api_view: Any = None  # Set by the throttle.
         self.attempt: Attempt | None = None
+        self.refusal: HttpResponse | None = None  # To send in place of calling the view.
         self.ticket = Ticket(
             runtime.engine, Caller(identity.origin_for(request, runtime)), place.route
         )
@@ -69,7 +69,7 @@ class Visit:
         visit.name_route(request.resolver_match)
         return visit
 
-    def arrive(self, is_async: bool) -> Steps[HttpResponse | None]:
+    def arrive(self, is_async: bool) -> Steps[None]:
         """At the middleware's entry: decide if the path and the address are enough."""
         runtime = self.runtime
         if not runtime.ready:
@@ -83,11 +83,10 @@ class Visit:
             yield from self.apply(place.plan, is_async)
         elif (guards := place.plan.guards(Need.ADDRESS)) and not place.may_be_exempt:
             yield from self.apply(snapshot.policy.plan(guards), is_async)
-        if self.ticket.decision.allowed:
-            return None
-        if not place.route:
-            self.name_route(routing.resolved(self.request))
-        return (yield from refuse(self.request, self.ticket.decision))
+        if not self.ticket.decision.allowed:
+            if not place.route:
+                self.name_route(routing.resolved(self.request))
+            self.refusal = yield from refuse(self.request, self.ticket.decision)
 
     def name_route(self, match: Any) -> None:
         """A request that was decided at the entry was counted under the route its path last had."""
@@ -95,20 +94,21 @@ class Visit:
             self.place.route = self.ticket.route = route
             self.ticket.count()
 
-    def reach_view(self, is_async: bool) -> Steps[HttpResponse | None]:
+    def reach_view(self, is_async: bool) -> Steps[None]:
         """Just before the view: decide, unless DRF will authenticate and then ask us."""
         request, ticket, plan = self.request, self.ticket, self._match()
         if not plan.rules:
-            return None
+            return
         has_throttle = request.resolver_match and drf.will_run_throttle(request.resolver_match.func)
         if (guards := plan.guards(Need.VIEW)) and (has_throttle or self._needs_user(plan)):
             yield from self.apply(self.runtime.snapshot.policy.plan(guards), is_async)
         if not has_throttle and ticket.decision.allowed:
             self.undecided = False
             yield from self.apply(plan, is_async)
-        return None if ticket.decision.allowed else (yield from refuse(request, ticket.decision))
+        if not ticket.decision.allowed:
+            self.refusal = yield from refuse(request, ticket.decision)
 
-    def throttle(self, view: Any, with_rules: bool, own: Mapping[Rule, str]) -> Steps[Decision]:
+    def throttle(self, view: Any, with_rules: bool, own: Mapping[Rule, str]) -> Steps[None]:
         """Inside a DRF view. `own` holds its DRF-style throttles, each with its cache key."""
         ticket, rules = self.ticket, tuple(own)
         if not self.in_middleware:
@@ -126,7 +126,6 @@ class Visit:
         for rule, cache_key in own.items():
             ticket.caller.values[rule.key[0]] = cache_key
         yield from self.apply(plan, False)
-        return ticket.decision
 
     def has_more_to_do(self, response: HttpResponseBase) -> bool:
         """Whether `leave` has anything to do. For most requests it has not."""

@@ -1,8 +1,8 @@
 """How sync and async share one code path.
 
 Policy is written as generators that yield whatever they must wait for: a call for the store or a
-list of them, seconds to sleep, or a function that may block. `Engine.drive` and `Engine.adrive` do
-the waiting, and are the only code that differs.
+list of them, seconds to sleep, or a function that may block. `Engine.perform` and `Engine.adrive`
+do the waiting, and are the only code that differs.
 """
 
 from collections.abc import Callable, Generator, Sequence
