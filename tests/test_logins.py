@@ -3,7 +3,7 @@
 import logging
 
 import pytest
-from django.contrib.auth import authenticate
+from django.contrib.auth import authenticate, get_user_model
 from django.http import HttpResponse
 from django.test import Client
 
@@ -65,11 +65,24 @@ def test_nothing_else_clears_them(client, between, path):
     assert attempts(client, "ada:c", "ada:d") == [True, False]
 
 
-def test_an_account_whose_name_folds_to_the_same_cannot_clear_them(client, member):
-    # Not `ADA` and `ada`, which MariaDB would take for one account.
-    member("gross"), member("groß")
-    tries = ["gross:a", "gross:b", "groß:right", "gross:c", "gross:d"]
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "names", [("gross", "groß"), ("Bob", "bob"), ("Émile+1", "émile+1"), ("νίκος", "ΝΊΚΟΣ")]
+)
+def test_an_account_whose_name_folds_to_the_same_cannot_clear_them(client, member, names, order):
+    victim, guesser = names[::order]
+    member(victim)
+    if get_user_model().objects.filter(username=guesser).exists():
+        pytest.skip("This database takes the two for one account, as MariaDB does.")
+    member(guesser)
+    tries = [f"{victim}:a", f"{victim}:b", f"{guesser}:right", f"{victim}:c", f"{victim}:d"]
     assert attempts(client, *tries) == [1, 1, 1, 1, 0]
+
+
+def test_a_name_that_only_resembles_another_clears_its_own(client, member):
+    member("rosse"), member("rose")
+    tries = ["rosse:a", "rosse:b", "rosse:right", "rosse:c", "rosse:d"]
+    assert attempts(client, *tries) == [True] * 5
 
 
 def test_the_count_per_address_is_never_cleared(client, rule):

@@ -1,12 +1,15 @@
 """Rules that count failed logins. An attempt pays first, so parallel guesses cannot outrun them."""
 
+import re
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import groupby
 from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.contrib.auth.signals import user_logged_in, user_login_failed
 from django.db import Error
+from django.db.models import Q
 
 from ratelimit_app.core.callers import field_text
 from ratelimit_app.core.rules import FAILED_LOGINS
@@ -17,6 +20,7 @@ from ratelimit_app.stores.steps import Steps
 
 # `authenticate()` need not be given the request, so its signal may come without one.
 _current: ContextVar["Attempt | None"] = ContextVar("ratelimit_attempt", default=None)
+_ALSO_FOLD_TO = {"s": "ßẞ", "\N{GREEK SMALL LETTER SIGMA}": "\N{GREEK SMALL LETTER FINAL SIGMA}"}
 
 
 class Attempt:
@@ -50,11 +54,23 @@ class Attempt:
 
     def _owns_its_name(self) -> bool:
         """Counters ignore case, so `ADA` must not be able to clear the guesses at `ada`."""
-        model = get_user_model()
-        alike = {f"{model.USERNAME_FIELD}__iexact": field_text(self.user.get_username())}
+        model, name = get_user_model(), field_text(self.user.get_username()) or ""
+        field, others = model.USERNAME_FIELD, model._default_manager.exclude(pk=self.user.pk)
         with suppress(Error):
-            return not model._default_manager.filter(**alike).exclude(pk=self.user.pk).exists()
+            alike = others.filter(_spelt_like(field, name)).values_list(field, flat=True)
+            return name not in map(field_text, alike)
         return False
+
+
+def _spelt_like(field: str, folded: str) -> Q:
+    """Names that may fold to this. Databases fold little beyond ASCII, and none `ß` to `ss`."""
+    if folded.isascii() and "ss" not in folded:
+        return Q(**{f"{field}__iexact": folded})
+    pattern = ""
+    for letter, run in groupby(folded):
+        forms = {letter, letter.upper(), letter.lower(), *_ALSO_FOLD_TO.get(letter, "")}
+        pattern += f"({'|'.join(map(re.escape, sorted(forms)))}){{1,{min(len([*run]), 255)}}}"
+    return Q(**{f"{field}__regex": f"^{pattern}$"})
 
 
 def watch() -> None:
