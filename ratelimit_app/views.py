@@ -53,7 +53,7 @@ class LimitsView(APIView):
         throttles = rules_of([throttle() for throttle in defaults], request, self)
         rules = (*filter(_is_callers_own, policy.rules.values()), *throttles)
         plan = policy.plan(rules if runtime.config.enabled else ())
-        caller = Caller(identity.origin_for(visit.request, runtime))
+        caller = Caller(visit.ticket.caller.origin)
         caller.values = yield from fields.read(visit.request, plan.request_parts)
         caller.values |= {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan.key_parts, caller)

@@ -1,7 +1,11 @@
 """The stand-ins for DRF's own throttles, and the view of one's limits."""
 
+import gc
+import weakref
+
 import pytest
 from rest_framework import throttling as theirs
+from rest_framework.response import Response
 
 from ratelimit_app import throttling as ours
 from ratelimit_app.services import runtime
@@ -62,6 +66,22 @@ def test_a_views_throttles_are_one_call_and_all_or_nothing(client, serve, rule, 
     assert (refused.status_code, refused["Retry-After"]) == (NO, "60")
     assert '"drf-day";r=2;' in refused["RateLimit"]
     assert stats() == {"api": (2, 0, 0), "drf-anon": (2, 3, 0), "drf-day": (2, 0, 0)}
+
+
+def test_a_finished_request_leaves_nothing_for_the_garbage_collector(client, serve):
+    visits = []
+
+    def get(self, request):
+        visits.append(weakref.ref(request.ratelimit_visit))
+        return Response()
+
+    serve(view(Daily, get=get))
+    gc.disable()
+    try:
+        assert client.get("/").status_code == OK
+        assert visits[0]() is None
+    finally:
+        gc.enable()
 
 
 class UnlessAsked(ours.AnonRateThrottle):

@@ -116,10 +116,10 @@ def test_no_reply_reaches_the_wrong_request_after_a_timeout_or_a_cancellation(se
 
     store.run(calls[10])
     server.freeze()
-    assert store.run(calls[20])[0].local
+    assert store.ask(*calls[20]).local
     server.thaw()
     wait_until(lambda: store.fault is None)
-    assert store.run(calls[30])[0].readings[0].remaining == 29
+    assert store.ask(*calls[30]).readings[0].remaining == 29
     assert asyncio.run(cancel_one())[0].readings[0].remaining == 49
     (timed_out,) = store.run([Call(Op.LOOK, calls[20][0].charges)])
     assert timed_out.readings[0].remaining >= 19  # Charged once at most.

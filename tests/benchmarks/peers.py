@@ -59,6 +59,17 @@ def floor_middleware(get_response):
     return middleware
 
 
+def floor_throttle():
+    """The floor inside a DRF view. It goes by address, so it need not even look at the user."""
+    middleware = floor_middleware(lambda request: None)
+
+    class Floor(throttling.BaseThrottle):
+        def allow_request(self, request, view):
+            return middleware(request._request) is None
+
+    return Floor
+
+
 def limits_middleware(get_response):
     """One fixed-window `hit` for each rate. It sets no headers."""
     limiter = limits.strategies.FixedWindowRateLimiter(limits.storage.RedisStorage(site.redis.url))

@@ -94,6 +94,29 @@ def three_limits():
     judge(of_floor, "of the floor", 1.7)
 
 
+class Stranger(Caller):
+    """Each request has an address and a path that have not been seen, so no cache helps."""
+
+    numbers = itertools.count()
+
+    def __call__(self):
+        number = next(self.numbers)
+        self.addresses = iter([f"20.{number >> 16}.{number >> 8 & 255}.{number & 255}"])
+        self.path = f"{site.PATH}{number}/"
+        return super().__call__()
+
+
+def strangers():
+    """three limits, every request from a new address and for a new path"""
+    settings.BENCHMARK_RATES = THREE
+    site.use_rules(rule(*THREE))
+    bare, stacks = Stranger(), {name: f"{PEERS}.{name}_middleware" for name in ("floor", "limits")}
+    added = compare(
+        {name: (Stranger(each), bare) for name, each in ({"ours": OURS} | stacks).items()}
+    )
+    print(f"  {added['ours'] / added['limits']:.3g} of limits")
+
+
 class Without(Caller):
     """Ours, with one method replaced for the length of a round."""
 
@@ -112,10 +135,10 @@ class Without(Caller):
 def profile():
     """three limits: the time that is left with one part taken out"""
     site.use_rules(rule(*THREE))
-    reply = [[time.time_ns() // 1000, 0, *[0, 99_999, 1] * 3]]
+    reply = [time.time_ns() // 1000, 0, *[0, 99_999, 1] * 3]
     parts = {
         "nothing": (),
-        "the call to Redis": (Connections, "send", lambda *args: reply),
+        "the call to Redis": (Connections, "ask", lambda *args: reply),
         "the headers": (Decision, "fields", lambda *args: {}),
         "the tally": (Ticket, "count", lambda *args: None),
     }
@@ -210,7 +233,10 @@ def throttle():
     )
     ours.before_round()
     assert ours()["RateLimit"].count(";r=") == 2
-    added = compare({"ours": (ours, bare), "two DRF throttles": (theirs, bare)})
+    floor = caller(peers.floor_throttle())
+    added = compare(
+        {"ours": (ours, bare), "floor": (floor, bare), "two DRF throttles": (theirs, bare)}
+    )
     judge(added["ours"] / added["two DRF throttles"], "of DRF's", 0.4)
 
 
@@ -259,4 +285,15 @@ def asgi():
     judge(added["ours"] / added["limits.aio"], "of what limits.aio adds", 0.5)
 
 
-CASES = [one_limit, three_limits, profile, refused, no_rule, long_list, throttle, asgi, many_rules]
+CASES = [
+    one_limit,
+    three_limits,
+    strangers,
+    profile,
+    refused,
+    no_rule,
+    long_list,
+    throttle,
+    asgi,
+    many_rules,
+]

@@ -15,6 +15,7 @@ async def async_empty(request):
 
 urlpatterns = [
     path("api/items/", empty),
+    path("api/items/<int:number>/", lambda request, number: empty(request)),
     path("free/", empty),
     path("api/async/", async_empty),
     path("view/", lambda request: peers.chosen_view(request)),

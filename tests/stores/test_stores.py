@@ -12,11 +12,11 @@ from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore
 from tests.servers import RedisServer, wait_until
-from tests.stores.harness import connections, meters
+from tests.stores.harness import START, connections, meters
 
 
 def admits(store, limit, client="a"):
-    (reply,) = store.run([Call(Op.SPEND, [(meter, client) for meter in limit])])
+    reply = store.ask(Call(Op.SPEND, [(meter, client) for meter in limit]))
     return not any(reading.short for reading in reply.readings)
 
 
@@ -59,6 +59,12 @@ def test_flushed_scripts_are_sent_again_and_charge_once(redis_store, redis_serve
     assert [reply.readings[0].remaining for reply in replies] == [4, 3, 2]
 
 
+def test_a_lone_call_also_sends_a_flushed_script_again(redis_store, redis_server):
+    redis_server.client.script_flush()
+    call = Call(Op.SPEND, [(meters("5/hour")[0], "a")])
+    assert [redis_store.ask(call).readings[0].remaining for _ in range(2)] == [4, 3]
+
+
 def test_keys_are_short_expire_and_hold_no_value(redis_store, redis_server):
     caller = Caller(origin_of("1.2.3.4"), values={"org": "secret\0" * 10_000})
     admits(redis_store, meters("5/minute", "5/day", name="n" * 64), caller.client(("org",)))
@@ -68,6 +74,20 @@ def test_keys_are_short_expire_and_hold_no_value(redis_store, redis_server):
         assert len(key) <= 30
         assert b"secret" not in key
         assert redis_server.client.pttl(key) > 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "most_periods"),
+    [("token_bucket", 1.25), ("fixed_window", 1), ("sliding_window", 2)],
+)
+def test_later_writes_leave_the_expiry_alone(redis_store, redis_server, algorithm, most_periods):
+    limit, client = meters({"rate": "9/hour", "algorithm": algorithm}), redis_server.client
+    redis_store.clock = lambda: START
+    admits(redis_store, limit)
+    client.config_resetstat()
+    assert sum(admits(redis_store, limit) for _ in range(9)) == 8
+    assert "cmdstat_set" not in client.info("commandstats")
+    assert client.ttl(*client.keys()) == pytest.approx(most_periods * 3600, abs=60)
 
 
 def test_memory_is_bounded_and_keeps_the_active_client():

@@ -197,3 +197,27 @@ def test_only_the_rule_that_ran_out_locks_and_looking_locks_nothing(bench):
     assert bench.look(roomy + tight).retry_after == 60
     assert bench.spend(roomy + tight).retry_after == 300
     assert bench.spend(roomy)
+
+
+def test_a_lockout_may_have_hundreds_of_steps(bench):
+    both = meters("1/minute", lockout=["5m"] * 300) + meters("9/hour", name="next")
+    assert run_out(bench, both) == 300
+    assert bench.reply.readings[-1].remaining == 8
+
+
+def test_a_quota_follows_the_calendar_however_long_the_store_lives(bench):
+    quota = meters("1/day", zone=BERLIN)
+    for days in (0, 5, 5, -3):
+        bench.wait(days * 86_400)
+        bench.spend(quota, client=f"after {bench.now}")
+        assert bench.reply.readings[0].wait == 23 * 3600 * SECOND
+
+
+@pytest.mark.parametrize("last_write", [1, 14, 16, 59])
+def test_a_bucket_keeps_its_usage_for_a_period_after_any_write(bench, last_write):
+    fast, slow = meters("600/minute"), meters({"rate": "6/minute", "burst": 600})
+    bench.spend(fast)
+    bench.wait(last_write)
+    bench.spend([fast[0].but(cost=600)])
+    bench.wait(59)
+    assert bench.look(slow).remaining == 5
