@@ -86,8 +86,9 @@ class Engine:
         return Decision(reply.readings, reply.now)
 
     def perform(self, steps: Steps[None]) -> None:
+        """Do what the steps ask for, and send each answer back in."""
         answers: list[Any] = [None]
-        # Through `map`, the end of the steps costs no exception.
+        # `map` takes each answer as it is added, and ends the loop without a costly exception.
         for step in map(steps.send, answers):
             if isinstance(step, Call):
                 answers.append(self.store.ask(step))
