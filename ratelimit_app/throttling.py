@@ -22,13 +22,12 @@ if TYPE_CHECKING:  # DRF imports its default throttles while it imports its view
 
 
 class Throttle(throttling.BaseThrottle):
-    _applies_rules = False
     _decision: Decision | None = None
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
         request.user  # noqa: B018  A view may have put off authentication.
         visit = Visit.of(request)
-        deciding, with_rules = [self], self._applies_rules
+        deciding, with_rules = [self], isinstance(self, RuleThrottle)
         if visit.api_view is not view:
             visit.enter_api_view(view)
             has_foreign = False
@@ -37,7 +36,7 @@ class Throttle(throttling.BaseThrottle):
                     has_foreign = True
                 elif drf.is_ours(throttle):
                     deciding.append(throttle)
-                    with_rules |= throttle._applies_rules
+                    with_rules |= isinstance(throttle, RuleThrottle)
             if has_foreign:
                 _hand_back_if_throttled(view, visit)
         own = rules_of(deciding, request, view)
@@ -53,8 +52,6 @@ class Throttle(throttling.BaseThrottle):
 
 class RuleThrottle(Throttle):
     """Applies the admin's rules to the user that DRF has authenticated."""
-
-    _applies_rules = True
 
 
 class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):

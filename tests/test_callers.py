@@ -1,14 +1,17 @@
 """Who a request is counted as."""
 
 import pytest
+from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
 from django.db import connection
+from django.http import HttpResponse
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from rest_framework_simplejwt.tokens import AccessToken
 
+from ratelimit_app.api import Limiter
 from ratelimit_app.models import Tier
-from tests.helpers import NO, OK, basic, passed, statuses, without_middleware
+from tests.helpers import NO, OK, basic, passed, stats, statuses, without_middleware
 
 pytestmark = pytest.mark.usefixtures("each_store")
 
@@ -166,3 +169,23 @@ def test_a_hook_that_returns_no_text_is_no_free_pass(client, rule, configure):
     configure(KEYS={"odd": "tests.test_callers.anything"})
     rule("2/hour", key=["odd"])
     assert passed(client, "/page/", 4) == 2
+
+
+def test_a_user_built_from_a_key_in_text_has_their_tier(rule, member):
+    member("ada", "pro")
+    rule("1/hour", {"tier": "pro", "rate": "5/hour"})
+    model = get_user_model()
+    from_token = model(pk=str(model.objects.get(username="ada").pk))
+    assert Limiter(rule="api").peek(from_token).limit == 5
+
+
+def test_a_write_that_was_served_over_the_limit_is_not_counted_as_blocked(client, rule, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.failing_middleware"]
+    rule("1/hour")
+    rule("9/hour", name="errors", count=["5xx"])
+    assert statuses(client, "/page/", 2, "post") == [500, 500]
+    assert stats() == {"api": (2, 0, 0), "errors": (2, 0, 0)}
+
+
+def failing_middleware(get_response):
+    return lambda request: HttpResponse(status=500)

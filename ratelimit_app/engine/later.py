@@ -31,12 +31,12 @@ def raise_cost(ticket: Ticket, cost: int) -> Steps[Decision]:
         return ticket.decision
     if not any(meter.hopeless for meter, _ in rest):  # A mistake is no offence.
         rest[:0] = [(r.meter, r.client) for r in ticket.readings if r.meter.kind is Kind.LOCK]
-    yield from ticket.spend_more(rest)
+    yield from ticket.charge(rest)
     if not ticket.decision.allowed and not ticket.decision.locks:
         # A retry will need the whole cost, now that the first part is back.
         afresh = yield from ticket.engine.look(list(whole.values()))
         ticket.decision = ticket.decision if afresh.allowed else afresh
-        ticket.count()
+    ticket.count()
     return ticket.decision
 
 
@@ -51,7 +51,7 @@ def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
         and meter.rule.name not in ticket.decision.shadowed_by
     ]
     if charges:
-        yield from ticket.spend_more(charges)
+        yield from ticket.charge(charges)
         ticket.keep([meter.rule for meter, _ in charges])
 
 

@@ -9,7 +9,7 @@ from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import NO_LIMITS, Decision, Denial, Reading
 from ratelimit_app.core.meters import MICROSECONDS, Kind
-from ratelimit_app.core.policy import NO_RULES, Plan
+from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.tally import Outcome
@@ -36,41 +36,54 @@ class Ticket(Struct, eq=False):
         self, plan: Plan, charges: Sequence[Charge], patience: float | None
     ) -> Steps[Decision]:
         """Take one step. `patience` is how long a turn may be off; None for a server's thread."""
-        if patience is None:
-            if plan.queues and any(meter.queues for meter, _ in charges):
-                return (yield from self._spend_seated(plan, charges))
-            patience = MAX_SYNC_WAIT_SECONDS
-        refusals, is_first, delay = self.engine.refusals, not self.rules, 0
+        engine, is_first, seated, delay = self.engine, not self.rules, False, 0
         self.rules += plan.rules
         self.names += plan.names
-        if refusals.known and is_first and (known := refusals.recall(charges)) is not None:
-            self.decision, self.readings = known, known.everything
-        elif charges:
-            # Once refused, a request only looks, to learn its longest wait.
-            op = SPEND if self.decision.allowed else Op.LOOK
-            slots = self._hold(charges) if plan.holds_slots and op is SPEND else None
-            reply: Reply = yield Call(op, charges, None, patience * 1e6, self.holder)
-            self.readings = self._merged(charges, reply) if self.readings else reply.readings
-            self.decision = decision = Decision(self.readings, reply.now)
-            if slots:
-                slots.receipt, slots.charges = reply, slots.charges if decision.allowed else ()
-            if decision.allowed:
-                self.receipts += (reply,)
-                delay = reply.delay
-                if decision.shadowed:
-                    yield from self.hand_back({r.meter.rule for r in decision.shadowed})
-            else:
-                yield from self.hand_back()
-                if is_first:
-                    refusals.remember(charges, reply, decision)
-        self.count()
-        if delay:
-            yield delay / MICROSECONDS
+        if patience is None:
+            queues = plan.queues and any(meter.queues for meter, _ in charges)
+            seated = queues and engine.seats.acquire(blocking=False)
+            patience = 0 if queues and not seated else MAX_SYNC_WAIT_SECONDS
+        try:
+            known = engine.refusals.recall(charges) if engine.refusals.known and is_first else None
+            if known is not None:
+                self.decision, self.readings = known, known.everything
+            elif charges:
+                reply = yield from self.charge(charges, patience, plan.holds_slots)
+                if self.decision.allowed:
+                    delay = reply.delay
+                elif is_first:
+                    engine.refusals.remember(charges, reply, self.decision)
+            self.count()
+            if delay:
+                yield delay / MICROSECONDS
+        finally:
+            if seated:
+                engine.seats.release()
         return self.decision
 
-    def spend_more(self, charges: Sequence[Charge]) -> Steps[Decision]:
-        """A further step for rules that have been applied."""
-        return self.spend(NO_RULES, charges, patience=0)
+    def charge(
+        self, charges: Sequence[Charge], patience: float = 0, has_slots: bool = False
+    ) -> Steps[Reply]:
+        # Once refused, a request only looks, to learn its longest wait.
+        op = SPEND if self.decision.allowed else Op.LOOK
+        slots = self._hold(charges) if has_slots and op is SPEND else None
+        reply: Reply = yield Call(op, charges, None, patience * MICROSECONDS, self.holder)
+        if self.readings:
+            again = {(meter.counter, client) for meter, client in charges}
+            earlier = [r for r in self.readings if (r.meter.counter, r.client) not in again]
+            self.readings = earlier + reply.readings
+        else:
+            self.readings = reply.readings
+        self.decision = decision = Decision(self.readings, reply.now)
+        if slots:
+            slots.receipt, slots.charges = reply, slots.charges if decision.allowed else ()
+        if decision.allowed:
+            self.receipts += (reply,)
+            if decision.shadowed:
+                yield from self.hand_back({reading.meter.rule for reading in decision.shadowed})
+        elif self.receipts or self.holder:
+            yield from self.hand_back()
+        return reply
 
     def owed(self, receipt: Reply, rules: Collection[Rule] | None = None) -> list[Reading]:
         """What one step spent from rates, of these rules or of all, and could still give back."""
@@ -138,20 +151,6 @@ class Ticket(Struct, eq=False):
         minute = before[0] if before else int(engine.clock.time()) // 60 * 60
         self._counted = (minute, self.caller.tier, self.route, allowed, blocked, would_block)
         engine.tally.add(self._counted)
-
-    def _spend_seated(self, plan: Plan, charges: Sequence[Charge]) -> Steps[Decision]:
-        """Only a few of a server's threads may wait their turn at once."""
-        seated = self.engine.seats.acquire(blocking=False)
-        try:
-            return (yield from self.spend(plan, charges, MAX_SYNC_WAIT_SECONDS if seated else 0))
-        finally:
-            if seated:
-                self.engine.seats.release()
-
-    def _merged(self, charges: Sequence[Charge], reply: Reply) -> list[Reading]:
-        again = {(meter.counter, client) for meter, client in charges}
-        earlier = [r for r in self.readings if (r.meter.counter, r.client) not in again]
-        return earlier + reply.readings
 
     def _hold(self, charges: Sequence[Charge]) -> Call | None:
         """Note slots before asking for them, in case the request is cancelled meanwhile."""

@@ -108,12 +108,11 @@ def _tier(request: HttpRequest, user: Any, runtime: Runtime) -> str:
 
 def tier_of(user: Any, runtime: Runtime) -> str:
     """A signed-in user's tier by membership. May block."""
-    tiers, model = runtime.snapshot.policy.tiers, _user_model()
-    is_user = isinstance(user, model)
-    if not tiers or (not is_user and _is_other_model(user)):
+    tiers = runtime.snapshot.policy.tiers
+    if not tiers or _is_other_model(user):
         return AUTHENTICATED
     try:
-        pk = user.pk if is_user else model._meta.pk.to_python(getattr(user, "pk", None))
+        pk = _user_model()._meta.pk.to_python(getattr(user, "pk", None))
         tier = runtime.members.remembered(pk)
         if tier is None and runtime.database_answers:
             with database.uncounted():

@@ -39,7 +39,7 @@ class RedisStore:
         self.prefix = f"{prefix}:rl:".replace("{", "(") if prefix else "rl:"
         self.clock = clock  # None for Redis's own, which every host shares.
         self._packed: dict[Meter, bytes] = {}
-        self._packed_from = self._packed_until = 0.0
+        self._packed_at = 0.0
 
     def ask(self, call: Call, on_failure: OnFailure = _raise) -> Reply:
         """`on_failure` answers in place of a Redis that does not."""
@@ -48,11 +48,9 @@ class RedisStore:
             answer = self.connections.ask(command)
         except Exception as error:  # Not only RedisError: TLS and credential code raise too.
             answer = error
-        if type(answer) is list:
-            return _reply(call, answer)
         if isinstance(answer, NoScriptError):
-            return self.run([call], on_failure)[0]
-        return on_failure(call, answer)
+            (answer,) = self._with_script([command], [answer])
+        return _reply(call, answer) if type(answer) is list else on_failure(call, answer)
 
     def run(self, calls: Sequence[Call], on_failure: OnFailure = _raise) -> list[Reply]:
         """The same for many calls, in one round trip."""
@@ -80,8 +78,8 @@ class RedisStore:
 
     def _command(self, call: Call) -> Command:
         now = self.clock() if self.clock else time.time() * 1e6
-        if not self._packed_from <= now < self._packed_until:  # The calendar's edges move on.
-            self._packed, self._packed_from, self._packed_until = {}, now, now + _REPACK_AFTER
+        if not 0.0 <= now - self._packed_at < _REPACK_AFTER:  # The calendar's edges move on.
+            self._packed, self._packed_at = {}, now
         spent_at = call.receipt.now if call.receipt else 0.0
         packed = _HEAD.pack(call.op, not self.clock, now, spent_at, call.patience)
         keys = []
