@@ -16,10 +16,10 @@ help:
 	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
 
-demo: $(VENV)/has-base
+demo: $(VENV)/has-demo
 	@$(BIN)/python -m project.demo
 
-demo-traffic: $(VENV)/has-base
+demo-traffic: $(VENV)/has-demo
 	@$(BIN)/python -m project.traffic
 
 test: $(VENV)/has-dev
@@ -52,8 +52,8 @@ $(BIN)/pip:
 	@PYTHON='$(PYTHON)' .ci/install-missing venv
 	$(PYTHON) -m venv $(VENV)
 
-# has-dev and has-bench record that the extra of that name is installed; has-base needs none.
+# Each of these files records that the extra of its name is installed.
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check $(foreach pin,$(PINS),'$(pin)') \
-		--editable '.$(if $(filter-out base,$*),[$*])'
+		--editable '.[$*]'
 	@touch $@

@@ -1,17 +1,23 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
-from rest_framework.authtoken.models import Token
 
 from project import state
-from project.seed import CUSTOMERS
+from project.seed import credentials
 from project.shop.models import Product
 from ratelimit_app.models import Rule
 
+USER_HINT = "Counted by user, from a token"
+HINTS = {
+    "anonymous": "Counted by address",
+    "wile": "A user who also spends from Acme’s plan",
+    "storefront": "An API key that also spends from Acme’s plan",
+}
+
 
 def home(request: HttpRequest) -> HttpResponse:
-    tokens = Token.objects.filter(user__username__in=CUSTOMERS).order_by("user_id")
+    callers = {"anonymous": "", **credentials()}
     context = {
-        "callers": [("anonymous", ""), *tokens.values_list("user__username", "key")],
+        "callers": [(name, header, HINTS.get(name, USER_HINT)) for name, header in callers.items()],
         "product": Product.objects.first(),
         "rules": Rule.objects.prefetch_related("limits").order_by("name"),
         "on_redis": bool(state.redis_url()),

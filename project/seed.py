@@ -8,17 +8,27 @@ from django.db import transaction
 from rest_framework.authtoken.models import Token
 
 from project import state
-from project.shop.models import Product
+from project.shop.models import Organisation, OrganisationKey, Product
 from ratelimit_app.console import presets, transfer
 from ratelimit_app.core import rulefile
 
 # Each customer's username, and the group that puts them in a tier.
 CUSTOMERS = {"free": "Free plan", "pro": "Pro plan", "enterprise": "Enterprise plan"}
+API_KEY_FILE = state.STATE_DIR / "api-key"  # The database has only its hash.
 PRODUCTS = {"Kettle": "39.00", "Teapot": "24.50", "Green tea": "6.80"}
 
 
 def admin_password() -> str:
     return state.secret("admin-password", 8)
+
+
+def credentials() -> dict[str, str]:
+    """The `Authorization` header of each customer, by name."""
+    tokens = Token.objects.order_by("user_id").values_list("user__username", "key")
+    headers = {name: f"Token {key}" for name, key in tokens if name in (*CUSTOMERS, "wile")}
+    if API_KEY_FILE.exists():
+        headers["storefront"] = f"Api-Key {API_KEY_FILE.read_text()}"
+    return headers
 
 
 @transaction.atomic
@@ -31,8 +41,14 @@ def seed_once() -> None:
         customer = User.objects.create_user(username)
         customer.groups.add(Group.objects.create(name=group))
         Token.objects.create(user=customer)
+    acme = Organisation.objects.create(name="Acme", plan="pro")
+    acme.members.add(User.objects.create_user("wile"))
+    Token.objects.create(user=acme.members.get())
+    for name in ("Acme warehouse", "Acme storefront"):
+        _, key = OrganisationKey.objects.create_key(name=name, organisation=acme)
+    API_KEY_FILE.write_text(key)
     # Import the rules of the admin's presets first, and then the shop's own rules.
-    guards = [presets.PRESETS[name]() for name in ("login", "login-by-address", "scanners")]
+    guards = [*presets.PRESETS["login"](), *presets.PRESETS["scanners"]()]
     transfer.import_file(rulefile.write_file([], guards).encode())
     rules = state.BASE_DIR / "project" / "rules.toml"
     call_command("ratelimit", "import", str(rules), stdout=io.StringIO())

@@ -17,6 +17,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "rest_framework",
     "rest_framework.authtoken",
+    "rest_framework_api_key",
     "ratelimit_app",
     "project.shop",
 ]
@@ -32,8 +33,11 @@ MIDDLEWARE = [
     "ratelimit_app.middleware.RateLimitMiddleware",
 ]
 
-# `make demo-traffic` simulates many clients by setting X-Forwarded-For.
-RATELIMIT = {"TRUSTED_PROXIES": ["127.0.0.1"]}
+RATELIMIT = {
+    "KEYS": {"organisation": "project.shop.limits.Organisations"},
+    # `make demo-traffic` simulates many clients by setting X-Forwarded-For.
+    "TRUSTED_PROXIES": ["127.0.0.1"],
+}
 
 if REDIS_URL := state.redis_url():
     CACHES = {"default": {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": REDIS_URL}}

@@ -16,11 +16,11 @@ CSRF = "x" * 32  # Any value will do, so long as cookie and header agree.
 Request = tuple[str, str, str | None, dict[str, str]]
 
 
-def requests(tokens: dict[str, str]) -> list[tuple[float, Request]]:
+def requests(credentials: dict[str, str]) -> list[tuple[float, Request]]:
     """Each kind of request, with its weight."""
 
     def by(name: str, address: int) -> dict[str, str]:
-        return {"Authorization": f"Token {tokens[name]}", "X-Forwarded-For": f"192.0.2.{address}"}
+        return {"Authorization": credentials.get(name, ""), "X-Forwarded-For": f"192.0.2.{address}"}
 
     visitor = {"X-Forwarded-For": f"198.51.100.{random.randint(1, 40)}"}
     guesser = {
@@ -35,6 +35,8 @@ def requests(tokens: dict[str, str]) -> list[tuple[float, Request]]:
         (3, ("GET", "/api/orders/", None, by("enterprise", 30))),
         (2, ("GET", "/api/products/1/", None, by("pro", 20))),
         (1, ("GET", "/api/orders/", None, by("free", 10))),
+        (1, ("GET", "/api/products/", None, by("storefront", 40))),
+        (0.5, ("GET", "/api/orders/", None, by("wile", 41))),
         (3, ("GET", "/api/products/", None, visitor)),
         (1, ("GET", f"/{random.randrange(999)}.php", None, {"X-Forwarded-For": "203.0.113.9"})),
         (0.5, ("POST", "/admin/login/", guess, guesser)),
@@ -46,14 +48,14 @@ def main(seconds: float) -> None:
         sys.exit("Start the demo first: make demo")
     os.environ["DJANGO_SETTINGS_MODULE"] = "project.settings"
     django.setup()
-    from rest_framework.authtoken.models import Token
+    from project import seed  # It imports models, so it has to follow the set-up.
 
-    tokens = dict(Token.objects.values_list("user__username", "key"))
+    credentials = seed.credentials()
     host, seen = urlsplit(state.SITE_URL_FILE.read_text()).netloc, Counter[int]()
     print(f"Sending requests to {host} for {seconds:g} seconds.")
     ends = time.monotonic() + seconds
     while time.monotonic() < ends:
-        weights, kinds = zip(*requests(tokens), strict=True)
+        weights, kinds = zip(*requests(credentials), strict=True)
         connection = HTTPConnection(host, timeout=10)
         try:
             connection.request(*random.choices(kinds, weights)[0])

@@ -1,22 +1,19 @@
 """Limits from code: for tasks, outgoing calls, and views whose requests differ in cost."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Unpack
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ratelimit_app.core.addresses import origin_of
-from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, RateLimited
-from ratelimit_app.core.keys import IP, USER, key_part
-from ratelimit_app.enforcement import identity, inline
+from ratelimit_app.enforcement import inline
+from ratelimit_app.enforcement.given_keys import checks_for
 from ratelimit_app.enforcement.refusals import as_exception
 from ratelimit_app.enforcement.visit import Visit
 from ratelimit_app.engine.check import Check, valid_cost
 from ratelimit_app.engine.settlement import raise_cost
 from ratelimit_app.runtime import current
-from ratelimit_app.runtime.process import Runtime
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps, together
 
@@ -44,9 +41,9 @@ def _charge(visit: Visit, cost: int) -> Steps[Decision]:
 class Limiter:
     """A limit by `rate` (with a `name` for its counters), or by the admin's rule named `rule`.
 
-    A key is any text or number, a user, or for a rule with several key parts a dictionary of
-    them. `tier` chooses the rule's rows; for a user it defaults to theirs. Each method has an
-    async twin whose name starts with `a`.
+    A key is a request, a user, an instance of a kind's model, text or a number; or a dictionary of
+    them by key part. `tier` chooses the rule's rows, in place of the client's own tier. Each method
+    has an async twin whose name starts with `a`.
     """
 
     def __init__(
@@ -134,7 +131,7 @@ class Limiter:
     ) -> Steps[list[Decision]]:
         checks = yield from self._checks(keys, tier)
         decisions = yield from together([check.take(timeout, cost) for check in checks])
-        yield from _save_if_need_be()
+        yield from current().save_if_need_be()
         return decisions
 
     def _look(self, op: Op, key: object, cost: int | None, tier: str) -> Steps[Decision]:
@@ -150,36 +147,9 @@ class Limiter:
             yield runtime.get_ready
         policy = runtime.snapshot.policy
         rule = inline.in_force(policy, self._rule) if runtime.config.enabled else None
-        plan, checks = policy.plan((rule,) if rule else ()), []
-        for key in keys:
-            caller = yield from _caller(rule.key if rule else (), key, tier, runtime)
-            checks.append(Check(runtime.engine, plan, caller))
-        return checks
+        return (yield from checks_for(rule, list(keys), tier, runtime))
 
 
 def _release(check: Check) -> Steps[None]:
     yield from check.ticket.release()
-    yield from _save_if_need_be()
-
-
-def _save_if_need_be() -> Steps[None]:
-    if (runtime := current()).saves_at_once:
-        yield runtime.save_now
-
-
-def _caller(parts: tuple[str, ...], key: object, tier: str, runtime: Runtime) -> Steps[Caller]:
-    """The caller that a request with these values would be, so that they share counters."""
-    values = key if isinstance(key, Mapping) else dict.fromkeys(parts, key)
-    caller = Caller(origin_of(""), tier=tier)
-    for part, value in values.items():
-        if getattr(value, "is_authenticated", False):
-            caller.user = caller.values[part] = identity.user_id(value)
-            caller.username = identity.username_of(value)
-            caller.tier = tier or (yield lambda user=value: identity.tier_of(user, runtime))  # type: ignore[misc]
-        elif part == USER:
-            caller.user = str(value)
-        elif part == IP and origin_of(str(value)).address:
-            caller.origin = origin_of(str(value))
-        else:
-            caller.values[part] = key_part(part).kind.normalise(value)
-    return caller
+    yield from current().save_if_need_be()

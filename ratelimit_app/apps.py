@@ -13,9 +13,10 @@ class RateLimitConfig(AppConfig):
         from ratelimit_app import checks  # noqa: F401
         from ratelimit_app.enforcement import login_signals
         from ratelimit_app.models import sqlite
-        from ratelimit_app.runtime import edits, shutdown
+        from ratelimit_app.runtime import edits, shutdown, tenant_rows
 
         edits.watch()
         login_signals.watch()
         shutdown.watch()
         sqlite.watch()
+        tenant_rows.watch()

@@ -3,9 +3,11 @@
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth import get_user_model
 from django.core import checks
 
 from ratelimit_app.conf import MIDDLEWARE, SettingsError, middleware_position, read_config
+from ratelimit_app.integrations import tenants
 from ratelimit_app.runtime.backend import check_store
 
 # Middleware that must come before ours: its path, the check's level and id, and what goes wrong.
@@ -15,6 +17,18 @@ _ABOVE = (
         checks.ERROR,
         "E002",
         "signed-in users can be taken for anonymous",
+    ),
+    (
+        "django_tenants.middleware.main.TenantMainMiddleware",
+        checks.ERROR,
+        "E003",
+        "one tenant's clients can be taken for another's",
+    ),
+    (
+        "method_override.middleware.MethodOverrideMiddleware",
+        checks.WARNING,
+        "W006",
+        "rules do not see the method that views see",
     ),
     (
         "corsheaders.middleware.CorsMiddleware",
@@ -66,6 +80,23 @@ def check_middleware(**kwargs: Any) -> list[checks.CheckMessage]:
             )
         )
     return messages
+
+
+@checks.register("ratelimit_app")
+def check_tenants(**kwargs: Any) -> list[checks.CheckMessage]:
+    if not tenants.are_in_use():
+        return []
+    needed = dict.fromkeys(["ratelimit_app", "auth", get_user_model()._meta.app_label])
+    problems = [
+        (f"The app {label!r} is not in the public schema.", "Add it to SHARED_APPS.")
+        for label in needed
+        if not tenants.is_shared(label)
+    ]
+    if tenants.is_per_tenant("ratelimit_app"):
+        message = "Tenants cannot have rules of their own, so ratelimit_app cannot be a tenant app."
+        hint = "Keep it in SHARED_APPS only. A rule's `hosts` can narrow it to one tenant."
+        problems.append((message, hint))
+    return [checks.Error(text, hint, id="ratelimit_app.E004") for text, hint in problems]
 
 
 @checks.register("ratelimit_app", checks.Tags.security, deploy=True)

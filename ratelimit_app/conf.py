@@ -8,13 +8,15 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import FieldError, ImproperlyConfigured
+from django.db.models import Model, Q
 from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
+from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.core import values
 from ratelimit_app.core.addresses import FORWARDED_FOR, Proxies, header_name
-from ratelimit_app.core.keys import KINDS
+from ratelimit_app.core.keys import KINDS, USER
 from ratelimit_app.engine.load import Thresholds
 
 MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
@@ -49,7 +51,8 @@ class Config:
     timeout: float = 0.25
     trusted_proxies: int | Iterable[str] | None = None
     address_header: str = FORWARDED_FOR
-    keys: Mapping[str, Hook] = field(default_factory=dict)
+    keys: Mapping[str, Hook | ClientKind] = field(default_factory=dict)
+    users: Users | None = None  # The site's own subclass, if `KEYS` names one.
     tier: Hook | None = None
     load: Callable[[], float] | None = None
     load_thresholds: Thresholds = field(default_factory=Thresholds)
@@ -87,7 +90,7 @@ def read_config() -> Config:
             problems.append((f"RATELIMIT[{name!r}]: {error}", hint))
     if problems:
         raise SettingsError(problems)
-    config = Config(**fields)
+    config = Config(users=fields.get("keys", {}).pop(USER, None), **fields)
     if not _lacks_redis(config):
         return config
     # Tests often swap the cache, for reasons that have nothing to do with rate limits.
@@ -159,10 +162,34 @@ def _function(path: object) -> Callable[..., Any] | None:
 
 def _keys(paths: object) -> dict[str, Any]:
     if not isinstance(paths, Mapping) or None in paths.values():
-        raise ValueError(f"{paths!r} does not map names to functions.")
-    if taken := [name for name in paths if name in KINDS]:
-        raise ValueError(f"{taken[0]!r} is a built-in key.")
-    return {values.slug(name): _function(path) for name, path in paths.items()}
+        raise ValueError(f"{paths!r} does not map names to functions or classes.")
+    keys = {values.slug(name): _function(path) for name, path in paths.items()}
+    keys = {name: _kind(key) if isinstance(key, type) else key for name, key in keys.items()}
+    for name, key in keys.items():
+        if name == USER and not isinstance(key, Users):
+            raise ValueError("'user' is a built-in key. Only a subclass of Users can replace it.")
+        if name != USER and name in KINDS:
+            raise ValueError(f"{name!r} is a built-in key.")
+    return keys
+
+
+def _kind(cls: type) -> Any:
+    if not issubclass(cls, ClientKind):
+        raise ValueError(f"{cls.__name__} is neither a function nor a subclass of ClientKind.")
+    kind = cls()
+    if not isinstance(model := getattr(kind, "model", None), type) or not issubclass(model, Model):
+        raise ValueError(f"{cls.__name__}.model must be a model class.")
+    if cls.from_request is ClientKind.from_request:
+        raise ValueError(f"{cls.__name__} needs a from_request method.")
+    if any(map(iscoroutinefunction, (kind.from_request, kind.tier))):
+        raise ValueError(f"The methods of {cls.__name__} must not be async.")
+    if isinstance(kind.search_fields, str):
+        raise ValueError(f"{cls.__name__}.search_fields must be a list.")
+    try:
+        model._base_manager.filter(*(Q((f"{name}__iexact", "x")) for name in kind.search_fields))
+    except FieldError as error:
+        raise ValueError(f"{cls.__name__}.search_fields: {error}") from None
+    return kind
 
 
 def _proxies(trusted: Any) -> Any:
@@ -206,7 +233,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "TRUSTED_PROXIES": (_proxies, 'Examples: ["10.0.0.0/8", "127.0.0.1"], or 1 for one proxy.'),
     "ADDRESS_HEADER": (header_name, 'Examples: "CF-Connecting-IP", "X-Real-IP", "Forwarded".'),
-    "KEYS": (_keys, 'Example: {"organisation": "shop.limits.organisation_of"}.'),
+    "KEYS": (_keys, 'Example: {"organisation": "shop.limits.Organisations"}.'),
     "TIER": (_function, 'Give a dotted path, such as "shop.limits.tier_of".'),
     "LOAD": (_function, 'Give a dotted path, such as "shop.limits.spare_capacity".'),
     "LOAD_THRESHOLDS": (

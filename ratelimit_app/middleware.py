@@ -11,7 +11,6 @@ from ratelimit_app.enforcement.refusals import answer
 from ratelimit_app.enforcement.visit import (
     ASYNC,
     SYNC,
-    Stage,
     Visit,
     is_being_visited,
     leave_middleware,
@@ -65,12 +64,12 @@ class RateLimitMiddleware:
                 await visit.runtime.engine.adrive(visit.answer(None))
 
     def _process_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        if (visit := open_visit(request)) and visit.stage is Stage.UNDECIDED:
+        if visit := Visit.waiting_for_view(request):
             return visit.runtime.engine.drive(visit.reach_view(SYNC))
         return None
 
     async def _aprocess_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        if (visit := open_visit(request)) and visit.stage is Stage.UNDECIDED:
+        if visit := Visit.waiting_for_view(request):
             return await visit.runtime.engine.adrive(visit.reach_view(ASYNC))
         return None
 

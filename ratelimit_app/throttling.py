@@ -7,7 +7,9 @@ import time
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from django.conf import settings
 from django.core.cache import caches
+from django.core.cache.backends.base import default_key_func
 from django.core.cache.backends.dummy import DummyCache
 from rest_framework import throttling
 from rest_framework.settings import api_settings
@@ -93,6 +95,9 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     def rule_and_key(self, request: "Request", view: "APIView") -> tuple[Rule, str] | None:
         if self.rate is None or (key := self.get_cache_key(request, view)) is None:
             return None
+        # The cache may keep tenants apart, for example. The first test spares building the cache.
+        if _any_key_function() and self.cache.key_func is not default_key_func:
+            key = self.cache.make_key(key)
         scope = self.scope or type(self).__name__
         return _rule(str(scope), self.num_requests, self.duration), key
 
@@ -127,6 +132,10 @@ def rules_of(throttles: list[Any], request: "Request", view: "APIView") -> dict[
         if isinstance(each, SimpleRateThrottle) and (found := each.rule_and_key(request, view)):
             rules[found[0]] = found[1]
     return rules
+
+
+def _any_key_function() -> bool:
+    return any(cache.get("KEY_FUNCTION") for cache in settings.CACHES.values())
 
 
 def _has_own_timer(throttle: Any) -> bool:

@@ -8,12 +8,11 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 from rest_framework.views import APIView
 
-from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.keys import Owner
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.enforcement import identity
+from ratelimit_app.enforcement import identity, routing
 from ratelimit_app.enforcement.source import RequestValues
 from ratelimit_app.enforcement.visit import Visit
 from ratelimit_app.engine.pipeline import Terms, decide
@@ -60,9 +59,11 @@ class LimitsView(APIView):
         policy = runtime.snapshot.policy
         defaults: Any = api_settings.DEFAULT_THROTTLE_CLASSES
         throttles = rules_of([throttle() for throttle in defaults], request, self)
-        rules = (*filter(_is_callers_own, policy.rules.values()), *throttles)
+        host = routing.host_of(visit.request)
+        own = (r for r in policy.rules.values() if _is_callers_own(r) and r.covers_host(host))
+        rules = (*own, *throttles)
         plan = policy.plan(rules if runtime.config.enabled else ())
-        caller = Caller(visit.ticket.caller.origin)
+        caller = identity.unidentified(visit.request, runtime)
         caller.values = {rule.key[0]: key for rule, key in throttles.items()}
         identity.identify(visit.request, runtime, plan.key_parts, caller)
         ticket, source = Ticket(runtime.engine, caller), RequestValues(visit.request)
@@ -72,5 +73,5 @@ class LimitsView(APIView):
 
 def _is_callers_own(rule: Rule) -> bool:
     """Not a counter that everyone shares, nor one that depends on which URL or body is sent."""
-    is_counting = rule.mode is Mode.ENFORCE and not rule.is_guard
+    is_counting = rule.mode is Mode.ENFORCE and rule.shows_quota
     return is_counting and rule.owners <= {Owner.CALLER, Owner.CREDENTIAL}

@@ -61,3 +61,14 @@ def act(admin_client, page, action, **fields):
     """Press a button on a client's page."""
     url = f"/admin/ratelimit_app/dashboard/act/?{page.context['query']}"
     return admin_client.post(url, {"action": action, **fields}, follow=True)
+
+
+def save_preset(admin_client, name, **changes):
+    """Save the form as the preset has filled it in."""
+    url = f"/admin/ratelimit_app/rule/add/?preset={name}"
+    page = admin_client.get(url).context
+    fields = {field.name: field.value() for field in page["adminform"].form}
+    fields = {name: "\n".join(v) if isinstance(v, list) else v for name, v in fields.items() if v}
+    rows = [form.initial for form in page["inline_admin_formsets"][0].formset]
+    response = admin_client.post(url, rule_form(*rows, **fields | changes) | {"_save": ""})
+    assert response.status_code == 302, response.context["errors"]

@@ -1,5 +1,6 @@
 from django.conf import settings
 from django.db import models
+from rest_framework_api_key.models import AbstractAPIKey
 
 
 class Product(models.Model):
@@ -21,3 +22,26 @@ class Order(models.Model):
 
     def __str__(self) -> str:
         return f"Order {self.pk}"
+
+
+class Organisation(models.Model):
+    """A business customer. Its members and its API keys share its plan."""
+
+    name = models.CharField(max_length=100)
+    plan = models.SlugField(blank=True, help_text="The name of a tier.")
+    members = models.ManyToManyField(
+        settings.AUTH_USER_MODEL, related_name="organisations", blank=True
+    )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class OrganisationKey(AbstractAPIKey):
+    """An API key that an organisation's own programs call with."""
+
+    organisation = models.ForeignKey(Organisation, models.CASCADE, related_name="keys")
+
+    class Meta(AbstractAPIKey.Meta):
+        verbose_name = "organisation key"
+        verbose_name_plural = "organisation keys"

@@ -9,22 +9,25 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import runtime
-from ratelimit_app.admin.base import BaseAdmin
-from ratelimit_app.console import access
+from ratelimit_app.admin.base import ClientField, ClientRowsAdmin, has_other_clients
+from ratelimit_app.console import access, subjects
 from ratelimit_app.core.access import MAX_ENTRIES, read_networks
 from ratelimit_app.enforcement import identity
+from ratelimit_app.integrations import tenants
 from ratelimit_app.models import AccessEntry
 
 _BAD_LINES_SHOWN = 20
 
 
 def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
-    origin = identity.origin_for(request, runtime.current())
-    return access.would_shut_out(origin, request.user, adding, removing)
+    active = runtime.current()
+    caller = identity.unidentified(request, active)
+    identity.identify(request, active, active.config.keys, caller)
+    return access.would_shut_out(caller, adding, removing)
 
 
 class AccessForm(forms.ModelForm):  # type: ignore[type-arg]
-    """The form for allow and deny entries: one user, or a pasted list of addresses."""
+    """The form for allow and deny entries: one client, or a pasted list of addresses."""
 
     request: HttpRequest
     addresses = forms.CharField(
@@ -39,6 +42,8 @@ class AccessForm(forms.ModelForm):  # type: ignore[type-arg]
         ),
     )
 
+    other_client = ClientField(label=_("Other client"), required=False)
+
     class Meta:
         model = AccessEntry
         fields = ["action", "addresses", "user", "note", "ends"]
@@ -51,6 +56,7 @@ class AccessForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.initial.setdefault("addresses", self.instance.network)
+        self.initial.setdefault("other_client", self.instance.client)
 
     def clean_addresses(self) -> list[str]:
         networks, bad = read_networks(self.cleaned_data["addresses"])
@@ -77,16 +83,20 @@ class AccessForm(forms.ModelForm):  # type: ignore[type-arg]
         if self.errors:
             return
         data = self.cleaned_data
-        if bool(data["addresses"]) == bool(data["user"]):
-            raise forms.ValidationError(_("Give either addresses or a user."))
+        user = data["user"] and subjects.of_row(data["user"], runtime.current())
+        if sum(map(bool, (data["addresses"], user, data["other_client"]))) != 1:
+            raise forms.ValidationError(_("Give either addresses, a user or another client."))
+        client = user or data["other_client"] or None
+        if tenants.current() and not (client and client.is_visible):
+            raise forms.ValidationError(_("Here you can list only this tenant’s own clients."))
         self.entries = access.entries_for(
-            data["action"], data["addresses"], data["user"], data["note"], data["ends"]
+            data["action"], data["addresses"], client, data["note"], data["ends"]
         )
         if shuts_out(self.request, self.entries, [self.instance] if self.instance.pk else []):
             raise forms.ValidationError(_("This would shut you out. Allow your own address first."))
 
 
-class AccessAdmin(BaseAdmin):
+class AccessAdmin(ClientRowsAdmin):
     """The admin pages for the allow and deny list."""
 
     form = AccessForm
@@ -96,11 +106,12 @@ class AccessAdmin(BaseAdmin):
     raw_id_fields = ["user"]
 
     def get_search_fields(self, request: HttpRequest) -> list[str]:
-        return ["network", "note", f"user__{request.user.USERNAME_FIELD}"]  # type: ignore[union-attr]
+        return ["network", "note", "who", "client", f"user__{request.user.USERNAME_FIELD}"]  # type: ignore[union-attr]
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         read_only = obj and not self.has_change_permission(request, obj)
-        return ["action", "network" if read_only else "addresses", "user", "note", "ends"]
+        other = ["client" if read_only else "other_client"] if has_other_clients() else []
+        return ["action", "network" if read_only else "addresses", "user", *other, "note", "ends"]
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         form: Any = super().get_form(request, *args, **kwargs)
@@ -108,7 +119,13 @@ class AccessAdmin(BaseAdmin):
         return form
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        obj.network = form.entries[0].network
+        first = form.entries[0]
+        obj.network, obj.user, obj.client, obj.who = (
+            first.network,
+            first.user,
+            first.client,
+            first.who,
+        )
         access.put([obj, *form.entries[1:]])
         if len(form.entries) > 1:
             self.message_user(request, _("%d entries were saved.") % len(form.entries))
@@ -122,7 +139,7 @@ class AccessAdmin(BaseAdmin):
 
     @admin.display(description=_("Who"), ordering="network")
     def target(self, entry: AccessEntry) -> str:
-        return str(entry.user or entry.network)
+        return entry.target
 
     @admin.display(description=_("In force"), boolean=True)
     def in_force(self, entry: AccessEntry) -> bool:

@@ -20,9 +20,12 @@ from ratelimit_app import models
 from ratelimit_app.admin.access import shuts_out
 from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.admin.overrides import GrantForm, ListingForm
-from ratelimit_app.console import access, clients, standing
-from ratelimit_app.console.clients import Subject
+from ratelimit_app.admin.tiers import PlacingForm
+from ratelimit_app.console import access, clients, membership, standing
+from ratelimit_app.console.subjects import Subject
 from ratelimit_app.core.access import Verdict
+from ratelimit_app.core.callers import MAX_SHOWN, Caller
+from ratelimit_app.core.keys import USER
 from ratelimit_app.engine.journal import NEAR
 from ratelimit_app.runtime.process import Runtime
 
@@ -32,6 +35,7 @@ _PERMISSIONS = {
     "allow": "add_accessentry",
     "deny": "add_accessentry",
     "override": "add_override",
+    "tier": "change_tier",
 }
 _UNUSED_LISTED = 20
 
@@ -48,10 +52,10 @@ class ClientPage:
         text = (request.POST.get("q") or request.GET.get("q") or "").strip()
         found = clients.search(text, runtime) if text else []
         if len(found) == 1:
-            return redirect(self._url(found[0]))
+            return redirect(self._url(found[0].query))
         subject = None if text else clients.from_query(request.GET, runtime)
         if subject is None:
-            context = {"searched": text, "found": [(each, self._url(each)) for each in found]}
+            context = {"searched": text, "found": [(each, self._url(each.query)) for each in found]}
             return self.admin.page(request, "search", _("Find a client"), context)
         return self._page(request, subject, runtime, GrantForm())
 
@@ -69,32 +73,34 @@ class ClientPage:
                 self._reset(request, subject, runtime, only_locks=action == "lift")
             elif action in ("allow", "deny"):
                 self._list(request, subject, action)
+            elif action == "tier":
+                self._place(request, subject, runtime)
             elif (grant := GrantForm(request.POST)).is_valid():
                 self._grant(request, subject, grant)
             else:
                 return self._page(request, subject, runtime, grant)
         except ValueError as error:
             self.admin.message_user(request, str(error), messages.ERROR)
-        return redirect(self._url(subject))
+        return redirect(self._url(subject.query))
 
     def _page(
         self, request: HttpRequest, subject: Subject, runtime: Runtime, grant: GrantForm
     ) -> HttpResponse:
-        caller, now = subject.caller(runtime), time.time()
+        caller = subject.caller(runtime)
         standings = standing.read(standing.of_subject(subject, runtime), runtime)
         used = sorted((each for each in standings if each.is_used), key=lambda s: bool(s.decision))
         unused = [each for each in standings if not each.is_used and not each.record]
-        is_caller = bool(subject.user or subject.origin.address)
-        listed = runtime.snapshot.access
-        overrides = models.Override.objects.filter(ends__gt=timezone.now(), user=subject.user)
+        if subject.id and not subject.holds_credentials:  # Most sites never count it as `user`.
+            unused = [each for each in unused if each.owner is not caller.clients.get(USER)]
+        is_caller = bool(subject.id or subject.origin.address)
+        overrides = models.Override.objects.filter(
+            ends__gt=timezone.now(), user=subject.user, client=subject.other_client
+        )
         context = {
+            **self._about(subject, caller, runtime),
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
-            "tier": caller.tier,
-            "tier_reason": clients.tier_reason(subject, caller.tier),
-            "verdict": listed.of_user(caller.user, now)
-            or listed.of_address(caller.origin.address, now),
             "overrides": [each for each in overrides if subject.clients & set(each.clients)],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
@@ -104,6 +110,52 @@ class ClientPage:
             "listing": ListingForm(auto_id="listing_%s"),
         }
         return self.admin.page(request, "client", subject.label, context)
+
+    def _about(self, subject: Subject, caller: Caller, runtime: Runtime) -> dict[str, Any]:
+        """The client's tier, the other clients that its requests belong to, and its listing."""
+        listed, now = runtime.snapshot.access, time.time()
+        others = {c.id: c for c in caller.clients.values() if c and c.id != subject.id}.values()
+        verdicts = {
+            listed.of_clients(caller.listed_as(), now),
+            listed.of_address(caller.origin.address, now),
+        }
+        verdict = Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
+        tier = membership.tier_of(subject, caller)
+        can_place = subject.id and not membership.decided_by_code(subject, runtime)
+        placing = PlacingForm(initial={"assigned": membership.assigned_tier(subject)})
+        return {
+            "tier": tier,
+            "tier_reason": membership.tier_reason(subject, tier, runtime),
+            "placing": placing if can_place and runtime.snapshot.policy.tiers else None,
+            "related": [
+                (
+                    runtime.kinds.by_name[each.id.kind].model._meta.verbose_name,
+                    each,
+                    self._url({"id": str(each.id)}),
+                )
+                for each in others
+            ],
+            "verdict": verdict,
+            "listed_client": next(
+                (c for c in others if verdict and listed.of_clients([str(c.id)], now) is verdict),
+                None,
+            ),
+        }
+
+    def _place(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
+        form = PlacingForm(request.POST)
+        if not form.is_valid() or not subject.id:
+            raise ValueError(_("Choose one of the tiers, for a user or another known client."))
+        membership.assign(subject, chosen := form.cleaned_data["assigned"])
+        runtime.members.forget()
+        tier = membership.tier_of(subject, subject.caller(runtime))
+        words = {"tier": tier, "reason": membership.tier_reason(subject, tier, runtime)}
+        if chosen and chosen.name != tier:
+            warning = _("Saved, but the tier in force is still %(tier)s (%(reason)s).") % words
+            self.admin.message_user(request, warning, messages.WARNING)
+        else:
+            self.admin.message_user(request, _("The tier is now %(tier)s.") % words)
+        self._log(request, subject, _("Member of: %s") % (chosen or _("(none)")))
 
     def _reset(
         self, request: HttpRequest, subject: Subject, runtime: Runtime, only_locks: bool
@@ -126,24 +178,27 @@ class ClientPage:
                 "To reset it, use the button next to that counter."
             )
             self.admin.message_user(request, warning % ", ".join(refusing), messages.WARNING)
+        self._log(request, subject, done % count)
+
+    def _log(self, request: HttpRequest, subject: Subject, message: str) -> None:
         LogEntry.objects.create(
             user_id=request.user.pk,  # type: ignore[misc]
             content_type=ContentType.objects.get_for_model(models.Dashboard, False),
             object_repr=subject.label[:200],
             action_flag=CHANGE,
-            change_message=done % count,
+            change_message=message,
         )
 
     def _list(self, request: HttpRequest, subject: Subject, action: str) -> None:
         form = ListingForm(request.POST)
-        if not form.is_valid() or not (subject.user or subject.origin.address):
+        if not form.is_valid() or not (subject.id or subject.origin.address):
             raise ValueError(
-                _("Only a user or an address can be listed, and only for one of the durations.")
+                _("Only a known client or an address can be listed, for one of the durations.")
             )
         seconds = form.cleaned_data["seconds"]
         ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
         note = form.cleaned_data["note"]
-        entries = access.entries_for(action, [subject.origin.name], subject.user, note, ends)
+        entries = access.entries_for(action, [subject.origin.name], subject, note, ends)
         if action == Verdict.DENY and shuts_out(request, entries):
             raise ValueError(_("This would shut you out."))
         access.put(entries)
@@ -151,7 +206,8 @@ class ClientPage:
 
     def _grant(self, request: HttpRequest, subject: Subject, form: GrantForm) -> None:
         override = form.instance
-        override.who, override.user = subject.label[:150], subject.user
+        override.who, override.user = subject.label[:MAX_SHOWN], subject.user
+        override.client = subject.other_client
         override.clients = sorted(subject.clients)
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
         self._added(request, form.save())
@@ -160,8 +216,8 @@ class ClientPage:
         self.admin.log_addition(request, row, str(row))
         self.admin.message_user(request, _("Saved: %s") % row)
 
-    def _url(self, subject: Subject) -> str:
+    def _url(self, query: dict[str, Any]) -> str:
         page = reverse(
             "admin:ratelimit_app_dashboard_client", current_app=self.admin.admin_site.name
         )
-        return f"{page}?{urlencode(subject.query, doseq=True)}"
+        return f"{page}?{urlencode(query, doseq=True)}"

@@ -3,17 +3,19 @@
 import json
 from typing import Any
 
+from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin.base import ConsoleAdmin, has_other_clients
 from ratelimit_app.admin.client import ClientPage
 from ratelimit_app.admin.figures import PERIODS, Figures
 from ratelimit_app.console.explain import explain
 from ratelimit_app.core.callers import printable
 from ratelimit_app.core.hidden_proxy import Arrival
+from ratelimit_app.integrations import tenants
 from ratelimit_app.runtime.proxy_watch import NGINX_LINE
 
 _RULES_LISTED = 25
@@ -21,6 +23,8 @@ _RULES_LISTED = 25
 
 class DashboardAdmin(ConsoleAdmin):
     """The admin entry that serves the console's pages in place of a model's list and forms."""
+
+    is_open_to_tenants = True
 
     def get_urls(self) -> list[URLPattern]:
         client = ClientPage(self)
@@ -42,6 +46,8 @@ class DashboardAdmin(ConsoleAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         runtime = self.runtime_for(request)
+        if tenants.current():  # The figures are of all tenants together.
+            return ClientPage(self).show(request)
         figures = Figures(request.GET, runtime)
         if "csv" in request.GET:
             return figures.as_csv()
@@ -60,10 +66,12 @@ class DashboardAdmin(ConsoleAdmin):
 
     def explain_view(self, request: HttpRequest) -> HttpResponse:
         runtime = self.runtime_for(request)
-        asked = {name: request.GET.get(name, "") for name in ("method", "path", "user", "address")}
+        names = ("method", "path", "user", "address", "client")
+        asked = {name: request.GET.get(name, "") for name in names}
         asked = {name: printable(value.strip(), 2000) for name, value in asked.items()}
         context: dict[str, Any] = {
             "asked": asked,
+            "has_other_clients": has_other_clients(),
             "methods": ["GET", "POST", "PUT", "PATCH", "DELETE"],
         }
         if asked["path"]:
@@ -73,6 +81,7 @@ class DashboardAdmin(ConsoleAdmin):
                     asked["path"],
                     asked["user"],
                     asked["address"],
+                    asked["client"],
                     runtime,
                 )
             except ValueError as error:
@@ -81,6 +90,8 @@ class DashboardAdmin(ConsoleAdmin):
 
     def address_view(self, request: HttpRequest) -> HttpResponse:
         config = self.runtime_for(request).config
+        if tenants.current():
+            raise PermissionDenied
         arrival = Arrival(request.META, config.proxies)
         context = {
             "arrival": arrival,

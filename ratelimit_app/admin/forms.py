@@ -79,12 +79,34 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
             "such as <code>order.create</code>."
         ),
     )
+    hosts = ListField(
+        label=_("Hosts"),
+        help_text=_(
+            "Narrows the rule, for example to <code>api.example.com, *.example.org</code>. "
+            "Leave empty for all."
+        ),
+    )
+    only_with = ListField(
+        label=_("Only with"),
+        help_text=_(
+            "The rule skips a request that lacks any of these key parts, such as "
+            "<code>query:q</code> or <code>header:Authorization</code>."
+        ),
+    )
+    headers = forms.NullBooleanField(
+        label=_("Show the quota"),
+        widget=forms.Select(choices=[("", _("Automatic")), (True, _("Yes")), (False, _("No"))]),
+        help_text=_(
+            "Whether responses’ headers say how much is left. Automatic is yes, unless the rule "
+            "counts only failures."
+        ),
+    )
     key = ListField(
         label=_("Count per"),
         required=True,
         initial=["user"],
         help_text=_(
-            "Who shares a counter: <code>user</code> (the address when anonymous), "
+            "Who shares a counter: <code>user</code> (or API key, or else the address), "
             "<code>ip</code>, or <code>global</code> for everyone together. "
             "Combine keys with commas."
         ),
@@ -118,17 +140,20 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
             "methods",
             "views",
             "scopes",
+            "hosts",
+            "only_with",
             "key",
             "cost",
             "count",
             "lockout",
+            "headers",
             "adaptive",
             "on_outage",
         ]
         help_texts = {
             "name": _(
                 "Such as <code>api</code>. Clients see it in headers. "
-                "Renaming a rule restarts its counters."
+                "Renaming a rule keeps its counters and its history."
             ),
             "mode": _(
                 "A shadow rule refuses nobody. It only counts the requests that it would refuse."
@@ -242,7 +267,7 @@ class TierForm(forms.ModelForm):  # type: ignore[type-arg]
                 "Such as <code>pro</code>. <code>anonymous</code> and "
                 "<code>authenticated</code> are built in."
             ),
-            "rank": _("A user in several tiers gets the one with the highest rank."),
+            "rank": _("A client in several tiers gets the one with the highest rank."),
             "groups": _("Every member of these groups is in the tier."),
             "users": _("Users who are in the tier whatever their groups."),
         }

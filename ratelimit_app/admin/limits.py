@@ -10,9 +10,14 @@ from ratelimit_app.admin.forms import LimitForm, LimitFormSet
 from ratelimit_app.console import presets
 
 
-def preset_of(request: HttpRequest) -> dict[str, Any]:
+def preset_rules(request: HttpRequest) -> list[dict[str, Any]]:
     make = presets.PRESETS.get(request.GET.get("preset", ""))
-    return make() if make else {}
+    return make() if make else []
+
+
+def preset_of(request: HttpRequest) -> dict[str, Any]:
+    """The rule that fills in the form."""
+    return next(iter(preset_rules(request)), {})
 
 
 class LimitInline(admin.TabularInline):  # type: ignore[type-arg]

@@ -9,10 +9,15 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import runtime
+from ratelimit_app.admin.summary import field_warnings
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
+from ratelimit_app.core.rules import Mode
+from ratelimit_app.integrations import tenants
 
 
 def notices(request: HttpRequest) -> Iterator[str]:
+    if tenants.current():  # They are about the whole site.
+        return
     runtime.catch_up()
     active = runtime.current()
     if not active.config.enabled:
@@ -34,6 +39,10 @@ def notices(request: HttpRequest) -> Iterator[str]:
             "share": load.share,
             "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
         }
+    in_force = [rule for rule in rules if rule.mode is not Mode.OFF]
+    yield from active.setup_watch.warnings(in_force)
+    for rule in in_force:
+        yield from field_warnings(rule)
     if warning := active.proxy_watch.warning(request):
         yield proxy_advice(warning, request)
 

@@ -11,7 +11,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import BaseAdmin
+from ratelimit_app.admin.base import ClientRowsAdmin
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rules import BUILT_IN_TIERS
 
@@ -69,7 +69,7 @@ class ListingForm(forms.Form):
     note = forms.CharField(label=_("Note"), max_length=200, required=False)
 
 
-class OverrideAdmin(BaseAdmin):
+class OverrideAdmin(ClientRowsAdmin):
     """The admin pages that list and edit overrides. Adding one redirects to the client search."""
 
     form = OverrideForm

@@ -7,7 +7,6 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
@@ -17,15 +16,17 @@ from django.views.decorators.http import require_POST
 
 from ratelimit_app import history, models, runtime
 from ratelimit_app.admin import confirmation, sentences
+from ratelimit_app.admin.base import SiteWideAdmin
 from ratelimit_app.admin.figures import PERIODS, Figures
 from ratelimit_app.admin.forms import RuleForm
-from ratelimit_app.admin.limits import LimitInline, preset_of
+from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules
 from ratelimit_app.admin.notices import notices, proxy_advice
-from ratelimit_app.admin.summary import read, summary
+from ratelimit_app.admin.summary import field_warnings, read, summary
 from ratelimit_app.console import presets
 from ratelimit_app.console.coverage import coverage_warning
-from ratelimit_app.console.transfer import difference
+from ratelimit_app.console.transfer import difference, import_file
 from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rulefile import write_file
 from ratelimit_app.core.rules import Mode, Rule
 
 Rules = QuerySet[models.Rule]
@@ -46,7 +47,7 @@ class TierFilter(admin.SimpleListFilter):
         return queryset.filter(pk__in=rules) if self.value() else queryset
 
 
-class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class RuleAdmin(SiteWideAdmin):
     """The admin pages for rules: the list, the form with its live summary, and the history."""
 
     form = RuleForm
@@ -60,9 +61,12 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         (None, {"fields": ["name", "mode", "paths", "methods", "key"]}),
         (
             _("More ways to choose requests"),
-            {"fields": ["exclude", "views", "scopes"], "classes": ["collapse"]},
+            {
+                "fields": ["exclude", "views", "scopes", "hosts", "only_with"],
+                "classes": ["collapse"],
+            },
         ),
-        (_("Against abuse"), {"fields": ["count", "lockout"], "classes": ["collapse"]}),
+        (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
         (
             _("Special cases"),
             {"fields": ["cost", "adaptive", "on_outage"], "classes": ["collapse"]},
@@ -94,14 +98,6 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         own = {"initial": rows, "request": request}
         return super().get_formset_kwargs(request, *args, **kwargs) | own
 
-    def response_add(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        response = super().response_add(request, obj, *args, **kwargs)
-        sequel = presets.SEQUELS.get(request.GET.get("preset", ""))
-        if sequel and "_save" in request.POST and not self.model.objects.filter(name=sequel):
-            self.message_user(request, _("This second rule completes the first. Review it too."))
-            return redirect(f"{request.path}?preset={sequel}")
-        return response
-
     def get_queryset(self, request: HttpRequest) -> Rules:
         own = history.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
         blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
@@ -124,6 +120,9 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         if row and request.user.has_perm("ratelimit_app.view_dashboard"):
             query = {"period": request.GET.get("period"), "rule": row.name}
             context |= {"figures": Figures(query, runtime.current()), "periods": PERIODS}
+        if not row:
+            others = map(read, presets.companions(preset_rules(request), {}))
+            context["companions"] = [sentences.in_brief(r) for r in others if isinstance(r, Rule)]
         context["summary"] = summary(shown if request.method == "GET" else None)
         return super().render_change_form(request, context, *args, **kwargs)
 
@@ -149,8 +148,12 @@ class RuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
         rule = formsets[0].rule
-        if warning := coverage_warning(rule):
+        for warning in filter(None, [coverage_warning(rule), *field_warnings(rule)]):
             self.message_user(request, warning, messages.WARNING)
+        if not change and (others := presets.companions(preset_rules(request), rule.as_data())):
+            import_file(write_file([], others).encode(), command="the admin's preset")
+            names = ", ".join(other["name"] for other in others)
+            self.message_user(request, _("These rules were added with it: %s.") % names)
 
     def preview(self, request: HttpRequest) -> HttpResponse:
         """The summary of a form that is still being filled in."""

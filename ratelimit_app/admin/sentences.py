@@ -95,6 +95,10 @@ def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
 def remarks(rule: Rule) -> Iterator[str]:
     """A sentence for the key, and for each other field that is not at its default."""
     yield _key_in_words(rule)
+    if rule.hosts:
+        yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
+    if rule.only_with:
+        yield _("It skips requests without %s.") % _(" or without ").join(rule.only_with)
     if rule.count == FAILED_LOGINS:
         yield _("Only failed logins count.")
     if rule.statuses:
@@ -104,6 +108,8 @@ def remarks(rule: Rule) -> Iterator[str]:
     if rule.lockout:
         steps = _(", then ").join(_duration(step) for step in rule.lockout)
         yield _("A client that runs out is locked out for %s.") % steps
+    if not rule.shows_quota:
+        yield _("Responses do not show how much is left.")
     if rule.cost > 1:
         yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
     if rule.adaptive:
@@ -117,6 +123,12 @@ def remarks(rule: Rule) -> Iterator[str]:
         ) % {"seconds": MAX_SYNC_WAIT_SECONDS, "waiters": MAX_SYNC_WAITERS}
 
 
+def in_brief(rule: Rule) -> tuple[str, str]:
+    """The name of a rule with one row, and all about it in one paragraph."""
+    words = {"paths": ", ".join(rule.paths), "limit": limit_in_words(rule.limits[0])}
+    return rule.name, " ".join([_("On %(paths)s: %(limit)s.") % words, *remarks(rule)])
+
+
 def _duration(period: Period) -> str:
     return length(period) if period.count > 1 else f"1 {length(period)}"
 
@@ -124,7 +136,7 @@ def _duration(period: Period) -> str:
 def _key_in_words(rule: Rule) -> str:
     if rule.key == (GLOBAL,):
         return _("One counter is shared by all callers.")
-    names = {IP: _("address"), USER: _("user (or address, when anonymous)")}
+    names = {IP: _("address"), USER: _("user (or API key, or else address)")}
     parts = " + ".join(names.get(part, part) for part in rule.key)
     return _("Each %(parts)s has its own counter.") % {"parts": parts}
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
+from django.utils.translation import gettext as _
 
 from ratelimit_app import models, runtime
 from ratelimit_app.admin import sentences
 from ratelimit_app.console.coverage import coverage_warning, covered_routes
+from ratelimit_app.console.login_routes import wrong_fields
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.runtime.snapshot import read_stored
@@ -24,6 +26,24 @@ def read(row: models.Rule | dict[str, Any]) -> Rule | str:
         return str(error)
 
 
+def field_warnings(rule: Rule) -> list[str]:
+    text = _(
+        "Rule “%(rule)s” counts per %(key)s, but the login at %(path)s names the account in "
+        "%(fields)s. Give that route a rule with that key, as the preset “Protect login” does."
+    )
+    key = ", ".join(part.text for part in rule.body_parts)
+    return [
+        text
+        % {
+            "rule": rule.name,
+            "key": key,
+            "path": route.path,
+            "fields": " or ".join(f"field:{name}" for name in route.fields),
+        }
+        for route in wrong_fields(rule)
+    ]
+
+
 def summary(rule: Rule | str | None) -> SafeString:
     context: dict[str, Any] = {"problem": rule}
     if isinstance(rule, Rule):
@@ -35,6 +55,7 @@ def summary(rule: Rule | str | None) -> SafeString:
             "remarks": list(sentences.remarks(rule)),
             "unlimited": sentences.unlimited_tiers(rule, tiers),
             "warning": "" if routes else coverage_warning(rule),
+            "field_warnings": field_warnings(rule),
             "routes": routes[:_ROUTES_SHOWN],
             "more_routes": routes[_ROUTES_SHOWN:],
         }

@@ -2,14 +2,33 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import admin
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
+from django.urls import reverse
+from django.utils.html import format_html, format_html_join
+from django.utils.http import urlencode
+from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import BaseAdmin
+from ratelimit_app.admin.base import BaseAdmin, has_other_clients
 from ratelimit_app.admin.forms import TierForm
+
+_MEMBERS_LISTED = 100
+
+
+class PlacingForm(forms.Form):
+    """The form on the client page that puts the client in a tier."""
+
+    assigned = forms.ModelChoiceField(
+        models.Tier.objects.all(),
+        label=_("Member of"),
+        to_field_name="name",
+        required=False,
+        empty_label=_("(none)"),
+    )
 
 
 class TierAdmin(BaseAdmin):
@@ -20,6 +39,9 @@ class TierAdmin(BaseAdmin):
     search_fields = ["name"]
     filter_horizontal = ["groups"]
     raw_id_fields = ["users"]
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
+        return ["other_members"] if has_other_clients() else []
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[models.Tier]:
         tiers = super().get_queryset(request).prefetch_related("groups")
@@ -37,3 +59,17 @@ class TierAdmin(BaseAdmin):
     @admin.display(description=_("Single users"), ordering="user_count")
     def single_users(self, tier: Any) -> int:
         return int(tier.user_count)
+
+    @admin.display(description=_("Other members"))
+    def other_members(self, tier: models.Tier) -> SafeString:
+        page = reverse("admin:ratelimit_app_dashboard_client", current_app=self.admin_site.name)
+        members = tier.members.all() if tier.pk else models.Member.objects.none()
+        links = ((page, urlencode({"id": m.client}), m) for m in members[:_MEMBERS_LISTED])
+        more = max(0, members.count() - _MEMBERS_LISTED)
+        return format_html(
+            '{} {} <a href="{}">{}</a>',
+            format_html_join("", '<div><a href="{}?{}">{}</a></div>', links),
+            _("And %d more.") % more if more else "",
+            page,
+            _("To add or remove an organisation, API key or the like, find its page."),
+        )

@@ -2,103 +2,172 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import FieldDoesNotExist, ValidationError
-from django.db.models import Q, QuerySet
-from django.http import HttpRequest
+from django.db.models import Q
 from django.utils.translation import gettext as _
 
+from ratelimit_app.console.subjects import Subject, key_parts, of_address, of_name, of_row
 from ratelimit_app.core import callers
-from ratelimit_app.core.addresses import Origin, origin_of
-from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.keys import KeyPart, field_text
-from ratelimit_app.core.policy import Policy
-from ratelimit_app.core.rules import ANONYMOUS
+from ratelimit_app.core.addresses import origin_of
+from ratelimit_app.core.clients import ClientId, scoped
+from ratelimit_app.core.keys import USER
 from ratelimit_app.enforcement import identity
+from ratelimit_app.integrations import api_keys, tenants
 from ratelimit_app.models import Record
 from ratelimit_app.models.database import primary
-from ratelimit_app.runtime.members import memberships
 from ratelimit_app.runtime.process import Runtime
 
 _CLIENT = re.compile(r"[\w#*:./-]{1,32}", re.ASCII)
+_MOST_FOUND = 20
 
 
-@dataclass
-class Subject:
-    """Whoever a console page is about: a user, an address, or some other key's value."""
-
-    label: str
-    clients: set[str]
-    user: Any = None
-    origin: Origin = field(default_factory=lambda: origin_of(""))
-    username: str = ""  # As submitted to a login form; there need not be such a user.
-
-    @property
-    def query(self) -> dict[str, Any]:
-        """The query string for `from_query`. It holds no key's value, which may be secret."""
-        if self.user is not None:
-            return {"user": str(self.user.pk)}
-        if self.origin.address:
-            return {"address": str(self.origin.address)}
-        return {"name": self.username} if self.username else {"client": sorted(self.clients)}
-
-    def clients_under(self, part: KeyPart) -> set[str]:
-        """The subject's names under a key that is just this part, if the part is a value."""
-        if self.username:
-            value = field_text(self.username) or ""
-            return {callers.value_client(part.text, value)} if part.names_account else set()
-        # A digest does not say which part it came from. Under the wrong part, it reads as unused.
-        return {client for client in self.clients if part.is_value and client.startswith("#")}
-
-    def records(self) -> QuerySet[Record]:
-        about = Q(client__in=self.clients)
-        if self.user is not None:
-            about |= Q(user=identity.user_id(self.user))
-            if email := field_text(getattr(self.user, self.user.get_email_field_name(), "")):
-                about |= Q(username=email)  # For sites whose login form takes it.
-        if self.username:
-            about |= Q(username__in={self.username, field_text(self.username)})
-        if self.origin.address:
-            about |= Q(network=self.origin.name)
-        return Record.objects.using(primary()).filter(about)
-
-    def request(self) -> HttpRequest:
-        """A request from this subject, for the site's hooks to look at."""
-        request = HttpRequest()
-        request.META["REMOTE_ADDR"] = str(self.origin.address or "")
-        vars(request).update(user=self.user or AnonymousUser(), auth=None)
-        return request
-
-    def caller(self, runtime: Runtime, request: HttpRequest | None = None) -> Caller:
-        caller = Caller(self.origin)
-        identity.identify(request or self.request(), runtime, runtime.config.keys, caller)
-        return caller
+def of_id(text: str, runtime: Runtime) -> Subject | None:
+    """By an id such as `organisation:7`."""
+    wanted = ClientId.parse(text)
+    tenant = tenants.find(wanted.tenant) if wanted.tenant else tenants.current()
+    if wanted.kind not in runtime.kinds.by_name or not wanted.id or tenant is None:
+        return None
+    with tenants.entered(tenant):
+        rows = runtime.kinds.fetch(wanted.kind, [wanted.id]).values()
+        return next((of_row(row, runtime) for row in rows), None)
 
 
-def of_user(user: Any, policy: Policy) -> Subject:
-    name = identity.username_of(user)
-    clients = {callers.user_client(str(user.pk))} | _account_clients(name, policy)
-    return Subject(name, clients, user=user, username=name)
+def named(user: str | None, address: str | None, runtime: Runtime) -> Subject:
+    """The one subject that was asked for, or a ValueError that says why there is none."""
+    if user is None:
+        if subject := of_address(address or ""):
+            return subject
+        raise ValueError(_("“%s” is not an address.") % address)
+    tenant, name = _split_tenant(user.strip())
+    with tenants.entered(tenant):
+        users = [of_row(row, runtime) for row in _users(name)]
+    if len(users) > 1:
+        raise ValueError(_("Several users match “%s”.") % user)
+    subject = users[0] if users else of_name(user.strip(), runtime.snapshot.policy)
+    if not subject.is_visible or not (users or subject.records().filter(user="").exists()):
+        raise ValueError(_("There is no user “%s”.") % user)
+    return subject
 
 
-def of_address(text: str) -> Subject | None:
-    origin = origin_of(text.strip().removesuffix("/64"))
-    return Subject(origin.name, {origin.name}, origin=origin) if origin.address else None
+def one_client(text: str, runtime: Runtime) -> Subject:
+    """The same for a client of any kind, by its id or its whole name."""
+    found = [each for each in _rows_matching(text.strip(), runtime, "iexact") if each.is_visible]
+    if len(found) > 1:
+        ids = ", ".join(str(each.id) for each in found)
+        words = {"text": text, "ids": ids}
+        raise ValueError(_("Several clients match “%(text)s”. Give one of: %(ids)s.") % words)
+    if not found:
+        words = {"text": callers.printable(text), "kinds": ", ".join(runtime.kinds.by_name)}
+        message = _(
+            "There is no client “%(text)s”. Give a name, or KIND:ID with one of: %(kinds)s."
+        )
+        raise ValueError(message % words)
+    return found[0]
 
 
-def of_name(name: str, policy: Policy) -> Subject:
-    name = callers.printable(name)
-    return Subject(name, _account_clients(name, policy), username=name)
+def search(text: str, runtime: Runtime) -> list[Subject]:
+    return [subject for subject in _search(text.strip(), runtime) if subject.is_visible]
 
 
-def find_users(text: str) -> list[Any]:
+def from_query(query: Any, runtime: Runtime) -> Subject | None:
+    subject = _from_query(query, runtime)
+    return subject if subject and subject.is_visible else None
+
+
+def query_for(record: Record) -> dict[str, str]:
+    """The client page that a record's name leads to."""
+    # The name, or the counter, serves if the client has been deleted.
+    is_named = record.username and record.username in record.who
+    otherwise = {"name": record.username} if is_named else {"client": record.client}
+    if record.owner:
+        return {"id": record.owner, **otherwise}
+    if record.user.startswith("#"):  # A credential that stands for no row.
+        return {"client": record.client}
+    if record.user and is_named:
+        return {"user": record.user, **otherwise}
+    if not is_named and record.address and record.client == origin_of(record.address).name:
+        return {"address": record.address}
+    return otherwise
+
+
+def _search(text: str, runtime: Runtime) -> list[Subject]:
+    policy = runtime.snapshot.policy
+    if address := of_address(text):
+        return [address]
+    if found := _rows_matching(text, runtime, "iexact"):
+        return found
+    if (by_name := of_name(text, policy)).records().filter(user="").exists():
+        return [by_name]
+
+    # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
+    printed = Q(who=callers.printable(text))
+    printed |= Q(client=callers.opaque_name(callers.user_client(text)))
+    if re.fullmatch(r"#[\w-]{4,16}", text, re.ASCII):
+        printed |= Q(client__startswith=text)
+    known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
+    if clients := set(known[:_MOST_FOUND]):
+        return [_of_clients(clients)]
+    if found := _rows_matching(text, runtime, "icontains"):
+        return found
+
+    parts = [p for p in key_parts(policy) if p.is_value and p.text not in policy.naming.kinds]
+    values = {part.text: part.kind.normalise(text) for part in parts}
+    clients = {callers.value_client(part, value) for part, value in values.items() if value}
+    return [_of_clients(clients)] if clients else []
+
+
+def _from_query(query: Any, runtime: Runtime) -> Subject | None:
+    its_id = query.get("id") or f"{USER}:{query.get('user', '')}"
+    if subject := of_id(its_id, runtime):
+        return subject
+    if address := query.get("address"):
+        return of_address(address)
+    if name := query.get("name"):
+        tenant, own = _split_tenant(name)
+        with tenants.entered(tenant):
+            users = [of_row(u, runtime) for u in _users(own) if identity.username_of(u) == own]
+            return (
+                users[0]
+                if users
+                else of_name(scoped(tenants.current(), own), runtime.snapshot.policy)
+            )
+    clients = {client for client in query.getlist("client") if _CLIENT.fullmatch(client)}
+    return _of_clients(clients) if clients else None
+
+
+def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
+    """Users, and the clients of each kind in whose `search_fields` the lookup finds the text."""
+    if subject := of_id(text, runtime):
+        return [subject]
+    tenant, text = _split_tenant(text)
+    if not text or not text.isprintable():
+        return []
+    with tenants.entered(tenant):
+        rows = _users(text)
+        for name, kind in runtime.kinds.by_name.items():
+            if fields := [Q((f"{field}__{lookup}", text)) for field in kind.search_fields]:
+                matching = runtime.kinds.rows(name).filter(reduce(or_, fields))
+                rows += matching.distinct()[:_MOST_FOUND]
+        rows += filter(None, (api_keys.verify(model, text) for model in api_keys.models()))
+        return [of_row(row, runtime) for row in dict.fromkeys(rows)]
+
+
+def _split_tenant(text: str) -> tuple[Any, str]:
+    """`acme/ada` is ada in the tenant acme. A name without one is in the current tenant."""
+    name, slash, rest = text.partition("/")
+    tenant = tenants.find(name) if slash else None
+    return (tenant, rest) if tenant else (tenants.current(), text)
+
+
+def _users(text: str) -> list[Any]:
     """By username or e-mail. The exact username wins over other spellings."""
     model = get_user_model()
-    users, text = model._default_manager.all(), text.strip()
+    users = model._default_manager.all()
     if not text or not text.isprintable():
         return []
     with suppress(ValueError, ValidationError):  # A username need not be text.
@@ -107,95 +176,9 @@ def find_users(text: str) -> list[Any]:
     alike = Q(**{f"{model.USERNAME_FIELD}__iexact": text})
     with suppress(FieldDoesNotExist):
         alike |= Q(**{f"{model._meta.get_field(model.get_email_field_name()).name}__iexact": text})
-    return list(users.filter(alike)[:20])
-
-
-def named(user: str | None, address: str | None, policy: Policy) -> Subject:
-    """The one subject that was asked for, or a ValueError that says why there is none."""
-    if user is None:
-        if subject := of_address(address or ""):
-            return subject
-        raise ValueError(_("“%s” is not an address.") % address)
-    users = find_users(user)
-    if len(users) > 1:
-        raise ValueError(_("Several users match “%s”.") % user)
-    subject = of_user(users[0], policy) if users else of_name(user.strip(), policy)
-    if not users and not subject.records().filter(user="").exists():
-        raise ValueError(_("There is no user “%s”.") % user)
-    return subject
-
-
-def search(text: str, runtime: Runtime) -> list[Subject]:
-    policy, text = runtime.snapshot.policy, text.strip()
-    if address := of_address(text):
-        return [address]
-    found = [of_user(user, policy) for user in find_users(text)]
-    if not found and (by_name := of_name(text, policy)).records().exists():
-        found.append(by_name)
-    values = {part.text: part.kind.normalise(text) for part in _key_parts(policy) if part.is_value}
-    clients = {callers.value_client(part, value) for part, value in values.items() if value}
-    # As the pages print it: a client in words, or only its fingerprint.
-    printed = Q(who=callers.printable(text))
-    if re.fullmatch(r"#[\w-]{4,16}", text, re.ASCII):
-        printed |= Q(client__startswith=text)
-    known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
-    clients = set(known[:20]) or clients
-    return found or ([_of_clients(clients)] if clients else [])
-
-
-def from_query(query: Any, runtime: Runtime) -> Subject | None:
-    policy = runtime.snapshot.policy
-    if pk := query.get("user"):
-        model = get_user_model()
-        with suppress(model.DoesNotExist, ValueError, ValidationError):
-            return of_user(model._default_manager.get(pk=pk), policy)
-    if address := query.get("address"):
-        return of_address(address)
-    if name := query.get("name"):
-        users = [user for user in find_users(name) if identity.username_of(user) == name]
-        return of_user(users[0], policy) if users else of_name(name, policy)
-    clients = {client for client in query.getlist("client") if _CLIENT.fullmatch(client)}
-    return _of_clients(clients) if clients else None
-
-
-def query_for(record: Record) -> dict[str, str]:
-    """The client page that a record's name leads to."""
-    if record.user and record.username and record.username in record.who:
-        return {
-            "user": record.user,
-            "name": record.username,
-        }  # The name serves if the user is deleted.
-    if record.username and record.username in record.who:
-        return {"name": record.username}
-    if record.address and record.client == origin_of(record.address).name:
-        return {"address": record.address}
-    return {"client": record.client}
-
-
-def tier_reason(subject: Subject, tier: str) -> str:
-    if subject.user is None:
-        return _("not signed in") if tier == ANONYMOUS else _("named by the TIER function")
-    groups = [group for _pk, name, group in memberships([subject.user.pk]) if name == tier]
-    if None in groups:
-        return _("assigned to the tier")
-    if groups:
-        return _("member of the group “%s”") % groups[0]
-    return (
-        _("signed in, and in no other tier")
-        if tier == "authenticated"
-        else _("named by the TIER function")
-    )
+    return list(users.filter(alike)[:_MOST_FOUND])
 
 
 def _of_clients(clients: set[str]) -> Subject:
     known = Record.objects.using(primary()).filter(client__in=clients).first()
     return Subject(known.who if known else _("A key’s value"), clients)
-
-
-def _account_clients(name: str, policy: Policy) -> set[str]:
-    value = field_text(name) or ""
-    return {callers.value_client(p.text, value) for p in _key_parts(policy) if p.names_account}
-
-
-def _key_parts(policy: Policy) -> set[KeyPart]:
-    return {part for rule in policy.rules.values() for part in rule.parts}

@@ -32,6 +32,12 @@ class Route:
         return "/" + _VARIABLE.sub(r"<\1>", self.template)
 
     @property
+    def pattern(self) -> str:
+        """The route as a rule's path."""
+        segments = self.template.split("/")
+        return "/" + "/".join("*" if _VARIABLE.search(each) else each for each in segments)
+
+    @property
     def name(self) -> str:
         return self.match.view_name if self.match.url_name else ""
 

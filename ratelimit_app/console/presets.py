@@ -3,40 +3,55 @@
 from collections.abc import Callable
 from typing import Any
 
-from ratelimit_app.console.coverage import site_routes
+from ratelimit_app.console.login_routes import LoginRoute, login_routes
+from ratelimit_app.core.addresses import header_name
 from ratelimit_app.core.rules import ANONYMOUS, FAILED_LOGINS
-from ratelimit_app.models import Tier
+from ratelimit_app.enforcement.inline import as_name
+from ratelimit_app.integrations import api_keys
+from ratelimit_app.models import Rule, Tier
 
 Data = dict[str, Any]
-_LOGIN_VIEWS = {"LoginView", "ObtainAuthToken", "TokenObtainPairView", "TokenObtainSlidingView"}
+
+BY_ADDRESS = "login-by-address"
 
 
-def _login_paths() -> list[str]:
-    paths = []
-    for route in site_routes():
-        ancestors = getattr(getattr(route.match.func, "view_class", None), "__mro__", ())
-        is_login = route.match.url_name == "login" or _LOGIN_VIEWS & {c.__name__ for c in ancestors}
-        if is_login and not route.variables:
-            paths.append(route.path)
-    return list(dict.fromkeys(paths)) or ["/accounts/login/"]
+def _login() -> list[Data]:
+    routes = login_routes() or [LoginRoute("/accounts/login/", ["username"])]
+    failures = {"methods": ["POST"], "count": FAILED_LOGINS, "lockout": ["1m", "5m", "1h"]}
+    rules: list[Data] = []
+    # By account and address, so that a stranger cannot lock a user out. One rule for each field.
+    for field in dict.fromkeys(field for route in routes for field in route.fields):
+        own = [route for route in routes if field in route.fields]
+        is_optional = not all(route.always_has_field for route in own)
+        rules.append(
+            {
+                "name": as_name(f"login-{field}") if rules else "login",
+                "paths": [route.path for route in own],
+                "key": ["ip", f"field:{field}"],
+                **({"only_with": [f"field:{field}"]} if is_optional else {}),
+                **failures,
+                "limits": [{"rate": "5/15 minutes"}],
+            }
+        )
+    # An address that tries a few passwords on each of many accounts.
+    by_address = {"name": BY_ADDRESS, "paths": [route.path for route in routes], "key": ["ip"]}
+    rules.append(by_address | failures | {"limits": [{"rate": "50/hour"}]})
+    rules.append(_against_guessing("token-guessing", "Authorization"))
+    if (header := api_keys.header()) and header != "HTTP_AUTHORIZATION":
+        rules.append(_against_guessing("key-guessing", header_name(header).title()))
+    return rules
 
 
-def _login() -> Data:
-    """Limit failed logins by username and address, so that a stranger cannot lock a user out."""
+def _against_guessing(name: str, header: str) -> Data:
+    """Only requests with the header, so that a guesser shuts out no visitor at the same address."""
     return {
-        "name": "login",
-        "paths": _login_paths(),
-        "methods": ["POST"],
-        "key": ["ip", "field:username"],
-        "count": FAILED_LOGINS,
-        "lockout": ["1m", "5m", "1h"],
-        "limits": [{"rate": "5/15 minutes"}],
+        "name": name,
+        "paths": ["/**"],
+        "only_with": [f"header:{header}"],
+        "key": ["ip"],
+        "count": ["401"],
+        "limits": [{"rate": "30/10 minutes"}],
     }
-
-
-def _login_by_address() -> Data:
-    """Limit an address that tries a few passwords on each of many accounts."""
-    return _login() | {"name": "login-by-address", "key": ["ip"], "limits": [{"rate": "50/hour"}]}
 
 
 def _plans() -> Data:
@@ -59,10 +74,21 @@ def _scanners() -> Data:
     }
 
 
-PRESETS: dict[str, Callable[[], Data]] = {
+# A preset's first rule fills in the form. The others are saved with it.
+PRESETS: dict[str, Callable[[], list[Data]]] = {
     "login": _login,
-    "login-by-address": _login_by_address,
-    "api": _plans,
-    "scanners": _scanners,
+    "api": lambda: [_plans()],
+    "scanners": lambda: [_scanners()],
 }
-SEQUELS = {"login": "login-by-address"}
+
+
+def companions(preset: list[Data], first: Data) -> list[Data]:
+    """The preset's other rules that the site lacks, fitted to its first rule as that was saved."""
+    taken = {name.lower() for name in Rule.objects.values_list("name", flat=True)}
+    rules = [dict(rule) for rule in preset[1:] if rule["name"] not in taken]
+    for rule in rules:
+        if "mode" in first:
+            rule["mode"] = first["mode"]
+        if rule["name"] == BY_ADDRESS:
+            rule["paths"] = list(dict.fromkeys([*rule["paths"], *first.get("paths", ())]))
+    return rules

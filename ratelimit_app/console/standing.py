@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ratelimit_app.console.clients import Subject
+from ratelimit_app.console.subjects import Subject
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import EVERYONE, Caller
+from ratelimit_app.core.clients import Client
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.keys import IP, USER, Owner
 from ratelimit_app.core.meters import Kind, Meter
@@ -30,7 +31,14 @@ class Standing:
     meters: list[Meter]
     is_shared: bool = False  # Other clients use it too, so a reset leaves it alone.
     record: Record | None = None
+    owner: Client | None = None
+    tier: str = ""
     decision: Decision = field(default_factory=lambda: Decision([]))
+
+    @property
+    def counted_as(self) -> str:
+        """The client's part of the counters' keys."""
+        return (self.record and self.record.counted_as) or self.client
 
     @property
     def is_used(self) -> bool:
@@ -40,7 +48,9 @@ class Standing:
 def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
     charges = runtime.engine.charges(runtime.snapshot.policy.plan((rule,)), caller)
     meters = [meter for meter, _ in charges]
-    return Standing(rule.name, caller.client(rule.key), caller.describe(rule.key), meters)
+    client, who = caller.client(rule.key), caller.describe(rule.key)
+    owner, tier = caller.owner(rule.key), caller.tier_under(rule.key)
+    return Standing(rule.name, client, who, meters, owner=owner, tier=tier)
 
 
 def of_record(record: Record, runtime: Runtime) -> Standing:
@@ -56,7 +66,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
     """The counters that can be worked out from the rules, and those that records name."""
     caller, found = subject.caller(runtime), {}
     known = {part for part, value in caller.values.items() if value}
-    known |= {USER} if subject.user else {IP, USER} if subject.origin.address else set()
+    known |= {USER} if subject.id else {IP, USER} if subject.origin.address else set()
     for rule in runtime.snapshot.policy.rules.values():
         if rule.mode is not Mode.OFF and known.issuperset(rule.key):
             standing = of_caller(rule, caller, runtime)
@@ -69,7 +79,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
                 )
     for record in subject.records()[:_MAX_RECORDS]:
         earlier = found.get((record.rule, record.client))
-        if record.meters and (earlier is None or (not subject.user and earlier.record is None)):
+        if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
             found[record.rule, record.client] = of_record(record, runtime)
     for standing in found.values():
         standing.is_shared = _is_shared(standing, subject, runtime)
@@ -77,7 +87,8 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
 
 
 def _is_shared(standing: Standing, subject: Subject, runtime: Runtime) -> bool:
-    if standing.client in subject.clients:
+    owner = standing.record.owner if standing.record else standing.owner and str(standing.owner.id)
+    if standing.client in subject.clients or (subject.id and owner == str(subject.id)):
         return False
     rule, record = runtime.snapshot.policy.rules.get(standing.rule), standing.record
     if rule is None:
@@ -91,7 +102,7 @@ def read(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
     """Fill in every `decision`, in one round trip. Shadow rules are shown as if enforced."""
     listed = [standing for standing in standings if standing.meters]
     looks = [
-        runtime.engine.look([(_shown(meter), each.client) for meter in each.meters])
+        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters])
         for each in listed
     ]
     for standing, decision in zip(listed, runtime.engine.drive(together(looks)), strict=True):
@@ -108,7 +119,9 @@ def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = Fa
     used = [each for each in read(standings, runtime) if each.is_used]
     used = [each for each in used if each.decision.locks or not only_locks]
     # Slots stand for requests that really are in flight, so they stay.
-    charges = [[(m, each.client) for m in each.meters if m.kind is not Kind.SLOTS] for each in used]
+    charges = [
+        [(m, each.counted_as) for m in each.meters if m.kind is not Kind.SLOTS] for each in used
+    ]
     runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
     if runtime.engine.store.fault:
         raise ValueError(f"Redis is not answering: {runtime.engine.store.fault}")

@@ -14,17 +14,22 @@ from ratelimit_app.console.coverage import coverage_warning, site_routes
 from ratelimit_app.core import rulefile
 from ratelimit_app.core.rules import Mode, Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site
+from ratelimit_app.integrations import tenants
 from ratelimit_app.models.database import primary
 from ratelimit_app.runtime.snapshot import read_stored, site_of, stored_rules
 
 Data = dict[str, Any]
 
 
+@tenants.entered("")  # A tier's groups are those of the public schema.
 def export() -> str:
     return rulefile.write_file(_stored_tiers(), stored_rules())
 
 
-def import_file(content: bytes, *, prune: bool = False, dry_run: bool = False) -> list[str]:
+@tenants.entered("")
+def import_file(
+    content: bytes, *, prune: bool = False, dry_run: bool = False, command: str = "ratelimit import"
+) -> list[str]:
     """Add and update by name, all or nothing. Returns the difference, line by line."""
     site = site_of(read_config())
     tiers, rules = rulefile.read_file(content, replace(site, tiers=()) if prune else site)
@@ -43,7 +48,7 @@ def import_file(content: bytes, *, prune: bool = False, dry_run: bool = False) -
             lines += _save_tier(tier, old_tiers.pop(tier.name, None))
         routes = site_routes()
         for rule in rules:
-            if changes := list(_save_rule(rule, old_rules.pop(rule.name, None))):
+            if changes := list(_save_rule(rule, old_rules.pop(rule.name, None), command)):
                 warning = coverage_warning(rule, routes)
                 lines += [*changes, f"  ! {warning}"] if warning else changes
         if prune:
@@ -100,7 +105,7 @@ def _save_tier(tier: Tier, old: Data | None) -> Iterator[str]:
     row.groups.set([group for group, _ in groups])
 
 
-def _save_rule(rule: Rule, old: Data | None) -> Iterator[str]:
+def _save_rule(rule: Rule, old: Data | None, command: str) -> Iterator[str]:
     new = rule.as_data()
     if new == old:
         return
@@ -110,7 +115,7 @@ def _save_rule(rule: Rule, old: Data | None) -> Iterator[str]:
         row.pk = models.Rule.objects.using(primary()).get(name=rule.name).pk
         row.limits.all().delete()
     row.save()
-    row.changes.create(command="ratelimit import", text="\n".join(lines))
+    row.changes.create(command=command, text="\n".join(lines))
     models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in new["limits"])
 
 
@@ -121,7 +126,7 @@ def _prune(tiers: dict[str, Data], rules: dict[str, Data]) -> Iterator[str]:
     for name, data in tiers.items():
         yield from difference("tier", data, None)
         tier = models.Tier.objects.using(primary()).get(name=name)
-        if members := tier.users.count():
+        if members := tier.users.count() + tier.members.count():
             yield f"  - (users assigned in the admin: {members})"
         tier.delete()
 

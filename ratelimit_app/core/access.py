@@ -1,11 +1,13 @@
 """The allow and deny list: callers that are never limited, and callers that are always refused."""
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network, summarize_address_range
 
 from ratelimit_app.core.addresses import Address, parse_address
+from ratelimit_app.core.clients import ClientId
 
 DENY_LIST = "(deny list)"  # Stands in for a rule's name in history. No rule can be called this.
 MAX_ENTRIES = 100_000
@@ -23,19 +25,22 @@ Ends = dict[str, float]  # For one user or network: the Unix time at which each 
 
 
 class AccessList:
-    """The allow and deny list in memory, indexed by user and by network.
+    """The allow and deny list in memory, indexed by client and by network.
 
     Looking up an address costs one dictionary access for each prefix length in use.
     """
 
     def __init__(self) -> None:
         self.entries: list[tuple[str, str, str | None, float | None]] = []
-        self.users: dict[str, Ends] = {}
+        self.users: dict[str, Ends] = {}  # By a user's primary key, or by any other client's id.
+        self.kinds: set[str] = set()  # Of those other clients.
         self.networks: dict[int, dict[int, dict[int, Ends]]] = {}  # By version, host bits, prefix.
 
     def add(self, verdict: str, network: str, user: str | None, ends: float | None) -> None:
         if user is not None:
             own = self.users.setdefault(user, {})
+            if (client := ClientId.parse(user)).id:
+                self.kinds.add(client.kind)
         else:
             version, host_bits, prefix = _numbers(network)
             sizes = self.networks.setdefault(version, {})
@@ -54,8 +59,10 @@ class AccessList:
                 return verdict
         return None
 
-    def of_user(self, user: str | None, now: float) -> Verdict | None:
-        return _in_force(self.users[user], now) if user in self.users else None
+    def of_clients(self, names: Iterable[str | None], now: float) -> Verdict | None:
+        """For one caller's user, organisation and so on. Deny wins."""
+        found = {_in_force(self.users[name], now) for name in names if name in self.users}
+        return next((v for v in (Verdict.DENY, Verdict.ALLOW) if v in found), None)
 
 
 def _in_force(ends: Ends, now: float) -> Verdict | None:

@@ -30,13 +30,13 @@ class Origin:
 
     __slots__ = ("address", "name")
 
-    def __init__(self, address: Address | None) -> None:
+    def __init__(self, address: Address | None, otherwise: str = UNKNOWN) -> None:
         self.address = address
         if isinstance(address, IPv6Address):
             # One subscriber gets a whole /64, so a single address means nothing.
             self.name = f"{IPv6Address(int(address) >> 64 << 64)}/64"
         else:
-            self.name = str(address or UNKNOWN)
+            self.name = str(address or otherwise)
 
 
 @lru_cache(maxsize=8192)

@@ -77,26 +77,15 @@ class Decision:
         state = f"remaining={self.remaining}" if self else f"retry_after={self.retry_after}"
         return f"<Decision allowed={self.allowed} {state}>"
 
-    def _tightest(self) -> Reading | None:
-        """The limit that holds the client back longest, or else has fewest requests left."""
-        if self.refusing:
-            return max(self.refusing, key=lambda reading: reading.wait)
-        tightest, least = None, 0
-        for reading in self.readings:
-            left = reading.remaining // reading.meter.cost
-            if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
-                tightest, least = reading, left
-        return tightest
-
     @property
     def remaining(self) -> int | None:
         """Units left of the tightest limit; None when nothing limits the caller."""
-        return tightest.remaining if (tightest := self._tightest()) else None
+        return tightest.remaining if (tightest := _tightest(self.readings)) else None
 
     @property
     def limit(self) -> int | None:
         """The most that the tightest limit admits at once."""
-        return tightest.meter.capacity if (tightest := self._tightest()) else None
+        return tightest.meter.capacity if (tightest := _tightest(self.readings)) else None
 
     @property
     def retry_after(self) -> int:
@@ -143,11 +132,12 @@ class Decision:
 
     def headers(self) -> dict[str, str]:
         headers = {}
-        tightest = self._tightest()
+        shown = [reading for reading in self.readings if reading.meter.rule.shows_quota]
+        tightest = _tightest(shown)
         if tightest and not tightest.outage:  # In an outage nothing is known of what is left.
-            states = [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in self.readings]
+            states = [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in shown]
             headers = {
-                "RateLimit-Policy": ", ".join([reading.meter.policy for reading in self.readings]),
+                "RateLimit-Policy": ", ".join([reading.meter.policy for reading in shown]),
                 "RateLimit": ", ".join(states),
                 "X-RateLimit-Limit": str(tightest.meter.capacity),
                 "X-RateLimit-Remaining": str(tightest.remaining),
@@ -188,6 +178,16 @@ class RateLimited(Exception):
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.detail)
         self.decision = decision
+
+
+def _tightest(readings: Sequence[Reading]) -> Reading | None:
+    """The limit that holds the client back longest, or else has fewest requests left."""
+    tightest, least = None, 0
+    for reading in readings:
+        left = -1 if reading.short else reading.remaining // reading.meter.cost
+        if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
+            tightest, least = reading, left
+    return tightest
 
 
 def _lock_out(lock: Reading, own: list[Reading]) -> None:

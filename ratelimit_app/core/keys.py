@@ -7,14 +7,20 @@ help, every entry point, the console and replay follow it.
 import re
 import unicodedata
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
+from uuid import UUID
 
 # These three describe the caller, so `callers.Caller` holds their values.
 IP, USER, GLOBAL = "ip", "user", "global"
+ROUTE = "route"
 MAX_FIELD = 1000  # Characters of a submitted value that count.
+
+
+_ZERO_DECIMALS = re.compile(r"\.0*\Z")  # Forms and serializers take 7.0 for 7.
 
 
 class Need(IntEnum):
@@ -34,6 +40,12 @@ class Owner(Enum):
     EVERYONE = auto()
 
 
+class Unclear(NamedTuple):
+    """In place of a value that cannot be read, or that a view could read in several ways."""
+
+    candidates: tuple[object, ...] = ()  # Each of them is charged. With none, the address is.
+
+
 class RequestData:
     """What a kind can read from a request. Django, the wrappers and logs each give their own."""
 
@@ -43,7 +55,7 @@ class RequestData:
         """Empty if the request lacks it, as for `query`."""
         return ""
 
-    def query(self, name: str) -> str:
+    def query(self, name: str) -> str | Unclear:
         return ""
 
     def route(self) -> str:
@@ -54,7 +66,7 @@ class RequestData:
         return None
 
     def field(self, name: str) -> object:
-        """A field of the body, or None. Only a kind with `reads_body` may ask."""
+        """A field of the body, None or `Unclear`. Only a kind with `reads_body` may ask."""
         return None
 
 
@@ -68,6 +80,20 @@ def field_text(value: object) -> str | None:
 
 def _plain_text(value: object) -> str | None:
     return None if value is None else str(value)
+
+
+def _id_text(value: object) -> str | None:
+    """The spellings that Django reads as one integer or one UUID are equal."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    with suppress(ValueError):
+        uuid = UUID(text)
+        # 32 digits are both a UUID and an integer.
+        return str(int(uuid.hex)) if uuid.hex.isdigit() else str(uuid)
+    with suppress(ValueError):
+        return str(int(_ZERO_DECIMALS.sub("", text)))
+    return text
 
 
 @dataclass(frozen=True)
@@ -101,7 +127,7 @@ _ROWS = (
     KeyKind(IP, Need.ADDRESS, Owner.CALLER, works_without_django=True, in_logs=True),
     KeyKind(GLOBAL, Need.ADDRESS, Owner.EVERYONE, works_without_django=True, in_logs=True),
     KeyKind(
-        "route",
+        ROUTE,
         Need.VIEW,
         Owner.TARGET,
         read=lambda request, name: request.route(),
@@ -113,6 +139,7 @@ _ROWS = (
         Need.VIEW,
         Owner.TARGET,
         read=lambda request, name: request.kwarg(name),
+        normalise=_id_text,
         in_logs=True,
     ),
     KeyKind(
@@ -129,7 +156,8 @@ _ROWS = (
         "query:account",
         Need.ADDRESS,
         Owner.TARGET,
-        read=lambda request, name: request.query(name).strip(),
+        read=lambda request, name: request.query(name),
+        normalise=_id_text,
         works_without_django=True,
         in_logs=True,
     ),
@@ -173,8 +201,13 @@ class KeyPart(NamedTuple):
         in_logs = self.kind.in_logs
         return in_logs if isinstance(in_logs, bool) else self.name.lower() in in_logs
 
-    def value_in(self, request: RequestData) -> str | None:
-        return self.kind.normalise(self.kind.read(request, self.name)) if self.kind.read else None
+    def values_in(self, request: RequestData) -> list[str] | None:
+        """Each value that the view might read. None if the request plainly lacks this part."""
+        found = self.kind.read(request, self.name) if self.kind.read else None
+        if found is None or found == "":
+            return None
+        candidates = found.candidates if isinstance(found, Unclear) else (found,)
+        return list(dict.fromkeys(filter(None, map(self.kind.normalise, candidates))))
 
 
 @lru_cache(maxsize=4096)

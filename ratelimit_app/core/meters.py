@@ -8,7 +8,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-from ratelimit_app.core.callers import digest
+from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.rates import MAX_AMOUNT, Period, Rate
 from ratelimit_app.core.rules import FAILED_LOGINS, Limit, Mode, Rule
 
@@ -53,6 +53,8 @@ class Meter:
     zone: tzinfo
     cost: int = 1
     phase: Phase = Phase.BOTH
+    spans_tiers: bool = False  # Rows of other tiers use the same counter.
+    former_counters: tuple[str, ...] = ()  # What a client has used of these is carried over.
 
     def __post_init__(self) -> None:
         is_leaky = self.kind is Kind.LEAKY_BUCKET
@@ -66,6 +68,9 @@ class Meter:
         self.can_never_fit = self.cost > self.largest_cost
         # The most that one client can send at once.
         self.capacity = self.burst + self.cost if is_leaky else self.largest_cost
+        # The most use of a token bucket that counts. What a larger row has admitted must be paid
+        # off before this row writes over it, but that may take one period at most.
+        self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
         self.policy = self._policy()
 
     def _policy(self) -> str:
@@ -117,11 +122,10 @@ class Meter:
 _variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
 
 
-def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
+def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[Meter]:
     limits = rule.limits_for(tier)
     if rule.lockout and not all(limit.unlimited for limit in limits):
-        # The mode is in the key, so that enforcing a shadow rule does not make its locks real.
-        counter = digest(f"{rule.source} {rule.name} lock {rule.mode}", size=6)
+        counter = naming.lock(rule)
         # Attempts in flight can fill a login rule, so only a failure starts its lock.
         phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
         yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
@@ -134,7 +138,7 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
         yield Meter(
             rule=rule,
             name=_policy_name(rule, limit, limits),
-            counter=digest(f"{rule.source} {rule.name} {limit.tier} {limit.counter}", size=6),
+            counter=naming.counter(rule, limit),
             kind=kind if rate.amount else Kind.CLOSED,
             amount=rate.amount,
             burst=usual_burst if limit.burst is None else limit.burst,
@@ -142,6 +146,8 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo) -> Iterator[Meter]:
             zone=zone,
             cost=1 if kind is Kind.SLOTS else rule.cost,
             phase=Phase.TEST if rule.statuses else Phase.BOTH,
+            spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
+            former_counters=naming.former_counters(rule, limit) if rate.amount else (),
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.clients import ClientId
 from ratelimit_app.core.keys import IP, USER
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import Rule
@@ -13,17 +14,17 @@ from ratelimit_app.core.rules import Rule
 class Override:
     """Another tier or a multiplier for one client, until a given time."""
 
-    clients: Collection[str]  # The names under which the user, address or key value is counted.
+    clients: Collection[str]  # The names under which the client is counted, and its id if any.
     ends: float
     multiplier: float = 1
     tier: str = ""
     rules: Collection[str] = ()  # If empty, it applies to the client's own limits.
-    for_user: bool = False
+    for_user: bool = False  # Or for another client that is known only after authentication.
 
     def applies(self, rule: Rule, caller: Caller) -> bool:
         if self.rules:
             return rule.name in self.rules
-        own = {caller.client(rule.key), *(caller.client((part,)) for part in rule.key)}
+        own = {caller.public_name(rule.key), *(caller.public_name((part,)) for part in rule.key)}
         return not rule.protects_login and not own.isdisjoint(self.clients)
 
 
@@ -35,11 +36,14 @@ class Overrides:
         self.all = list(overrides)
         self.by_client: dict[str, list[tuple[int, Override]]] = {}
         self.rules_that_need_user: set[str] = set()
+        self.kinds: set[str] = set()  # Those of clients with an override on rules that it names.
         for order, override in enumerate(self.all):
             for client in override.clients:
                 self.by_client.setdefault(client, []).append((order, override))
             if override.for_user:
                 self.rules_that_need_user.update(override.rules)
+            if override.for_user and override.rules:
+                self.kinds.update(ClientId.parse(c).kind for c in override.clients if ":" in c)
 
     def of(self, plan: Plan, caller: Caller, now: float) -> dict[Rule, Override]:
         keys = {
@@ -48,7 +52,8 @@ class Overrides:
             *((part,) for part in plan.key_parts),
             *(r.key for r in plan.rules),
         }
-        found = dict(pair for key in keys for pair in self.by_client.get(caller.client(key), ()))
+        names = [*map(caller.public_name, keys), *caller.client_ids()]
+        found = dict(pair for name in names for pair in self.by_client.get(name, ()))
         return {
             rule: override
             for _, override in sorted(found.items())

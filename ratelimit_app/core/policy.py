@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from ratelimit_app.core.keys import Need
 from ratelimit_app.core.meters import Meter, meters_of
+from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
 from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Rule, Tier
 
@@ -23,13 +24,17 @@ class View(NamedTuple):
 class Plan:
     """The rules that apply to a request, and facts about them that are worked out once."""
 
-    def __init__(self, rules: tuple[Rule, ...], zone: tzinfo = UTC) -> None:
+    def __init__(
+        self, rules: tuple[Rule, ...], zone: tzinfo = UTC, naming: Naming | None = None
+    ) -> None:
         self.rules = rules
         self.names = tuple(rule.name for rule in rules)
         self.need = max((rule.need for rule in rules), default=Need.ADDRESS)
-        self.key_parts = frozenset(part for rule in rules for part in rule.key)
-        self.request_parts = tuple({p for rule in rules for p in rule.parts if p.kind.read})
-        self.body_fields = tuple({part.name for rule in rules for part in rule.body_parts})
+        parts = {part for rule in rules for part in rule.needed_parts}
+        self.key_parts = frozenset(part.text for part in parts)
+        self.request_parts = tuple(part for part in parts if part.kind.read)
+        self.body_fields = tuple(part.name for part in parts if part.kind.reads_body)
+        self.is_conditional = any(rule.only_with for rule in rules)
         self.needs_response = any(rule.needs_response for rule in rules)
         self.counts_logins = any(rule.count == FAILED_LOGINS for rule in rules)
         self.refusing_large_bodies = tuple(r.name for r in rules if r.refuses_large_bodies)
@@ -37,6 +42,7 @@ class Plan:
         self.queues = any(limit.queues for rule in rules for limit in rule.limits)
         self._guards = tuple(rule for rule in rules if rule.is_guard)
         self._zone = zone
+        self._naming = naming or Naming()
         self._meters: dict[tuple[Rule, str], tuple[Meter, ...]] = {}
 
     def guards(self, known: Need) -> tuple[Rule, ...]:
@@ -45,7 +51,7 @@ class Plan:
 
     def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
         if (rule, tier) not in self._meters:
-            self._meters[rule, tier] = tuple(meters_of(rule, tier, self._zone))
+            self._meters[rule, tier] = tuple(meters_of(rule, tier, self._zone, self._naming))
         return self._meters[rule, tier]
 
 
@@ -61,11 +67,13 @@ class Policy:
         tiers: Iterable[Tier] = (),
         zone: tzinfo = UTC,
         languages: Collection[str] = (),
+        naming: Naming | None = None,
     ) -> None:
         self.rules = {rule.name: rule for rule in rules}
         self.tiers = {tier.name: tier for tier in tiers}
         self.zone = zone
         self.languages = frozenset(languages)
+        self.naming = naming = naming or Naming()
         self._paths: PathTree[Rule] = PathTree()
         self._excluded: PathTree[Rule] = PathTree()
         self._views: dict[str, list[Rule]] = {}
@@ -74,10 +82,11 @@ class Policy:
         for rule in active:
             self._index(rule)
         self.adaptive = any(rule.adaptive for rule in active)
+        self.names_hosts = any(rule.hosts for rule in active)
         self.covers_views = bool(self._views or self._scopes)
         # These caches are dropped with the policy, when an edit replaces it.
-        self.plan = lru_cache(maxsize=4096)(lambda rules: Plan(rules, zone))
-        self.plans_by_path: dict[tuple[str, str], Plan] = {}
+        self.plan = lru_cache(maxsize=4096)(lambda rules: Plan(rules, zone, naming))
+        self.plans_by_path: dict[tuple[str, str, str], Plan] = {}
 
     def _index(self, rule: Rule) -> None:
         for tree, patterns in ((self._paths, rule.paths), (self._excluded, rule.exclude)):
@@ -87,7 +96,9 @@ class Policy:
             for name in names:
                 index.setdefault(name, []).append(rule)
 
-    def match(self, method: str, spellings: Collection[str], view: View | None = None) -> Plan:
+    def match(
+        self, method: str, spellings: Collection[str], view: View | None = None, host: str = ""
+    ) -> Plan:
         """The rules that cover a request, given each way to spell its path."""
         covering = self.find(self._paths, spellings)
         if view:
@@ -96,7 +107,11 @@ class Policy:
         if not covering:
             return self.plan(())
         excluding = self.find(self._excluded, spellings)
-        rules = {r.name: r for r in covering if r.covers_method(method) and r not in excluding}
+        rules = {
+            r.name: r
+            for r in covering
+            if r.covers_method(method) and r.covers_host(host) and r not in excluding
+        }
         return self.plan(tuple([rules[name] for name in sorted(rules)]))
 
     def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:

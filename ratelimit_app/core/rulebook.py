@@ -14,6 +14,8 @@ class Rulebook:
 
     def install(self, policy: Policy, access: AccessList, overrides: Overrides) -> None:
         self.policy, self.access, self.overrides = policy, access, overrides
+        # Clients of these kinds must be identified even where no rule is keyed by them.
+        self.named_kinds = access.kinds | overrides.kinds
 
     @property
     def concerns_every_path(self) -> bool:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from ratelimit_app.core import hosts
 from ratelimit_app.core.keys import USER, KeyPart, Need, Owner, key_part
 from ratelimit_app.core.rates import DAY, UNLIMITED, Period, Rate
 
@@ -101,19 +102,28 @@ class Rule:
     scopes: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    only_with: tuple[str, ...] = ()
     key: tuple[str, ...] = (USER,)
     mode: Mode = Mode.ENFORCE
     cost: int = 1
     count: str | tuple[str, ...] = REQUESTS  # Or FAILED_LOGINS, or statuses such as 401 and 5xx.
     lockout: tuple[Period, ...] = ()
+    headers: bool | None = None  # See `shows_quota`.
     adaptive: bool = False
     on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()
     source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
+    former_source: str = ""  # Quotas in progress under this source are carried over.
 
     @cached_property
     def parts(self) -> tuple[KeyPart, ...]:
         return tuple(map(key_part, self.key))
+
+    @cached_property
+    def needed_parts(self) -> tuple[KeyPart, ...]:
+        """Those of the key, and those that decide whether the rule applies."""
+        return tuple(map(key_part, dict.fromkeys(self.key + self.only_with)))
 
     @cached_property
     def body_parts(self) -> tuple[KeyPart, ...]:
@@ -125,8 +135,11 @@ class Rule:
 
     @cached_property
     def need(self) -> Need:
-        by_tier = any(limit.tier for limit in self.limits)
-        return Need.USER if by_tier else max(part.kind.need for part in self.parts)
+        return Need.USER if self.has_tiers else max(part.kind.need for part in self.needed_parts)
+
+    @cached_property
+    def has_tiers(self) -> bool:
+        return any(limit.tier for limit in self.limits)
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
@@ -160,8 +173,17 @@ class Rule:
 
     @cached_property
     def is_breaker(self) -> bool:
-        """Whether it counts the site's own errors. Its refusals are then 503s."""
-        return any(status.startswith("5") for status in self.statuses)
+        """Whether it counts nothing but the site's own errors. Its refusals are then 503s."""
+        return bool(self.statuses) and all(status[0] == "5" for status in self.statuses)
+
+    @cached_property
+    def counts_only_failures(self) -> bool:
+        return self.is_guard and all(status[0] in "45" for status in self.statuses)
+
+    @cached_property
+    def shows_quota(self) -> bool:
+        """By default, a guesser is not told how many tries remain."""
+        return not self.counts_only_failures if self.headers is None else self.headers
 
     @cached_property
     def protects_login(self) -> bool:
@@ -179,6 +201,9 @@ class Rule:
     def covers_method(self, method: str) -> bool:
         methods = self.methods
         return not methods or method in methods or (method == "HEAD" and "GET" in methods)
+
+    def covers_host(self, host: str) -> bool:
+        return not self.hosts or hosts.matches(host, self.hosts)
 
     def limits_for(self, tier: str) -> tuple[Limit, ...]:
         """The rows that a caller in `tier` is held to. With none, the caller is unlimited."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ratelimit_app.core import values
-from ratelimit_app.core.keys import GLOBAL, KINDS
+from ratelimit_app.core.keys import GLOBAL, IP, KINDS, ROUTE
 from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.core.rules import (
     BUILT_IN_TIERS,
@@ -76,11 +76,14 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "scopes": lambda value: values.many(value, values.view_name),
         "exclude": lambda value: values.many(value, values.path_pattern),
         "methods": lambda value: values.many(value, values.method),
+        "hosts": lambda value: values.many(value, values.host_pattern),
+        "only_with": lambda value: values.many(value, lambda part: _condition(part, site)),
         "key": lambda value: _key(value, site),
         "mode": lambda value: Mode(values.one_of(value, list(Mode))),
         "cost": lambda value: values.whole(value, 1),
         "count": _count,
         "lockout": lambda value: tuple(parse_period(str(step)) for step in values.items(value)),
+        "headers": lambda value: None if value is None else values.yes_or_no(value),
         "adaptive": values.yes_or_no,
         "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,
@@ -124,6 +127,12 @@ def _key(value: object, site: Site) -> tuple[str, ...]:
     if GLOBAL in parts and len(parts) > 1:
         raise ValueError("'global' is one counter for everyone, so it combines with nothing.")
     return parts
+
+
+def _condition(value: object, site: Site) -> str:
+    if (part := _key_part(value, site)) in (IP, GLOBAL, ROUTE):
+        raise ValueError(f"{part!r} tells no requests apart. Name a part such as query:q, or user.")
+    return part
 
 
 def _key_part(value: object, site: Site) -> str:

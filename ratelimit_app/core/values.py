@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from http import HTTPMethod
 from typing import TypeVar
 
+from ratelimit_app.core.hosts import MAX_HOST, host_name
 from ratelimit_app.core.rates import MAX_AMOUNT
 
 T = TypeVar("T")
@@ -93,6 +94,23 @@ def view_name(value: object) -> str:
             "Addresses and wildcards belong in paths."
         )
     return name
+
+
+def host_pattern(value: object) -> str:
+    typed = host_name(re.sub(r"(?i)^https?://|/\Z", "", text(value)))
+    name = typed.removeprefix("*.")
+    if name.startswith("."):
+        raise ValueError(f"For {shown(value)}, give both {name[1:]} and *{name}.")
+    try:
+        name = name.encode("idna").decode()  # Browsers send a name outside ASCII in this form.
+    except UnicodeError:
+        name = ""
+    if len(name) > MAX_HOST or not re.fullmatch(r"[\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\]", name):
+        raise ValueError(
+            f"{shown(value)} is not a host name. Examples: api.example.com, *.example.com. "
+            "A path belongs in paths."
+        )
+    return f"*.{name}" if typed.startswith("*.") else name
 
 
 def path_pattern(value: object) -> str:

@@ -14,18 +14,22 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from io import BytesIO
+from itertools import chain, dropwhile
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 from django.conf import settings
 from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadHandler
 from django.http.multipartparser import MultiPartParser
+from django.utils.datastructures import MultiValueDict
 
 from ratelimit_app.core.bodies import form_fields, json_fields
+from ratelimit_app.core.keys import Unclear
 from ratelimit_app.enforcement import drf, routing
 
 # Parsing can take forty times a body's size in memory, so a larger body is scanned instead.
 MAX_PARSED_BYTES = 64 * 1024
+_JSON_LEAD = "\ufeff \t\r\n"
 _CHUNK_BYTES = 32 * 1024
 _MAX_HELD_BYTES = 1024 * 1024  # The rest waits for the view in a temporary file.
 
@@ -54,34 +58,72 @@ def is_large(request: Any) -> bool:
 
 
 def fields(request: Any, names: Collection[str], api_view: Any = None) -> dict[str, object]:
-    """The named fields, as the view would read them. A broken body has none."""
-    for reading in _readings(request, names, api_view):
+    """The named fields, as the view might read them.
+
+    A view may parse its body as JSON whatever its stated type, so one body can hold two values.
+    """
+    found = []
+    readings, is_exhaustive = _readings(request, names, api_view)
+    for reading in readings:
         with suppress(Exception):  # The view will meet the same error, and answer for it.
-            body = reading()
-            if isinstance(body, Mapping) and any(name in body for name in names):
-                return {name: body[name] for name in names if name in body}
-    return {}
+            if isinstance(body := reading(), Mapping):
+                found.append(body)
+    return {name: _field(name, found, is_exhaustive) for name in names}
 
 
-def _readings(request: Any, names: Collection[str], api_view: Any) -> list[Any]:
-    """Functions that each read the body in one way that the view might."""
+def _field(name: str, bodies: list[Mapping[str, object]], is_exhaustive: bool) -> object:
+    values = [value for body in bodies if (value := body.get(name)) not in (None, "")]
+    if values:
+        return values[0] if len(values) == 1 else Unclear(tuple(values))
+    # A form's last value is the usual one, but a view can ask for them all.
+    has_earlier = any(isinstance(b, MultiValueDict) and any(b.getlist(name)) for b in bodies)
+    return None if bodies and is_exhaustive and not has_earlier else Unclear()
+
+
+def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list[Any], bool]:
+    """Functions that each read the body in one way that the view might.
+
+    Also whether a field that none of them finds is sure to be missing.
+    """
     match = routing.resolved(request)
     is_api_view = bool(match and drf.is_api_view(match.func))
     if getattr(request, "_read_started", True) and not hasattr(request, "_body"):
         # The site has consumed the body, so all that is left is what it parsed.
-        return [lambda: request._post, lambda: api_view.request.data]
+        return [partial(_parsed_form, request), lambda: api_view.request.data], True
     if is_large(request):
         encoding = request.encoding if is_api_view else None
-        return [partial(_scan_form, request, names), partial(_scan_json, request, names, encoding)]
-    if match and is_api_view:
-        return [lambda: drf.instance_of(match, _unread_copy(request))[1].data]
-    return [lambda: _unread_copy(request).POST, lambda: json.loads(_unread_copy(request).body)]
+        scans = [partial(_scan_form, request, names), partial(_scan_json, request, names, encoding)]
+        return scans, False
+
+    with suppress(Exception), _stream_of(request) as stream:
+        if not (body := stream.read()):
+            return [dict], True
+
+        def as_its_type() -> Any:
+            twin = _unread_copy(request, body)
+            return drf.instance_of(match, twin)[1].data if match and is_api_view else _form(twin)
+
+        return [as_its_type, partial(json.loads, body)], True
+    return [], False
 
 
-def _unread_copy(request: Any) -> Any:
+def _form(twin: Any) -> Any:
+    twin.method = "POST"  # Django parses only a POST's form, but a view can parse any.
+    _ = twin.POST
+    return _parsed_form(twin)
+
+
+def _parsed_form(request: Any) -> Any:
+    """None if the body is not a form."""
+    if request.content_type not in ("multipart/form-data", "application/x-www-form-urlencoded"):
+        return None
+    form = request._post.copy()
+    form.update(request._files)
+    return form
+
+
+def _unread_copy(request: Any, body: bytes) -> Any:
     _text_encoding(request.encoding)
-    with _stream_of(request) as stream:
-        body = stream.read()
     twin = copy.copy(request)
     for name in ("_post", "_files"):
         vars(twin).pop(name, None)
@@ -107,7 +149,9 @@ def _scan_json(request: Any, names: Collection[str], encoding: str | None) -> di
     with _stream_of(request) as stream:
         encoding = _text_encoding(encoding or json.detect_encoding(stream.read(4)))
         stream.seek(0)
-        return json_fields(_text(stream, encoding), names)
+        chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), _text(stream, encoding))
+        first = next(chunks, "").lstrip(_JSON_LEAD)
+        return json_fields(chain([first], chunks), names) if first.startswith("{") else {}
 
 
 def _text_encoding(name: str | None) -> str:

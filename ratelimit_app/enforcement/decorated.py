@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from django.db import connections
 from django.http import HttpResponse, HttpResponseBase
 
 from ratelimit_app.core.decision import RateLimited
+from ratelimit_app.core.keys import Need
 from ratelimit_app.core.rules import Rule
-from ratelimit_app.enforcement import drf, inline, ninja
+from ratelimit_app.enforcement import drf, inline, ninja, routing
 from ratelimit_app.enforcement.refusals import answer, as_exception
 from ratelimit_app.enforcement.visit import ASYNC, SYNC, Visit
 from ratelimit_app.engine.pipeline import Terms
@@ -29,6 +30,7 @@ class DecoratedCall:
         self._rule, self._request, self._view = rule, request, view
         self._returns_data = returns_data  # It is the function of a Ninja operation.
         self._was_stopped = False
+        self._waits_for_ninja = False
 
     def run(self) -> Any:
         visit, must_answer = self._enter()
@@ -36,6 +38,8 @@ class DecoratedCall:
         try:
             drive(self._decide(visit, SYNC))
             response = self._call_view()
+            if self._waits_for_ninja:  # Its authentication has failed.
+                drive(self._decide(visit, SYNC))
         except RateLimited as refusal:
             response = drive(self._refuse(visit, refusal))
         finally:
@@ -51,6 +55,8 @@ class DecoratedCall:
         try:
             await drive(self._decide(visit, ASYNC))
             response = await self._view()
+            if self._waits_for_ninja:
+                await drive(self._decide(visit, ASYNC))
         except RateLimited as refusal:
             response = await drive(self._refuse(visit, refusal))
         finally:
@@ -80,11 +86,20 @@ class DecoratedCall:
         yield from visit.wait_for_rules()
         policy, rules = visit.runtime.snapshot.policy, []
         rule = inline.in_force(policy, self._rule) if visit.runtime.config.enabled else None
-        if rule and rule.covers_method(visit.request.method or ""):
+        if rule and routing.is_narrowed_to(rule, visit.request):
             rules.append(_apart_from(visit.ticket.rules, rule))
+        may_wait = not self._waits_for_ninja and any(r.need is Need.USER for r in rules)
+        later = partial(self._decide_in_ninja, visit)
+        self._waits_for_ninja = may_wait and ninja.after_authentication(visit.request, later)
+        if self._waits_for_ninja:
+            return
         yield from visit.apply(tuple(rules), terms)
         if not visit.ticket.decision.allowed:
             raise as_exception(visit.ticket.decision, self._request is not visit.request)
+
+    def _decide_in_ninja(self, visit: Visit, is_async: bool) -> Steps[None]:
+        """A refusal passes through Ninja as an exception, and is caught around the operation."""
+        return self._decide(visit, ASYNC if is_async else SYNC)
 
     def _refuse(self, visit: Visit, refusal: RateLimited) -> Steps[HttpResponse]:
         if self._returns_data and not visit.ticket.decision.allowed:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from django.conf import settings
@@ -11,6 +12,9 @@ from django.http import HttpRequest
 from django.urls import ResolverMatch
 
 ViewFunction = Callable[..., Any]
+
+# True while we run a view's authentication classes, which the view will run again.
+is_authenticating_early = ContextVar("ratelimit_early", default=False)
 
 
 def is_api_view(view: ViewFunction) -> bool:
@@ -153,8 +157,10 @@ def authenticated(request: HttpRequest) -> Iterator[None]:
     before = {name: state[name] for name in borrowed if name in state}
     try:
         state["csrf_processing_done"] = True  # DRF's CSRF check would consume the body.
+        was_early = is_authenticating_early.set(True)
         with suppress(Exception):  # The view will meet the same failure, and answer for it.
             _ = (instance_of(match, request)[1] if match and in_api_view else _plain(request)).user
+        is_authenticating_early.reset(was_early)
         if not getattr(state.get("user") if "auth" in state else None, "is_authenticated", False):
             state["user"] = AnonymousUser() if in_api_view else before.get("user", AnonymousUser())
         yield

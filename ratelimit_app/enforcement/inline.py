@@ -11,7 +11,7 @@ from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.core.validation import RuleError, Site, read_rule
 from ratelimit_app.core.values import MAX_NAME
-from ratelimit_app.enforcement.identity import warn_once
+from ratelimit_app.enforcement.hooks import warn_once
 
 _ROW_FIELDS = ("algorithm", "burst", "concurrent")
 
@@ -23,9 +23,12 @@ class Options(TypedDict, total=False):
     burst: int
     concurrent: int
     cost: int
+    headers: bool
+    hosts: str | Iterable[str]
     key: str | Iterable[str]
     methods: str | Iterable[str]
     mode: str
+    only_with: str | Iterable[str]
 
 
 def inline_rule(name: str, rate: str | None, options: Options, keys: Iterable[str]) -> Rule:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.conf import settings
 from django.conf.urls.i18n import is_language_prefix_patterns_used
+from django.core.exceptions import DisallowedHost
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponseBase
@@ -13,9 +14,12 @@ from django.utils.encoding import escape_uri_path
 from django.utils.translation import get_language
 
 from ratelimit_app.conf import middleware_position
+from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.policy import Plan, Policy, View
+from ratelimit_app.core.rules import Rule
 from ratelimit_app.enforcement import drf
 
+_METHOD_HEADERS = ("HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
 _MAX_CACHED_PATH = 200
 _MAX_CACHED_PLANS = 4096
 
@@ -41,14 +45,15 @@ _resolve_cached = lru_cache(maxsize=1024)(_resolve)
 def plan_for_path(request: HttpRequest, policy: Policy) -> Plan:
     """The rules that cover a request by its path alone. The answer is cached."""
     method, path = request.method or "", request.path_info
-    if plan := policy.plans_by_path.get((method, path)):
+    host = host_of(request) if policy.names_hosts else ""
+    if plan := policy.plans_by_path.get((method, path, host)):
         return plan
-    plan = policy.match(method, spellings(request))
+    plan = policy.match(method, spellings(request), host=host)
     # What a format suffix means depends on the URLconf, and a request may have its own.
-    if len(method + path) <= _MAX_CACHED_PATH and not hasattr(request, "urlconf"):
+    if len(method + path + host) <= _MAX_CACHED_PATH and not hasattr(request, "urlconf"):
         if len(policy.plans_by_path) >= _MAX_CACHED_PLANS:
             policy.plans_by_path.clear()
-        policy.plans_by_path[method, path] = plan
+        policy.plans_by_path[method, path, host] = plan
     return plan
 
 
@@ -59,7 +64,26 @@ def plan_for_view(request: HttpRequest, policy: Policy, api_view: Any = None) ->
     view = view_of(resolved(request), request.method or "")
     if api_view:
         view = view._replace(scopes=view.scopes + drf.live_scopes_of(api_view))
-    return policy.match(request.method or "", spellings(request), view)
+    host = host_of(request) if policy.names_hosts else ""
+    return policy.match(request.method or "", spellings(request), view, host)
+
+
+def is_narrowed_to(rule: Rule, request: HttpRequest) -> bool:
+    """For a rule that code names: whether its methods and hosts include this request's."""
+    is_its_host = not rule.hosts or rule.covers_host(host_of(request))
+    return is_its_host and rule.covers_method(request.method or "")
+
+
+def host_of(request: HttpRequest) -> str:
+    try:
+        return host_name(request.get_host())
+    except (DisallowedHost, KeyError):  # Django refuses a host only where something asks for it.
+        return host_name(request.META.get("HTTP_HOST", ""))
+
+
+def may_change_method(request: HttpRequest) -> bool:
+    """Whether the client asks for a POST to be taken for another method."""
+    return request.method == "POST" and any(name in request.META for name in _METHOD_HEADERS)
 
 
 def spellings(request: HttpRequest) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from django.http import HttpRequest
 from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Rejection
+from ratelimit_app.core.keys import Unclear
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.enforcement import bodies, identity, routing
 from ratelimit_app.engine.pipeline import Source
@@ -28,10 +29,11 @@ class RequestValues(Source):
     def header(self, name: str) -> str:
         return self.request.headers.get(name, "")
 
-    def query(self, name: str) -> str:
+    def query(self, name: str) -> str | Unclear:
         with suppress(SuspiciousOperation, BadRequest):
-            return self.request.GET.get(name, "")
-        return ""
+            values = self.request.GET.getlist(name) or [""]
+            return values[-1] or (Unclear() if any(values) else "")
+        return Unclear()
 
     def route(self) -> str:
         return routing.route_of(routing.resolved(self.request))
@@ -56,9 +58,11 @@ class RequestSource(RequestValues):
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
         user = yield lambda: identity.identify(self.request, self._runtime, plan.key_parts, caller)
-        # Staff must always be able to reach the pages where a rule is switched off.
-        is_operator = self._is_own_admin() and getattr(user, "is_staff", False)
-        return Verdict.ALLOW if is_operator else None
+        return self.verdict_on(user)
+
+    def verdict_on(self, user: Any) -> Verdict | None:
+        """Staff must always be able to reach the pages where a rule is switched off."""
+        return Verdict.ALLOW if self._is_own_admin() and getattr(user, "is_staff", False) else None
 
     def always_identifies(self) -> bool:
         return self._is_own_admin()

@@ -1,8 +1,9 @@
 """One Django request, from its arrival to the close of its response.
 
-The admin's rules are applied once, at the first of four points where all that they need is known:
-`arrive`, `reach_view`, `throttle` or `leave`. Only guards, the rules that count failures, go ahead
-of the rest. A decorator adds its rule through `apply`. Each of these calls `pipeline.decide`.
+The admin's rules are applied once, at the first of five points where all that they need is known:
+`arrive`, `reach_view`, `throttle`, `authenticated` or `leave`. Only guards, the rules that count
+failures, go ahead of the rest. A decorator adds its rule through `apply`. Each of these calls
+`pipeline.decide`.
 """
 
 from collections.abc import Mapping
@@ -13,17 +14,24 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.keys import Need
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.policy import NO_RULES, Plan
 from ratelimit_app.core.rules import ANONYMOUS, MAX_QUEUE_SECONDS, Rule
-from ratelimit_app.enforcement import drf, headers, identity, responses, routing
+from ratelimit_app.enforcement import (
+    credentials,
+    drf,
+    headers,
+    identity,
+    ninja,
+    outcomes,
+    responses,
+    routing,
+)
 from ratelimit_app.enforcement.logins import LoginAttempt
 from ratelimit_app.enforcement.refusals import refuse
 from ratelimit_app.enforcement.source import RequestSource
-from ratelimit_app.engine import settlement
 from ratelimit_app.engine.pipeline import Terms, decide
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.runtime import current
@@ -36,10 +44,11 @@ _READS = ("GET", "HEAD", "OPTIONS")
 _VISIT = "ratelimit_visit"  # The request's attribute for its visit.
 # In place of a visit: the request is inside the middleware, but no rule has concerned it yet.
 _NOT_NEEDED_YET = False
+_METHOD = "ratelimit_method"  # The request's attribute for the method with which it arrived.
 
 
 class Stage(Enum):
-    """How far a visit has come. It only moves forward, and only `Visit` moves it."""
+    """How far a visit has come. Only a change of the request's method moves it back."""
 
     UNDECIDED = auto()  # The admin's rules wait for the view or the user to be known.
     DECIDED = auto()  # They have been applied. Decorators and `api.charge` may still add to them.
@@ -55,7 +64,7 @@ class Visit:
         self.runtime = runtime
         self.in_middleware = in_middleware
         self.stage = Stage.UNDECIDED
-        self.ticket = Ticket(runtime.engine, Caller(identity.origin_for(request, runtime)))
+        self.ticket = Ticket(runtime.engine, identity.unidentified(request, runtime))
         self._source = RequestSource(request, runtime)
         self._login: LoginAttempt | None = None
 
@@ -70,8 +79,15 @@ class Visit:
         is_concerned = not runtime.ready or rulebook.concerns_every_path
         is_concerned = is_concerned or bool(routing.plan_for_path(request, rulebook.policy).rules)
         visit = cls(request, runtime, in_middleware=True) if is_concerned else None
-        vars(request)[_VISIT] = visit or _NOT_NEEDED_YET
+        vars(request).update({_VISIT: visit or _NOT_NEEDED_YET, _METHOD: request.method})
         return visit
+
+    @classmethod
+    def waiting_for_view(cls, request: HttpRequest) -> "Visit | None":
+        if request.method != vars(request).get(_METHOD, request.method):
+            return cls.of(request)  # A middleware has changed it, so other rules may apply.
+        visit = open_visit(request)
+        return visit if visit and visit.stage is Stage.UNDECIDED else None
 
     @classmethod
     def join_or_begin(cls, request: Any) -> tuple["Visit", bool]:
@@ -94,7 +110,7 @@ class Visit:
             vars(request)[_VISIT] = visit
         return visit
 
-    # The four points at which the admin's rules can be decided.
+    # The five points at which the admin's rules can be decided.
 
     def arrive(self, terms: Terms) -> Steps[HttpResponse | None]:
         """As the request enters the middleware: decide, if the path and the address are enough."""
@@ -102,8 +118,10 @@ class Visit:
             yield self.runtime.get_ready
         rulebook = self.runtime.snapshot
         plan = routing.plan_for_path(self.request, rulebook.policy)
-        if routing.may_be_own_admin(self.request.path_info):
-            # Staff are exempt there, so all rules wait for the user. Only the lists apply now.
+        if routing.may_be_own_admin(self.request.path_info) or routing.may_change_method(
+            self.request
+        ):
+            # Staff are exempt there, or the method is not sure yet. Only the lists apply now.
             yield from self._apply(NO_RULES, terms)
         elif plan.need > Need.ADDRESS or rulebook.policy.covers_views or rulebook.needs_user(plan):
             yield from self._apply_guards(plan.guards(Need.ADDRESS), terms)
@@ -113,16 +131,26 @@ class Visit:
         return None if self.ticket.decision.allowed else (yield from self._refusal())
 
     def reach_view(self, terms: Terms) -> Steps[HttpResponse | None]:
-        """Just before the view: decide, unless DRF will authenticate and then call `throttle`."""
+        """Just before the view: decide, unless DRF or Ninja will authenticate and then call us."""
+        yield from self._follow_method()
         plan, match = self._plan(), self.request.resolver_match
         if not plan.rules:
             return None
-        has_throttle = match and drf.will_run_throttle(match.func)
-        if has_throttle or self.runtime.snapshot.needs_user(plan):
+        needs_user = self.runtime.snapshot.needs_user(plan)
+        waits = bool(match and drf.will_run_throttle(match.func)) or (
+            needs_user and ninja.after_authentication(self.request, self.authenticated)
+        )
+        if waits or needs_user:
             yield from self._apply_guards(plan.guards(Need.VIEW), terms)
-        if not has_throttle and self.ticket.decision.allowed:
+        if not waits and self.ticket.decision.allowed:
             self.stage = Stage.DECIDED
             yield from self._apply(plan, terms)
+        return None if self.ticket.decision.allowed else (yield from self._refusal())
+
+    def authenticated(self, is_async: bool) -> Steps[HttpResponse | None]:
+        """Inside a Ninja operation, once its authentication has succeeded."""
+        self.stage = Stage.DECIDED
+        yield from self._apply(self._plan(), ASYNC if is_async else SYNC)
         return None if self.ticket.decision.allowed else (yield from self._refusal())
 
     def throttle(
@@ -130,9 +158,10 @@ class Visit:
     ) -> Steps[None]:
         """Inside a DRF view. `own` holds its DRF-style throttles, each with its cache key."""
         yield from self.wait_for_rules()
+        yield from self._follow_method()
         ticket, rules = self.ticket, tuple(own)
         was_anonymous = ticket.caller.tier == ANONYMOUS and ticket.caller.user is None
-        if was_anonymous and identity.signed_in(self.request):
+        if was_anonymous and credentials.signed_in(self.request):
             # A plain view has called this DRF view, so the request was charged as anonymous.
             rules += ticket.rules
             yield from ticket.cancel()
@@ -210,6 +239,7 @@ class Visit:
         if response is None:
             self._close()
         else:
+            outcomes.watch_setup(self.request, response, ticket, self.runtime)
             headers.add_to(response, ticket.decision)
             responses.finish(response, ticket, self._close)
         if responses.has_signals(ticket):
@@ -218,8 +248,7 @@ class Visit:
                 responses.on_close(response, send)
             else:
                 yield send
-        if self.runtime.saves_at_once:
-            yield self.runtime.save_now
+        yield from self.runtime.save_if_need_be()
 
     def answer_after(self, api_view: Any) -> None:
         """Without the middleware, only the DRF view can tell us of the response."""
@@ -237,6 +266,13 @@ class Visit:
             del vars(self.request)[_VISIT]
         if self.ticket.may_hold_slots:
             self.runtime.engine.drive(self.ticket.release())
+
+    def _follow_method(self) -> Steps[None]:
+        """Rules are about the method that the view sees, which the site may have changed."""
+        if (method := self.request.method or "") != self._source.method:
+            self._source.method, self.stage = method, Stage.UNDECIDED
+            if not all(rule.covers_method(method) for rule in self.ticket.rules):
+                yield from self.ticket.cancel()
 
     def _plan(self) -> Plan:
         policy = self.runtime.snapshot.policy
@@ -265,8 +301,7 @@ class Visit:
             and ticket.decision.allowed
             and any(r.statuses for r in ticket.rules)
         ):
-            bad_credentials = (401,) if drf.failed_authentication(response) else ()
-            yield from settlement.count_status(ticket, (response.status_code, *bad_credentials))
+            yield from outcomes.count_status(self.request, response, ticket, self.runtime)
 
 
 def open_visit(request: Any) -> Visit | None:

@@ -19,18 +19,21 @@ _LONGEST_TIMEOUT = 10 * MAX_SECONDS  # Stands in for infinity, which stores cann
 
 
 class _GivenKey(Source):
-    """Stands in for a request. Code has given the key's values, so there is nothing to read."""
+    """Stands in for a request. The caller has its values already, so there is nothing to read."""
 
-    def key_values(self, plan: Plan) -> Steps[dict[str, str | None]]:
+    def read_values(self, plan: Plan, caller: Caller) -> Steps[None]:
         yield from ()
-        return {}
 
 
 class Check:
     """One key's dealings with one `Limiter`: it can look, spend, or hold a slot."""
 
-    def __init__(self, engine: Engine, plan: Plan, caller: Caller) -> None:
+    def __init__(
+        self, engine: Engine, plan: Plan, caller: Caller, source: Source | None = None
+    ) -> None:
+        """`source` is the request, if the key is one. Otherwise the caller is complete."""
         self.ticket = Ticket(engine, caller)
+        self._source = source or _GivenKey()
         self._plan = plan
 
     def look(self, op: Op, cost: int | None) -> Steps[Decision]:
@@ -70,8 +73,8 @@ class Check:
         if cost is not None and (cost := valid_cost(cost)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
         adjust = partial(_adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
-        terms = Terms(op, max_wait, uses_lists=False, may_identify=False, adjust=adjust)
-        return decide(self.ticket, self._plan, _GivenKey(), terms)
+        terms = Terms(op, max_wait, uses_lists=False, adjust=adjust)
+        return decide(self.ticket, self._plan, self._source, terms)
 
 
 def valid_cost(cost: int) -> int:

@@ -69,9 +69,8 @@ class Engine:
         self.journal = Journal()
         self.refusal_cache = RefusalCache(self.clock.monotonic)
         self.leases = Leases(store, self.background)
-        self.waiting_threads = threading.Semaphore(
-            MAX_SYNC_WAITERS
-        )  # For threads that wait their turn.
+        # For threads that wait their turn.
+        self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
 
     def charges(self, plan: Plan, caller: Caller) -> list[Charge]:
         """The meters that limit this caller now, each with the client whose counter it reads."""
@@ -80,12 +79,19 @@ class Engine:
         charges = []
         for rule in plan.rules:
             override, client = granted.get(rule), caller.client(rule.key)
-            for meter in plan.meters(rule, (override and override.tier) or caller.tier):
+            tier = (override and override.tier) or caller.tier_under(rule.key)
+            for meter in plan.meters(rule, tier):
                 if override:
                     meter = meter.scaled(override.multiplier)
                 if rule.adaptive:
                     meter = meter.scaled(self.load.share)
                 charges.append((meter, client))
+        if caller.other_readings:
+            charges += [
+                (meter, other.client(meter.rule.key))
+                for meter, _ in charges
+                for other in caller.as_otherwise_read(meter.rule.key)
+            ]
         return charges
 
     def look(

@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
     event: str
     rule: str
-    client: str  # The client's part of the counters' keys.
+    client: str  # The client's part of the counters' keys, or a digest of an opaque key's.
     who: str  # The same in words.
     user: str  # The primary key, if the caller is known.
     username: str
@@ -36,6 +36,7 @@ class Block(NamedTuple):
     method: str
     route: str
     retry_after: int
+    owner: str = ""  # The id of the client that the counter belongs to, such as `organisation:7`.
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class Entry:
     meters: list[list[Any]]  # As `records.meters_of` reads them.
     at: float
     count: int = 1
+    counted_as: str = ""  # The client's part of the counters' keys, if `block` has another.
 
 
 Event = tuple[str, Reading | None, Decision]  # The deny list has no reading.
@@ -70,18 +72,22 @@ def events_of(decision: Decision, lock_checks: Sequence[Decision] = ()) -> list[
 
 def block_of(event: str, reading: Reading | None, caller: Caller, method: str, route: str) -> Block:
     key = reading.meter.rule.key if reading else (USER,)
+    for other in caller.as_otherwise_read(key):
+        caller = other if reading and reading.client == other.client(key) else caller
+    owner = caller.owner(key)
     return Block(
         event=event,
         rule=reading.meter.rule.name if reading else DENY_LIST,
-        client=caller.client(key),
+        client=caller.public_name(key),
         who=caller.describe(key),
-        user=caller.user or "",
+        user="" if caller.is_opaque else caller.user or "",
         username=caller.account(),
         address=str(caller.origin.address or ""),
-        tier=caller.tier,
+        tier=caller.tier_under(key),
         method=printable(method)[:16],
         route=route,
         retry_after=reading.seconds if reading else 0,
+        owner=str(owner.id) if owner else "",
     )
 
 
@@ -147,7 +153,7 @@ class Journal:
                 own, block = self._pending[entry.block.event], entry.block
                 subject = (
                     entry.meters[0][0] if block.event == NEAR else block.rule,
-                    block.client,
+                    entry.counted_as or block.client,
                 )
                 if (newer := own.setdefault(subject, entry)) is not entry:
                     newer.count += entry.count
@@ -175,7 +181,9 @@ class Journal:
             # Twice the room for signed-in users, so that a flood of addresses leaves them some.
             elif len(own) < _MAX_PENDING * (2 if caller.user else 1):
                 block = block_of(event, reading, caller, method, route)
-                own[subject] = Entry(block, _meters(event, reading, decision), time.time())
+                meters = _meters(event, reading, decision)
+                counted_as = "" if subject[1] == block.client else subject[1]
+                own[subject] = Entry(block, meters, time.time(), 1, counted_as)
         if event != NEAR and (left_out := self._budgets[event].take(subject)) is not None:
             block = block_of(event, reading, caller, method, route)
             logger.log(

@@ -7,7 +7,7 @@ from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, Denial, Rejection
 from ratelimit_app.core.keys import RequestData
-from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.policy import Plan, Policy
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Charge, Op
 from ratelimit_app.stores.steps import Steps
@@ -38,14 +38,19 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
         return ticket.decision
 
     # 2. Identify: read the key's values, and find the user if anything depends on who that is.
+    # A rule is skipped if the request lacks a part of its `only_with`.
     rejection = source.rejection(plan)
     if plan.request_parts and rejection is None:
-        caller.values |= yield from source.key_values(plan)
+        yield from source.read_values(plan, caller)
+        plan = _without_skipped(plan, caller, rulebook.policy)
     if source.always_identifies() or (terms.may_identify and rulebook.needs_user(plan)):
         verdict = yield from source.identify(plan, caller)
-        # 3. The lists, by user.
-        if terms.uses_lists:
-            yield from _obey(ticket, verdict or access.of_user(caller.user, engine.clock.time()))
+        plan = _without_skipped(plan, caller, rulebook.policy)
+        # 3. The lists, by client.
+        if terms.uses_lists and verdict is None and access.users:
+            verdict = access.of_clients(caller.listed_as(), engine.clock.time())
+        if terms.uses_lists and verdict:
+            yield from _obey(ticket, verdict)
     if ticket.is_rejected or ticket.is_exempt:
         return ticket.decision
     if rejection is not None:
@@ -64,6 +69,14 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     return ticket.decision
 
 
+def _without_skipped(plan: Plan, caller: Caller, policy: Policy) -> Plan:
+    if not plan.is_conditional:
+        return plan
+    return policy.plan(
+        tuple(rule for rule in plan.rules if caller.lacks.isdisjoint(rule.only_with))
+    )
+
+
 def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None]:
     if verdict is Verdict.DENY:
         yield from ticket.reject(Denial())
@@ -74,11 +87,20 @@ def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None]:
 class Source(RequestData):
     """What an entry point can tell `decide` about a request. Entry points subclass it."""
 
-    def key_values(self, plan: Plan) -> Steps[dict[str, str | None]]:
-        """The values of the key parts that are read from the request."""
+    def read_values(self, plan: Plan, caller: Caller) -> Steps[None]:
+        """Give the caller the values of the key parts that are read from the request."""
         if plan.body_fields:
             yield lambda: self.read_body(plan.body_fields)
-        return {part.text: part.value_in(self) for part in plan.request_parts}
+        for part in plan.request_parts:
+            if caller.values.get(part.text):  # An earlier point of the request has read it.
+                continue
+            values = part.values_in(self)
+            caller.values[part.text] = values[0] if values else None
+            if values is None:
+                caller.lacks |= {part.text}
+            else:
+                caller.lacks -= {part.text}
+                caller.other_readings += tuple((part.text, other) for other in values[1:])
 
     def read_body(self, names: tuple[str, ...]) -> None:
         """Prepare `field` to answer for these names. It may block."""

@@ -1,9 +1,11 @@
 """Charges that come after the decision, when a request's true cost or outcome is known."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
-from ratelimit_app.core.decision import Decision
-from ratelimit_app.core.meters import Kind, Phase
+from ratelimit_app.core.decision import Decision, Reading
+from ratelimit_app.core.meters import Kind, Meter, Phase
+from ratelimit_app.core.rates import MAX_AMOUNT
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Call, Charge, Op
@@ -55,13 +57,33 @@ def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
         ticket.make_final([meter.rule for meter, _ in charges])
 
 
+def count_again(ticket: Ticket, rules: Collection[Rule], times: int) -> Steps[None]:
+    """Spend from these rules so many more times, even past their limits."""
+    charges = [
+        (meter.but(cost=min(meter.cost * times, MAX_AMOUNT), phase=Phase.SPEND), reading.client)
+        for reading in ticket.readings
+        if (meter := reading.meter).rule in rules and meter.spends and not reading.short
+    ]
+    if charges:
+        yield from ticket.charge(charges)
+
+
 def lock_if_run_out(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
     """Start the lockouts of those rules that this request has used up."""
-    for rule in (rule for rule in rules if rule.lockout):
-        own = [reading for reading in ticket.readings if reading.meter.rule is rule]
-        if any(r.meter.spends and r.remaining < r.meter.cost for r in own):
-            reply = yield Call(Op.SPEND, [(r.meter.but(phase=Phase.TEST), r.client) for r in own])
+    by_client: defaultdict[tuple[Rule, str], list[Reading]] = defaultdict(list)
+    for reading in ticket.readings:
+        if (rule := reading.meter.rule) in rules and rule.lockout:
+            by_client[rule, reading.client].append(reading)
+    for (rule, client), own in by_client.items():
+        if any(r.meter.spends and r.remaining < rule.cost for r in own):
+            own.sort(key=lambda reading: reading.meter.kind is not Kind.LOCK)
+            tests = [(r.meter.but(phase=Phase.TEST, cost=_one_use(r.meter)), client) for r in own]
+            reply = yield Call(Op.SPEND, tests)
             ticket.lock_checks += (Decision(reply.readings, reply.now),)
+
+
+def _one_use(meter: Meter) -> int:
+    return 1 if meter.kind is Kind.LOCK else meter.rule.cost
 
 
 def used_before(ticket: Ticket, rule: Rule) -> list[Charge]:

@@ -179,9 +179,12 @@ class Ticket:
         blocked, would_block = decision.blocked_by, decision.shadowed_by
         allowed = [] if blocked else [r.name for r in self.rules if r.name not in would_block]
         minute = int(engine.clock.time()) // 60 * 60
-        tier = self.caller.tier
+        caller = self.caller
+        # A request with no user may still have a client with a plan, such as an organisation.
+        owners = () if caller.user else filter(None, caller.clients.values())
+        tier = next((owner.tier for owner in owners), caller.tier)
         engine.tally.add(Outcome(minute, tier, route, tuple(allowed), blocked, would_block))
-        engine.journal.note(decision, self.caller, method, route, self.lock_checks)
+        engine.journal.note(decision, caller, method, route, self.lock_checks)
 
     def _hold_slots(self, charges: Sequence[Charge]) -> Call | None:
         """Note how to release slots before asking for them, in case the request is cancelled."""

@@ -10,21 +10,24 @@ from ratelimit_app import history
 from ratelimit_app.conf import Config
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.history import alerts
-from ratelimit_app.models import AccessEntry, Alert, Marker, Override
+from ratelimit_app.models import AccessEntry, Alert, Marker, Override, Rule, Tier
 from ratelimit_app.models.database import primary, writing
 
 _ALERT_SECONDS = 5
 _ROLL_UP_SECONDS = 60
 
 
-def run(config: Config, markers: Mapping[str, str], fault: str | None) -> None:
+def run(config: Config, markers: Mapping[str, str], fault: str | None) -> bool:
+    """Returns whether this process had the turn of the chores that are done once a minute."""
     if fault:
         alerts.report_outage(fault, config.alerts)
     if claim(Marker.ALERTS, markers.get(Marker.ALERTS), _ALERT_SECONDS):
+        follow_renames()
         alerts.check(config.alerts)
-    if claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _ROLL_UP_SECONDS):
+    if has_turn := claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _ROLL_UP_SECONDS):
         history.roll_up(config.history_days, time.time())
         prune(config.history_days)
+    return has_turn
 
 
 def claim(name: str, last: str | None, seconds: int) -> bool:
@@ -42,6 +45,16 @@ def claim(name: str, last: str | None, seconds: int) -> bool:
         if last is None:
             return markers.get_or_create(name=name, defaults={"value": str(turn)})[1]
         return bool(markers.filter(name=name, value=last).update(value=str(turn)))
+
+
+def follow_renames() -> None:
+    """Workers save a second or so of history under the last name of a renamed rule or tier."""
+    recent = {"start__gte": time.time() - 2 * _ROLL_UP_SECONDS, "span__in": (0, history.MINUTE)}
+    for model in (Rule, Tier):
+        if renamed := list(model.objects.using(primary()).exclude(last_name="")):
+            with writing():
+                for row in renamed:
+                    row.claim_history(primary(), **recent)
 
 
 def prune(days: int) -> None:

@@ -38,6 +38,7 @@ def _record(entry: Entry) -> Record:
         until=until,
         count=entry.count,
         meters=entry.meters,
+        counted_as=entry.counted_as,
         **{name: printable(str(text), _LENGTHS[name]) for name, text in texts.items()},
     )
 

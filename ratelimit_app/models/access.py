@@ -1,5 +1,7 @@
 """Allow and deny entries, and overrides. Stored in the database, they survive a Redis flush."""
 
+from typing import Any
+
 from django.conf import settings
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
@@ -7,13 +9,16 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import MAX_SHOWN
+from ratelimit_app.core.clients import MAX_CLIENT_ID, ClientId, scoped
+from ratelimit_app.core.keys import USER
 from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.integrations import tenants
 from ratelimit_app.models.features import NEEDS_JSON
 from ratelimit_app.models.markers import Marker, Watched
 
 
 class AccessEntry(Watched):
-    """An entry of the allow and deny list: an address, network or user, which may expire."""
+    """An entry of the allow and deny list: an address, network or client, which may expire."""
 
     marker = Marker.ACCESS
 
@@ -32,6 +37,9 @@ class AccessEntry(Watched):
         null=True,
         blank=True,
     )
+    # Any client other than one of the site's own users: its id, and its name when it was listed.
+    client = models.CharField(_("other client"), max_length=MAX_CLIENT_ID, blank=True, default="")
+    who = models.CharField(max_length=MAX_SHOWN, blank=True, default="", editable=False)
     note = models.CharField(_("note"), max_length=200, blank=True)
     ends = models.DateTimeField(_("ends"), null=True, blank=True)
 
@@ -41,7 +49,18 @@ class AccessEntry(Watched):
         verbose_name_plural = _("allow and deny entries")
 
     def __str__(self) -> str:
-        return f"{self.get_action_display()} {self.user or self.network}"
+        return f"{self.get_action_display()} {self.target}"
+
+    def save(self, **kwargs: Any) -> None:
+        if self.user and (tenant := tenants.owning(self.user.__class__)):
+            # The foreign key would lead to the public schema's user of the same number.
+            self.client = str(ClientId(USER, str(self.user.pk), tenant))
+            self.who, self.user = scoped(tenant, self.user.get_username())[:MAX_SHOWN], None
+        super().save(**kwargs)
+
+    @property
+    def target(self) -> str:
+        return str(self.user or self.who or self.client or self.network)
 
 
 class Override(Watched):
@@ -53,6 +72,7 @@ class Override(Watched):
     user = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", null=True, editable=False
     )
+    client = models.CharField(max_length=MAX_CLIENT_ID, blank=True, default="", editable=False)
     # The client's ids as they appear in counter keys, so that a key's raw value is not stored.
     clients = models.JSONField(editable=False)
     multiplier = models.FloatField(

@@ -25,6 +25,12 @@ def primary() -> str:
     return _own_alias.get() or router.db_for_write(Rule)
 
 
+def alias_for(model: type[Model]) -> str:
+    """`primary()` for one of the site's models, unless that model is in another database."""
+    alias = router.db_for_write(model)
+    return primary() if alias == router.db_for_write(Rule) else alias
+
+
 class OwnConnection:
     """A background job's connection. It is not from the site's pool, and the site never sees it.
 

@@ -4,6 +4,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.core.callers import MAX_SHOWN
+from ratelimit_app.core.clients import MAX_CLIENT_ID
 from ratelimit_app.core.values import MAX_NAME
 from ratelimit_app.engine import journal
 from ratelimit_app.models.features import NEEDS_JSON
@@ -60,6 +61,8 @@ class Record(Stretch):
         ],
     )
     client = models.CharField(max_length=32, db_index=True)
+    counted_as = models.CharField(max_length=32, default="")  # See `journal.Entry`.
+    owner = models.CharField(max_length=MAX_CLIENT_ID, default="", db_index=True)
     who = models.CharField(_("client"), max_length=MAX_SHOWN)
     user = models.CharField(max_length=MAX_SHOWN, db_index=True)
     username = models.CharField(_("username"), max_length=MAX_SHOWN)
@@ -90,7 +93,9 @@ class Alert(models.Model):
         _("kind"),
         max_length=16,
         choices=[
+            ("anonymous", _("Credentials count as anonymous")),
             ("blocks", _("High block rate")),
+            ("field", _("A rule’s field never appears")),
             ("proxy", _("Clients share a proxy’s address")),
             ("quota", _("Quota nearly used")),
             ("redis_down", _("Redis failed")),

@@ -3,20 +3,24 @@
 from typing import Any
 
 from django.conf import settings
-from django.db import models, router, transaction
+from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from ratelimit_app.core.callers import MAX_SHOWN
+from ratelimit_app.core.clients import MAX_CLIENT_ID
 from ratelimit_app.core.rules import REQUESTS, Algorithm, Mode, OnOutage
 from ratelimit_app.core.values import MAX_NAME
 from ratelimit_app.models.access import Override
 from ratelimit_app.models.features import NEEDS_JSON
-from ratelimit_app.models.markers import Watched
+from ratelimit_app.models.markers import Marker, Watched
+from ratelimit_app.models.names import Renamable
 
 
-class Tier(Watched):
-    """A named class of users, such as a plan, that rules can give their own limits."""
+class Tier(Renamable):
+    """A named class of clients, such as a plan, that rules can give their own limits."""
 
-    name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
+    history_column = "tier"
+
     rank = models.IntegerField(_("rank"), default=0)
     groups = models.ManyToManyField(
         "auth.Group", verbose_name=_("groups"), related_name="ratelimit_tiers", blank=True
@@ -33,24 +37,35 @@ class Tier(Watched):
         verbose_name = _("tier")
         verbose_name_plural = _("tiers")
 
-    def __str__(self) -> str:
-        return self.name
-
-    def save(self, **kwargs: Any) -> None:
-        using = kwargs.get("using") or router.db_for_write(Tier)
-        with transaction.atomic(using):
-            # Limits and overrides refer to a tier by name, because the built-in tiers have no row
-            # for a foreign key. So a rename must update them.
-            before = Tier.objects.using(using).filter(pk=self.pk).first()
-            super().save(**kwargs)
-            if before and before.name != self.name:
-                for model in (Limit, Override):
-                    model.objects.using(using).filter(tier=before.name).update(tier=self.name)
+    def follow_rename(self, before: str, using: str) -> None:
+        # Limits and overrides refer to a tier by name, because the built-in tiers have no row.
+        for model in (Limit, Override):
+            model.objects.using(using).filter(tier=before).update(tier=self.name)
 
     def as_data(self) -> dict[str, Any]:
         groups = sorted(group.name for group in self.groups.all())
         data = {"name": self.name, "groups": groups, "rank": self.rank}
         return {name: value for name, value in data.items() if value}
+
+
+class Member(Watched):
+    """A client in a tier, where that client is not one of the site's own users."""
+
+    marker = Marker.MEMBERS
+
+    tier = models.ForeignKey(Tier, models.CASCADE, related_name="members")
+    client = models.CharField(_("client"), max_length=MAX_CLIENT_ID, db_index=True)
+    who = models.CharField(max_length=MAX_SHOWN, blank=True, editable=False)
+
+    class Meta:
+        ordering = ["who"]
+        constraints = [models.UniqueConstraint(fields=["tier", "client"], name="ratelimit_member")]
+        verbose_name = _("other member")
+        verbose_name_plural = _("other members")
+        default_permissions = ()  # Members are part of their tier, and share its permissions.
+
+    def __str__(self) -> str:
+        return self.who or self.client
 
 
 def _per_user() -> list[str]:
@@ -61,15 +76,18 @@ def _requests() -> str:
     return REQUESTS
 
 
-class Rule(Watched):
+class Rule(Renamable):
     """A stored rule: which requests it covers and who shares a counter. It has `Limit` rows."""
 
-    name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
+    history_column = "rule"
+
     paths = models.JSONField(_("paths"), default=list, blank=True)
     views = models.JSONField(_("views"), default=list, blank=True)
     scopes = models.JSONField(_("DRF scopes"), default=list, blank=True)
     exclude = models.JSONField(_("except paths"), default=list, blank=True)
     methods = models.JSONField(_("methods"), default=list, blank=True)
+    hosts = models.JSONField(_("hosts"), default=list, blank=True)
+    only_with = models.JSONField(_("only with"), default=list, blank=True)
     key = models.JSONField(_("count per"), default=_per_user)
     mode = models.CharField(
         _("mode"),
@@ -84,6 +102,7 @@ class Rule(Watched):
     cost = models.PositiveIntegerField(_("cost"), default=1)
     count = models.JSONField(_("what counts"), default=_requests)
     lockout = models.JSONField(_("lockout"), default=list, blank=True)
+    headers = models.BooleanField(_("show the quota"), null=True, blank=True, default=None)
     adaptive = models.BooleanField(_("adaptive"), default=False)
     on_outage = models.CharField(
         _("when Redis is down"),
@@ -102,20 +121,12 @@ class Rule(Watched):
         verbose_name = _("rule")
         verbose_name_plural = _("rules")
 
-    def __str__(self) -> str:
-        return self.name
-
-    def save(self, **kwargs: Any) -> None:
-        using = kwargs.get("using") or router.db_for_write(Rule)
-        with transaction.atomic(using):
-            # Overrides refer to rules by name, so a rename must update them. With a relation,
-            # deleting an override's last rule would leave an empty list, which means "all rules".
-            before = Rule.objects.using(using).filter(pk=self.pk).first() if self.pk else None
-            super().save(**kwargs)
-            if before and before.name != self.name:
-                for override in Override.objects.using(using).all():
-                    override.rules = [self.name if n == before.name else n for n in override.rules]
-                    override.save()
+    def follow_rename(self, before: str, using: str) -> None:
+        # Overrides refer to rules by name. With a relation, deleting an override's last rule would
+        # leave an empty list, which means "all rules".
+        for override in Override.objects.using(using).all():
+            override.rules = [self.name if name == before else name for name in override.rules]
+            override.save()
 
     def as_data(self, limits: "list[Limit] | None" = None) -> dict[str, Any]:
         rows = self.limits.all() if limits is None else limits
@@ -163,7 +174,8 @@ def _without_defaults(row: models.Model) -> dict[str, Any]:
     return {
         field.name: value
         for field in row._meta.fields
-        if not field.primary_key
+        if field.editable
+        and not field.primary_key
         and not field.is_relation
         and (value := getattr(row, field.name)) != field.get_default()
     }

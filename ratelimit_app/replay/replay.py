@@ -134,7 +134,7 @@ class Replay:
         decision = engine.drive(decide(ticket, plan, source, _TERMS))
         if plan.needs_response and decision.allowed:
             engine.drive(settlement.count_status(ticket, (hit.status,)))
-        for rule in plan.rules:
+        for rule in ticket.rules:  # Without those that `only_with` has skipped.
             result = self.results[rule.name]
             if rule.name in decision.blocked_by or rule.name in decision.shadowed_by:
                 result.figures["would_block" if rule.mode is Mode.SHADOW else "blocked"] += 1
@@ -154,11 +154,15 @@ def _filled(bare: HttpRequest, hit: Hit) -> HttpRequest:
 
 
 def _obstacle(rule: Rule) -> str | None:
-    absent = [part.text for part in rule.parts if not part.is_in_logs]
+    absent = [part.text for part in rule.needed_parts if not part.is_in_logs]
     if not rule.covers_requests:
         return "It applies only where code names it."
     if absent:
         return f"A log does not have its key, {absent[0]}."
+    if rule.hosts:
+        return "A log does not say which host was asked."
+    if USER in rule.only_with:
+        return "It limits only signed-in callers, and a log does not say who they are."
     if rule.count == FAILED_LOGINS:
         return "A log does not say which logins failed."
     if any(limit.concurrent for limit in rule.limits):

@@ -7,12 +7,12 @@ from django.contrib.auth.models import Group
 from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
 
-from ratelimit_app.models import AccessEntry, Limit, Marker, Override, Rule, Tier
+from ratelimit_app.models import AccessEntry, Limit, Marker, Member, Override, Rule, Tier
 from ratelimit_app.runtime.members import groups_field
 
 
 def watch() -> None:
-    for model in (Rule, Limit, Tier, AccessEntry, Override):
+    for model in (Rule, Limit, Tier, Member, AccessEntry, Override):
         post_save.connect(_edited, model)
     memberships = [Tier.users.through, Tier.groups.through]
     if field := groups_field():

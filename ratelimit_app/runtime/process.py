@@ -14,11 +14,15 @@ from ratelimit_app.history import chores, records
 from ratelimit_app.models import Marker, database
 from ratelimit_app.runtime.backend import build_store
 from ratelimit_app.runtime.isolation import TestIsolation
+from ratelimit_app.runtime.kinds import Kinds
 from ratelimit_app.runtime.members import Members
 from ratelimit_app.runtime.proxy_watch import ProxyWatch
 from ratelimit_app.runtime.publishing import Publisher
+from ratelimit_app.runtime.setup_watch import SetupWatch
 from ratelimit_app.runtime.snapshot import Snapshot
+from ratelimit_app.runtime.verified import Verified
 from ratelimit_app.stores.background import Background, Job
+from ratelimit_app.stores.steps import Steps
 
 _POLL_SECONDS = 0.3
 _SAVE_SECONDS = _RECHECK_SECONDS = 0.8
@@ -46,7 +50,10 @@ class Runtime:
             store, self.snapshot, clock, background, config.load_thresholds, config.load
         )
         self.engine.journal.near_share = config.alerts.quota_share
+        self.kinds = Kinds(config)
         self.members = Members()
+        self.verified = Verified()
+        self.setup_watch = SetupWatch(config)
         self.proxy_watch = ProxyWatch(config)
         # If the process may end without notice, counts are saved before each caller goes on.
         self.saves_at_once = not in_tests and not exits.gives_notice()
@@ -83,6 +90,7 @@ class Runtime:
         """Call it whenever `ready` is false. It may block."""
         if self._tests:
             self.members.forget()
+            self.verified.forget()
             if self._tests.enter_current_test():
                 self.rules_job.run()
             if self.config.load:  # Tests must not depend on the machine's real load.
@@ -99,6 +107,7 @@ class Runtime:
             self.history_job.run()
             with database.uncounted():
                 self.proxy_watch.judge()
+                self.setup_watch.judge()
 
     def refresh(self) -> None:
         """Take up any edits, on the calling thread."""
@@ -109,6 +118,10 @@ class Runtime:
             self._memberships = memberships
             self.members.forget()
         self._answered_at = time.monotonic()
+
+    def save_if_need_be(self) -> Steps[None]:
+        if self.saves_at_once:
+            yield self.save_now
 
     def save_now(self) -> None:
         """Wait for the counts to be saved. A database in trouble holds up only one caller."""
@@ -155,6 +168,7 @@ class Runtime:
         if time.monotonic() - self._rechecked_at >= _RECHECK_SECONDS:
             self._rechecked_at = time.monotonic()
             self.members.recheck(self.snapshot.policy.tiers)
+            self.verified.recheck()
 
     def _exchange(self) -> None:
         if not self.snapshot.reads:
@@ -186,7 +200,9 @@ class Runtime:
         if self.database_answers:
             fault, self._outage = self.engine.store.fault or self._outage, None
             self.proxy_watch.judge()
-            chores.run(self.config, self.snapshot.markers, fault)
+            self.setup_watch.judge()
+            if chores.run(self.config, self.snapshot.markers, fault):
+                self.kinds.forget_deleted()
 
     def _note_outage(self, reason: str | None, **kwargs: Any) -> None:
         self._outage = reason or self._outage  # An outage may end before the job's next turn.

@@ -74,4 +74,5 @@ def _publication(snapshot: Snapshot, config: Config) -> Publication:
         access=snapshot.access.entries,
         overrides=[vars(override) for override in snapshot.overrides.all],
         near_share=config.alerts.quota_share,
+        counted_as={"rules": dict(policy.naming.rules), "tiers": dict(policy.naming.tiers)},
     )

@@ -15,15 +15,17 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from ratelimit_app import models
+from ratelimit_app.clients import ClientKind
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
 from ratelimit_app.core.access import AccessList
+from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.overrides import Override, Overrides
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rulebook import Rulebook
 from ratelimit_app.core.rules import Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site, read_rule
 from ratelimit_app.models.database import primary
-from ratelimit_app.standalone.exchange import Publication
+from ratelimit_app.standalone.exchange import CountedAs, Publication
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -55,15 +57,12 @@ def stored_access(
 ) -> AccessList:
     access = AccessList()
     entries = models.AccessEntry.objects.using(primary()) if entries is None else entries
-    for network, user, action, ends in entries.values_list("network", "user", "action", "ends"):
+    rows = entries.values_list("network", "user", "client", "action", "ends")
+    for network, user, client, action, ends in rows:
         with suppress(ValueError):  # Code or SQL may have stored a network that is not valid.
             if network not in skip:
-                access.add(
-                    action,
-                    network,
-                    None if user is None else str(user),
-                    ends.timestamp() if ends else None,
-                )
+                listed = client or (None if user is None else str(user))
+                access.add(action, network, listed, ends.timestamp() if ends else None)
     return access
 
 
@@ -71,12 +70,12 @@ def stored_overrides() -> Overrides:
     rows = models.Override.objects.using(primary()).filter(ends__gt=timezone.now()).order_by("pk")
     return Overrides(
         Override(
-            clients=row.clients,
+            clients=[*row.clients, row.client] if row.client else row.clients,
             ends=row.ends.timestamp(),
             multiplier=row.multiplier,
             tier=row.tier,
             rules=row.rules,
-            for_user=row.user_id is not None,
+            for_user=row.user_id is not None or bool(row.client),
         )
         for row in rows
     )
@@ -120,7 +119,8 @@ class Snapshot(Rulebook):
     def adopt(self, publication: Publication) -> None:
         """Use what was published in Redis, unless the database has answered meanwhile."""
         stored = {data["name"]: data for data in publication.rules}
-        policy = self._policy(stored, map(Tier, publication.tiers))
+        naming = self._naming(publication.counted_as)
+        policy = self._policy(stored, map(Tier, publication.tiers), naming)
         access, overrides = publication.access_list(), publication.override_set()
         with self._installing:
             if not self.is_loaded:
@@ -129,9 +129,10 @@ class Snapshot(Rulebook):
     def _load(self, due: Container[str], markers: dict[str, str]) -> None:
         policy, stored = self.policy, self._stored
         if models.Marker.RULES in due:
-            stored, tiers = _stored_rules_and_tiers(markers)
-            if stored != self._stored or tiers != policy.tiers:
-                policy = self._policy(stored, tiers.values())
+            stored, tiers, counted_as = _stored_rules_and_tiers(markers)
+            naming = self._naming(counted_as)
+            if stored != self._stored or tiers != policy.tiers or naming != policy.naming:
+                policy = self._policy(stored, tiers.values(), naming)
         access = stored_access() if models.Marker.ACCESS in due else self.access
         overrides = stored_overrides() if models.Marker.OVERRIDES in due else self.overrides
         with self._installing:
@@ -143,9 +144,15 @@ class Snapshot(Rulebook):
         super().install(policy, access, overrides)
         self.is_loaded = True
 
-    def _policy(self, stored: dict[str, dict[str, Any]], tiers: Iterable[Tier]) -> Policy:
+    def _naming(self, counted_as: CountedAs) -> Naming:
+        kinds = [name for name, key in self._config.keys.items() if isinstance(key, ClientKind)]
+        return Naming(kinds, **counted_as)
+
+    def _policy(
+        self, stored: dict[str, dict[str, Any]], tiers: Iterable[Tier], naming: Naming
+    ) -> Policy:
         rules = [rule for name, data in stored.items() if (rule := self._read(name, data))]
-        return Policy(rules, tiers, timezone.get_default_timezone(), language_prefixes())
+        return Policy(rules, tiers, timezone.get_default_timezone(), language_prefixes(), naming)
 
     def _read(self, name: str, data: dict[str, Any]) -> Rule | None:
         last_good = self.policy.rules.get(name)
@@ -163,16 +170,22 @@ class Snapshot(Rulebook):
 
 def _stored_rules_and_tiers(
     markers: dict[str, str],
-) -> tuple[dict[str, dict[str, Any]], dict[str, Tier]]:
+) -> tuple[dict[str, dict[str, Any]], dict[str, Tier], CountedAs]:
     for _ in range(3):  # Read again if an edit commits between two of these queries.
         before = markers
         rows = models.Tier.objects.using(primary()).values_list("name", "rank")
         tiers = {name: Tier(name, rank=rank) for name, rank in rows}
         stored = {data.get("name", ""): data for data in stored_rules()}
+        counted_as = {"rules": _counted_as(models.Rule), "tiers": _counted_as(models.Tier)}
         markers = _markers()
         if markers.get(models.Marker.RULES) == before.get(models.Marker.RULES):
             break
-    return stored, tiers
+    return stored, tiers, counted_as
+
+
+def _counted_as(model: type[models.Rule | models.Tier]) -> dict[str, str]:
+    rows = model.objects.using(primary()).exclude(counted_as="")
+    return dict(rows.values_list("name", "counted_as"))
 
 
 def _markers() -> dict[str, str]:

@@ -8,8 +8,9 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from redis import RedisError
@@ -26,8 +27,10 @@ from ratelimit_app.stores.redis import RedisStore
 FAULTS = (RedisError, OSError)
 # Raise it only for a change that older readers would misread: they then keep their last rules.
 VERSION = 1
+_BODY = ("zone", "languages", "tiers", "rules", "access", "overrides", "near_share")
 _LIFETIME = 7 * DAY
 _MAX_WAITING = 10_000  # Batches. Past that, services hold their counts, which add up in place.
+CountedAs = dict[str, dict[str, str]]  # The `rules` and `tiers` of a `Naming`.
 Batch = tuple[dict[Outcome, int], list[Entry]]
 
 # Scripts, not MULTI: an ACL that refused MULTI would still run the commands after it.
@@ -51,14 +54,18 @@ class Publication:
     access: list[Any]  # The arguments of `AccessList.add`.
     overrides: list[dict[str, Any]]
     near_share: float
+    counted_as: CountedAs
 
-    def body(self) -> str:
-        return json.dumps({field.name: getattr(self, field.name) for field in fields(self)})
+    @cached_property
+    def content(self) -> dict[str, str]:
+        """What is stored. Release 0.1 refuses a body with more keys, so the rest is beside it."""
+        body = {name: getattr(self, name) for name in _BODY}
+        return {"body": json.dumps(body), "counted_as": json.dumps(self.counted_as)}
 
     @cached_property
     def stamp(self) -> str:
         """Made from the content, so it changes however the edit was made."""
-        return digest(self.body())
+        return digest(" ".join(self.content.values()))
 
     def access_list(self) -> AccessList:
         access = AccessList()
@@ -86,19 +93,20 @@ class Exchange:
         return stamp and stamp.decode(errors="replace")  # type: ignore[no-any-return]
 
     def publish(self, publication: Publication) -> None:
-        # The version is beside the body, because 0.1 refuses a body with keys that it lacks.
-        content = ("version", VERSION, "stamp", publication.stamp, "body", publication.body())
-        self._send(int, "EVAL", _PUT, 1, self._rules, _LIFETIME, *content)
+        content = {"version": str(VERSION), "stamp": publication.stamp, **publication.content}
+        self._send(int, "EVAL", _PUT, 1, self._rules, _LIFETIME, *chain(*content.items()))
 
     def read(self) -> Publication | None:
         """Raises ValueError for a publication that this release cannot understand."""
-        version, body = self._send(list, "HMGET", self._rules, "version", "body")
+        names = ("version", "body", "counted_as")
+        version, body, counted_as = self._send(list, "HMGET", self._rules, *names)
         if not body:
             return None
         if int(version or 1) > VERSION:
             raise ValueError("The published rules are from a newer release. Upgrade this process.")
         data = json.loads(body)
-        return Publication(**{field.name: data[field.name] for field in fields(Publication)})
+        own = {name: data[name] for name in _BODY}
+        return Publication(**own, counted_as=json.loads(counted_as or "{}"))
 
     def leave(self, name: str, batch: Batch) -> bool:
         """Under the same `name`, a batch that is sent again after a timeout replaces itself."""

@@ -9,6 +9,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from ratelimit_app.core.keys import key_part
+from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rulebook import Rulebook
 from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Rule, Tier
@@ -90,14 +91,16 @@ class Follower:
     def _follow(self, publication: Publication) -> None:
         rules = filter(None, map(self._read, publication.rules))
         tiers, zone = map(Tier, publication.tiers), ZoneInfo(publication.zone)
-        policy = Policy(rules, tiers, zone, publication.languages)
+        policy = Policy(
+            rules, tiers, zone, publication.languages, Naming((), **publication.counted_as)
+        )
         self.rulebook.install(policy, publication.access_list(), publication.override_set())
         self.engine.journal.near_share = publication.near_share
         if policy.adaptive:
             self._load_job.start()
 
     def _read(self, data: dict[str, Any]) -> Rule | None:
-        name, key = data["name"], data.get("key", ())
+        name, key = data["name"], [*data.get("key", ()), *data.get("only_with", ())]
         if data.get("mode") == Mode.OFF:
             return None
         try:

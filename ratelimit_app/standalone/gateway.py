@@ -13,6 +13,8 @@ from ratelimit_app.core.addresses import FORWARDED_FOR, Proxies
 from ratelimit_app.core.caching import NOT_STORED, QUOTA_HEADERS, may_be_shared
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.hosts import host_name
+from ratelimit_app.core.keys import USER, Unclear
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED
 from ratelimit_app.engine import settlement
@@ -39,23 +41,27 @@ class Incoming(Source):
         peer: str,
         header: Callable[[str], str],
     ) -> None:
-        self.method, self.path, self.peer = method, path, peer
+        # Frameworks read the method in upper case, whatever the client has sent.
+        self.method, self.path, self.peer = method.upper(), path, peer
         self._gateway, self._raw, self._query, self._header = gateway, raw, query, header
 
     def header(self, name: str) -> str:
         return self._header(name)
 
-    def query(self, name: str) -> str:
+    def query(self, name: str) -> str | Unclear:
         # Flask reads the first of repeated values and Starlette the last, so neither is trusted.
-        values = {value.strip() for key, value in parse_qsl(self._query) if key == name}
-        return values.pop() if len(values) == 1 else ""
+        pairs = parse_qsl(self._query, keep_blank_values=True)
+        values = {value for key, value in pairs if key == name}
+        return Unclear() if len(values) > 1 else "".join(values)
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
         identify = self._gateway.identify
         identity = user = tier = None
+        has_answered = False
         follower = self._gateway.follower
         try:
             identity = (yield partial(identify, self._raw)) if identify else None
+            has_answered = identity is None or isinstance(identity, tuple | list)
         except Exception as error:  # As on a bad token.
             follower.warn_once(
                 f"`identify` raised {type(error).__name__}; the caller is anonymous."
@@ -68,6 +74,8 @@ class Incoming(Source):
                 "the caller is anonymous."
             )
         caller.user = None if user is None else str(user)
+        if user is None and has_answered:
+            caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
         caller.tier = (
             str(tier) if tier and str(tier) in follower.rulebook.policy.tiers else built_in
@@ -127,7 +135,9 @@ class Gateway:
         follower = self.follower
         if not follower.ready:
             yield follower.get_ready
-        plan = follower.rulebook.policy.match(request.method, (request.path,))
+        policy = follower.rulebook.policy
+        host = host_name(request.header("Host")) if policy.names_hosts else ""
+        plan = policy.match(request.method, (request.path,), host=host)
         yield from decide(ticket, plan, request, Terms(max_wait=max_wait))
         if not ticket.decision.allowed:
             ticket.record(request.method, self.route)

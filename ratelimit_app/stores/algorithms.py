@@ -94,10 +94,11 @@ class Closed(Counter):
 class TokenBucket(Counter):
     """A burst that refills at a steady rate."""
 
-    def load(self, state: Triple | None) -> int:
-        level, at, opened = state or (0, self.now, self.now)
-        full = self.meter.burst * self.period
-        self.level = max(0, min(level, full) - max(0, self.now - at) * self.meter.amount)
+    def load(self, state: tuple[int, int, int, int] | None) -> int:
+        level, at, opened, self.overdraft = state or (0, self.now, self.now, 0)
+        self.full = full = self.meter.burst * self.period
+        level = min(level, self.meter.ceiling * self.period + self.overdraft)
+        self.level = max(0, level - max(0, self.now - at) * self.meter.amount)
         self.at = max(at, self.now)
         self.opened = opened if self.level else self.now
         return (full - self.level) // self.period
@@ -115,12 +116,15 @@ class TokenBucket(Counter):
     def _add(self, units: int) -> Entry:
         self.level = max(0, self.level + units * self.period)
         lifetime = max(self.period, _ceil(self.level, self.meter.amount))
-        return (self.level, self.at, self.opened), self.at + lifetime
+        overdraft = min(self.overdraft + max(0, units) * self.period, self.level - self.full)
+        return (self.level, self.at, self.opened, max(0, overdraft)), self.at + lifetime
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
         level = (spent.meter.burst - spent.wanted) * spent.period + spent.wait * spent.meter.amount
-        return (level, spent.seen_at, spent.seen_at), spent.seen_at + level // spent.meter.amount
+        overdraft = max(0, level - spent.meter.burst * spent.period)
+        state = (level, spent.seen_at, spent.seen_at, overdraft)
+        return state, spent.seen_at + level // spent.meter.amount
 
 
 class FixedWindow(Counter):

@@ -20,15 +20,18 @@ if asks_time == 1 then
 end
 local longest_delay = 0 -- Of the leaky buckets that make this request wait.
 
--- Most counters are three numbers, of which the first is a count.
+-- Most counters are three numbers, of which the first is a count. An overdraft is a fourth.
 local function load(key)
   local state = redis.call('GET', key)
-  if state then return struct.unpack('<ddd', state) end
+  if not state then return end
+  local count, second, third = struct.unpack('<ddd', state)
+  return count, second, third, #state > 24 and struct.unpack('<d', state, 25) or 0
 end
 
 -- With no `lifetime`, the key exists and keeps its expiry. That takes Redis half the time.
-local function save(key, count, second, third, lifetime)
+local function save(key, count, second, third, lifetime, overdraft)
   local state = struct.pack('<ddd', count > 0 and count or 0, second, third)
+  if overdraft and overdraft > 0 then state = state .. struct.pack('<d', overdraft) end
   if not lifetime then return redis.call('SETRANGE', key, '0', state) end
   redis.call('SET', key, state, 'PX', math.floor(lifetime / 1000) + 1)
 end
@@ -36,17 +39,18 @@ end
 -- Reads a counter, and writes nothing. Returns the units that are free, and two functions:
 -- add(units) spends, or refunds if negative; wait_for(units) is the time until so many are free.
 -- A meter has `times` extra numbers at `times_at`: a calendar window's edges, or a lock's steps.
-local function open(key, kind, phase, is_shadow, cost, amount, burst, period, times, times_at)
+local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, period, times,
+                    times_at)
   local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
   local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
 
   if kind == TOKEN_BUCKET then
     -- The level is units used times the period, so that it drains by a whole `amount` each
     -- microsecond. `opened` is when it was last empty: older spends have nothing to refund.
-    local level, saved_at, opened = load(key)
+    -- An edit can leave the level over the ceiling. That is forgiven, but an overdraft is not.
+    local level, saved_at, opened, overdraft = load(key)
     local full, as_of = burst * period, saved_at or now
-    level = level or 0
-    if level > full then level = full end
+    level = level and math.min(level, ceiling * period + overdraft) or 0
     if now > as_of then level, as_of = level - (now - as_of) * amount, now end
     if level <= 0 then level, opened = 0, now end
     local function add(units)
@@ -56,8 +60,10 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, period, ti
       -- end of this quarter of a period, so that the next writes can leave the expiry alone.
       local quarter = as_of - as_of % (period / 4)
       local keeps_expiry = saved_at and saved_at >= quarter and level <= amount * period
+        and level <= full and overdraft == 0
+      overdraft = math.min((overdraft or 0) + math.max(0, units) * period, level - full)
       local expires = not keeps_expiry and math.max(quarter + 1.25 * period, as_of + level / amount)
-      save(key, level, as_of, opened, expires and expires - now)
+      save(key, level, as_of, opened, expires and expires - now, overdraft)
     end
     local function wait_for(units)
       return as_of - now + math.ceil((level - full + units * period) / amount)
@@ -191,11 +197,11 @@ local refused_for = {} -- For each rule that has a meter short: its longest wait
 local is_refused = false
 for index = 1, #KEYS do
   -- A shadow rule's number is negative.
-  local kind, phase, can_never_fit, times, rule, capacity, cost, amount, burst, period, times_at =
-    struct.unpack('<BBBHdddddd', ARGV[1], position)
+  local kind, phase, can_never_fit, times, rule, capacity, cost, amount, burst, ceiling, period,
+    times_at = struct.unpack('<BBBHddddddd', ARGV[1], position)
   position = times_at + 8 * times
   local free, add, wait_for, start_lock =
-    open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, period, times, times_at)
+    open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)
   local wait -- Set only if the cost does not fit.
   if free < cost and phase ~= SPEND_ONLY then
     wait = can_never_fit == 1 and period or wait_for(cost)

@@ -16,7 +16,12 @@ from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
-_SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
+CARRYING_SCRIPT = files(__package__).joinpath("carry_over.lua").read_bytes() + SCRIPT
+_SHA, _CARRYING_SHA = (
+    sha1(script, usedforsecurity=False).hexdigest().encode() for script in (SCRIPT, CARRYING_SCRIPT)
+)
+_SCRIPTS: dict[object, bytes] = {_SHA: SCRIPT, _CARRYING_SHA: CARRYING_SCRIPT}
+_FORMER = struct.Struct("<HBdd")
 _HEAD = struct.Struct("<BBddd")
 _MAX_PACKED = 20_000
 _REPACK_AFTER = 60.0 * MICROSECONDS
@@ -65,25 +70,34 @@ class RedisStore:
         if NoScriptError in map(type, answers) and commands[0][0] == b"EVALSHA":
             # Redis has forgotten the script. Those commands did not run, so repeat them.
             missed = [i for i, answer in enumerate(answers) if type(answer) is NoScriptError]
-            again = self._send([("EVAL", SCRIPT, *commands[i][2:]) for i in missed])
+            again = self._send(
+                [("EVAL", _SCRIPTS[commands[i][1]], *commands[i][2:]) for i in missed]
+            )
             for index, answer in zip(missed, again, strict=True):
                 answers[index] = answer
         return answers
 
     def _command(self, call: Call) -> Command:
         now = self.clock() if self.clock else time.time() * 1e6
-        if (
-            not 0.0 <= now - self._packed_at < _REPACK_AFTER
-        ):  # Packed calendar edges go out of date.
+        # Packed calendar edges go out of date.
+        if not 0.0 <= now - self._packed_at < _REPACK_AFTER:
             self._packed, self._packed_at = {}, now
         spent_at = call.receipt.now if call.receipt else 0.0
         asks_time = not self.clock and call.now is None
         moment = now if call.now is None else call.now
         packed = _HEAD.pack(call.op, asks_time, moment, spent_at, call.max_wait)
-        keys = []
+        keys, former_keys, formers = [], [], b""
         for meter, client in call.charges:
             packed += self._packed.get(meter) or self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
+            for counter in meter.former_counters:
+                former_keys.append(f"{self.prefix}{{{client}}}{counter}")
+                period = meter.period.seconds * MICROSECONDS
+                formers += _FORMER.pack(len(keys), meter.kind, meter.amount, period)
+        if former_keys:
+            arguments = (packed, call.holder, struct.pack("<H", len(keys)) + formers)
+            keys += former_keys
+            return (b"EVALSHA", _CARRYING_SHA, len(keys), *keys, *arguments)
         command: Command = (b"EVALSHA", _SHA, len(keys), *keys, packed)
         return (*command, call.holder) if call.holder else command
 
@@ -91,9 +105,9 @@ class RedisStore:
         times = meter.edges(now / MICROSECONDS) or meter.steps
         flags = (meter.kind, meter.phase, meter.can_never_fit, len(times))
         rule = ~meter.group if meter.shadow else meter.group
-        sizes = (meter.capacity, meter.cost, meter.amount, meter.burst)
+        sizes = (meter.capacity, meter.cost, meter.amount, meter.burst, meter.ceiling)
         period = meter.period.seconds * MICROSECONDS
-        packed = struct.pack(f"<3BH{6 + len(times)}d", *flags, rule, *sizes, period, *times)
+        packed = struct.pack(f"<3BH{7 + len(times)}d", *flags, rule, *sizes, period, *times)
         if len(self._packed) >= _MAX_PACKED:
             self._packed = {}
         self._packed[meter] = packed

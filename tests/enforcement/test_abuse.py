@@ -10,7 +10,16 @@ from ratelimit_app import signals
 from ratelimit_app.core.rulefile import RuleFileError
 from ratelimit_app.models import Rule, Tier
 from ratelimit_app.testing import Limits
-from tests.helpers import NO, OK, basic, passed, rule_form, stats, statuses, without_middleware
+from tests.helpers import (
+    NO,
+    OK,
+    basic,
+    passed,
+    save_preset,
+    stats,
+    statuses,
+    without_middleware,
+)
 
 pytestmark = pytest.mark.usefixtures("each_store")
 
@@ -42,7 +51,7 @@ def test_a_guess_counts_even_when_another_rule_replaces_its_answer(client, rule,
 
 @pytest.mark.parametrize("key", ["ip", "user"])
 def test_scanners(client, rule, key):
-    rule("2/hour", key=[key], count="404")
+    rule("2/hour", key=[key], count="404", headers=True)
     assert statuses(client, "/page", 5, follow=True) == [OK] * 5
     responses = [client.get("/wp-login.php") for _ in range(3)]
     assert [(r.status_code, r["X-RateLimit-Remaining"]) for r in responses] == [
@@ -139,24 +148,17 @@ def test_a_username_cannot_forge_a_log_line(client, rule, caplog):
     assert len(caplog.text) < 400
 
 
-def save_preset(admin_client, url):
-    """Save the form as it was filled in."""
-    page = admin_client.get(url).context
-    fields = {field.name: field.value() for field in page["adminform"].form}
-    rows = [form.initial for form in page["inline_admin_formsets"][0].formset]
-    form = rule_form(*rows, **{name: value for name, value in fields.items() if value})
-    return admin_client.post(url, form | {"_save": ""})
-
-
-def test_the_login_preset_is_two_rules_that_a_stranger_cannot_turn_on_an_account(
+def test_the_login_preset_is_saved_whole_and_a_stranger_cannot_turn_it_on_an_account(
     admin_client, client, member
 ):
     member("ada")
-    second = save_preset(admin_client, "/admin/ratelimit_app/rule/add/?preset=login")["Location"]
-    save_preset(admin_client, second)
-    assert [rule.paths for rule in Rule.objects.all()] == [
-        ["/admin/login/", "/login/", "/api/token/", "/api/jwt/", "/staff/login/"]
-    ] * 2
+    save_preset(admin_client, "login")
+    logins = ["/admin/login/", "/login/", "/api/token/", "/api/jwt/", "/staff/login/"]
+    assert {rule.name: rule.paths for rule in Rule.objects.all()} == {
+        "login": logins,
+        "login-by-address": logins,
+        "token-guessing": ["/**"],
+    }
 
     def admitted(name, times, **options):
         data = {"username": name, "password": "x"}
@@ -169,5 +171,20 @@ def test_the_login_preset_is_two_rules_that_a_stranger_cannot_turn_on_an_account
 @pytest.mark.parametrize(("preset", "rows"), [("api", 6), ("scanners", 1)])
 def test_the_other_presets_save_as_they_are(admin_client, preset, rows):
     Tier.objects.create(name="pro")
-    save_preset(admin_client, f"/admin/ratelimit_app/rule/add/?preset={preset}")
+    save_preset(admin_client, preset)
     assert Rule.objects.get(name=preset).limits.count() == rows
+
+
+def test_the_presets_other_rules_follow_the_first_and_replace_nothing(admin_client, rule):
+    rule("7/hour", name="token-guessing")
+    save_preset(admin_client, "login", mode="shadow", paths="/hook/")
+    by_address = Rule.objects.get(name="login-by-address")
+    assert (by_address.mode, by_address.paths[-1]) == ("shadow", "/hook/")
+    assert Rule.objects.get(name="token-guessing").limits.get().rate == "7/hour"
+
+
+def test_the_preset_stops_token_guessing_and_spares_visitors(admin_client, client):
+    save_preset(admin_client, "login")
+    assert passed(client, "/api/private/", 40) == 40
+    assert passed(client, "/api/private/", 40, headers={"Authorization": "Token guess"}) == 30
+    assert client.get("/page/").status_code == OK

@@ -199,7 +199,7 @@ def test_edits_keep_usage(client, rule):
     "change", [{"rate": "2/day"}, {"algorithm": "fixed_window"}, {"tier": "anonymous"}]
 )
 def test_a_new_period_algorithm_or_tier_starts_a_new_counter(client, rule, change):
-    rule("2/hour")
+    rule("2/hour", key=["ip"])
     assert passed(client, "/page/", 3) == 2
     Limit.objects.update(**change)
     assert client.get("/page/")["X-RateLimit-Remaining"] == "1"

@@ -46,7 +46,7 @@ def test_good_logins_are_free_and_failures_are_counted(either_client, path, opti
 def test_known_and_unknown_accounts_get_the_same_answer(client):
     def answers(name):
         responses = [client.post("/api/jwt/", {"username": name, "password": "x"}) for _ in "1234"]
-        return [(r.status_code, r.content, r["X-RateLimit-Remaining"]) for r in responses]
+        return [(r.status_code, r.content, r.get("Retry-After")) for r in responses]
 
     assert answers("ada") == answers("nobody")
 

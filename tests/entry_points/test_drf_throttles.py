@@ -191,3 +191,15 @@ def test_clearing_the_cache_resets_them_at_once(client, serve, on_redis):
     assert statuses(client, "/", 3) == [OK, OK, NO]
     cache.clear()
     assert client.get("/").status_code == OK
+
+
+def test_throttles_keep_apart_what_the_caches_key_function_does(client, serve, settings):
+    tenant = ["a"]
+    by_tenant = {"KEY_FUNCTION": lambda key, prefix, version: f"{tenant[0]}:{key}"}
+    settings.CACHES = {"default": settings.CACHES["default"] | by_tenant}
+    throttle = type("Twice", (ours.AnonRateThrottle,), {"rate": "2/hour"})
+    serve(Echo.as_view(throttle_classes=[throttle]))
+    admitted = []
+    for tenant[0] in "aba":
+        admitted.append(passed(client, "/", 3))
+    assert admitted == [2, 2, 0]

@@ -1,8 +1,9 @@
 """Runs the recipes out of the docs."""
 
 import re
+import sys
 import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import Group
@@ -13,22 +14,11 @@ from rest_framework.throttling import SimpleRateThrottle
 
 from ratelimit_app.core.rates import Period
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
+from tests.docs import DOCS, block, names_from
 from tests.helpers import passed
 from tests.site.views import Echo
 
 pytestmark = pytest.mark.django_db
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def block(heading, language):
-    section = (DOCS / "recipes.md").read_text().split(f"## {heading}")[1].split("\n## ")[0]
-    return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
-
-
-def names_from(heading):
-    names = {"__name__": "recipe"}
-    exec(block(heading, "python"), names)
-    return names
 
 
 def test_plans(client, limits, member):  # noqa: F811
@@ -52,10 +42,20 @@ def test_layers(client, load, member):
     assert passed(client, "/api/echo/", 40, headers=quiet) == 10
 
 
-def test_an_organisations_quota(client, load, member, configure):
-    configure(KEYS={"organisation": names_from("An organisation")["organisation"]})
-    load(block("An organisation", "toml"))
-    assert [passed(client, "/api/items/", 15, headers=member(n).headers) for n in "ab"] == [15, 5]
+def test_a_more_generous_endpoint(client, load):
+    load(block("One endpoint", "toml"))
+    assert [passed(client, path, 35) for path in ("/api/items/", "/api/echo/")] == [30, 10]
+
+
+def test_reporting_a_wrong_code(client, rule, member, serve, monkeypatch):
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace())
+    auth = SimpleNamespace(is_right_code=lambda user, code: code == "right")
+    monkeypatch.setitem(sys.modules, "shop.auth", auth)
+    serve(names_from("Failures that Django", "abuse.md")["second_step"])
+    rule("2/hour", count="failed_logins")
+    client.force_login(member("ada"))
+    codes = ["right", "a", "right", "b", "right"]
+    assert [client.post("/", {"code": c}).status_code for c in codes] == [200, 400, 200, 400, 429]
 
 
 def test_moving_from_drf(client, member, serve, monkeypatch):

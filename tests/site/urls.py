@@ -35,6 +35,7 @@ urlpatterns = [
     path("api/cached/", cache_page(60)(views.Echo.as_view())),
     path("api/wrapped/", lambda request: views.Echo.as_view()(request)),
     path("api/wrapped-basic/", lambda request: views.Basic.as_view()(request)),
+    path("api/basic-unthrottled/", views.Basic.as_view(throttle_classes=[])),
     path("body/", views.body),
     path("api/upload/", views.Upload.as_view()),
     path("bulk/", views.bulk),

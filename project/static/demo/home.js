@@ -53,7 +53,7 @@ function showResponse(card, response, body) {
 async function send(card, count) {
   const { method, url, body } = document.querySelector("[name=request]:checked").dataset;
   const headers = { Accept: "application/json", "Content-Type": "application/json" };
-  if (card.dataset.token) headers.Authorization = `Token ${card.dataset.token}`;
+  if (card.dataset.authorization) headers.Authorization = card.dataset.authorization;
   try {
     for (let sent = 0; sent < count; sent++) {
       // Without cookies, so that being signed in to the admin does not change who is calling.

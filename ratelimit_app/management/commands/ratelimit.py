@@ -27,6 +27,8 @@ from ratelimit_app.runtime.publishing import publish_once
 
 Options = dict[str, Any]
 
+_CLIENT_HELP = "such as organisation:7 or api_key:PREFIX; or the client's whole name"
+
 
 class Command(BaseCommand):
     """`manage.py ratelimit` and its subcommands."""
@@ -59,11 +61,13 @@ class Command(BaseCommand):
         command.add_argument("method")
         command.add_argument("path")
         command.add_argument("--user", default="", help="a username or e-mail address")
+        command.add_argument("--client", default="", metavar="KIND:ID", help=_CLIENT_HELP)
         command.add_argument("--ip", default="", help="default: 127.0.0.1")
 
         command = add(_reset, "reset one client's counters and lift its lockouts")
         who = command.add_mutually_exclusive_group(required=True)
         who.add_argument("--user", help="a username or e-mail address")
+        who.add_argument("--client", metavar="KIND:ID", help=_CLIENT_HELP)
         who.add_argument("--ip")
         command.add_argument("--rule", help="only this rule, even if its counter is shared")
 
@@ -109,7 +113,7 @@ def _stats(options: Options) -> Iterable[str]:
 
 
 def _explain(options: Options) -> Iterable[str]:
-    asked = options["method"], options["path"], options["user"], options["ip"]
+    asked = options["method"], options["path"], options["user"], options["ip"], options["client"]
     return reports.explanation(explain(*asked, runtime.up_to_date()))
 
 
@@ -117,7 +121,10 @@ def _reset(options: Options) -> Iterable[str]:
     active, rule = runtime.up_to_date(), options["rule"]
     if active.config.store == "memory" and not in_tests():
         raise CommandError("Counters are in the server's own memory; reset them in the admin.")
-    subject = clients.named(options["user"], options["ip"], active.snapshot.policy)
+    if options["client"]:
+        subject = clients.one_client(options["client"], active)
+    else:
+        subject = clients.named(options["user"], options["ip"], active)
     standings = standing.of_subject(subject, active)
     if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
         raise CommandError(f"There is no rule {rule!r}.")

@@ -1,0 +1,35 @@
+"""Clients that are rows of the site's database: users, API keys, organisations and the like."""
+
+from typing import NamedTuple
+
+MAX_CLIENT_ID = 250
+
+
+class ClientId(NamedTuple):
+    """Names one client for good. As text it is `organisation:7`, or `acme/user:7` in a tenant."""
+
+    kind: str
+    id: str
+    tenant: str = ""
+
+    def __str__(self) -> str:
+        return scoped(self.tenant, f"{self.kind}:{self.id}")
+
+    @classmethod
+    def parse(cls, text: str) -> "ClientId":
+        """The id is empty if the text has no colon."""
+        before, _, own = text.strip().partition(":")
+        tenant, _, kind = before.rpartition("/")
+        return cls(kind, own.strip(), tenant)
+
+
+class Client(NamedTuple):
+    """A client that a request has been identified with."""
+
+    id: ClientId
+    name: str
+    tier: str
+
+
+def scoped(tenant: str, text: str) -> str:
+    return f"{tenant}/{text}" if tenant else text

@@ -1,0 +1,60 @@
+"""The names of counters. Quotas in progress are stored under them, so they must never change."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ratelimit_app.core.callers import digest
+from ratelimit_app.core.keys import USER
+from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rules import Limit, Rule
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the names of a site's counters depend on, besides the rule itself."""
+
+    kinds: Collection[str] = ()  # The names in `KEYS` that are kinds of client.
+    # Renamed rules and tiers go on counting under their first names.
+    rules: Mapping[str, str] = field(default_factory=dict)
+    tiers: Mapping[str, str] = field(default_factory=dict)
+
+    def counter(self, rule: Rule, limit: Limit) -> str:
+        tier = "" if self._follows_client(rule) else limit.tier
+        return self._name(rule, rule.source, tier, limit)
+
+    def lock(self, rule: Rule) -> str:
+        # The mode is in the name, so that enforcing a shadow rule does not make its locks real.
+        return digest(f"{rule.source} {self.of_rule(rule)} lock {rule.mode}", size=6)
+
+    def sharing_rows(self, rule: Rule, limit: Limit) -> list[Limit]:
+        """The rows that use this row's counter, itself included."""
+        if not self._follows_client(rule):
+            return [limit]
+        return [row for row in rule.limits if row.counter == limit.counter]
+
+    def former_counters(self, rule: Rule, limit: Limit) -> tuple[str, ...]:
+        """Where a client's use of this row may have been counted before.
+
+        Release 0.1 kept a counter for each tier, and so does a function in `KEYS` until it becomes
+        a kind. Short periods are worth the look-up only in the second case.
+        """
+        if limit.rate is None or (limit.rate.period.seconds < DAY and not self._has_kind(rule)):
+            return ()
+        if rule.former_source:
+            return (self._name(rule, rule.former_source, "", limit),)
+        rows = self.sharing_rows(rule, limit) if self._follows_client(rule) else []
+        return tuple(self._name(rule, rule.source, row.tier, limit) for row in rows if row.tier)
+
+    def of_rule(self, rule: Rule) -> str:
+        return rule.name if rule.source else self.rules.get(rule.name, rule.name)
+
+    def _name(self, rule: Rule, source: str, tier: str, limit: Limit) -> str:
+        tier = self.tiers.get(tier, tier)
+        return digest(f"{source} {self.of_rule(rule)} {tier} {limit.counter}", size=6)
+
+    def _follows_client(self, rule: Rule) -> bool:
+        """Whether usage belongs to the client, whatever its tier is."""
+        return USER in rule.key or self._has_kind(rule)
+
+    def _has_kind(self, rule: Rule) -> bool:
+        return any(part in self.kinds for part in rule.key)

@@ -1,0 +1,31 @@
+"""django-allauth."""
+
+from importlib import import_module
+from typing import Any
+
+from django.apps import apps
+
+
+def login_fields(view_class: type) -> list[str] | None:
+    """The fields that can name the account, if this is one of allauth's login views."""
+    paths = {f"{cls.__module__}.{cls.__name__}" for cls in view_class.__mro__}
+    if "allauth.account.views.LoginView" in paths:
+        return ["login"]
+    if "allauth.headless.account.views.LoginView" in paths:
+        return login_methods()
+    return None
+
+
+def login_methods() -> list[str] | None:
+    """Of `username`, `email` and `phone`, those that users log in with. None without allauth."""
+    if not apps.is_installed("allauth.account"):
+        return None
+    methods = import_module("allauth.account.app_settings").LOGIN_METHODS
+    return sorted((method.value for method in methods), reverse=True)
+
+
+def email_addresses() -> Any:
+    """Every account's e-mail addresses, which allauth also logs in with. None without allauth."""
+    if not apps.is_installed("allauth.account"):
+        return None
+    return import_module("allauth.account.models").EmailAddress.objects.all()

@@ -1,0 +1,63 @@
+"""Rules and tiers can be renamed without losing their counters or their history."""
+
+import secrets
+from typing import Any, ClassVar
+
+from django.db import models, router, transaction
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.models.history import Count, Record
+from ratelimit_app.models.markers import Watched
+
+
+class Renamable(Watched):
+    """A row that counters, history and other rows refer to by its name."""
+
+    history_column: ClassVar[str]
+
+    name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
+    # What stands for the row in its counters' names, if that is not `name`.
+    counted_as = models.CharField(max_length=MAX_NAME, blank=True, default="", editable=False)
+    # Until workers have heard of a rename, they save history under this name.
+    last_name = models.CharField(max_length=MAX_NAME, blank=True, default="", editable=False)
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def save(self, **kwargs: Any) -> None:
+        using = kwargs.get("using") or router.db_for_write(type(self))
+        rows = type(self)._default_manager.using(using)
+        with transaction.atomic(using):
+            stored = rows.filter(pk=self.pk).first() if self.pk else None
+            if stored is None:
+                # A renamed row may still be counting under this name.
+                is_taken = rows.filter(counted_as=self.name).exists()
+                self.counted_as, self.last_name = f"~{secrets.token_hex(8)}" if is_taken else "", ""
+            else:
+                self.counted_as, self.last_name = stored.counted_as, stored.last_name
+            super().save(**kwargs)
+
+            saves_name = "name" in (kwargs.get("update_fields") or ["name"])
+            is_renamed = stored and saves_name and stored.name != self.name
+            if stored is None or is_renamed:
+                rows.filter(last_name=self.name).update(last_name="")
+            if stored and is_renamed:
+                self.counted_as, self.last_name = stored.counted_as or stored.name, stored.name
+                rows.filter(pk=self.pk).update(counted_as=self.counted_as, last_name=self.last_name)
+                self.follow_rename(stored.name, using)
+                self.claim_history(using)
+
+    def follow_rename(self, before: str, using: str) -> None:
+        """Update the rows that refer to this one by its name."""
+
+    def claim_history(self, using: str, **only: Any) -> None:
+        """Move the history that is saved under the last name to the present one."""
+        for model in (Count, Record):
+            rows = model.objects.using(using).filter(
+                **{self.history_column: self.last_name}, **only
+            )
+            rows.update(**{self.history_column: self.name})

@@ -1,0 +1,1 @@
+"""A django-tenants site: the shared app that holds the tenants."""
