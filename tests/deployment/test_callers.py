@@ -12,6 +12,7 @@ from tests.stacks import settings as stacks
 SET_UP = """
 from datetime import timedelta
 from pathlib import Path
+from django.utils import timezone
 from oauth2_provider.models import AccessToken
 acme = Organisation.objects.create(name="Acme", plan="pro")
 keys = [OrganisationKey.objects.create_key(name=name, organisation=acme)[1] for name in "ab"]
