@@ -5,7 +5,14 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-DOCUMENTED_BY_THEIR_OWNERS = {"_meta", "_base_manager", "_default_manager", "_asdict", "_replace"}
+DOCUMENTED_BY_THEIR_OWNERS = {
+    "_meta",
+    "_state",
+    "_base_manager",
+    "_default_manager",
+    "_asdict",
+    "_replace",
+}
 
 
 def private_names(source):

@@ -91,7 +91,7 @@ class ClientPage:
         used = sorted((each for each in standings if each.is_used), key=lambda s: bool(s.decision))
         unused = [each for each in standings if not each.is_used and not each.record]
         if subject.id and not subject.holds_credentials:  # Most sites never count it as `user`.
-            unused = [each for each in unused if each.owner is not caller.clients.get(USER)]
+            unused = [each for each in unused if USER not in each.meters[0].rule.key]
         is_caller = bool(subject.id or subject.origin.address)
         overrides = models.Override.objects.filter(
             ends__gt=timezone.now(), user=subject.user, client=subject.other_client

@@ -95,6 +95,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
     )
     headers = forms.NullBooleanField(
         label=_("Show the quota"),
+        required=False,
         widget=forms.Select(choices=[("", _("Automatic")), (True, _("Yes")), (False, _("No"))]),
         help_text=_(
             "Whether responses’ headers say how much is left. Automatic is yes, unless the rule "

@@ -50,9 +50,14 @@ def test_members_in_two_tiers_share_one_quota_by_the_organisations_tier(either_c
     assert passed(either_client, PATH, 35, headers=acme.bob.headers) == 30
 
 
-def test_one_request_is_held_to_the_organisations_plan_and_to_the_users(client, acme, rule):
+def test_one_request_is_held_to_the_organisations_plan_and_to_the_users(
+    client, admin_client, acme, rule
+):
     rule("3/hour", {"tier": "pro", "rate": "7/hour"})
     policy = client.get(PATH, headers=acme.ada.headers)["RateLimit-Policy"]
+    assert [each.rule for each in find(admin_client, "acme").context["standings"]] == [
+        "organisation"
+    ]
     assert policy == '"api";q=7;w=3600, "organisation";q=20;w=2592000'
 
 
