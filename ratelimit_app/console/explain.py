@@ -94,6 +94,9 @@ def explain(
         other.add_to(caller, runtime)
 
     plan, ticket = policy.match(*target), Ticket(runtime.engine, caller)
+    # A client such as an organisation sends no requests itself: its users and keys do.
+    unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
+    plan = policy.plan(tuple(rule for rule in plan.rules if rule not in unasked))
     source = _Imagined(request, runtime, sender)
     decision = runtime.engine.drive(decide(ticket, plan, source, Terms(Op.LOOK)))
     rules = [rule for rule in plan.rules if caller.lacks.isdisjoint(rule.only_with)]
@@ -107,8 +110,9 @@ def explain(
         for rule in rules
     ]
     standing.read([finding.standing for finding in applying if finding.standing], runtime)
+    no_user = _("It counts per user or API key, and none was given.")
     others = [
-        Finding(rule, _why(rule, target, caller, policy))
+        Finding(rule, no_user if rule in unasked else _why(rule, target, caller, policy))
         for rule in policy.rules.values()
         if rule not in rules
     ]

@@ -20,6 +20,7 @@ class LoginRoute(NamedTuple):
     path: str
     fields: list[str]  # A client sends one of them.
     is_sure: bool = True  # False if the fields are a guess.
+    checks_secrets: bool = False  # It answers a wrong client secret with 401, and sends no signal.
 
     @property
     def always_has_field(self) -> bool:
@@ -46,7 +47,8 @@ def _as_login(route: Route) -> LoginRoute | None:
     ancestors = view_class.__mro__
     path = route.pattern
     if any(f"{cls.__module__}.{cls.__name__}" == _OAUTH_TOKEN_VIEW for cls in ancestors):
-        return LoginRoute(path, ["username"], is_sure=False)  # Only the password grant has it.
+        # Only the password grant has a username.
+        return LoginRoute(path, ["username"], is_sure=False, checks_secrets=True)
     if fields := allauth.login_fields(view_class):
         return LoginRoute(path, fields)
     if route.match.url_name != "login" and _LOGIN_VIEWS.isdisjoint(c.__name__ for c in ancestors):

@@ -36,18 +36,21 @@ def _login() -> list[Data]:
     # An address that tries a few passwords on each of many accounts.
     by_address = {"name": BY_ADDRESS, "paths": [route.path for route in routes], "key": ["ip"]}
     rules.append(by_address | failures | {"limits": [{"rate": "50/hour"}]})
-    rules.append(_against_guessing("token-guessing", "Authorization"))
+    # Only requests with the header, so that a guesser shuts out no visitor at the same address.
+    rules.append(_against_guessing("token-guessing", ["/**"], "header:Authorization"))
     if (header := api_keys.header()) and header != "HTTP_AUTHORIZATION":
-        rules.append(_against_guessing("key-guessing", header_name(header).title()))
+        part = f"header:{header_name(header).title()}"
+        rules.append(_against_guessing("key-guessing", ["/**"], part))
+    if paths := [route.path for route in routes if route.checks_secrets]:
+        rules.append(_against_guessing("secret-guessing", paths))
     return rules
 
 
-def _against_guessing(name: str, header: str) -> Data:
-    """Only requests with the header, so that a guesser shuts out no visitor at the same address."""
+def _against_guessing(name: str, paths: list[str], *only_with: str) -> Data:
     return {
         "name": name,
-        "paths": ["/**"],
-        "only_with": [f"header:{header}"],
+        "paths": paths,
+        **({"only_with": list(only_with)} if only_with else {}),
         "key": ["ip"],
         "count": ["401"],
         "limits": [{"rate": "30/10 minutes"}],

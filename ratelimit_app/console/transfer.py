@@ -135,6 +135,7 @@ def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
     verb = "add" if old is None else "delete" if new is None else "change"
     if old and new and kind == "rule":  # Show a field's default where it is the old or new value.
         usual = {f.name: f.get_default() for f in models.Rule._meta.fields if f.name in old | new}
+        usual = {name: value for name, value in usual.items() if value is not None}
         old, new = usual | old, usual | new
     before, after = (
         rulefile.write_table(f"{kind}s", data).splitlines()[1:] if data else []

@@ -9,7 +9,7 @@ from ratelimit_app.core.keys import Need
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Rule, Tier
+from ratelimit_app.core.rules import BUILT_IN_TIERS, FAILED_LOGINS, Mode, Rule, Tier
 
 T = TypeVar("T")
 
@@ -113,6 +113,12 @@ class Policy:
             if r.covers_method(method) and r.covers_host(host) and r not in excluding
         }
         return self.plan(tuple([rules[name] for name in sorted(rules)]))
+
+    def tier_named(self, name: str) -> str | None:
+        """For a name that code gives. Code may still use the first name of a renamed tier."""
+        if name in self.tiers or name in BUILT_IN_TIERS:
+            return name
+        return next((now for now, first in self.naming.tiers.items() if first == name), None)
 
     def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
         found = []

@@ -141,6 +141,8 @@ def _key_part(value: object, site: Site) -> str:
     if not colon and word.lower() not in named:
         return values.one_of(word, [*(each for each in KINDS if each not in named), *site.keys])
     kind = named[values.one_of(word, named)]
+    if kind.name == "header" and "_" in name:  # As Django's `META` spells it.
+        name = name.removeprefix("HTTP_").replace("_", "-")
     if not re.fullmatch(kind.name_pattern, name):
         examples = ", ".join(each.example for each in named.values())
         raise ValueError(f"{values.shown(value)} needs a name as in: {examples}.")

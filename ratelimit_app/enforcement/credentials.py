@@ -15,6 +15,7 @@ from ratelimit_app.models import database
 from ratelimit_app.runtime.process import Runtime
 from ratelimit_app.runtime.verified import StillValid
 
+_NOBODY = ("", "anon", "anonymous", "guest", "public")  # What optional authentication returns.
 _ID_CLAIMS = ("sub", "user_id", "client_id", "id")
 
 # A model, a secret, the function that verifies the secret, and the one that checks it later on.
@@ -28,7 +29,7 @@ def proven(request: HttpRequest, runtime: Runtime) -> tuple[Any, Any]:
         credential = _verified(request, runtime)
     if is_user(credential):
         return credential, credential
-    return signed_in(request) or _user_of(credential), credential
+    return signed_in(request) or _user_of(credential, runtime), credential
 
 
 def holder_of(credential: Any, request: HttpRequest) -> Any:
@@ -40,8 +41,8 @@ def holder_of(credential: Any, request: HttpRequest) -> Any:
         return None  # Other code has set `request.auth`, perhaps to something unverified.
     read = credential.get if isinstance(credential, Mapping) else partial(_attribute, credential)
     for value in (credential, *map(read, _ID_CLAIMS)):
-        if isinstance(value, str | int | UUID) and not isinstance(value, bool) and value != "":
-            return str(value)
+        if isinstance(value, str | int | UUID) and not isinstance(value, bool):
+            return None if str(value).lower() in _NOBODY else str(value)
     return None
 
 
@@ -69,9 +70,9 @@ def can_hold(value: object) -> bool:
     return is_user(value) or isinstance(value, api_keys.models()) or oauth.is_application(value)
 
 
-def _user_of(credential: Any) -> Any:
-    """The user of a token. An API key is a client of its own, whoever has made it."""
-    if credential is None or isinstance(credential, api_keys.models()):
+def _user_of(credential: Any, runtime: Runtime) -> Any:
+    """The user of a token. A key, an application or the like is a client, whoever owns it."""
+    if credential is None or runtime.kinds.id_of(credential):
         return None
     user = _attribute(credential, "user")
     return user if is_user(user) else None

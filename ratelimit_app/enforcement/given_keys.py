@@ -34,7 +34,9 @@ def checks_for(
     policy = runtime.snapshot.policy
     if rule is None:
         return [Check(runtime.engine, policy.plan(()), Caller(origin_of(""))) for _ in keys]
-    finder = _Finder(rule, tier, runtime)
+    if tier and rule.has_tiers and not policy.tier_named(tier):
+        hooks.warn_once(f"Code names the tier {tier[:64]!r}, which is not a tier in the admin.")
+    finder = _Finder(rule, tier and (policy.tier_named(tier) or tier), runtime)
     find = partial(finder.checks, keys)
     return (yield find) if any(map(finder.may_block, keys)) else find()
 

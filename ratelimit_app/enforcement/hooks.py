@@ -14,7 +14,6 @@ from django.http import HttpRequest
 
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.core.policy import Policy
-from ratelimit_app.core.rules import BUILT_IN_TIERS
 from ratelimit_app.integrations import tenants
 
 logger = logging.getLogger("ratelimit_app")
@@ -51,8 +50,8 @@ def tier_from(hook: Callable[[Any], object], argument: Any, policy: Policy) -> s
     name = text_from(hook, argument)
     if not name or name is FAILED:
         return None
-    if name in policy.tiers or name in BUILT_IN_TIERS:
-        return str(name)
+    if tier := policy.tier_named(name):
+        return tier
     warn_once(f"{_name(hook)} returned {name[:64]!r}, which is not a tier in the admin.")
     return None
 

@@ -124,6 +124,8 @@ def _add_key(caller: Caller, name: str, request: HttpRequest, runtime: Runtime) 
     hook = runtime.config.keys[name]
     if isinstance(hook, ClientKind):
         answer = hooks.client_from(hook, request)
+        if answer is None and isinstance(credential := vars(request)["auth"], hook.model):
+            answer = credential  # Authentication has found this very client.
         add_client(caller, name, None if answer is hooks.FAILED else answer, runtime)
     else:
         answer = hooks.text_from(hook, request)

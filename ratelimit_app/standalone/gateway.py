@@ -16,7 +16,7 @@ from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.keys import USER, Unclear
 from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED
+from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.engine import settlement
 from ratelimit_app.engine.pipeline import Source, Terms, decide
 from ratelimit_app.engine.ticket import Ticket
@@ -77,9 +77,8 @@ class Incoming(Source):
         if user is None and has_answered:
             caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
-        caller.tier = (
-            str(tier) if tier and str(tier) in follower.rulebook.policy.tiers else built_in
-        )
+        named = follower.rulebook.policy.tier_named(str(tier)) if tier else None
+        caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
 
 
 class Gateway:

@@ -248,3 +248,10 @@ def test_a_field_that_never_appears_is_flagged_until_it_does(client, admin_clien
     assert notice.startswith("Rule api reads field:mail, but")
     client.post("/hook/", {"mail": "a@example.com"})
     assert notices() == []
+
+
+def test_headers_can_be_changed_to_and_from_automatic(rule):
+    for fields in ({}, {"headers": False}, {}):
+        rule("1/hour", only_with=["header:HTTP_X_KEY"], **fields)
+        assert Rule.objects.get().headers == fields.get("headers")
+    assert Rule.objects.get().only_with == ["header:X-KEY"]

@@ -70,7 +70,11 @@ KNOW_A_VALUE = {
     "claims": Bearer(lambda request, token: {"sub": token.key, "exp": len(checked)}),
     "row": Bearer(lambda request, token: Token(key=token.key)),
 }
-OTHERS = {"true": Bearer(lambda request, token: True), "basic": Basic()}
+OTHERS = {
+    "optional": [Bearer(), lambda request: "anonymous"],
+    "true": Bearer(lambda request, token: True),
+    "basic": Basic(),
+}
 api = NinjaAPI(urls_namespace="authenticated")
 
 for name, auth in (KNOW_THE_USER | KNOW_A_VALUE | OTHERS).items():
@@ -184,3 +188,10 @@ def test_the_admin_names_a_route_whose_callers_stay_anonymous(
     assert "ratelimit_app.clients.Users" in notice
     configure(KEYS={"user": "ratelimit_app.clients.Users"})
     assert notices() == []
+
+
+def test_a_fallback_for_anonymous_callers_proves_nobody(client):
+    assert [passed(client, "/n/sync/optional", 4, REMOTE_ADDR=f"192.0.2.{n}") for n in "12"] == [
+        2,
+        2,
+    ]

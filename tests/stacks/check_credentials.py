@@ -165,3 +165,23 @@ def test_the_preset_stops_key_guessing(client, admin_client, rule, settings, hea
     assert passed(client, "/api/oauth-plain/", 5, headers={"Authorization": "Bearer x"}) == 5
     expected = 25 if header == "Authorization" else 30
     assert passed(client, "/api/key/", 40, headers={header: "Api-Key guess"}) == expected
+
+
+def test_an_applications_owner_is_another_client(client, admin_client, member):
+    headers, owner = token_headers(client, "app"), member("owner")
+    Application.objects.update(user=owner)
+    assert [
+        passed(client, "/api/oauth/", 2, headers=headers),
+        passed(client, "/api/items/", 1, headers=owner.headers),
+    ] == [2, 1]
+    assert Limiter(rule="api").peek(Application.objects.get()).remaining == 1
+    assert "Reset 1 counter." in act(admin_client, find(admin_client, "app"), "reset").text
+    assert [
+        Limiter(rule="api").peek(key).remaining for key in (Application.objects.get(), owner)
+    ] == [3, 2]
+
+
+def test_the_preset_stops_secret_guessing(client, admin_client):
+    save_preset(admin_client, "login")
+    guess = {"grant_type": "client_credentials", "client_id": "a", "client_secret": "guess"}
+    assert passed(client, "/o/token/", 35, method="post", data=guess) == 30

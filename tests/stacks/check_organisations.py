@@ -230,3 +230,29 @@ def test_a_faulty_kind_is_a_check_error(configure, name, base, members, message)
     configure(KEYS={name: type("Kind", (base,), members)})
     (error,) = checks.run_checks(tags=["ratelimit_app"])
     assert message in error.msg
+
+
+def test_a_tier_that_code_names_can_be_renamed(client, acme):
+    Organisation.objects.update(plan="pro")
+    assert left(client, acme.bob) == 49
+    tier = Tier.objects.get()
+    tier.name = "business"
+    tier.save()
+    assert left(client, acme.bob) == 48
+    assert Limiter(rule="organisation").peek(acme, tier="pro").limit == 50
+
+
+def test_an_organisation_that_authentication_returns_is_the_client(acme):
+    request = RequestFactory().get("/")
+    request.auth = acme
+    assert [Limiter(rule="organisation").spend(key).remaining for key in (request, acme)] == [
+        19,
+        18,
+    ]
+
+
+def test_explaining_an_organisation_leaves_out_its_users_limits(rule):
+    rule({"tier": "anonymous", "rate": "0/hour"})
+    told = command("explain", "GET", PATH, "--client", "acme")
+    assert told.startswith("Admitted")
+    assert "- api: It counts per user or API key" in told
