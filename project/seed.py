@@ -1,6 +1,7 @@
 """The demo's first data. It is added once, so that later edits survive a restart."""
 
 import io
+from datetime import date
 
 from django.contrib.auth.models import Group, User
 from django.core.management import call_command
@@ -41,7 +42,7 @@ def seed_once() -> None:
         customer = User.objects.create_user(username)
         customer.groups.add(Group.objects.create(name=group))
         Token.objects.create(user=customer)
-    acme = Organisation.objects.create(name="Acme", plan="pro")
+    acme = Organisation.objects.create(name="Acme", plan="pro", subscribed_on=date(2026, 3, 14))
     acme.members.add(User.objects.create_user("wile"))
     Token.objects.create(user=acme.members.get())
     for name in ("Acme warehouse", "Acme storefront"):

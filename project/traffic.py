@@ -37,6 +37,7 @@ def requests(credentials: dict[str, str]) -> list[tuple[float, Request]]:
         (1, ("GET", "/api/orders/", None, by("free", 10))),
         (1, ("GET", "/api/products/", None, by("storefront", 40))),
         (0.5, ("GET", "/api/orders/", None, by("wile", 41))),
+        (0.6, ("GET", "/api/advice/", None, by(random.choice(["free", "pro", "enterprise"]), 50))),
         (3, ("GET", "/api/products/", None, visitor)),
         (1, ("GET", f"/{random.randrange(999)}.php", None, {"X-Forwarded-For": "203.0.113.9"})),
         (0.5, ("POST", "/admin/login/", guess, guesser)),

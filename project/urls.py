@@ -3,6 +3,7 @@ from django.urls import include, path
 from rest_framework.routers import DefaultRouter
 
 from project.home import home
+from project.shop.advice import advice
 from project.shop.api import OrderViewSet, ProductViewSet
 
 router = DefaultRouter()
@@ -11,6 +12,7 @@ router.register("orders", OrderViewSet, basename="order")
 
 urlpatterns = [
     path("", home, name="home"),
+    path("api/advice/", advice, name="advice"),
     path("api/", include(router.urls)),
     path("admin/", admin.site.urls),
 ]

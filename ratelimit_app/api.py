@@ -2,40 +2,64 @@
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from datetime import date
 from typing import Any, Unpack
 
 from django.core.exceptions import ImproperlyConfigured
 
+from ratelimit_app.console import subjects
+from ratelimit_app.console import usage as console_usage
+from ratelimit_app.console.usage import UsageRow
 from ratelimit_app.core.decision import Decision, RateLimited
-from ratelimit_app.enforcement import inline
+from ratelimit_app.core.rules import MAX_QUEUE_SECONDS, REQUESTS
+from ratelimit_app.enforcement import inline, paying
 from ratelimit_app.enforcement.given_keys import checks_for
-from ratelimit_app.enforcement.refusals import as_exception
-from ratelimit_app.enforcement.visit import Visit
-from ratelimit_app.engine.check import Check, valid_cost
-from ratelimit_app.engine.settlement import raise_cost
-from ratelimit_app.runtime import current
+from ratelimit_app.engine.check import Check
+from ratelimit_app.runtime import current, up_to_date
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps, together
 
-__all__ = ["Decision", "Limiter", "RateLimited", "acharge", "charge"]
+__all__ = [
+    "Decision",
+    "Limiter",
+    "RateLimited",
+    "UsageRow",
+    "acharge",
+    "asettle",
+    "charge",
+    "settle",
+    "usage",
+]
 
 
-def charge(request: Any, cost: int) -> Decision:
+def charge(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
     """Make this request cost `cost` in all. If that does not fit, the view ends with a 429."""
-    visit = Visit.of(request)
-    return visit.runtime.engine.drive(_charge(visit, cost))
+    return current().engine.drive(paying.charge(request, cost, unit, max_wait=None))
 
 
-async def acharge(request: Any, cost: int) -> Decision:
-    visit = Visit.of(request)
-    return await visit.runtime.engine.adrive(_charge(visit, cost))
+async def acharge(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    return await current().engine.adrive(paying.charge(request, cost, unit, MAX_QUEUE_SECONDS))
 
 
-def _charge(visit: Visit, cost: int) -> Steps[Decision]:
-    decision = yield from raise_cost(visit.ticket, valid_cost(cost))
-    if not decision.allowed:
-        raise as_exception(decision, visit.is_in_api_view)
-    return decision
+def settle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    """Make `cost` the request's true cost in all. Refund the rest, or spend past the limit."""
+    return current().engine.drive(paying.settle(request, cost, unit))
+
+
+async def asettle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    return await current().engine.adrive(paying.settle(request, cost, unit))
+
+
+def usage(client: Any, since: date | None = None, until: date | None = None) -> list[UsageRow]:
+    """What a user or another client has used of each rule, from the ledger.
+
+    Without dates, that is for its running billing month. Both dates are included.
+    """
+    active = up_to_date()
+    if active.kinds.id_of(client) is None:
+        raise ValueError(f"A {client.__class__.__name__} is no user, and of no kind of client.")
+    own = subjects.of_row(client, active).clients
+    return list(console_usage.rows(active, console_usage.Span.of(since=since, until=until), own))
 
 
 class Limiter:
@@ -92,6 +116,15 @@ class Limiter:
     ) -> list[Decision]:
         return await current().engine.adrive(self._take(keys, 0, cost, tier))
 
+    def settle(self, key: object, cost: int, reserved: int = 0, *, tier: str = "") -> Decision:
+        """Pay `cost` for work of which `reserved` was spent beforehand. It never refuses."""
+        return current().engine.drive(self._settle(key, cost, reserved, tier))
+
+    async def asettle(
+        self, key: object, cost: int, reserved: int = 0, *, tier: str = ""
+    ) -> Decision:
+        return await current().engine.adrive(self._settle(key, cost, reserved, tier))
+
     def peek(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
         """What `spend` would say, without spending."""
         return current().engine.drive(self._look(Op.LOOK, key, cost, tier))
@@ -133,6 +166,12 @@ class Limiter:
         decisions = yield from together([check.take(timeout, cost) for check in checks])
         yield from current().save_if_need_be()
         return decisions
+
+    def _settle(self, key: object, cost: int, reserved: int, tier: str) -> Steps[Decision]:
+        check = yield from self._check(key, tier)
+        decision = yield from check.settle(cost, reserved)
+        yield from current().save_if_need_be()
+        return decision
 
     def _look(self, op: Op, key: object, cost: int | None, tier: str) -> Steps[Decision]:
         check = yield from self._check(key, tier)

@@ -1,6 +1,7 @@
 """Kinds of client: whoever a counter can belong to, such as a user or an organisation."""
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -26,6 +27,10 @@ class ClientKind:
 
     def tier(self, client: Any) -> str | None:
         """The name of the client's tier. None leaves it to the tiers' members in the admin."""
+        return None
+
+    def billing_anchor(self, client: Any) -> date | None:
+        """A date on whose day of the month the client's monthly quotas renew. None is the 1st."""
         return None
 
 

@@ -57,6 +57,7 @@ class Config:
     load: Callable[[], float] | None = None
     load_thresholds: Thresholds = field(default_factory=Thresholds)
     history_days: int = 30
+    usage_days: int = 400
     alerts: AlertSettings = field(default_factory=AlertSettings)
     metrics_token: str | None = None
     is_cache_swapped: bool = False  # A test has put another kind of cache in place of Redis.
@@ -181,7 +182,7 @@ def _kind(cls: type) -> Any:
         raise ValueError(f"{cls.__name__}.model must be a model class.")
     if cls.from_request is ClientKind.from_request:
         raise ValueError(f"{cls.__name__} needs a from_request method.")
-    if any(map(iscoroutinefunction, (kind.from_request, kind.tier))):
+    if any(map(iscoroutinefunction, (kind.from_request, kind.tier, kind.billing_anchor))):
         raise ValueError(f"The methods of {cls.__name__} must not be async.")
     if isinstance(kind.search_fields, str):
         raise ValueError(f"{cls.__name__}.search_fields must be a list.")
@@ -242,6 +243,10 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "ALERTS": (_alerts, 'Example: {"block_share": 0.3, "mail_admins": True}.'),
     "METRICS_TOKEN": (_valid(lambda value: isinstance(value, str | None)), "Give a long secret."),
+    "USAGE_DAYS": (
+        _valid(lambda value: type(value) is int and 1 <= value <= 36_600),
+        "Give a whole number of days from 1 to 36600.",
+    ),
     "HISTORY_DAYS": (
         _valid(lambda value: type(value) is int and 1 <= value <= 3660),
         "Give a whole number of days from 1 to 3660.",

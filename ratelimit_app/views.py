@@ -1,5 +1,6 @@
 """A view where callers read their own limits."""
 
+from datetime import UTC
 from typing import Any
 
 from rest_framework import serializers
@@ -8,9 +9,9 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 from rest_framework.views import APIView
 
-from ratelimit_app.core.decision import Reading
+from ratelimit_app.console import own_limits
+from ratelimit_app.console.own_limits import OwnLimit
 from ratelimit_app.core.keys import Owner
-from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.enforcement import identity, routing
 from ratelimit_app.enforcement.source import RequestValues
@@ -22,18 +23,22 @@ from ratelimit_app.stores.steps import Steps
 from ratelimit_app.throttling import RuleThrottle, rules_of
 
 
-class RateLimitSerializer(serializers.Serializer[Reading]):
-    """One limit, and what is left of it."""
+class RateLimitSerializer(serializers.Serializer[OwnLimit]):
+    """One limit, and what is left of it. An unlimited plan has only what is used."""
 
-    name = serializers.CharField(source="meter.name")
-    limit = serializers.IntegerField(source="meter.amount")
-    period = serializers.SerializerMethodField(help_text="Seconds; null for a concurrency limit.")
-    burst = serializers.IntegerField(source="meter.capacity")
-    remaining = serializers.IntegerField()
-    more_in = serializers.IntegerField(source="seconds", help_text="Seconds until there is more.")
-
-    def get_period(self, reading: Reading) -> int | None:
-        return None if reading.meter.kind is Kind.SLOTS else reading.meter.period.seconds
+    name = serializers.CharField()
+    unit = serializers.CharField()
+    limit = serializers.IntegerField(allow_null=True)
+    period = serializers.IntegerField(
+        allow_null=True, help_text="Seconds; null for a concurrency limit."
+    )
+    burst = serializers.IntegerField(allow_null=True)
+    used = serializers.IntegerField()
+    remaining = serializers.IntegerField(allow_null=True)
+    more_in = serializers.IntegerField(allow_null=True, help_text="Seconds until there is more.")
+    renews_at = serializers.DateTimeField(
+        allow_null=True, default_timezone=UTC, help_text="Null for a limit that refills gradually."
+    )
 
 
 class RateLimitsSerializer(serializers.Serializer[Any]):
@@ -68,7 +73,7 @@ class LimitsView(APIView):
         identity.identify(visit.request, runtime, plan.key_parts, caller)
         ticket, source = Ticket(runtime.engine, caller), RequestValues(visit.request)
         decision = yield from decide(ticket, plan, source, Terms(Op.LOOK, uses_lists=False))
-        return {"tier": caller.tier, "limits": decision.readings}
+        return {"tier": caller.tier, "limits": own_limits.report(plan, caller, decision, runtime)}
 
 
 def _is_callers_own(rule: Rule) -> bool:

@@ -11,6 +11,7 @@ DOCUMENTED_BY_THEIR_OWNERS = {
     "_base_manager",
     "_default_manager",
     "_asdict",
+    "_fields",
     "_replace",
 }
 

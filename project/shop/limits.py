@@ -1,3 +1,5 @@
+from datetime import date
+
 from django.http import HttpRequest
 
 from project.shop.models import Organisation, OrganisationKey
@@ -17,3 +19,6 @@ class Organisations(ClientKind):
 
     def tier(self, client: Organisation) -> str | None:
         return client.plan or None
+
+    def billing_anchor(self, client: Organisation) -> date | None:
+        return client.subscribed_on

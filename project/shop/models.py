@@ -29,6 +29,7 @@ class Organisation(models.Model):
 
     name = models.CharField(max_length=100)
     plan = models.SlugField(blank=True, help_text="The name of a tier.")
+    subscribed_on = models.DateField(null=True, blank=True)
     members = models.ManyToManyField(
         settings.AUTH_USER_MODEL, related_name="organisations", blank=True
     )

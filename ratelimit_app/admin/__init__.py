@@ -9,6 +9,7 @@ from ratelimit_app.admin.lists import AlertAdmin, RecordAdmin
 from ratelimit_app.admin.overrides import OverrideAdmin
 from ratelimit_app.admin.rules import RuleAdmin
 from ratelimit_app.admin.tiers import TierAdmin
+from ratelimit_app.admin.usage import UsageAdmin
 
 
 def register(site: admin.AdminSite) -> None:
@@ -19,6 +20,7 @@ def register(site: admin.AdminSite) -> None:
     site.register(models.Record, RecordAdmin)
     site.register(models.Rule, RuleAdmin)
     site.register(models.Tier, TierAdmin)
+    site.register(models.Usage, UsageAdmin)
 
 
 register(admin.site)

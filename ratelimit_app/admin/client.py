@@ -21,6 +21,7 @@ from ratelimit_app.admin.access import shuts_out
 from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.admin.overrides import GrantForm, ListingForm
 from ratelimit_app.admin.tiers import PlacingForm
+from ratelimit_app.admin.usage import charts
 from ratelimit_app.console import access, clients, membership, standing
 from ratelimit_app.console.subjects import Subject
 from ratelimit_app.core.access import Verdict
@@ -106,6 +107,7 @@ class ClientPage:
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
             "is_locked": any(each.decision.locks and not each.is_shared for each in used),
             "records": subject.records().exclude(event=NEAR)[:20],
+            "charts": charts(subject, runtime),
             "grant": grant,
             "listing": ListingForm(auto_id="listing_%s"),
         }

@@ -1,7 +1,6 @@
 """The figures of the dashboard, for a period and optionally for one rule, tier or route."""
 
 import csv
-import re
 import time
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import history, models
 from ratelimit_app.admin.chart import chart
 from ratelimit_app.console import standing
+from ratelimit_app.console.spreadsheet import as_text
 from ratelimit_app.core.callers import printable
 from ratelimit_app.core.rates import parse_period
 from ratelimit_app.engine import journal
@@ -102,10 +102,10 @@ class Figures:
         }
         for kind, rows in tables.items():
             for row in rows:
-                writer.writerow([kind, _as_text(row["name"]), *map(row.get, history.FIGURES)])
+                writer.writerow([kind, as_text(row["name"]), *map(row.get, history.FIGURES)])
         top = self._top(journal.BLOCKED, 1000)
         kind = "client (at least)" if top["is_approximate"] else "client"
-        writer.writerows([kind, _as_text(r.who), "", r.count, ""] for r in top["clients"])
+        writer.writerows([kind, as_text(r.who), "", r.count, ""] for r in top["clients"])
         return response
 
     def _by(self, label: str) -> list[Row]:
@@ -131,8 +131,3 @@ class Figures:
 
 def _ranked(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: (-row["blocked"], -row["requests"], row["name"]))
-
-
-def _as_text(cell: str) -> str:
-    """Stop a spreadsheet from reading a cell as a formula, even if it splits at semicolons."""
-    return re.sub(r"(^|[;\t])(\s*[=+@-])", r"\1'\2", cell)

@@ -144,6 +144,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
             "hosts",
             "only_with",
             "key",
+            "unit",
             "cost",
             "count",
             "lockout",
@@ -160,6 +161,11 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
                 "A shadow rule refuses nobody. It only counts the requests that it would refuse."
             ),
             "adaptive": _("Tighten the limits while the server or Redis is under load."),
+            "unit": _(
+                "What the rates count: <code>requests</code>, or a word such as "
+                "<code>tokens</code>. "
+                "A rule in another unit spends only what the view charges or settles."
+            ),
             "cost": _("How many units of each rate one request spends."),
         }
 
@@ -179,7 +185,7 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
         except RuleError as error:
             _show_problems(self, error)
         else:
-            tidy = {"count": rule.count} | rule.as_data()
+            tidy = {"count": rule.count, "unit": rule.unit} | rule.as_data()
             self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
         return self.cleaned_data
 

@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 from ratelimit_app import runtime
 from ratelimit_app.admin.summary import field_warnings
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
+from ratelimit_app.console.evictions import recent_evictions
 from ratelimit_app.core.rules import Mode
 from ratelimit_app.integrations import tenants
 
@@ -28,6 +29,12 @@ def notices(request: HttpRequest) -> Iterator[str]:
         yield _("These rules need RateLimitMiddleware, which is missing: %s") % ", ".join(idle)
     if fault := active.engine.store.fault:
         yield _("Redis is not answering, so each rule follows its outage setting. %s") % fault
+    if evicted := recent_evictions(active):
+        yield _(
+            "Redis is evicting keys: %(count)d since it started. Calendar quotas are restored from "
+            "the ledger, but other counters start again. Give Redis more memory, or give the rate "
+            "limiter a Redis of its own."
+        ) % {"count": evicted}
     if (load := active.engine.load).share < 1 and active.snapshot.policy.adaptive:
         causes = {
             "cpu": _("CPU use is %.0f%%"),

@@ -27,7 +27,7 @@ from ratelimit_app.console.coverage import coverage_warning
 from ratelimit_app.console.transfer import difference, import_file
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rulefile import write_file
-from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.core.rules import REQUESTS, Mode, Rule
 
 Rules = QuerySet[models.Rule]
 
@@ -69,7 +69,7 @@ class RuleAdmin(SiteWideAdmin):
         (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
         (
             _("Special cases"),
-            {"fields": ["cost", "adaptive", "on_outage"], "classes": ["collapse"]},
+            {"fields": ["unit", "cost", "adaptive", "on_outage"], "classes": ["collapse"]},
         ),
     ]
 
@@ -192,7 +192,8 @@ class RuleAdmin(SiteWideAdmin):
         if not isinstance(rule, Rule):
             return format_html('<strong class="rl-bad">{}</strong> {}', _("Not valid."), rule)
         rows = ((who, "; ".join(limits)) for who, limits in sentences.rows_in_words(rule))
-        return format_html_join("", "<div><b>{}:</b> {}</div>", rows)
+        unit = [] if rule.unit == REQUESTS else [(_("Unit"), rule.unit)]
+        return format_html_join("", "<div><b>{}:</b> {}</div>", [*unit, *rows])
 
     @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
     def blocked(self, row: Any) -> int:

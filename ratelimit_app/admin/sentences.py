@@ -15,6 +15,7 @@ from ratelimit_app.core.rules import (
     FAILED_LOGINS,
     MAX_SYNC_WAIT_SECONDS,
     MAX_SYNC_WAITERS,
+    REQUESTS,
     Algorithm,
     Limit,
     Mode,
@@ -95,6 +96,9 @@ def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
 def remarks(rule: Rule) -> Iterator[str]:
     """A sentence for the key, and for each other field that is not at its default."""
     yield _key_in_words(rule)
+    if rule.unit != REQUESTS:
+        yield _("The amounts are in %s.") % rule.unit
+        yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.hosts:
         yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
     if rule.only_with:

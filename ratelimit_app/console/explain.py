@@ -19,7 +19,7 @@ from ratelimit_app.core.keys import USER, is_account_field
 from ratelimit_app.core.overrides import Override
 from ratelimit_app.core.paths import PathTree, pattern_segments
 from ratelimit_app.core.policy import Plan, Policy, View
-from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.core.rules import REQUESTS, Mode, Rule
 from ratelimit_app.enforcement import identity, routing
 from ratelimit_app.enforcement.source import RequestSource
 from ratelimit_app.engine.pipeline import Terms, decide
@@ -179,6 +179,8 @@ def _remarks(rule: Rule, caller: Caller, override: Override | None, client: Subj
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
+    if rule.unit != REQUESTS:
+        remarks.append(_("It admits a request while any %s are left.") % rule.unit)
     if override:
         words = {
             "tier": override.tier or caller.tier_under(rule.key),

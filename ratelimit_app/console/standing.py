@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from ratelimit_app.console.subjects import Subject
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import EVERYONE, Caller
-from ratelimit_app.core.clients import Client
+from ratelimit_app.core.clients import Client, ClientId
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.keys import IP, USER, Owner
 from ratelimit_app.core.meters import Kind, Meter
@@ -57,6 +57,8 @@ def of_record(record: Record, runtime: Runtime) -> Standing:
     rule, meters = runtime.snapshot.policy.rules.get(record.rule), records.meters_of(record)
     if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
         caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
+        if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
+            caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", record.tier)
         caller.known_clients = {rule.key: record.client} if rule else None
         meters = of_caller(rule, caller, runtime).meters if rule else []
     return Standing(record.rule, record.client, record.who, meters, record=record)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
 from ratelimit_app.core.addresses import Origin
-from ratelimit_app.core.clients import Client, scoped
+from ratelimit_app.core.clients import CREDENTIAL, Client, ClientId, scoped
 from ratelimit_app.core.keys import GLOBAL, IP, ROUTE, USER, key_part
 
 EVERYONE = "*"
@@ -55,6 +55,14 @@ class Caller:
     def tier_under(self, key: tuple[str, ...]) -> str:
         owner = self.owner(key) if self.clients else None
         return self.chosen_tier or (owner.tier if owner else self.tier)
+
+    def billed_as(self, key: tuple[str, ...]) -> ClientId | None:
+        """Who is billed under a key of one part. None for an address, or for code's opaque key."""
+        if owner := self.clients.get(key[0]):
+            return owner.id
+        if key[0] == USER and self.user is not None and not self.is_opaque:
+            return ClientId(CREDENTIAL, self.user)
+        return None
 
     def client_ids(self) -> list[str]:
         return [str(client.id) for client in self.clients.values() if client]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 MAX_CLIENT_ID = 250
+CREDENTIAL = "credential"  # In place of a kind, for a verified caller that is of none.
 
 
 class ClientId(NamedTuple):
@@ -29,6 +30,7 @@ class Client(NamedTuple):
     id: ClientId
     name: str
     tier: str
+    billing_day: int | None = None  # None unless its kind has a `billing_anchor`.
 
 
 def scoped(tenant: str, text: str) -> str:

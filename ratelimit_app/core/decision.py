@@ -8,9 +8,15 @@ from typing import Any
 
 from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.core.rates import MAX_AMOUNT
+from ratelimit_app.core.rules import REQUESTS
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 _ROUND_UP = MICROSECONDS - 1
+_BEYOND_ANY_AMOUNT = 3 * MAX_AMOUNT
+# Values of a reading's `short`, shared with the Lua script.
+STARTS_LOCK = 2
+DOUBTFUL = 3  # The counter may lack spends, so nothing was decided.
 
 
 @dataclass(slots=True)
@@ -19,11 +25,11 @@ class Reading:
 
     meter: Meter
     client: str
-    short: int  # Above 0 if the cost does not fit; 2 if this request started a lockout.
+    short: int  # Above 0 if the cost does not fit. See also `STARTS_LOCK` and `DOUBTFUL`.
     remaining: int
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
     outage: bool = False  # Refused without a counter, because Redis is down.
-    is_final: bool = False  # No refund is due: it has been made, or is ruled out.
+    refunded: int = 0  # Of the meter's cost.
 
     @property
     def seconds(self) -> int:
@@ -31,7 +37,7 @@ class Reading:
 
     @property
     def starts_lock(self) -> bool:
-        return self.short > 1
+        return self.short == STARTS_LOCK
 
 
 class Decision:
@@ -111,7 +117,8 @@ class Decision:
                 outlook = (
                     " just now. Ask" if meter.rule.adaptive else ". Waiting will not help; ask"
                 )
-                return f"This request costs {meter.cost}, and {limit}{outlook} for less."
+                unit = "" if meter.rule.unit == REQUESTS else f" {meter.rule.unit}"
+                return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
         seconds = self.retry_after
         return f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
 
@@ -185,6 +192,8 @@ def _tightest(readings: Sequence[Reading]) -> Reading | None:
     tightest, least = None, 0
     for reading in readings:
         left = -1 if reading.short else reading.remaining // reading.meter.cost
+        if left > 0 and reading.meter.rule.unit != REQUESTS:
+            left += _BEYOND_ANY_AMOUNT  # Nobody knows how many requests that is.
         if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
             tightest, least = reading, left
     return tightest

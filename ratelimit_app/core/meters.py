@@ -8,11 +8,14 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
+from ratelimit_app.core.billing import BillingCalendar, day_of, midnight
 from ratelimit_app.core.naming import Naming
-from ratelimit_app.core.rates import MAX_AMOUNT, Period, Rate
-from ratelimit_app.core.rules import FAILED_LOGINS, Limit, Mode, Rule
+from ratelimit_app.core.rates import MAX_AMOUNT, MAX_LOG_AMOUNT, MAX_SECONDS, MONTH, Period, Rate
+from ratelimit_app.core.rules import FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
+# An overdraft is forgiven beyond what this time pays off. The number is shared with the Lua script.
+LONGEST_OVERDRAFT = 10 * MAX_SECONDS * MICROSECONDS
 LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker that was killed.
 _QUIET = Period(1, "day")  # How long after a lock its step is remembered.
 
@@ -55,6 +58,8 @@ class Meter:
     phase: Phase = Phase.BOTH
     spans_tiers: bool = False  # Rows of other tiers use the same counter.
     former_counters: tuple[str, ...] = ()  # What a client has used of these is carried over.
+    ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
+    calendar: BillingCalendar | None = None  # For a monthly quota, if clients have billing days.
 
     def __post_init__(self) -> None:
         is_leaky = self.kind is Kind.LEAKY_BUCKET
@@ -71,6 +76,8 @@ class Meter:
         # The most use of a token bucket that counts. What a larger row has admitted must be paid
         # off before this row writes over it, but that may take one period at most.
         self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
+        self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
+        self.needs_ledger = bool(self.ledger or self.calendar)
         self.policy = self._policy()
 
     def _policy(self) -> str:
@@ -79,13 +86,16 @@ class Meter:
         if self.kind is Kind.SLOTS:
             return f'{item};qu="concurrent-requests"'
         item += f";w={self.period.seconds}"
+        if self.rule.unit != REQUESTS:
+            item += f';rl-unit="{self.rule.unit}"'
         return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
 
     @property
     def rate(self) -> str:
-        return (
-            f"{self.amount} at once" if self.kind is Kind.SLOTS else f"{self.amount}/{self.period}"
-        )
+        if self.kind is Kind.SLOTS:
+            return f"{self.amount} at once"
+        unit = "" if self.rule.unit == REQUESTS else f" {self.rule.unit}"
+        return f"{self.amount}{unit}/{self.period}"
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -98,9 +108,31 @@ class Meter:
 
         A store picks the first edge after its own time, so the clocks may differ by a day.
         """
-        if self.kind is not Kind.FIXED_WINDOW or not self.period.follows_calendar:
+        if not self.follows_calendar:
             return ()
-        return tuple(self.period.edge(moment, self.zone, n) * MICROSECONDS for n in range(3))
+        if self.calendar is None:
+            return tuple(self.period.edge(moment, self.zone, n) * MICROSECONDS for n in range(3))
+        month = self.calendar.month_of(day_of(moment, self.zone))
+        days = (*month, self.calendar.after(month).end)
+        return tuple(midnight(day, self.zone) * MICROSECONDS for day in days)
+
+    def nearest_edge(self, moment: int) -> int:
+        """Stores count in windows of average length when an overdraft lasts several windows."""
+        return min(self.edges(moment / MICROSECONDS), key=lambda edge: abs(edge - moment))
+
+    def countable(self, units: int) -> int:
+        """A log stores each unit. More than it could ever admit would change no wait."""
+        is_log = self.kind is Kind.SLIDING_LOG
+        return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
+
+    def for_client(self, ledger: str, billing_day: int | None) -> "Meter":
+        """This meter for an identified client, whose calendar quotas the ledger can restore."""
+        if not self.follows_calendar:
+            return self
+        has_day = billing_day and self.period == MONTH
+        return replace(
+            self, ledger=ledger, calendar=BillingCalendar(billing_day or 1) if has_day else None
+        )
 
     def scaled(self, factor: float) -> "Meter":
         """This meter with its amounts multiplied. One request always still fits."""
@@ -145,7 +177,7 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
             period=rate.period,
             zone=zone,
             cost=1 if kind is Kind.SLOTS else rule.cost,
-            phase=Phase.TEST if rule.statuses else Phase.BOTH,
+            phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
             spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
             former_counters=naming.former_counters(rule, limit) if rate.amount else (),
         )

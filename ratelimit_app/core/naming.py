@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ratelimit_app.core.callers import digest
 from ratelimit_app.core.keys import USER
 from ratelimit_app.core.rates import DAY
-from ratelimit_app.core.rules import Limit, Rule
+from ratelimit_app.core.rules import REQUESTS, Limit, Mode, Rule
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,24 @@ class Naming:
         rows = self.sharing_rows(rule, limit) if self._follows_client(rule) else []
         return tuple(self._name(rule, rule.source, row.tier, limit) for row in rows if row.tier)
 
+    def in_ledger(self, rule: Rule) -> str | None:
+        """The name under which the ledger keeps the rule's usage, or None if it keeps none."""
+        is_quota = any(row.rate and row.rate.period.seconds >= DAY for row in rule.limits)
+        has_one_client = len(rule.key) == 1 and self._follows_client(rule)
+        if rule.mode is not Mode.ENFORCE or rule.counts_only_failures or not has_one_client:
+            return None
+        if not is_quota and rule.unit == REQUESTS:
+            return None
+        # Rules in code may share a name. What follows "~" is not shown.
+        return f"{rule.name}~{digest(str(rule.identity), 6)}" if rule.source else self.of_rule(rule)
+
     def of_rule(self, rule: Rule) -> str:
         return rule.name if rule.source else self.rules.get(rule.name, rule.name)
 
     def _name(self, rule: Rule, source: str, tier: str, limit: Limit) -> str:
         tier = self.tiers.get(tier, tier)
-        return digest(f"{source} {self.of_rule(rule)} {tier} {limit.counter}", size=6)
+        unit = "" if rule.unit == REQUESTS else f" {rule.unit}"
+        return digest(f"{source} {self.of_rule(rule)} {tier} {limit.counter}{unit}", size=6)
 
     def _follows_client(self, rule: Rule) -> bool:
         """Whether usage belongs to the client, whatever its tier is."""

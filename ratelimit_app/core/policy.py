@@ -21,6 +21,13 @@ class View(NamedTuple):
     scopes: tuple[str, ...] = ()
 
 
+class Book(NamedTuple):
+    """How the ledger keeps one rule's usage."""
+
+    name: str
+    counters: frozenset[str]  # Those of the rule's calendar quotas, in any tier.
+
+
 class Plan:
     """The rules that apply to a request, and facts about them that are worked out once."""
 
@@ -43,16 +50,28 @@ class Plan:
         self._guards = tuple(rule for rule in rules if rule.is_guard)
         self._zone = zone
         self._naming = naming or Naming()
-        self._meters: dict[tuple[Rule, str], tuple[Meter, ...]] = {}
+        self._meters: dict[tuple[Rule, str, bool, int | None], tuple[Meter, ...]] = {}
+        names = {rule: self._naming.in_ledger(rule) for rule in rules}
+        self.books = {rule: self._book(rule, name) for rule, name in names.items() if name}
 
     def guards(self, known: Need) -> tuple[Rule, ...]:
         """The guards that can be decided when this much is known."""
         return tuple(rule for rule in self._guards if rule.need <= known)
 
-    def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
-        if (rule, tier) not in self._meters:
-            self._meters[rule, tier] = tuple(meters_of(rule, tier, self._zone, self._naming))
-        return self._meters[rule, tier]
+    def meters(
+        self, rule: Rule, tier: str, is_billed: bool = False, billing_day: int | None = None
+    ) -> tuple[Meter, ...]:
+        if (meters := self._meters.get(key := (rule, tier, is_billed, billing_day))) is None:
+            meters = tuple(meters_of(rule, tier, self._zone, self._naming))
+            if is_billed or billing_day:
+                ledger = self.books[rule].name if is_billed else ""
+                meters = tuple(meter.for_client(ledger, billing_day) for meter in meters)
+            self._meters[key] = meters
+        return meters
+
+    def _book(self, rule: Rule, name: str) -> Book:
+        meters = (m for tier in {row.tier for row in rule.limits} for m in self.meters(rule, tier))
+        return Book(name, frozenset(meter.counter for meter in meters if meter.follows_calendar))
 
 
 NO_RULES = Plan(())

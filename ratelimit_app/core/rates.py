@@ -3,15 +3,19 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from datetime import date, datetime, time, tzinfo
+from datetime import date, tzinfo
+
+from ratelimit_app.core.billing import day_of, midnight
 
 DAY = 86_400
 MAX_AMOUNT = 1_000_000_000
+MAX_LOG_AMOUNT = 10_000
 MAX_SECONDS = 366 * DAY
 UNLIMITED = "unlimited"
 
 # Outside calendar windows, a month is 30 days.
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY, "month": 30 * DAY}
+_MEAN_MONTH = 2_629_746
 _SPELLINGS = {
     "second": ("s", "sec", "secs", "second", "seconds"),
     "minute": ("m", "min", "mins", "minute", "minutes"),
@@ -46,6 +50,11 @@ class Period:
         return self.count * _SECONDS[self.unit]
 
     @property
+    def mean_seconds(self) -> int:
+        """The average length of a calendar window."""
+        return self.count * _MEAN_MONTH if self.unit == "month" else self.seconds
+
+    @property
     def label(self) -> str:
         return f"{self.count}{_SPELLINGS[self.unit][0]}"
 
@@ -61,14 +70,17 @@ class Period:
 
         With `ahead`, the start of the window that many windows later.
         """
-        today = datetime.fromtimestamp(moment, zone).date()
+        today = day_of(moment, zone)
         if self.unit == "month":
             month = ((today.year * 12 + today.month - 1) // self.count + ahead) * self.count
             first_day = date(month // 12, month % 12 + 1, 1)
         else:
             days = self.seconds // DAY  # Ordinal 1 is a Monday, so weeks start on Mondays.
             first_day = date.fromordinal(((today.toordinal() - 1) // days + ahead) * days + 1)
-        return int(datetime.combine(first_day, time(), zone).timestamp())
+        return midnight(first_day, zone)
+
+
+MONTH = Period(1, "month")
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,6 +106,7 @@ class Rule:
     only_with: tuple[str, ...] = ()
     key: tuple[str, ...] = (USER,)
     mode: Mode = Mode.ENFORCE
+    unit: str = REQUESTS
     cost: int = 1
     count: str | tuple[str, ...] = REQUESTS  # Or FAILED_LOGINS, or statuses such as 401 and 5xx.
     lockout: tuple[Period, ...] = ()
@@ -145,7 +146,7 @@ class Rule:
     def identity(self) -> tuple[object, ...]:
         """A request pays once for each identity. Editing an admin rule's limits keeps it."""
         counters = tuple(limit.counter for limit in self.limits) if self.source else ()
-        return self.source, self.name, self.key, counters
+        return self.source, self.name, self.key, self.unit, counters
 
     @cached_property
     def covers_requests(self) -> bool:
@@ -161,6 +162,11 @@ class Rule:
     def is_guard(self) -> bool:
         """Whether it counts outcomes, such as failures. It is checked before authentication."""
         return self.count != REQUESTS
+
+    @cached_property
+    def spends_on_admission(self) -> bool:
+        """Otherwise it only tests then, and spends once a status or the view says how much."""
+        return not self.statuses and self.unit == REQUESTS
 
     @cached_property
     def refuses_large_bodies(self) -> bool:

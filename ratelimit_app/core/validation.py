@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ratelimit_app.core import values
 from ratelimit_app.core.keys import GLOBAL, IP, KINDS, ROUTE
-from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
+from ratelimit_app.core.rates import MAX_AMOUNT, MAX_LOG_AMOUNT, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.core.rules import (
     BUILT_IN_TIERS,
     FAILED_LOGINS,
@@ -23,7 +23,6 @@ from ratelimit_app.core.rules import (
 )
 
 MAX_LIMITS = 100
-MAX_LOG_AMOUNT = 10_000
 Readers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -80,6 +79,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "only_with": lambda value: values.many(value, lambda part: _condition(part, site)),
         "key": lambda value: _key(value, site),
         "mode": lambda value: Mode(values.one_of(value, list(Mode))),
+        "unit": values.unit,
         "cost": lambda value: values.whole(value, 1),
         "count": _count,
         "lockout": lambda value: tuple(parse_period(str(step)) for step in values.items(value)),
@@ -207,7 +207,23 @@ def _limit_conflicts(limit: Limit) -> Iterator[Problem]:
         yield Problem("burst", "A burst of 0 admits nobody. Leave it out, or give 1 or more.")
 
 
+def _unit_conflicts(rule: Rule) -> Iterator[Problem]:
+    if rule.is_guard:
+        yield Problem(
+            "count", f"A rule in {rule.unit} spends what the view charges, whatever the status."
+        )
+    if rule.cost != 1:
+        yield Problem("cost", f"A rule in {rule.unit} has no fixed cost: the view charges it.")
+    for row, limit in enumerate(rule.limits):
+        if limit.concurrent:
+            yield Problem(
+                "concurrent", f"Slots hold requests, not {rule.unit}. Add another rule.", row
+            )
+
+
 def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
+    if rule.unit != REQUESTS:
+        yield from _unit_conflicts(rule)
     for row, limit in enumerate(rule.limits):
         earlier = [other for other in rule.limits[:row] if other.tier == limit.tier]
         if any(other.counter == limit.counter for other in earlier):

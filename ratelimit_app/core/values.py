@@ -12,6 +12,7 @@ from ratelimit_app.core.rates import MAX_AMOUNT
 T = TypeVar("T")
 
 MAX_NAME = 64
+MAX_UNIT = 32
 MAX_TEXT = 500
 MAX_ITEMS = 1000
 _METHODS = (*HTTPMethod.__members__, "QUERY")
@@ -34,6 +35,15 @@ def slug(value: object) -> str:
             f"{shown(value)} is not a name: use up to {MAX_NAME} letters, digits, - and _."
         )
     return name
+
+
+def unit(value: object) -> str:
+    word = text(value).lower() or "requests"
+    if not re.fullmatch(rf"[a-z][a-z0-9_-]{{0,{MAX_UNIT - 1}}}", word):
+        raise ValueError(
+            f"{shown(value)} is not a unit. Give one word, such as requests or tokens."
+        )
+    return "requests" if word == "request" else word
 
 
 def whole(value: object, least: int) -> int:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -11,6 +12,7 @@ from uuid import UUID
 from django.contrib.auth.models import AnonymousUser
 from django.db.models import Model
 from django.http import HttpRequest
+from django.utils import timezone
 
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.core.policy import Policy
@@ -54,6 +56,20 @@ def tier_from(hook: Callable[[Any], object], argument: Any, policy: Policy) -> s
         return tier
     warn_once(f"{_name(hook)} returned {name[:64]!r}, which is not a tier in the admin.")
     return None
+
+
+def billing_day_from(kind: ClientKind, client: Any) -> int | None:
+    """None if the kind has no billing days."""
+    if type(kind).billing_anchor is ClientKind.billing_anchor:
+        return None
+    try:
+        anchor = kind.billing_anchor(client)
+        if isinstance(anchor, datetime) and timezone.is_aware(anchor):
+            anchor = anchor.astimezone(timezone.get_default_timezone())
+        return 1 if anchor is None else anchor.day
+    except Exception as error:
+        _failed(kind.billing_anchor, error)
+        return 1
 
 
 @contextmanager

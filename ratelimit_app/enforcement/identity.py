@@ -46,9 +46,8 @@ def add_client(caller: Caller, part: str, client: Any, runtime: Runtime) -> None
         return
     # The primary key, as a function in `KEYS` would return it: both then use one counter.
     caller.values[part] = scoped(its_id.tenant, str(client.pk))
-    caller.clients[part] = Client(
-        its_id, name_of(client, its_id), _tier(kind, client, its_id, runtime)
-    )
+    tier, day = _tier(kind, client, its_id, runtime), hooks.billing_day_from(kind, client)
+    caller.clients[part] = Client(its_id, name_of(client, its_id), tier, day)
 
 
 def name_of(client: Any, its_id: ClientId) -> str:
@@ -109,8 +108,10 @@ def _add_holder(caller: Caller, holder: Any, tier: str | None, runtime: Runtime)
     caller.user = None if holder is None else counted_as(holder, its_id)
     if its_id:
         caller.username = name_of(holder, its_id)
-        caller.tier = tier or _tier(runtime.kinds.by_name[its_id.kind], holder, its_id, runtime)
-        caller.clients[USER] = Client(its_id, caller.username, caller.tier)
+        kind = runtime.kinds.by_name[its_id.kind]
+        caller.tier = tier or _tier(kind, holder, its_id, runtime)
+        day = hooks.billing_day_from(kind, holder)
+        caller.clients[USER] = Client(its_id, caller.username, caller.tier, day)
         return
     caller.clients.pop(USER, None)
     caller.tier = tier or (ANONYMOUS if holder is None else AUTHENTICATED)

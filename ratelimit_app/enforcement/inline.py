@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     methods: str | Iterable[str]
     mode: str
     only_with: str | Iterable[str]
+    unit: str
 
 
 def inline_rule(name: str, rate: str | None, options: Options, keys: Iterable[str]) -> Rule:

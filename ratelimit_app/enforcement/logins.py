@@ -63,7 +63,7 @@ class LoginAttempt:
         self._counted.update(rules)
         if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
             yield from settlement.count_again(ticket, rules, self._failures - 1)
-        ticket.make_final(rules)
+        ticket.keep(rules)
         if ticket.decision.allowed:
             yield from settlement.lock_if_run_out(ticket, rules)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from django.http import HttpRequest, HttpResponse
 from django.urls import ResolverMatch
 
-from ratelimit_app.core.decision import Decision
+from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.runtime import current
 from ratelimit_app.stores.steps import Steps
 
@@ -42,18 +42,28 @@ def after_authentication(request: HttpRequest, decide: Decide) -> bool:
 
     Returns False, and does nothing, if no such authentication lies ahead of this request.
     """
-    match = request.resolver_match
-    if not is_in_use() or not isinstance(match, ResolverMatch) or "auth" in vars(request):
-        return False
-    if not inspect.isfunction(match.func) or not serves(request):
-        return False
-    operations = (
-        each for each in _watched_operations(match.func) if request.method in each.methods
-    )
-    if (operation := next(operations, None)) is None or not operation.auth_callbacks:
+    if "auth" in vars(request) or not getattr(_operation_of(request), "auth_callbacks", None):
         return False
     vars(request).setdefault(_WAITING, []).append(decide)
     return True
+
+
+def let_refusals_through(request: HttpRequest) -> None:
+    """Ninja would answer `RateLimited` with 500, under `DEBUG` or a handler for all exceptions."""
+    if operation := _operation_of(request):
+        operation.api._exception_handlers.setdefault(RateLimited, _raise)
+
+
+def _raise(request: HttpRequest, error: Exception) -> NoReturn:
+    raise error
+
+
+def _operation_of(request: HttpRequest) -> Any:
+    match = request.resolver_match
+    if not is_in_use() or not isinstance(match, ResolverMatch) or not serves(request):
+        return None
+    operations = _watched_operations(match.func) if inspect.isfunction(match.func) else ()
+    return next((each for each in operations if request.method in each.methods), None)
 
 
 @lru_cache(maxsize=4096)

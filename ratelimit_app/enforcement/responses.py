@@ -51,13 +51,18 @@ def finish(response: Any, ticket: Ticket, close: Callable[[], None]) -> None:
     if not ticket.decision.allowed and response.status_code == ticket.decision.status:
         # Django would log every refusal, and mail the admins of each 503. The journal logs a few.
         response._has_been_logged = True
-    if ticket.may_hold_slots and response.streaming:
-        # A response is never closed if a middleware replaces it, or its ASGI client has gone.
-        leases, holder = ticket.engine.leases, ticket.holder
-        weakref.finalize(response, leases.release_soon, holder)
-        with suppress(RuntimeError):  # No event loop runs in this thread.
-            if task := asyncio.current_task():
-                task.add_done_callback(lambda _: leases.release_soon(holder))
+    if response.streaming and ticket.may_hold_slots:
+        _when_dropped(response, partial(ticket.engine.leases.release_soon, ticket.holder))
+    if response.streaming and ticket.bill:
+        _when_dropped(response, ticket.bill.close)
+
+
+def _when_dropped(response: HttpResponseBase, function: Callable[[], None]) -> None:
+    """A response is never closed if a middleware replaces it, or its ASGI client has gone."""
+    weakref.finalize(response, function)
+    with suppress(RuntimeError):  # No event loop runs in this thread.
+        if task := asyncio.current_task():
+            task.add_done_callback(lambda _: function())
 
 
 def has_signals(ticket: Ticket) -> bool:

@@ -6,6 +6,8 @@ failures, go ahead of the rest. A decorator adds its rule through `apply`. Each 
 `pipeline.decide`.
 """
 
+import sys
+from asyncio import CancelledError
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum, auto
@@ -44,6 +46,7 @@ _READS = ("GET", "HEAD", "OPTIONS")
 _VISIT = "ratelimit_visit"  # The request's attribute for its visit.
 # In place of a visit: the request is inside the middleware, but no rule has concerned it yet.
 _NOT_NEEDED_YET = False
+_ENDED = "ratelimit_ended"  # Its attribute for the ticket, once the visit has closed.
 _METHOD = "ratelimit_method"  # The request's attribute for the method with which it arrived.
 
 
@@ -231,13 +234,16 @@ class Visit:
             yield from self._count_outcome(response)
         finally:
             self.stage = Stage.ANSWERED
-            if ticket.rules or ticket.is_rejected:
+            if ticket.rules or ticket.is_rejected or ticket.bill:
                 ticket.record(self._source.method, route())
-        # A streamed body keeps its slots. Others go now, before the client can ask again.
-        if ticket.may_hold_slots and not (response is not None and response.streaming):
-            yield from ticket.release()
+        # A streamed body keeps its slots, and can still settle. Others end now, before the client
+        # can ask again.
+        if response is None or not response.streaming:
+            ticket.close_bill()
+            if ticket.may_hold_slots:
+                yield from ticket.release()
         if response is None:
-            self._close()
+            self._close(was_answered=False)
         else:
             outcomes.watch_setup(self.request, response, ticket, self.runtime)
             headers.add_to(response, ticket.decision)
@@ -259,13 +265,17 @@ class Visit:
 
         drf.after_view(api_view, answer)
 
-    def _close(self) -> None:
+    def _close(self, was_answered: bool = True) -> None:
         self.stage = Stage.CLOSED
+        self.ticket.close_bill()
         # The request and the visit refer to each other, which would delay freeing both.
         if vars(self.request).get(_VISIT) is self:
             del vars(self.request)[_VISIT]
+            vars(self.request)[_ENDED] = (self.ticket, was_answered)
         if self.ticket.may_hold_slots:
             self.runtime.engine.drive(self.ticket.release())
+        if was_answered and self.ticket.bill and self.runtime.saves_at_once:
+            self.runtime.save_now()
 
     def _follow_method(self) -> Steps[None]:
         """Rules are about the method that the view sees, which the site may have changed."""
@@ -296,11 +306,8 @@ class Visit:
         ticket = self.ticket
         if self._login:
             yield from self._login.settle(ticket)
-        if (
-            response is not None
-            and ticket.decision.allowed
-            and any(r.statuses for r in ticket.rules)
-        ):
+        rules = ticket.bill.lines if ticket.is_exempt and ticket.bill else ticket.rules
+        if response is not None and ticket.decision.allowed and any(r.statuses for r in rules):
             yield from outcomes.count_status(self.request, response, ticket, self.runtime)
 
 
@@ -308,6 +315,18 @@ def open_visit(request: Any) -> Visit | None:
     """The request's visit, if it has one that has not been answered."""
     visit: Visit | None = getattr(request, _VISIT, None)
     return visit if visit and visit.stage in (Stage.UNDECIDED, Stage.DECIDED) else None
+
+
+def ticket_to_pay(request: HttpRequest) -> tuple[Ticket | None, bool]:
+    """The ticket on which a view can charge and settle, and whether it is too late for that."""
+    if visit := vars(request).get(_VISIT):
+        return visit.ticket, False
+    if _VISIT in vars(request):
+        return None, False
+    ticket, was_answered = vars(request).get(_ENDED, (None, False))
+    # A view may outlive a client that has gone, and Python may close a stream after its response.
+    is_ending = isinstance(sys.exception(), GeneratorExit | CancelledError)
+    return ticket, was_answered and not is_ending
 
 
 def is_being_visited(request: HttpRequest) -> bool:

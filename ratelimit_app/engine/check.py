@@ -7,11 +7,12 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.rates import MAX_AMOUNT, MAX_SECONDS
+from ratelimit_app.core.rates import MAX_SECONDS
+from ratelimit_app.engine.costs import pay_difference, valid_cost
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.pipeline import Source, Terms, decide
 from ratelimit_app.engine.ticket import Ticket
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.base import Call, Charge, Op
 from ratelimit_app.stores.steps import Steps
 
 _SLOT_POLL_SECONDS = 0.05
@@ -48,6 +49,33 @@ class Check:
             raise RateLimited(decision)
         return decision
 
+    def settle(self, cost: int, reserved: int) -> Steps[Decision]:
+        """Spend the difference even past the limit, or refund it."""
+        ticket = self.ticket
+        cost, reserved = valid_cost(cost), valid_cost(reserved)
+        looked = yield from self._decide(Op.LOOK, None, 0, with_slots=False, may_lock=False)
+        charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
+        rules = [r for r in self._plan.rules if ticket.caller.lacks.isdisjoint(r.only_with)]
+        ticket.open_bill(ticket.engine.rulebook.policy.plan(tuple(rules)), charges)
+        if ticket.bill:
+            ticket.bill.correct(cost - reserved, ticket.now)
+        try:
+            changes = [((m, c), m.countable(cost) - m.countable(reserved)) for m, c in charges]
+            less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
+            ticket.engine.refusal_cache.bypass_for(less)
+            refunds = [Call(Op.REFUND, less)] if less else []
+            return (yield from pay_difference(ticket, changes, refunds)) if charges else looked
+        finally:
+            ticket.close_bill()
+
+    def _bill(self, cost: int | None) -> None:
+        """There is no response to wait for, so the cost is final."""
+        ticket = self.ticket
+        for rule in self._plan.books:
+            ticket.note_paid(rule, rule.cost if cost is None else valid_cost(cost), ticket.now)
+        ticket.record()
+        ticket.close_bill()
+
     def _spend_within(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
         if math.isnan(timeout):
             raise ValueError("A timeout is a number of seconds, not NaN.")
@@ -62,7 +90,7 @@ class Check:
                 for r in decision.refusing
             ]
             if not pauses or decision.hopeless or clock.time() + max(pauses) > deadline:
-                self.ticket.record()
+                self._bill(cost if decision.allowed else 0)
                 return decision
             yield from self.ticket.cancel()
             yield max(pauses)
@@ -70,18 +98,11 @@ class Check:
     def _decide(
         self, op: Op, cost: int | None, max_wait: float, with_slots: bool, may_lock: bool
     ) -> Steps[Decision]:
-        if cost is not None and (cost := valid_cost(cost)) == 0:
+        if cost is not None and (cost := valid_cost(cost, may_be_refused=True)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
         adjust = partial(_adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
         terms = Terms(op, max_wait, uses_lists=False, adjust=adjust)
         return decide(self.ticket, self._plan, self._source, terms)
-
-
-def valid_cost(cost: int) -> int:
-    if not isinstance(cost, int) or cost < 0:
-        raise ValueError(f"A cost is a whole number, not {cost!r}.")
-    # A larger cost can never fit either, and might overflow the script's numbers.
-    return min(cost, MAX_AMOUNT + 1)
 
 
 def _adjusted(

@@ -18,13 +18,15 @@ from ratelimit_app.core.rulebook import Rulebook
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
 from ratelimit_app.engine.journal import Journal
 from ratelimit_app.engine.leases import Leases
+from ratelimit_app.engine.ledger import Ledger
 from ratelimit_app.engine.load import Load, Thresholds
 from ratelimit_app.engine.machine import Machine
 from ratelimit_app.engine.refusal_cache import RefusalCache
+from ratelimit_app.engine.restore import Restorer
 from ratelimit_app.engine.tally import Tally
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Charge, Op, Store
+from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store
 from ratelimit_app.stores.steps import Step, Steps
 
 T = TypeVar("T")
@@ -67,6 +69,9 @@ class Engine:
         self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
         self.tally = Tally()
         self.journal = Journal()
+        # Both need a database, so only a Django site has them.
+        self.ledger: Ledger | None = None
+        self.restorer: Restorer | None = None
         self.refusal_cache = RefusalCache(self.clock.monotonic)
         self.leases = Leases(store, self.background)
         # For threads that wait their turn.
@@ -80,7 +85,9 @@ class Engine:
         for rule in plan.rules:
             override, client = granted.get(rule), caller.client(rule.key)
             tier = (override and override.tier) or caller.tier_under(rule.key)
-            for meter in plan.meters(rule, tier):
+            is_billed = rule in plan.books and caller.billed_as(rule.key) is not None
+            owner = caller.owner(rule.key) if caller.clients else None
+            for meter in plan.meters(rule, tier, is_billed, owner.billing_day if owner else None):
                 if override:
                     meter = meter.scaled(override.multiplier)
                 if rule.adaptive:
@@ -94,6 +101,14 @@ class Engine:
             ]
         return charges
 
+    def ask(self, call: Call) -> Steps[Reply]:
+        """Have the store answer a call, with its calendar quotas restored if need be."""
+        for meter, _ in call.charges:
+            if meter.needs_ledger and self.restorer:
+                return (yield from self.restorer.ask(call))
+        reply: Reply = yield call
+        return reply
+
     def look(
         self, charges: Sequence[Charge], op: Op = Op.LOOK, max_wait: float | None = None
     ) -> Steps[Decision]:
@@ -103,7 +118,7 @@ class Engine:
         if op is Op.RESET:
             self.refusal_cache.bypass_for(charges)
         max_wait = MAX_SYNC_WAIT_SECONDS if max_wait is None else max_wait
-        reply = yield Call(op, charges, max_wait=max_wait * MICROSECONDS)
+        reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS))
         return Decision(reply.readings, reply.now)
 
     def drive(self, work: Steps[T]) -> T:

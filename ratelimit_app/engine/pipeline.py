@@ -51,6 +51,8 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
             verdict = access.of_clients(caller.listed_as(), engine.clock.time())
         if terms.uses_lists and verdict:
             yield from _obey(ticket, verdict)
+    if ticket.is_exempt and plan.books and terms.op is Op.SPEND and not source.always_identifies():
+        ticket.open_bill(plan, ())  # A caller on the allow list is not limited, but is billed.
     if ticket.is_rejected or ticket.is_exempt:
         return ticket.decision
     if rejection is not None:
@@ -66,6 +68,8 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     if terms.op is not Op.SPEND:
         return (yield from engine.look(charges, terms.op, terms.max_wait))
     yield from ticket.spend(plan, charges, terms.max_wait, terms.now)
+    if plan.books and ticket.decision.allowed:
+        ticket.open_bill(plan, charges)
     return ticket.decision
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter
-from ratelimit_app.core.rules import FAILED_LOGINS
+from ratelimit_app.core.rules import FAILED_LOGINS, REQUESTS
 from ratelimit_app.stores.base import Charge, Reply
 
 _MAX_CLIENTS = 5000
@@ -61,4 +61,10 @@ class RefusalCache:
 
 
 def _is_often_refunded(meter: Meter) -> bool:
-    return meter.kind is Kind.SLOTS or meter.queues or meter.rule.count == FAILED_LOGINS
+    rule = meter.rule
+    return (
+        meter.kind is Kind.SLOTS
+        or meter.queues
+        or rule.count == FAILED_LOGINS
+        or rule.unit != REQUESTS
+    )

@@ -1,4 +1,4 @@
-"""Charges that come after the decision, when a request's true cost or outcome is known."""
+"""Charges that come after the decision, when a request's outcome is known."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -10,36 +10,6 @@ from ratelimit_app.core.rules import Rule
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Call, Charge, Op
 from ratelimit_app.stores.steps import Steps
-
-
-def raise_cost(ticket: Ticket, cost: int) -> Steps[Decision]:
-    """Spend what is missing for the request to have paid `cost` to each rate."""
-    paid: dict[tuple[str, str], int] = {}
-    whole: dict[tuple[str, str], Charge] = {}
-    rules = [rule for rule in ticket.rules if not rule.is_guard]
-    receipts = [receipt for receipt in ticket.receipts if not receipt.has_own_clock]
-    for reading in (each for receipt in receipts for each in ticket.refundable(receipt, rules)):
-        key = (reading.meter.counter, reading.client)
-        paid[key] = paid.get(key, 0) + reading.meter.cost
-        whole.setdefault(key, (reading.meter.but(cost=cost), reading.client))
-    rest = []
-    for key, (meter, client) in whole.items():
-        if meter.can_never_fit:
-            rest.append((meter, client))
-        elif cost > paid[key]:
-            # In a leaky bucket the request has its turn; the rest delays those behind it.
-            phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET else Phase.BOTH
-            rest.append((meter.but(cost=cost - paid[key], phase=phase), client))
-    if not rest:
-        return ticket.decision
-    if not any(meter.can_never_fit for meter, _ in rest):  # Such a cost starts no lockout.
-        rest[:0] = [(r.meter, r.client) for r in ticket.readings if r.meter.kind is Kind.LOCK]
-    yield from ticket.charge(rest)
-    if not ticket.decision.allowed and not ticket.decision.locks:
-        # A retry will need the whole cost, because the first part has been refunded.
-        afresh = yield from ticket.engine.look(list(whole.values()))
-        ticket.decision = ticket.decision if afresh.allowed else afresh
-    return ticket.decision
 
 
 def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
@@ -54,13 +24,22 @@ def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
     ]
     if charges:
         yield from ticket.charge(charges)
-        ticket.make_final([meter.rule for meter, _ in charges])
+    # The bill also has the rules that do not limit this caller.
+    billed = ticket.bill.lines if ticket.bill else ()
+    counting = {meter.rule for meter, _ in charges}
+    counting.update(rule for rule in billed if any(map(rule.counts_status, statuses)))
+    for rule in counting:
+        ticket.note_paid(rule, rule.cost, ticket.now)
+    ticket.keep(counting)
 
 
 def count_again(ticket: Ticket, rules: Collection[Rule], times: int) -> Steps[None]:
     """Spend from these rules so many more times, even past their limits."""
     charges = [
-        (meter.but(cost=min(meter.cost * times, MAX_AMOUNT), phase=Phase.SPEND), reading.client)
+        (
+            meter.but(cost=meter.countable(min(meter.cost * times, MAX_AMOUNT)), phase=Phase.SPEND),
+            reading.client,
+        )
         for reading in ticket.readings
         if (meter := reading.meter).rule in rules and meter.spends and not reading.short
     ]

@@ -1,8 +1,9 @@
 """What one request has spent, and can still have refunded."""
 
+import math
 import secrets
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ratelimit_app.core.callers import Caller
@@ -10,9 +11,10 @@ from ratelimit_app.core.decision import NO_LIMITS, Decision, Reading, Rejection
 from ratelimit_app.core.meters import MICROSECONDS, Kind
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
+from ratelimit_app.engine.bill import Bill
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.tally import Outcome
-from ratelimit_app.stores.base import Call, Charge, Op, Reply
+from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
 from ratelimit_app.stores.steps import Steps
 
 
@@ -33,7 +35,10 @@ class Ticket:
         self.lock_checks: tuple[Decision, ...] = ()  # Made after a failed login.
         self.holder = ""  # The request's name in concurrency slots, once it asks for one.
         self.is_exempt = False  # The caller is on the allow list.
-        self._is_recorded = False
+        self.kept: frozenset[Rule] = frozenset()  # Rules that a refusal does not refund.
+        self.totals: dict[Rule, int] = {}  # What has been paid, where that is not the rule's cost.
+        self.bill: Bill | None = None
+        self.is_recorded = False
 
     @property
     def may_hold_slots(self) -> bool:
@@ -42,6 +47,28 @@ class Ticket:
     @property
     def is_rejected(self) -> bool:
         return isinstance(self.decision, Rejection)
+
+    @property
+    def now(self) -> float:
+        """By the store's clock, if it has been asked: the ledger's days must be the quotas'."""
+        return self.decision.now / MICROSECONDS or self.engine.clock.time()
+
+    def paid(self, rule: Rule) -> int:
+        return self.totals.get(rule, rule.cost if rule.spends_on_admission else 0)
+
+    def note_paid(self, rule: Rule, total: int, now: float) -> None:
+        self.totals[rule] = total
+        if self.bill:
+            self.bill.set(rule, total, now)
+
+    def open_bill(self, plan: Plan, charges: Sequence[Charge]) -> None:
+        if self.engine.ledger:
+            self.bill = self.bill or Bill(self.engine.ledger, self.engine.rulebook.policy.zone)
+            self.bill.open(plan, self.caller, charges, self.now)
+
+    def close_bill(self) -> None:
+        if self.bill:
+            self.bill.close()
 
     def unpaid(self, plan: Plan) -> Plan:
         """The plan without the rules that this request has paid already."""
@@ -54,10 +81,7 @@ class Ticket:
     def spend(
         self, plan: Plan, charges: Sequence[Charge], max_wait: float | None, now: int | None = None
     ) -> Steps[None]:
-        """Pay for the plan's rules, and wait in a leaky bucket's queue for up to `max_wait`.
-
-        None stands for a server's thread, which may wait only briefly, and only a few at once.
-        """
+        """Pay for the plan's rules."""
         cache, is_first = self.engine.refusal_cache, not self.rules and now is None
         self.rules += plan.rules
         if not charges:
@@ -65,16 +89,33 @@ class Ticket:
         if is_first and (cached := cache.get(charges)) is not None:
             self.decision, self.readings = cached, cached.everything
             return
-        blocks_thread = max_wait is None and plan.queues and any(m.queues for m, _ in charges)
+        reply = yield from self.charge_in_turn(
+            charges, max_wait, plan.queues, plan.holds_slots, now
+        )
+        if is_first and not self.decision.allowed:
+            cache.put(charges, reply, self.decision)
+
+    def charge_in_turn(
+        self,
+        charges: Sequence[Charge],
+        max_wait: float | None,
+        may_queue: bool = True,
+        has_slots: bool = False,
+        now: int | None = None,
+    ) -> Steps[Reply]:
+        """`charge`, and then wait in a leaky bucket's queue for up to `max_wait`.
+
+        None stands for a server's thread, which may wait only briefly, and only a few at once.
+        """
+        blocks_thread = max_wait is None and may_queue and any(m.queues for m, _ in charges)
         may_block = blocks_thread and self.engine.waiting_threads.acquire(blocking=False)
         if max_wait is None:
             max_wait = 0 if blocks_thread and not may_block else MAX_SYNC_WAIT_SECONDS
         try:
-            reply = yield from self.charge(charges, max_wait, plan.holds_slots, now)
+            reply = yield from self.charge(charges, max_wait, has_slots, now)
             if self.decision.allowed and reply.delay:
                 yield reply.delay / MICROSECONDS
-            elif is_first and not self.decision.allowed:
-                cache.put(charges, reply, self.decision)
+            return reply
         finally:
             if may_block:
                 self.engine.waiting_threads.release()
@@ -90,55 +131,63 @@ class Ticket:
         # Once refused, a request only looks, to learn its longest wait.
         op = Op.SPEND if self.decision.allowed else Op.LOOK
         release = self._hold_slots(charges) if has_slots and op is Op.SPEND else None
-        reply: Reply = yield Call(op, charges, None, max_wait * MICROSECONDS, self.holder, now)
+        call = Call(op, charges, None, max_wait * MICROSECONDS, self.holder, now)
+        reply = yield from self.engine.ask(call)
         reply.has_own_clock = now is not None
-        if self.readings:
-            again = {(meter.counter, client) for meter, client in charges}
-            earlier = [r for r in self.readings if (r.meter.counter, r.client) not in again]
-            self.readings = earlier + reply.readings
-        else:
-            self.readings = reply.readings
+        self.take_up(reply.readings)
         self.decision = decision = Decision(self.readings, reply.now)
+
         if release:
             release.receipt, release.charges = reply, release.charges if decision.allowed else ()
         if decision.allowed:
             self.receipts += (reply,)
             if decision.shadowed:
                 yield from self.refund({reading.meter.rule for reading in decision.shadowed})
-        elif self.receipts or self.holder:
+        elif (self.receipts or self.holder or self.bill) and not self.is_recorded:
             yield from self.refund()
         return reply
 
-    def refundable(self, receipt: Reply, rules: Collection[Rule] | None = None) -> list[Reading]:
-        """What one charge spent from rates, of these rules or of all, that is not final."""
-        return [
-            reading
-            for reading in receipt.spent()
-            if not reading.is_final
-            and reading.meter.kind is not Kind.SLOTS
-            and (rules is None or reading.meter.rule in rules)
-        ]
+    def take_up(self, readings: Sequence[Reading]) -> None:
+        """Put these readings in place of earlier ones of the same counters."""
+        if not self.readings:
+            self.readings = readings
+            return
+        latest = {(r.client, r.meter.counter): r for r in (*self.readings, *readings)}
+        self.readings = list(latest.values())
 
     def refund(self, rules: Collection[Rule] | None = None) -> Steps[None]:
         """Refund what was spent from these rules. With None, refund all, and release the slots."""
         calls = self.engine.leases.stop_renewing(self.holder) if rules is None else []
-        for receipt in reversed(self.receipts):
-            readings = self.refundable(receipt, rules)
-            charges = [(reading.meter, reading.client) for reading in readings]
-            now = receipt.now if receipt.has_own_clock else None
-            calls.append(Call(Op.REFUND, charges, receipt, now=now))
-            self.engine.refusal_cache.bypass_for(charges)
-            for reading in readings:
-                reading.remaining += reading.meter.cost
-                reading.is_final = True
-        if calls := [call for call in calls if call.charges]:
+        billed = self.bill.lines if self.bill else ()
+        due = set((*self.rules, *billed) if rules is None else rules) - self.kept
+        for rule in due:
+            self.note_paid(rule, 0, self.now)
+        owed = {(r.client, r.meter.counter): math.inf for r in self.readings if r.meter.rule in due}
+        if calls := [call for call in calls + self.refund_calls(owed) if call.charges]:
             yield calls
 
-    def make_final(self, rules: Collection[Rule]) -> None:
-        """What was spent from these rules will not be refunded, whatever follows."""
-        for receipt in self.receipts:
-            for reading in self.refundable(receipt, rules):
-                reading.is_final = True
+    def refund_calls(self, units: Mapping[Key, float]) -> list[Call]:
+        """The calls that give so many units back to each counter, starting with the last spent."""
+        calls, owed = [], dict(units)
+        for receipt in reversed(self.receipts if owed else ()):
+            charges = []
+            for reading in receipt.spent():
+                meter, key = reading.meter, (reading.client, reading.meter.counter)
+                part = int(min(owed.get(key, 0), meter.cost - reading.refunded))
+                if part and meter.kind is not Kind.SLOTS:
+                    charges.append((meter if part == meter.cost else meter.but(cost=part), key[0]))
+                    owed[key] -= part
+                    reading.remaining += part
+                    reading.refunded += part
+            if charges:
+                now = receipt.now if receipt.has_own_clock else None
+                calls.append(Call(Op.REFUND, charges, receipt, now=now))
+                self.engine.refusal_cache.bypass_for(charges)
+        return calls
+
+    def keep(self, rules: Collection[Rule]) -> None:
+        """What was spent from these rules is not refunded if the request is refused."""
+        self.kept = self.kept.union(rules)
 
     def release(self) -> Steps[None]:
         """Release the concurrency slots."""
@@ -152,6 +201,8 @@ class Ticket:
         yield from self.refund()
         self.decision = NO_LIMITS
         self.rules = self.readings = self.receipts = ()
+        self.close_bill()
+        self.kept, self.totals, self.bill = frozenset(), {}, None
 
     def exempt(self) -> Steps[None]:
         """Let the request through, whatever its limits say."""
@@ -173,9 +224,11 @@ class Ticket:
     def record(self, method: str = "", route: str = "") -> None:
         """Add the outcome to the history, once. Call it when that is final, so no count falls."""
         engine, decision = self.engine, self.decision
-        if self._is_recorded or not (self.rules or decision.blocked_by):
+        if self.bill:
+            self.bill.note(self.readings, self.now)
+        was_recorded, self.is_recorded = self.is_recorded, True
+        if was_recorded or not (self.rules or decision.blocked_by):
             return
-        self._is_recorded = True
         blocked, would_block = decision.blocked_by, decision.shadowed_by
         allowed = [] if blocked else [r.name for r in self.rules if r.name not in would_block]
         minute = int(engine.clock.time()) // 60 * 60

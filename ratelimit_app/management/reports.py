@@ -1,6 +1,7 @@
 """Formats the results of the `ratelimit` subcommands as lines of text."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ratelimit_app.console.explain import Explanation
@@ -12,6 +13,15 @@ def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:
     yield f"{'rule':{width}}{'allowed':>14}{'blocked':>14}{'would block':>14}"
     for name, figures in rules.items():
         yield f"{name:{width}}" + "".join(f"{count:>14,}" for count in figures.values())
+
+
+def json_list(items: Iterable[object]) -> Iterator[str]:
+    """A line for each item, so that the list is never whole in memory."""
+    before = "["
+    for item in items:
+        yield before + json.dumps(item, default=str)
+        before = ","
+    yield "[]" if before == "[" else "]"
 
 
 def explanation(found: Explanation) -> Iterator[str]:

@@ -31,6 +31,15 @@ def alias_for(model: type[Model]) -> str:
     return primary() if alias == router.db_for_write(Rule) else alias
 
 
+def as_the_sites(row: Any) -> Any:
+    """A row that was read on a job's connection would look for its relations there."""
+    row._state.db = router.db_for_write(type(row))
+    for field in row._meta.fields:
+        if field.is_relation and field.is_cached(row) and (related := getattr(row, field.name)):
+            related._state.db = row._state.db
+    return row
+
+
 class OwnConnection:
     """A background job's connection. It is not from the site's pool, and the site never sees it.
 

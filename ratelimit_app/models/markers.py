@@ -15,6 +15,7 @@ class Marker(models.Model):
     ACCESS = "access"
     OVERRIDES = "overrides"
     ALERTS = "alerts"
+    EVICTIONS = "evictions"
     MEMBERS = "members"
     ROLL_UP = "roll-up"
     TEST = "test"

@@ -36,7 +36,10 @@ class Renamable(Watched):
             if stored is None:
                 # A renamed row may still be counting under this name.
                 is_taken = rows.filter(counted_as=self.name).exists()
-                self.counted_as, self.last_name = f"~{secrets.token_hex(8)}" if is_taken else "", ""
+                self.counted_as, self.last_name = (
+                    f"{self.name[: MAX_NAME - 9]}~{secrets.token_hex(4)}" if is_taken else "",
+                    "",
+                )
             else:
                 self.counted_as, self.last_name = stored.counted_as, stored.last_name
             super().save(**kwargs)

@@ -9,11 +9,12 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app.core.callers import MAX_SHOWN
 from ratelimit_app.core.clients import MAX_CLIENT_ID
 from ratelimit_app.core.rules import REQUESTS, Algorithm, Mode, OnOutage
-from ratelimit_app.core.values import MAX_NAME
+from ratelimit_app.core.values import MAX_NAME, MAX_UNIT
 from ratelimit_app.models.access import Override
 from ratelimit_app.models.features import NEEDS_JSON
 from ratelimit_app.models.markers import Marker, Watched
 from ratelimit_app.models.names import Renamable
+from ratelimit_app.models.usage import Usage
 
 
 class Tier(Renamable):
@@ -38,8 +39,8 @@ class Tier(Renamable):
         verbose_name_plural = _("tiers")
 
     def follow_rename(self, before: str, using: str) -> None:
-        # Limits and overrides refer to a tier by name, because the built-in tiers have no row.
-        for model in (Limit, Override):
+        # These refer to a tier by name, because the built-in tiers have no row.
+        for model in (Limit, Override, Usage):
             model.objects.using(using).filter(tier=before).update(tier=self.name)
 
     def as_data(self) -> dict[str, Any]:
@@ -99,6 +100,7 @@ class Rule(Renamable):
             (Mode.OFF.value, _("Off")),
         ],
     )
+    unit = models.CharField(_("unit"), max_length=MAX_UNIT, default=REQUESTS, blank=True)
     cost = models.PositiveIntegerField(_("cost"), default=1)
     count = models.JSONField(_("what counts"), default=_requests)
     lockout = models.JSONField(_("lockout"), default=list, blank=True)

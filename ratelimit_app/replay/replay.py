@@ -26,6 +26,7 @@ from ratelimit_app.core.rules import (
     AUTHENTICATED,
     FAILED_LOGINS,
     MAX_QUEUE_SECONDS,
+    REQUESTS,
     Mode,
     Rule,
 )
@@ -159,6 +160,8 @@ def _obstacle(rule: Rule) -> str | None:
         return "It applies only where code names it."
     if absent:
         return f"A log does not have its key, {absent[0]}."
+    if rule.unit != REQUESTS:
+        return f"A log does not say how many {rule.unit} a request has cost."
     if rule.hosts:
         return "A log does not say which host was asked."
     if USER in rule.only_with:

@@ -8,13 +8,15 @@ from django.db import Error
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.models import Marker
 from ratelimit_app.models.database import primary, uncounted
+from ratelimit_app.runtime.bookkeeper import Bookkeeper
 from ratelimit_app.runtime.snapshot import Snapshot
 
 
 class TestIsolation:
     """Notices that a new test has begun, by a marker row that each test's rollback removes."""
 
-    def __init__(self, engine: Engine, snapshot: Snapshot) -> None:
+    def __init__(self, engine: Engine, snapshot: Snapshot, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
         self._engine = engine
         self._snapshot = snapshot
         self._test: str | None = None
@@ -36,6 +38,7 @@ class TestIsolation:
                 self._engine.tally.take()
                 self._engine.journal.take()
                 self._engine.refusal_cache.clear()
+                self._bookkeeper.forget()
             return True
 
 

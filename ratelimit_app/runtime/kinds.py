@@ -63,18 +63,26 @@ class Kinds:
         model = self.by_name[kind].model
         return model._base_manager.using(alias_for(model))
 
-    def missing(self, clients: Iterable[str]) -> list[str]:
-        """The ids of those clients that have been deleted."""
+    def fetch_all(self, clients: Iterable[ClientId]) -> dict[ClientId, Any]:
+        """Those of these clients that exist, of any kinds and tenants."""
         groups: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        for client in map(ClientId.parse, clients):
+        for client in clients:
             if client.kind in self.by_name:
                 groups[client.tenant, client.kind].add(client.id)
-        gone: list[str] = []
+        found: dict[ClientId, Any] = {}
         for (tenant, kind), ids in groups.items():
-            with tenants.entered(tenant, self.rows(kind).db):
-                ids -= self.fetch(kind, ids).keys()
-            gone += [str(ClientId(kind, own, tenant)) for own in ids]
-        return gone
+            # The schema of a tenant that has been deleted would lead to the public one's rows.
+            if not tenant or tenants.find(tenant):
+                with tenants.entered(tenant, self.rows(kind).db):
+                    rows = self.fetch(kind, ids)
+                found |= {ClientId(kind, own, tenant): row for own, row in rows.items()}
+        return found
+
+    def missing(self, clients: Iterable[str]) -> list[str]:
+        """The ids of those clients that have been deleted."""
+        known = [client for client in map(ClientId.parse, clients) if client.kind in self.by_name]
+        found = self.fetch_all(known)
+        return [str(client) for client in known if client not in found]
 
     def forget_deleted(self) -> None:
         """Do for other clients what foreign keys do for users."""

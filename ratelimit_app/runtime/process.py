@@ -2,17 +2,22 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.db import Error, connections
 
 from ratelimit_app import history, signals
 from ratelimit_app.conf import read_config
+from ratelimit_app.core.billing import day_of
 from ratelimit_app.engine import exits
 from ratelimit_app.engine.engine import Clock, Engine
-from ratelimit_app.history import chores, records
+from ratelimit_app.engine.journal import LineBudget
+from ratelimit_app.history import chores, ledger, records
 from ratelimit_app.models import Marker, database
+from ratelimit_app.runtime import milestones
 from ratelimit_app.runtime.backend import build_store
+from ratelimit_app.runtime.bookkeeper import PAUSE_SECONDS, Bookkeeper
 from ratelimit_app.runtime.isolation import TestIsolation
 from ratelimit_app.runtime.kinds import Kinds
 from ratelimit_app.runtime.members import Members
@@ -57,9 +62,15 @@ class Runtime:
         self.proxy_watch = ProxyWatch(config)
         # If the process may end without notice, counts are saved before each caller goes on.
         self.saves_at_once = not in_tests and not exits.gives_notice()
-        self._tests = TestIsolation(self.engine, self.snapshot) if in_tests else None
-        self._publisher = Publisher(self.engine, config)
+        self.warnings = LineBudget()
         self._connections: list[database.OwnConnection] = []
+        self._in_tests = in_tests
+        ledger_job = partial(self._database_job, "ledger", pause=PAUSE_SECONDS)
+        self.bookkeeper = Bookkeeper(self.engine, ledger_job, in_tests)
+        self._tests = (
+            TestIsolation(self.engine, self.snapshot, self.bookkeeper) if in_tests else None
+        )
+        self._publisher = Publisher(self.engine, config)
         self._has_waited = not config.enabled
         self._cannot_save = False
         self._started_at = self._rechecked_at = time.monotonic()
@@ -105,6 +116,7 @@ class Runtime:
         if self._tests:
             self.get_ready()
             self.history_job.run()
+            self._save_ledger_in_tests()
             with database.uncounted():
                 self.proxy_watch.judge()
                 self.setup_watch.judge()
@@ -122,11 +134,17 @@ class Runtime:
     def save_if_need_be(self) -> Steps[None]:
         if self.saves_at_once:
             yield self.save_now
+        elif self._tests and self.bookkeeper.has_unsaved:
+            yield self._save_ledger_in_tests
 
     def save_now(self) -> None:
         """Wait for the counts to be saved. A database in trouble holds up only one caller."""
         if self.config.enabled and not self._tests and not self._cannot_save:
-            self._cannot_save = not self.history_job.run_and_wait(_LAST_SAVE_SECONDS)
+            keeper = self.bookkeeper
+            has_saved = not keeper.has_unsaved or keeper.save_now(_LAST_SAVE_SECONDS)
+            self._cannot_save = not (
+                self.history_job.run_and_wait(_LAST_SAVE_SECONDS) and has_saved
+            )
 
     def close(self) -> None:
         self._cannot_save = False  # It is worth one more try.
@@ -135,11 +153,23 @@ class Runtime:
         for connection in self._connections:
             connection.close_if_idle()
 
+    def _save_ledger_in_tests(self) -> None:
+        if self.bookkeeper.has_unsaved and self.bookkeeper.save_now(0):
+            with database.uncounted():
+                self._announce_milestones()
+
+    def _announce_milestones(self, are_anyones: bool = False) -> None:
+        keeper = self.bookkeeper
+        if keeper.has_milestones or are_anyones:
+            keeper.has_milestones = False
+            if milestones.announce(self.kinds):
+                keeper.has_milestones = True
+
     def _database_job(
         self, name: str, work: Callable[[], None], pause: float, max_age: int = _CONNECTION_SECONDS
     ) -> Job:
         self._connections.append(connection := database.OwnConnection(name, max_age))
-        surroundings = database.uncounted if self._tests else connection.in_use
+        surroundings = database.uncounted if self._in_tests else connection.in_use
 
         def turn() -> None:
             with surroundings():
@@ -201,8 +231,12 @@ class Runtime:
             fault, self._outage = self.engine.store.fault or self._outage, None
             self.proxy_watch.judge()
             self.setup_watch.judge()
-            if chores.run(self.config, self.snapshot.markers, fault):
+            has_turn = chores.run(self.config, self.snapshot.markers, fault)
+            self._announce_milestones(are_anyones=has_turn)
+            if has_turn:
                 self.kinds.forget_deleted()
+                today = day_of(time.time(), self.snapshot.policy.zone)
+                ledger.prune(self.config.usage_days, today)
 
     def _note_outage(self, reason: str | None, **kwargs: Any) -> None:
         self._outage = reason or self._outage  # An outage may end before the job's next turn.

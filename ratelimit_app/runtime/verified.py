@@ -7,11 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from django.db import router
-
 from ratelimit_app.core.callers import digest
 from ratelimit_app.integrations import tenants
-from ratelimit_app.models.database import alias_for
+from ratelimit_app.models.database import alias_for, as_the_sites
 
 _MAX_REMEMBERED = 20_000
 _IDLE_SECONDS = 30  # Each is read again about once a second, so idle ones are dropped.
@@ -64,18 +62,9 @@ class Verified:
                     rows = {row.pk: row for row in still_valid(model, list(pks.values()), alias)}
                 for key, pk in pks.items():
                     if pk in rows:
-                        credentials[key].row = _for_requests(rows[pk])
+                        credentials[key].row = as_the_sites(rows[pk])
                     else:
                         del credentials[key]
 
     def forget(self) -> None:
         self._credentials = {}
-
-
-def _for_requests(row: Any) -> Any:
-    """A row that was read on a job's connection would look for its relations there."""
-    row._state.db = router.db_for_write(type(row))
-    for field in row._meta.fields:
-        if field.is_relation and field.is_cached(row) and (related := getattr(row, field.name)):
-            related._state.db = row._state.db
-    return row

@@ -5,6 +5,7 @@ path of a request, and every method raises one of `FAULTS` if Redis fails.
 """
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,12 +79,12 @@ class Publication:
 
 
 class Exchange:
-    """The two keys in Redis: the published rules, and the counts that wait for Django."""
+    """The site's own keys in Redis: above all its rules, and the counts that wait for Django."""
 
     def __init__(self, redis: RedisStore) -> None:
         self._connections = redis.connections
-        self._rules, self._counts = (
-            f"{redis.prefix}{{site}}{name}" for name in ("rules", "counts")
+        self._rules, self._counts, self._generation = (
+            f"{redis.prefix}{{site}}{name}" for name in ("rules", "counts", "generation")
         )
         self._taken: str | None = None  # Where counts are until we know that we have them.
 
@@ -91,6 +92,21 @@ class Exchange:
         """The stamp of what is published."""
         stamp = self._send(bytes | None, "HGET", self._rules, "stamp")
         return stamp and stamp.decode(errors="replace")  # type: ignore[no-any-return]
+
+    def generation(self) -> str:
+        """Some text that stays the same until Redis loses its data, or for a week."""
+        if (text := self._send(bytes | None, "GET", self._generation)) is None:
+            new = secrets.token_hex(8)
+            self._send(object, "SET", self._generation, new, "NX", "EX", _LIFETIME)
+            text = self._send(bytes | None, "GET", self._generation) or b""
+        return str(text.decode(errors="replace"))
+
+    def evicted_keys(self) -> int:
+        """How many keys Redis has evicted since it started. On a Cluster, all of its nodes."""
+        samples = {self._connections.node_of(str(n)): str(n) for n in range(1000)}.values()
+        answers = (self._connections.send_for(each, [("INFO", "stats")])[0] for each in samples)
+        found = (re.search(rb"^evicted_keys:(\d+)", a, re.M) for a in answers if type(a) is bytes)
+        return sum(int(each[1]) for each in found if each)
 
     def publish(self, publication: Publication) -> None:
         content = {"version": str(VERSION), "stamp": publication.stamp, **publication.content}

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
-from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.stores.base import Call, Op
+from ratelimit_app.core.decision import STARTS_LOCK
+from ratelimit_app.core.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.stores.base import Call, Key, Op
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
@@ -41,14 +42,15 @@ class Counter(ABC):
     """One client's counter on one meter, for the length of one call."""
 
     delay = wait = 0
-    delays_request = False
+    delays_request = stops_call = False
 
-    def __init__(self, state: Any, meter: Meter, call: Call, now: int) -> None:
+    def __init__(self, state: Any, meter: Meter, call: Call, now: int, key: Key) -> None:
+        self.floor = call.floors.get(key) if call.floors else None
         self.meter = meter
         self.call = call
         self.now = now
         self.period = meter.period.seconds * MICROSECONDS
-        self.spent_at = call.receipt.now if call.receipt else 0
+        self.spent_at = call.receipt.now if call.receipt else now
         self.free = self.load(state)
         self.short: int = meter.phase is not Phase.SPEND and (
             self.free < meter.cost or meter.can_never_fit
@@ -114,7 +116,8 @@ class TokenBucket(Counter):
         return self._add(-self.meter.cost) if self.spent_at >= self.opened else None
 
     def _add(self, units: int) -> Entry:
-        self.level = max(0, self.level + units * self.period)
+        most = self.full + LONGEST_OVERDRAFT * self.meter.amount
+        self.level = max(0, min(self.level + units * self.period, most))
         lifetime = max(self.period, _ceil(self.level, self.meter.amount))
         overdraft = min(self.overdraft + max(0, units) * self.period, self.level - self.full)
         return (self.level, self.at, self.opened, max(0, overdraft)), self.at + lifetime
@@ -128,29 +131,71 @@ class TokenBucket(Counter):
 
 
 class FixedWindow(Counter):
-    """A count that starts again when its window ends."""
+    """A count that starts again when its window ends, from what is still owed."""
 
-    def load(self, state: Triple | None) -> int:
-        if state is None:
-            edges = self.meter.edges(self.now / MICROSECONDS)
-            state = 0, edges[1] if edges else (self.now // self.period + 1) * self.period, self.now
-        self.used, self.ends, self.opened = state
-        return self.meter.amount - self.used
+    def load(self, state: tuple[int, int, int, int, bool] | None) -> int:
+        meter, now = self.meter, self.now
+        self.length = meter.period.mean_seconds * MICROSECONDS
+        self.used, self.ends, self.opened, self.overdraft, self.is_doubtful = state or (
+            0,
+            0,
+            0,
+            0,
+            False,
+        )
+        self.is_new = self.ends <= now
+        if self.is_new:
+            start = now - now % self.period
+            start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
+            missed = max(0, (start - self.ends + self.length // 2) // self.length)
+            self.used, self.ends = max(0, self._owed() - missed * meter.amount), ends
+            self.overdraft = max(0, self.used - meter.amount)
+            self.opened = self.opened if self.used else now
+            self.is_doubtful = bool(meter.ledger)
+        self.is_restored = bool(self.floor and self.floor.start <= now < self.floor.end)
+        if self.floor and self.is_restored:
+            self.ends = self.floor.end if self.is_doubtful else self.ends
+            self.used, self.is_doubtful = max(self.used, self.floor.used), False
+        asks = bool(meter.ledger) and self.call.floors is not None
+        self.stops_call = asks and self.is_doubtful and not self.floor
+        return meter.amount - self.used
+
+    def restored(self) -> Entry | None:
+        """The state to save before anything is spent, if a floor or a doubt has changed it."""
+        if self.call.op is Op.DOUBT and not self.is_new:
+            self.is_doubtful = True
+            return self._add(0)
+        return self._add(0) if self.is_restored else None
 
     def wait_for(self, units: int) -> int:
-        return self.ends - self.now
+        owed = self._owed()
+        later = _ceil(owed + units, self.meter.amount) - 1 if owed else 0
+        ends = self.ends + later * self.length
+        is_estimate = later and self.meter.follows_calendar
+        return (self.meter.nearest_edge(ends) if is_estimate else ends) - self.now
 
     def spend(self) -> Entry:
-        return (self.used + self.meter.cost, self.ends, self.opened), self.ends
+        return self._add(self.meter.cost)
 
     def refund(self) -> Entry | None:
-        if self.spent_at < self.opened:
-            return None
-        return (max(0, self.used - self.meter.cost), self.ends, self.opened), self.ends
+        is_due = self.spent_at >= self.opened and self.used
+        return self._add(-self.meter.cost) if is_due else None
+
+    def _owed(self) -> int:
+        return max(0, min(self.overdraft, self.used - self.meter.amount))
+
+    def _add(self, units: int) -> Entry:
+        amount = self.meter.amount
+        self.used = max(0, self.used + units)
+        most = LONGEST_OVERDRAFT // self.length * amount
+        self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
+        extra = _ceil(self.overdraft, amount) + 1 if self.overdraft else 0
+        state = (self.used, self.ends, self.opened, self.overdraft, self.is_doubtful)
+        return state, self.ends + extra * self.length
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (spent.used, spent.free_at, spent.seen_at), spent.free_at
+        return (spent.used, spent.free_at, spent.seen_at, 0, False), spent.free_at
 
 
 class SlidingWindow(Counter):
@@ -209,10 +254,11 @@ class SlidingLog(Counter):
         return self.times, at + self.period
 
     def refund(self) -> None:
-        first = bisect_left(self.times, self.spent_at)
-        del self.times[
-            first : min(first + self.meter.cost, bisect_right(self.times, self.spent_at))
-        ]
+        first, last = 0, len(self.times)
+        if self.call.receipt:
+            first = bisect_left(self.times, self.spent_at)
+            last = bisect_right(self.times, self.spent_at)
+        del self.times[max(first, last - self.meter.cost) : last]
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
@@ -224,9 +270,10 @@ class LeakyBucket(Counter):
 
     def load(self, state: Triple | None) -> int:
         meter = self.meter
-        last, self.start, self.booked = state or (0, self.now, -1)
+        last, self.start, self.booked = state or (0, self.now, self.now + 1)
+        self.last = last = min(last, meter.amount)
         self.interval = _ceil(self.period, meter.amount)
-        self.delay = max(0, self.start + min(last, meter.amount) * self.interval - self.now)
+        self.delay = max(0, self.start + last * self.interval - self.now)
         self.delays_request = not meter.shadow and meter.phase is Phase.BOTH
         self.longest = min(meter.burst * self.interval, int(self.call.max_wait))
         if self.delay > self.longest or meter.can_never_fit:
@@ -238,18 +285,23 @@ class LeakyBucket(Counter):
         return min(self.delay, self.delay - self.longest + behind)
 
     def spend(self) -> Entry:
-        start = self.now + self.delay
-        self.delay += self.meter.cost * self.interval
-        return (self.meter.cost, start, self.now), start + self.period
+        meter = self.meter
+        booked = self.booked if meter.phase is Phase.SPEND and self.delay else self.now
+        units = min(meter.cost, meter.amount)
+        delay = min(self.delay + (meter.cost - units) * self.interval, LONGEST_OVERDRAFT)
+        self.delay = delay + units * self.interval
+        return (units, self.now + delay, booked), self.now + max(self.delay, delay + self.period)
 
     def refund(self) -> Entry | None:
-        if self.booked != self.spent_at:
+        if self.spent_at < self.booked:
             return None
-        return (0, self.start, 0), self.start + self.period
+        left = self.last - self.meter.cost
+        start = max(0, self.start + min(0, left) * self.interval)
+        return (max(0, left), start, self.booked), self.start + self.period + self.last
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (0, spent.free_at, -1), spent.free_at
+        return (0, spent.free_at, spent.free_at), spent.free_at
 
 
 class Slots(Counter):
@@ -285,11 +337,11 @@ class Lock(Closed):
 
     def start(self, refused_for: int) -> Entry | None:
         """Start a lock, given how long the limits refuse. One run of refusals starts only one."""
-        may_start = self.call.op is Op.SPEND and self.meter.phase is Phase.TEST
+        may_start = self.meter.phase is Phase.TEST
         if not may_start or self.now < max(self.ends, self.refused_until):
             return None
         self.step += 1
-        self.short, self.free, self.wait = 2, 0, self._length()
+        self.short, self.free, self.wait = STARTS_LOCK, 0, self._length()
         expires = self.now + max(self.wait, refused_for) + self.period
         return (self.step, self.now, self.now + refused_for), expires
 

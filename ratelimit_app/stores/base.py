@@ -1,15 +1,24 @@
 """The one interface of every store. All times are whole microseconds."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ratelimit_app.core.decision import Reading
 from ratelimit_app.core.meters import Meter
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
+Key = tuple[str, str]  # A client, and the name of a counter.
+
+
+class Floor(NamedTuple):
+    """What the ledger says that a client has used in one calendar window."""
+
+    used: int
+    start: int
+    end: int
 
 
 class Op(IntEnum):
@@ -17,8 +26,9 @@ class Op(IntEnum):
 
     SPEND = 0  # Test every charge, then spend from all or none.
     LOOK = 1  # Only test.
-    REFUND = 2  # Undo the spend that `receipt` answered. For a slot, release it.
+    REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
+    DOUBT = 4  # Mark calendar quotas as lacking spends that the ledger has.
 
 
 @dataclass(slots=True)
@@ -53,6 +63,9 @@ class Call:
     max_wait: float = 0  # The longest that the request will wait in a leaky bucket's queue.
     holder: str = ""  # Names the request in concurrency slots.
     now: int | None = None  # In place of the store's clock, for a DRF throttle's own `timer`.
+    # Counters are raised to these first. Unless it is None, a doubtful counter that has no floor
+    # here stops the call. A counter is doubtful from its creation until it has had a floor.
+    floors: Mapping[Key, Floor] | None = None
 
 
 class Store(Protocol):
@@ -61,6 +74,10 @@ class Store(Protocol):
     @property
     def fault(self) -> str | None:
         """Why Redis is not being used, if it should be."""
+
+    @property
+    def outages(self) -> int:
+        """How often Redis has failed."""
 
     def latency(self) -> float | None:
         """Seconds for a call to Redis, if there is one that answers."""

@@ -2,9 +2,9 @@
 -- has former counters, this is put before decide.lua, and the two run as one script.
 --
 -- KEYS     the counters, as decide.lua takes them, and then all the former ones
--- ARGV[3]  the number of counters, then for each former one: its meter's place, kind, amount, period
+-- ARGV[4]  the number of counters, then for each former one: its meter's place, kind, amount, period
 
-local counters, next_former = struct.unpack('<H', ARGV[3])
+local counters, next_former = struct.unpack('<H', ARGV[4])
 
 local function add_logs(key, former)
   local times = redis.call('LRANGE', key, 0, -1)
@@ -38,7 +38,7 @@ end
 for index = counters + 1, #KEYS do
   local SLIDING_LOG = 4
   local place, kind, amount, period
-  place, kind, amount, period, next_former = struct.unpack('<HBdd', ARGV[3], next_former)
+  place, kind, amount, period, next_former = struct.unpack('<HBdd', ARGV[4], next_former)
   local key, former = KEYS[place], KEYS[index]
   local lifetime = redis.call('PTTL', former) -- -2 if there is no such key.
 

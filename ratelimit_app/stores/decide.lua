@@ -4,20 +4,28 @@
 -- KEYS[i]  meter i's counter
 -- ARGV[1]  the call and then each meter, packed as in redis.py
 -- ARGV[2]  the request's name in concurrency slots, if it has one
--- Reply    now, delay, then for each meter: short (0, 1, or 2 for a new lock), remaining, wait
+-- ARGV[3]  floors, if there are any: a meter's place, and what the ledger has for one window
+-- Reply    now, delay, then for each meter: short, remaining, wait. Short is 0, 1, 2 for a new lock,
+--          or 3 for a doubtful counter. Remaining is -1 if the wait is in windows of mean length.
 --
 -- Times are whole microseconds. Numbers travel packed, because Lua's own text keeps 14 digits.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 
-local SPEND, REFUND, RESET = 0, 2, 3 -- Ops.
+local SPEND, LOOK, REFUND, RESET, DOUBT = 0, 1, 2, 3, 4 -- Ops.
 local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2 -- Phases.
 
-local op, asks_time, now, spent_at, max_wait, position = struct.unpack('<BBddd', ARGV[1])
+local FIXED_WINDOW = 2 -- A kind. `open` names the others.
+local LONGEST_OVERDRAFT = 10 * 366 * 86400e6
+
+local op, asks_time, wants_floors, now, spent_at, max_wait, position =
+  struct.unpack('<BBBddd', ARGV[1])
 if asks_time == 1 then
   -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
   local time = redis.pcall('TIME')
   now = time[1] and time[1] * 1000000 + time[2] or math.floor(now)
 end
+local refunds_latest = spent_at == 0 -- No receipt says which spend is meant.
+if refunds_latest then spent_at = now end
 local longest_delay = 0 -- Of the leaky buckets that make this request wait.
 
 -- Most counters are three numbers, of which the first is a count. An overdraft is a fourth.
@@ -36,12 +44,71 @@ local function save(key, count, second, third, lifetime, overdraft)
   redis.call('SET', key, state, 'PX', math.floor(lifetime / 1000) + 1)
 end
 
--- Reads a counter, and writes nothing. Returns the units that are free, and two functions:
+-- The units, start and end of a meter's floor, if it has one.
+local function floor_of(index)
+  for at = 1, #(ARGV[3] or ''), 26 do
+    local place, used, start, ends = struct.unpack('<Hddd', ARGV[3], at)
+    if place == index then return used, start, ends end
+  end
+end
+
+-- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
+-- when it last started from zero: older spends have nothing to refund. It is stored negative while
+-- the counter is doubtful. A calendar window's extra numbers are its mean length, and three edges.
+local function open_window(index, is_restorable, amount, period, times, times_at)
+  local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
+  local used, ends, opened, overdraft = load(key)
+  if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
+  local is_new, is_doubtful, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
+  opened = math.abs(opened)
+  local function owed() return math.max(0, math.min(overdraft, used - amount)) end
+
+  if is_new then
+    local start = now - now % period
+    local next_end = start + period
+    for place = 1, times - 1 do
+      local edge = struct.unpack('<d', ARGV[1], times_at + 8 * place)
+      start, next_end = place > 1 and next_end or edge - length, edge
+      if edge > now then break end
+    end
+    local missed = math.max(0, math.floor((start - ends) / length + 0.5))
+    used, ends = math.max(0, owed() - missed * amount), next_end
+    overdraft, is_doubtful = math.max(0, used - amount), is_restorable
+    if used == 0 then opened = now end
+  end
+
+  local function add(units)
+    if units < 0 and (spent_at < opened or used == 0) then return end
+    used = math.max(0, used + units)
+    local most = math.floor(LONGEST_OVERDRAFT / length) * amount
+    overdraft = math.max(0, math.min(overdraft + math.max(0, units), used - amount, most))
+    local extra = overdraft > 0 and math.ceil(overdraft / amount) + 1 or 0
+    local lifetime = (ends ~= saved_ends or extra > 0) and ends + extra * length - now
+    save(key, used, ends, is_doubtful and -opened or opened, lifetime, overdraft)
+  end
+  local function wait_for(units)
+    local later = owed() > 0 and math.ceil((owed() + units) / amount) - 1 or 0
+    return ends + later * length - now, times > 0 and later > 0
+  end
+
+  local floor, floor_start, floor_end = floor_of(index)
+  if floor and floor_start <= now and now < floor_end then
+    used, ends, is_doubtful = math.max(used, floor), is_doubtful and floor_end or ends, false
+    add(0)
+  elseif op == DOUBT and not is_new then
+    is_doubtful = true
+    add(0)
+  end
+  local stops_call = is_restorable and is_doubtful and wants_floors == 1 and not floor
+  return amount - used, add, wait_for, nil, stops_call
+end
+
+-- Reads any other counter. Like open_window, it returns the units that are free, and two functions:
 -- add(units) spends, or refunds if negative; wait_for(units) is the time until so many are free.
--- A meter has `times` extra numbers at `times_at`: a calendar window's edges, or a lock's steps.
+-- A lock has `times` extra numbers at `times_at`: its steps.
 local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, period, times,
                     times_at)
-  local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4
+  local TOKEN_BUCKET, SLIDING_WINDOW, SLIDING_LOG = 1, 3, 4
   local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
 
   if kind == TOKEN_BUCKET then
@@ -55,7 +122,7 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
     if level <= 0 then level, opened = 0, now end
     local function add(units)
       if units < 0 and spent_at < opened then return end
-      level = level + units * period
+      level = math.min(level + units * period, full + LONGEST_OVERDRAFT * amount)
       -- Kept for a period at least, in case an edit slows the refill. That is counted from the
       -- end of this quarter of a period, so that the next writes can leave the expiry alone.
       local quarter = as_of - as_of % (period / 4)
@@ -69,22 +136,6 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
       return as_of - now + math.ceil((level - full + units * period) / amount)
     end
     return math.floor((full - level) / period), add, wait_for
-
-  elseif kind == FIXED_WINDOW then
-    local used, ends, opened = load(key)
-    local is_new = not used or ends <= now
-    if is_new then
-      used, ends, opened = 0, now - now % period + period, now
-      for place = 0, times - 1 do
-        local edge = struct.unpack('<d', ARGV[1], times_at + 8 * place)
-        if edge > now then ends = edge break end
-      end
-    end
-    local function add(units)
-      if units < 0 and spent_at < opened then return end
-      save(key, used + units, ends, opened, is_new and ends - now)
-    end
-    return amount - used, add, function() return ends - now end
 
   elseif kind == SLIDING_WINDOW then
     -- The previous window's count weighs as much as that window still overlaps the last period.
@@ -121,6 +172,7 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
       if time_of(middle) > now - period then live = middle + 1 else first_expired = middle end
     end
     local function add(units)
+      if units < 0 and refunds_latest then return redis.call('LTRIM', key, -units, -1) end
       if units < 0 then return redis.call('LREM', key, -units, spent_at) end
       local newest = live > 0 and math.max(now, time_of(0)) or now
       for _ = 1, units do redis.call('LPUSH', key, newest) end
@@ -130,20 +182,26 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
     return amount - live, add, function(units) return time_of(amount - units) + period - now end
 
   elseif kind == LEAKY_BUCKET then
-    -- Stores the last turn that it gave: its units, its start, and when it was booked.
+    -- Stores the last turn that it gave: its units, its start, and when it was booked. What is
+    -- spent without a test makes that turn longer. Units beyond the amount put off its start.
     local last_units, start, booked_at = load(key)
     local interval = math.ceil(period / amount)
     local delays_request = not is_shadow and phase == BOTH
-    local delay = start and math.max(0, start + math.min(last_units, amount) * interval - now) or 0
+    last_units = start and math.min(last_units, amount)
+    local delay = start and math.max(0, start + last_units * interval - now) or 0
     local max_delay = math.min(burst * interval, math.floor(max_wait))
     if delays_request then longest_delay = math.max(longest_delay, delay) end
     local function add(units)
       if units > 0 then
-        start = now + (delays_request and longest_delay or delay)
-        delay = start + units * interval - now
-        save(key, units, start, now, start + period - now)
-      elseif booked_at == spent_at then -- Only the last turn can be refunded: others wait behind.
-        save(key, 0, start, 0, math.max(0, start + period - now))
+        if phase ~= SPEND_ONLY or delay == 0 then booked_at = now end
+        last_units = math.min(units, amount)
+        delay = (delays_request and longest_delay or delay) + (units - last_units) * interval
+        delay = math.min(delay, LONGEST_OVERDRAFT)
+        save(key, last_units, now + delay, booked_at, delay + math.max(period, last_units * interval))
+        delay = delay + last_units * interval
+      elseif start and spent_at >= booked_at then -- Only the last turn: others wait behind the rest.
+        local left = last_units + units
+        save(key, left, math.max(0, start + math.min(0, left) * interval), booked_at)
       end
     end
     local function wait_for(units)
@@ -197,14 +255,20 @@ local refused_for = {} -- For each rule that has a meter short: its longest wait
 local is_refused = false
 for index = 1, #KEYS do
   -- A shadow rule's number is negative.
-  local kind, phase, can_never_fit, times, rule, capacity, cost, amount, burst, ceiling, period,
-    times_at = struct.unpack('<BBBHddddddd', ARGV[1], position)
+  local kind, phase, can_never_fit, is_restorable, times, rule, capacity, cost, amount, burst,
+    ceiling, period, times_at = struct.unpack('<BBBBHddddddd', ARGV[1], position)
   position = times_at + 8 * times
-  local free, add, wait_for, start_lock =
-    open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)
-  local wait -- Set only if the cost does not fit.
+  local free, add, wait_for, start_lock, is_doubtful
+  if kind == FIXED_WINDOW then
+    free, add, wait_for, start_lock, is_doubtful =
+      open_window(index, is_restorable == 1, amount, period, times, times_at)
+  else
+    free, add, wait_for, start_lock =
+      open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)
+  end
+  local wait, is_estimate -- Set only if the cost does not fit.
   if free < cost and phase ~= SPEND_ONLY then
-    wait = can_never_fit == 1 and period or wait_for(cost)
+    if can_never_fit == 1 then wait = period else wait, is_estimate = wait_for(cost) end
     refused_for[rule] = math.max(wait, refused_for[rule] or 0)
     is_refused = is_refused or rule >= 0
   end
@@ -213,17 +277,20 @@ for index = 1, #KEYS do
     free = free, wait = wait, add = add, wait_for = wait_for,
   }
   if start_lock and phase == TEST_ONLY then meters[index].start_lock = start_lock end
+  if is_estimate then meters[index].is_estimate = true end
+  if is_doubtful then meters[index].is_doubtful, op = true, LOOK end
 end
 
 -- Then commit, and report what is left.
 local reply = { now, longest_delay, 0, 0, 0, nil, nil, nil, nil, nil, nil } -- Sized for 3 meters.
 for index = 1, #meters do
   local meter = meters[index]
-  local short, free, wait = meter.wait and 1 or 0, meter.free, meter.wait
+  local short = meter.is_doubtful and 3 or meter.wait and 1 or 0
+  local free, wait, is_estimate = meter.free, meter.wait, meter.is_estimate
   local pays = meter.phase == BOTH or meter.phase == SPEND_ONLY
   if op == REFUND then
     if meter.add then meter.add(-meter.cost) end
-    wait = 0
+    wait, is_estimate = 0, false
   elseif op == SPEND and refused_for[meter.rule] then
     if meter.start_lock and meter.start_lock(refused_for[meter.rule]) then
       short, free, wait = 2, 0, meter.wait_for()
@@ -233,7 +300,8 @@ for index = 1, #meters do
     free = free - meter.cost
   end
   if free < 0 then free = 0 end
-  wait = wait or (free < meter.capacity and meter.wait_for(free + 1)) or 0
-  reply[3 * index], reply[3 * index + 1], reply[3 * index + 2] = short, free, wait
+  if not wait and free < meter.capacity then wait, is_estimate = meter.wait_for(free + 1) end
+  reply[3 * index], reply[3 * index + 1] = short, is_estimate and -1 or free
+  reply[3 * index + 2] = wait or 0
 end
 return reply

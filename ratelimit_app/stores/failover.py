@@ -44,6 +44,7 @@ class Failover:
         self.redis = redis
         self.local = MemoryStore(redis.clock or wall_clock)
         self.faults: dict[str, str] = {}  # By node.
+        self.outages = 0
         self._probe_clients: dict[str, str] = {}  # By failed node: a client whose keys it holds.
         self._spent = SpentCounters(self.local.clock)
         self._on_change = on_change
@@ -107,13 +108,14 @@ class Failover:
             self._pending_refunds.append(Call(Op.REFUND, slots, holder=call.holder))
         node = self._node_of(call)
         with self._lock:
+            self.outages += node not in self.faults
             self.faults.setdefault(node, f"{type(error).__name__}: {error}")
             self._probe_clients[node] = call.charges[0][1]
         self._job.start()
         return self._without_redis(call)
 
     def _without_redis(self, call: Call) -> Reply:
-        if call.receipt:  # This refund is for a counter in Redis, not for a local one.
+        if call.receipt or call.op is Op.DOUBT:  # It is about a counter in Redis, not a local one.
             return Reply(self.local.clock(), [], local=True)
         denied = [
             Reading(meter, client, True, 0, _OUTAGE_WAIT, outage=True)

@@ -5,17 +5,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ratelimit_app.core.decision import Reading
-from ratelimit_app.stores.algorithms import COUNTERS, Lock
-from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
-
-Key = tuple[str, str]
+from ratelimit_app.core.decision import DOUBTFUL, Reading
+from ratelimit_app.stores.algorithms import COUNTERS, Counter, FixedWindow, Lock
+from ratelimit_app.stores.base import Call, Key, Op, Reply, wall_clock
 
 
 class MemoryStore:
     """A store in this process's memory. Past `max_keys`, it drops the least recently used."""
 
     fault = None
+    outages = 0
 
     def __init__(self, clock: Callable[[], int] = wall_clock, max_keys: int = 50_000) -> None:
         self.clock = clock
@@ -56,13 +55,15 @@ class MemoryStore:
             for key in keys:
                 self._states.pop(key, None)
         counters = [
-            COUNTERS[meter.kind](self._load(key, now), meter, call, now)
+            COUNTERS[meter.kind](self._load(key, now), meter, call, now, key)
             for key, (meter, _) in zip(keys, call.charges, strict=True)
         ]
+        op = self._restore(call, dict(zip(keys, counters, strict=True)))
+
         run_out: dict[int, int] = {}  # By rule: its longest wait.
         for key, counter in reversed(list(zip(keys, counters, strict=True))):
             group = counter.meter.group
-            if isinstance(counter, Lock) and group in run_out:
+            if isinstance(counter, Lock) and group in run_out and op is Op.SPEND:
                 self._save(key, counter.start(run_out[group]))
             if counter.short:
                 run_out[group] = max(counter.wait, run_out.get(group, 0))
@@ -71,20 +72,30 @@ class MemoryStore:
         readings = []
         for key, counter in zip(keys, counters, strict=True):
             meter, free, wait = counter.meter, counter.free, counter.wait
-            admitted = call.op is Op.SPEND and not refused and meter.group not in run_out
+            admitted = op is Op.SPEND and not refused and meter.group not in run_out
             if admitted and meter.spends:
                 if counter.delays_request:
                     counter.delay = delay
                 self._save(key, counter.spend())
                 free -= meter.cost
             free = max(0, free)
-            if call.op is Op.REFUND:
+            if op is Op.REFUND:
                 self._save(key, counter.refund())
                 wait = 0
             elif not counter.short and free < meter.capacity:
                 wait = counter.wait_for(free + 1)
-            readings.append(Reading(meter, key[0], counter.short, free, wait))
+            short = DOUBTFUL if counter.stops_call else counter.short
+            readings.append(Reading(meter, key[0], short, free, wait))
         return Reply(now, readings, delay, local=True)
+
+    def _restore(self, call: Call, counters: dict[Key, Counter]) -> Op:
+        """Save the floors and the doubts. Returns what is left to do."""
+        op = call.op
+        for key, window in counters.items():
+            if isinstance(window, FixedWindow):
+                self._save(key, window.restored())
+                op = Op.LOOK if window.stops_call else op
+        return op
 
     def _load(self, key: Key, now: int) -> Any:
         state, expires = self._states.get(key, (None, 0))

@@ -21,8 +21,9 @@ _SHA, _CARRYING_SHA = (
     sha1(script, usedforsecurity=False).hexdigest().encode() for script in (SCRIPT, CARRYING_SCRIPT)
 )
 _SCRIPTS: dict[object, bytes] = {_SHA: SCRIPT, _CARRYING_SHA: CARRYING_SCRIPT}
+_FLOOR = struct.Struct("<Hddd")
 _FORMER = struct.Struct("<HBdd")
-_HEAD = struct.Struct("<BBddd")
+_HEAD = struct.Struct("<BBBddd")
 _MAX_PACKED = 20_000
 _REPACK_AFTER = 60.0 * MICROSECONDS
 OnFailure = Callable[[Call, Exception], Reply]
@@ -85,29 +86,34 @@ class RedisStore:
         spent_at = call.receipt.now if call.receipt else 0.0
         asks_time = not self.clock and call.now is None
         moment = now if call.now is None else call.now
-        packed = _HEAD.pack(call.op, asks_time, moment, spent_at, call.max_wait)
-        keys, former_keys, formers = [], [], b""
+        packed = _HEAD.pack(
+            call.op, asks_time, call.floors is not None, moment, spent_at, call.max_wait
+        )
+        keys, former_keys, formers, floors = [], [], b"", b""
         for meter, client in call.charges:
             packed += self._packed.get(meter) or self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
+            if call.floors and (floor := call.floors.get((client, meter.counter))):
+                floors += _FLOOR.pack(len(keys), *floor)
             for counter in meter.former_counters:
                 former_keys.append(f"{self.prefix}{{{client}}}{counter}")
                 period = meter.period.seconds * MICROSECONDS
                 formers += _FORMER.pack(len(keys), meter.kind, meter.amount, period)
         if former_keys:
-            arguments = (packed, call.holder, struct.pack("<H", len(keys)) + formers)
+            arguments = (packed, call.holder, floors, struct.pack("<H", len(keys)) + formers)
             keys += former_keys
             return (b"EVALSHA", _CARRYING_SHA, len(keys), *keys, *arguments)
         command: Command = (b"EVALSHA", _SHA, len(keys), *keys, packed)
-        return (*command, call.holder) if call.holder else command
+        return (*command, call.holder, floors) if call.holder or floors else command
 
     def _pack(self, meter: Meter, now: float) -> bytes:
-        times = meter.edges(now / MICROSECONDS) or meter.steps
-        flags = (meter.kind, meter.phase, meter.can_never_fit, len(times))
+        edges = meter.edges(now / MICROSECONDS)
+        times = (meter.period.mean_seconds * MICROSECONDS, *edges) if edges else meter.steps
+        flags = (meter.kind, meter.phase, meter.can_never_fit, bool(meter.ledger), len(times))
         rule = ~meter.group if meter.shadow else meter.group
         sizes = (meter.capacity, meter.cost, meter.amount, meter.burst, meter.ceiling)
         period = meter.period.seconds * MICROSECONDS
-        packed = struct.pack(f"<3BH{7 + len(times)}d", *flags, rule, *sizes, period, *times)
+        packed = struct.pack(f"<4BH{7 + len(times)}d", *flags, rule, *sizes, period, *times)
         if len(self._packed) >= _MAX_PACKED:
             self._packed = {}
         self._packed[meter] = packed
@@ -122,7 +128,12 @@ def _reply(call: Call, numbers: Any) -> Reply | None:
         return None
     readings, at = [], 2
     for meter, client in call.charges:
-        readings.append(Reading(meter, client, numbers[at], numbers[at + 1], numbers[at + 2]))
+        readings.append(
+            reading := Reading(meter, client, numbers[at], numbers[at + 1], numbers[at + 2])
+        )
+        if reading.remaining < 0:
+            now = numbers[0]
+            reading.remaining, reading.wait = 0, meter.nearest_edge(now + reading.wait) - now
         at += 3
     return Reply(numbers[0], readings, numbers[1])
 

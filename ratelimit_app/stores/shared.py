@@ -32,6 +32,10 @@ class SharedStore:
     def fault(self) -> str | None:
         return next(iter(self.failover.faults.copy().values()), None)
 
+    @property
+    def outages(self) -> int:
+        return self.failover.outages
+
     def ask(self, call: Call) -> Reply:
         if not self._has_slots and not (reply := self.failover.ask(call)).must_split:
             return reply

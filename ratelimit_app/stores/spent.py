@@ -4,9 +4,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
+from ratelimit_app.core.decision import DOUBTFUL
 from ratelimit_app.stores.algorithms import COUNTERS, Spent
-from ratelimit_app.stores.base import Call, Charge, Op, Reply
-from ratelimit_app.stores.memory import Key, MemoryStore
+from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
+from ratelimit_app.stores.memory import MemoryStore
 
 MAX_REMEMBERED = 20_000
 
@@ -24,11 +25,10 @@ class SpentCounters:
             meter = reading.meter
             if self._seen:
                 self._seen.pop((reading.client, meter.counter), None)
-            if reading.remaining < meter.cost and call.op is not Op.REFUND:
-                if (
-                    meter.can_never_fit or call.now is not None
-                ):  # Its wait says nothing of real time.
-                    continue
+            is_current = call.op not in (Op.REFUND, Op.DOUBT) and reading.short != DOUBTFUL
+            if reading.remaining < meter.cost and is_current:
+                if meter.can_never_fit or call.now is not None:
+                    continue  # Its wait says nothing of real time.
                 wanted = meter.cost if reading.short else reading.remaining + 1
                 spent = Spent(meter, reading.remaining, wanted, self._clock(), reading.wait)
                 self._seen[reading.client, meter.counter] = spent

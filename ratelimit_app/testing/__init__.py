@@ -3,7 +3,7 @@
 import textwrap
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from ratelimit_app import runtime
 from ratelimit_app.console import transfer
 from ratelimit_app.core.meters import MICROSECONDS
 from ratelimit_app.engine.engine import Clock
+from ratelimit_app.models import DailyUsage
 
 
 class StillClock(Clock):
@@ -71,7 +72,9 @@ class Limits:
         self._clock.sleep(time.total_seconds() if isinstance(time, timedelta) else time)
 
     def clear(self) -> None:
-        """Empty every counter."""
+        """Empty every counter. What is billed stays in the ledger."""
+        with suppress(Exception):  # Each test runner forbids the database with its own exception.
+            DailyUsage.objects.update(counted=0)
         runtime.reset()
 
     def _set(self, **values: Any) -> None:

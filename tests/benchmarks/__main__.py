@@ -34,9 +34,12 @@ def main(chosen):
     atexit.register(shutil.rmtree, folder)
     with RedisServer() as redis:
         site.set_up(folder, redis)
-        from tests.benchmarks import scale, speed, throughput  # They need Django set up.
+        from tests.benchmarks import ledger, scale, speed, throughput  # They need Django set up.
 
-        cases = {case.__name__: case for case in speed.CASES + scale.CASES + throughput.CASES}
+        cases = {
+            case.__name__: case
+            for case in speed.CASES + scale.CASES + ledger.CASES + throughput.CASES
+        }
         if not cases.keys() >= set(chosen):
             sys.exit(f"The cases are: {' '.join(cases)}")
         describe_conditions(redis)

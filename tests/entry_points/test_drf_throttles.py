@@ -129,6 +129,9 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
             "limits": [
                 {
                     "name": "api",
+                    "unit": "requests",
+                    "used": 1,
+                    "renews_at": None,
                     "limit": 60,
                     "period": 3600,
                     "burst": 5,
@@ -137,6 +140,9 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
                 },
                 {
                     "name": "drf-user",
+                    "unit": "requests",
+                    "used": 0,
+                    "renews_at": None,
                     "limit": 3,
                     "period": 60,
                     "burst": 3,

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from zoneinfo import ZoneInfo
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ratelimit_app.core.meters import Phase
 from ratelimit_app.core.rules import Algorithm
-from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.base import Floor, Op
 from tests.stores.harness import SECOND, Bench, meters
-from tests.stores.model import Model
+from tests.stores.model import Model, SettlingModel
 
 sizes = st.integers(1, 7)
 rows = st.lists(
@@ -57,7 +58,8 @@ def request(benches, models, gap, cost, max_wait):
     for model, reading in zip(models, decision.readings, strict=True):
         if model.algorithm != "leaky_bucket":
             assert reading.remaining == max(0, int(model.most - model.used(now)))
-            assert reading.wait <= model.period * (2 if model.algorithm == "sliding_window" else 1)
+            longest = model.period * (2 if model.algorithm == "sliding_window" else 1)
+            assert reading.wait <= longest or isinstance(model, SettlingModel)
 
 
 @settings(max_examples=150)
@@ -72,6 +74,76 @@ def test_both_stores_decide_as_the_model_through_edits(redis_server, rows, timel
             model.amount, model.burst = max(second, third), third
         else:
             request(benches, models, first, second, third * SECOND)
+
+
+overdrafts = st.tuples(st.just("overdraw"), gaps, st.integers(1, 30), st.just(0))
+refunds = st.tuples(st.just("refund"), gaps, st.integers(1, 30), st.integers(0, 3))
+
+
+@settings(max_examples=250)
+@given(rows, st.lists(st.one_of(requests, requests, overdrafts, refunds), min_size=10, max_size=30))
+def test_both_stores_decide_as_the_model_through_refunds_and_overdrafts(
+    redis_server, rows, timeline
+):
+    benches, payments = (Bench(redis_server), Bench()), []
+    models = [SettlingModel(kind, period * SECOND, *size) for kind, period, *size in rows]
+
+    def call(op, gap, units, **options):
+        limit = [replace(meter_of(model, units), phase=Phase.SPEND) for model in models]
+        for bench in benches:
+            bench.now += gap
+            bench.call(op, limit, **options)
+        assert answer(benches[0]) == answer(benches[1])
+
+    for action, gap, units, extra in timeline:
+        if action == "request":
+            request(benches, models, gap, units, extra * SECOND)
+        elif action == "overdraw":
+            call(Op.SPEND, gap, units)
+            for model in models:
+                model.spend(benches[0].now, units)
+        elif payments:
+            receipt, paid = payments.pop(-1 - extra % len(payments))
+            call(Op.REFUND, gap, units := min(units, paid), receipt=receipt)
+            for model in models:
+                model.refund(benches[0].now, receipt.now, units)
+        if action != "refund" and not any(r.short for r in benches[0].reply.readings):
+            payments.append((benches[0].reply, units))
+
+
+@settings(max_examples=100)
+@given(
+    st.sampled_from(["day", "week", "month"]),
+    st.lists(
+        st.tuples(
+            st.sampled_from([Op.SPEND, Op.SPEND, *Op]),
+            st.sampled_from([0, 0, 1, 20, 24 * 9, 24 * 40]),
+            st.integers(1, 30),
+            st.sampled_from([Phase.BOTH, Phase.SPEND]),
+            st.sampled_from([None, "ask", 0, 4, 9]),
+        ),
+        max_size=20,
+    ),
+)
+def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(redis_server, unit, timeline):
+    benches = Bench(redis_server), Bench()
+    (quota,) = meters(f"5/{unit}", zone=ZoneInfo("Europe/Berlin"))
+    quota = quota.for_client("r", 31)
+    for op, hours, cost, phase, floor in timeline:
+        for bench in benches:
+            bench.wait(hours * 3600)
+            start, end, _ = quota.edges(bench.now / SECOND)
+            floors = {None: None, "ask": {}}.get(
+                floor, {("a", quota.counter): Floor(floor, start, end)}
+            )
+            bench.call(op, [replace(quota, cost=cost, phase=phase)], floors=floors)
+        assert answer(benches[0]) == answer(benches[1])
+    for bench in benches:
+        if refusing := bench.look([quota]).refusing:
+            bench.now += refusing[0].wait - 1
+            assert not bench.look([quota])
+            bench.now += 1
+        assert bench.spend([quota])
 
 
 @settings(max_examples=100)

@@ -4,15 +4,17 @@ import zlib
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import date
 from typing import Any, BinaryIO
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
+from django.utils.dateparse import parse_date
 
 from ratelimit_app import history, runtime
 from ratelimit_app.conf import Config, in_tests, read_config
-from ratelimit_app.console import clients, standing, transfer
+from ratelimit_app.console import clients, standing, transfer, usage
 from ratelimit_app.console.explain import explain
 from ratelimit_app.core import rulefile
 from ratelimit_app.core.addresses import Proxies
@@ -55,6 +57,16 @@ class Command(BaseCommand):
 
         command = add(_stats, "show what each rule allowed and blocked")
         command.add_argument("--since", default="24h", help="such as 15m, 1h or 7d (default: 24h)")
+        command.add_argument("--json", action="store_true")
+
+        command = add(_usage, "write what each client has used, as CSV")
+        command.add_argument(
+            "--period",
+            choices=[usage.CURRENT, usage.PREVIOUS],
+            help="each client's own billing month (default: current)",
+        )
+        command.add_argument("--since", metavar="DATE", help="the first day, as in 2027-01-31")
+        command.add_argument("--until", metavar="DATE", help="the last day")
         command.add_argument("--json", action="store_true")
 
         command = add(_explain, "show which rules apply to a request; spends nothing")
@@ -110,6 +122,21 @@ def _stats(options: Options) -> Iterable[str]:
     names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
     rules = {name: counted.get(name, dict.fromkeys(history.FIGURES, 0)) for name in sorted(names)}
     return [json.dumps({"rules": rules})] if options["json"] else reports.table(rules)
+
+
+def _usage(options: Options) -> Iterable[str]:
+    span = usage.Span.of(options["period"], _day(options["since"]), _day(options["until"]))
+    rows = usage.rows(runtime.up_to_date(), span)
+    return reports.json_list(rows) if options["json"] else usage.as_csv(rows)
+
+
+def _day(text: str | None) -> date | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if day := parse_date(text.strip()):
+            return day
+    raise CommandError(f"{text!r} is not a date. Write the year, month and day: 2027-01-31.")
 
 
 def _explain(options: Options) -> Iterable[str]:
