@@ -156,16 +156,15 @@ class FixedWindow(Counter):
         if self.floor and self.is_restored:
             self.ends = self.floor.end if self.is_doubtful else self.ends
             self.used, self.is_doubtful = max(self.used, self.floor.used), False
+        self.is_marked = self.call.op is Op.DOUBT and not self.is_new and not self.is_restored
+        self.is_doubtful |= self.is_marked
         asks = bool(meter.ledger) and self.call.floors is not None
         self.stops_call = asks and self.is_doubtful and not self.floor
         return meter.amount - self.used
 
     def restored(self) -> Entry | None:
         """The state to save before anything is spent, if a floor or a doubt has changed it."""
-        if self.call.op is Op.DOUBT and not self.is_new:
-            self.is_doubtful = True
-            return self._add(0)
-        return self._add(0) if self.is_restored else None
+        return self._add(0) if self.is_restored or self.is_marked else None
 
     def wait_for(self, units: int) -> int:
         owed = self._owed()

@@ -27,7 +27,8 @@ SELECT 'u' || n, 'api', 'requests', day, 'user:' || n, n %% 997 + 1, n %% 997 + 
 FROM generate_series(%(since)s::date, %(today)s::date, '1 day') day,
     generate_series(%(first)s, %(last)s) n;
 
-INSERT INTO ratelimit_app_usage (client, rule, unit, start, "end", next_end, owner, used, tier, quota)
+INSERT INTO ratelimit_app_usage
+    (client, rule, unit, start, "end", next_end, owner, used, tier, quota)
 SELECT 'u' || n, 'api', 'requests', start, start + interval '1 month', start + interval '2 months',
     'user:' || n, (n %% 997 + 1) * 30, 'authenticated', 1000000
 FROM generate_series(date_trunc('month', %(since)s::date), %(today)s::date, '1 month') start,
@@ -83,6 +84,9 @@ def measure():
         assert response.status_code == 200
         return response
 
+    def client_page():
+        open_page(f"dashboard/client/?user={chance.randint(1, size)}")
+
     def restore():
         pk = chance.randint(1, size)
         assert limiter.peek(pk).remaining == 1_000_000 - (pk % 997 + 1) * today.day
@@ -102,9 +106,7 @@ def measure():
             cursor.execute(FILL, span | {"since": today - timedelta(days=DAYS - 1)})
             cursor.execute("VACUUM ANALYZE")
         done = size
-        page = median_seconds(
-            lambda: open_page(f"dashboard/client/?user={chance.randint(1, done)}"), 50
-        )  # noqa: B023
+        page = median_seconds(client_page, 50)
         cache.clear()
         figures.append((page, median_seconds(restore, 100), export_memory()))
         print(

@@ -177,7 +177,7 @@ def test_a_stream_that_ends_during_a_graceful_stop_is_billed(site):
 
 def test_settling_and_restoring_on_a_cluster(site):
     with RedisCluster() as cluster:
-        site = priced(site).but(RATELIMIT={"CLUSTER_URL": cluster.url})
+        site = priced(site).but(RATELIMIT={"CLUSTER_URL": cluster.nodes[0].url})
         shared = rule("1000000/day", name="shared", key=["global"], unit="tokens")
         site.import_rules(rule("5000/month", unit="tokens"), shared)
         with Uvicorn(site) as server:
