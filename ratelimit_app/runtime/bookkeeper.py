@@ -21,7 +21,7 @@ from ratelimit_app.stores.failover import PROBE
 from ratelimit_app.stores.shared import SharedStore
 
 PAUSE_SECONDS = 0.2
-_SAVE_SECONDS = 0.5
+_SAVE_SECONDS = 0.7
 _PATIENCE_SECONDS = 0.5  # How long a request waits for the ledger.
 _RECENT_SECONDS = 3  # A flush is noticed well within this time.
 
