@@ -14,12 +14,23 @@ HINTS = {
 }
 
 
+def what_counts(rule: Rule) -> str:
+    if isinstance(rule.count, list):
+        return f"only {', '.join(map(str, rule.count))} responses count"
+    if rule.count == "failed_logins":
+        return "only failed logins count"
+    return "" if rule.unit == "requests" else rule.unit
+
+
 def home(request: HttpRequest) -> HttpResponse:
     callers = {"anonymous": "", **credentials()}
+    rules = list(Rule.objects.prefetch_related("limits").order_by("name"))
+    for rule in rules:
+        rule.counts = what_counts(rule)
     context = {
         "callers": [(name, header, HINTS.get(name, USER_HINT)) for name, header in callers.items()],
         "product": Product.objects.first(),
-        "rules": Rule.objects.prefetch_related("limits").order_by("name"),
+        "rules": rules,
         "on_redis": bool(state.redis_url()),
     }
     response = render(request, "home.html", context)

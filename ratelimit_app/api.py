@@ -127,10 +127,10 @@ class Limiter:
 
     def peek(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
         """What `spend` would say, without spending."""
-        return current().engine.drive(self._look(Op.LOOK, key, cost, tier))
+        return current().engine.drive(self._look(Op.FORESEE, key, cost, tier))
 
     async def apeek(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
-        return await current().engine.adrive(self._look(Op.LOOK, key, cost, tier))
+        return await current().engine.adrive(self._look(Op.FORESEE, key, cost, tier))
 
     def reset(self, key: object = "", *, tier: str = "") -> Decision:
         return current().engine.drive(self._look(Op.RESET, key, None, tier))

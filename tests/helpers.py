@@ -54,7 +54,9 @@ def basic(username, password):
 
 
 def find(admin_client, text):
-    return admin_client.post("/admin/ratelimit_app/dashboard/client/", {"q": text}, follow=True)
+    """Search, and follow the link that is offered for a key's value that has not been seen."""
+    page = admin_client.post("/admin/ratelimit_app/dashboard/client/", {"q": text}, follow=True)
+    return admin_client.get(page.context["value_url"]) if "value_url" in page.context else page
 
 
 def act(admin_client, page, action, **fields):

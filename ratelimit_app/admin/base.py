@@ -1,6 +1,6 @@
 """Base classes for this app's admin pages."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib import admin
@@ -9,17 +9,23 @@ from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
+from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import runtime
+from ratelimit_app.admin.fields import UsersField
 from ratelimit_app.admin.notices import notices
-from ratelimit_app.console import clients
-from ratelimit_app.core.clients import scoped
-from ratelimit_app.integrations import tenants
+from ratelimit_app.integrations import tenants, unfold
 from ratelimit_app.runtime.process import Runtime
 
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+    TabularInline = admin.TabularInline[Any, Any]
+else:
+    ModelAdmin, TabularInline = unfold.model_admin(), unfold.tabular_inline()
 
-class SiteWideAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+
+class SiteWideAdmin(ModelAdmin):
     """The base of all our pages. Those about all tenants are closed to a tenant's staff."""
 
     is_open_to_tenants = False
@@ -55,7 +61,7 @@ class BaseAdmin(SiteWideAdmin):
         css = {"all": ["ratelimit_app/admin.css"]}
 
     def get_autocomplete_fields(self, request: HttpRequest) -> list[str]:
-        """Autocomplete user fields if the site allows searching users; otherwise ask for the id."""
+        """Autocomplete user fields if the site allows searching users; otherwise ask for names."""
         user_model = get_user_model()
         if not self.admin_site.is_registered(user_model):
             return []
@@ -63,33 +69,12 @@ class BaseAdmin(SiteWideAdmin):
         can_search = users.search_fields and users.has_view_permission(request)
         return list(self.raw_id_fields) if can_search else []
 
-
-class ClientRowsAdmin(BaseAdmin):
-    """For rows that are each about one client. A tenant's staff get those about their own."""
-
-    is_open_to_tenants = True
-
-    def get_queryset(self, request: HttpRequest) -> models.QuerySet[Any]:
-        rows, tenant = super().get_queryset(request), tenants.current()
-        return rows.filter(client__startswith=scoped(tenant, "")) if tenant else rows
-
-
-class ClientField(forms.CharField):
-    """Takes a client's name or id, and gives its `Subject`."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        help_text = _(
-            "An organisation, API key or the like: its whole name, or an id such as "
-            "<code>organisation:7</code>."
-        )
-        widget = forms.TextInput({"class": "vTextField", "aria-label": kwargs["label"]})
-        super().__init__(help_text=help_text, widget=widget, **kwargs)
-
-    def clean(self, value: Any) -> Any:
-        try:
-            return (text := super().clean(value)) and clients.one_client(text, runtime.up_to_date())
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
+    def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
+        if db_field.name in self.raw_id_fields and not self.get_autocomplete_fields(request):
+            help_text = f"{kwargs.get('help_text', '')} {_('Give usernames or e-mail addresses.')}"
+            label = capfirst(db_field.verbose_name)
+            return UsersField(many=db_field.many_to_many, label=label, help_text=help_text)
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
 
 
 def has_other_clients() -> bool:

@@ -18,7 +18,7 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
     """The chart's bars, labels and size for the last `seconds`.
 
     `are_totals` says that `counts` are the site's totals. In those, a request that a shadow rule
-    would block is also counted as allowed, so it is subtracted from the allowed part.
+    would block is also counted as allowed, so the allowed part is drawn without it.
     """
     span, now = history.span_for(seconds), time.time()
     # Step by half a span, so that a 23-hour day is not skipped.
@@ -28,9 +28,10 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
         bar = bars.get(history.start_of(start, span), {})
         for name in bar:
             bar[name] += figures[name]
-        if bar and are_totals:
-            bar["allowed"] -= figures["would_block"]
-    peak = max(1, *(sum(bar.values()) for bar in bars.values()))
+    drawn = [
+        bar | {"allowed": bar["allowed"] - bar["would_block"] * are_totals} for bar in bars.values()
+    ]
+    peak = max(1, *(sum(bar.values()) for bar in drawn))
     labels = [
         date_format(moment(start), "MONTH_DAY_FORMAT" if span == DAY else "H:i") for start in bars
     ]
@@ -39,7 +40,7 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
         "peak": peak,
         "ticks": [labels[0], labels[len(labels) // 2], labels[-1]],
         "bars": [
-            {"x": str(index * 10 + 1), "label": label, "parts": _stacked(bar, peak), **bar}
+            {"x": str(index * 10 + 1), "label": label, "parts": _stacked(drawn[index], peak), **bar}
             for index, (label, bar) in enumerate(zip(labels, bars.values(), strict=True))
         ],
     }

@@ -1,6 +1,5 @@
 """The client page: one client's usage of each limit, and the actions on that client."""
 
-import time
 from datetime import timedelta
 from typing import Any
 
@@ -17,16 +16,16 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app import models
-from ratelimit_app.admin.access import shuts_out
+from ratelimit_app.admin.access_form import check_entries, may_replace
 from ratelimit_app.admin.base import ConsoleAdmin
-from ratelimit_app.admin.overrides import GrantForm, ListingForm
+from ratelimit_app.admin.overrides import GrantForm, ListingForm, in_words
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.admin.usage import charts
-from ratelimit_app.console import access, clients, membership, standing
+from ratelimit_app.console import access, clients, membership, overrides, standing
 from ratelimit_app.console.subjects import Subject
-from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import MAX_SHOWN, Caller
 from ratelimit_app.core.keys import USER
+from ratelimit_app.core.rules import Mode
 from ratelimit_app.engine.journal import NEAR
 from ratelimit_app.runtime.process import Runtime
 
@@ -36,6 +35,7 @@ _PERMISSIONS = {
     "allow": "add_accessentry",
     "deny": "add_accessentry",
     "override": "add_override",
+    "end": "add_override",
     "tier": "change_tier",
 }
 _UNUSED_LISTED = 20
@@ -56,7 +56,12 @@ class ClientPage:
             return redirect(self._url(found[0].query))
         subject = None if text else clients.from_query(request.GET, runtime)
         if subject is None:
-            context = {"searched": text, "found": [(each, self._url(each.query)) for each in found]}
+            context: dict[str, Any] = {
+                "searched": text,
+                "found": [(each, self._url(each.query)) for each in found],
+            }
+            if text and not found and (by_value := clients.of_value(text, runtime)):
+                context["value_url"] = self._url(by_value.query)
             return self.admin.page(request, "search", _("Find a client"), context)
         return self._page(request, subject, runtime, GrantForm())
 
@@ -76,8 +81,10 @@ class ClientPage:
                 self._list(request, subject, action)
             elif action == "tier":
                 self._place(request, subject, runtime)
-            elif (grant := GrantForm(request.POST)).is_valid():
-                self._grant(request, subject, grant)
+            elif action == "end":
+                self._end(request, subject)
+            elif (grant := GrantForm(request.POST, instance=_blank_override(subject))).is_valid():
+                self._grant(request, subject, grant, runtime)
             else:
                 return self._page(request, subject, runtime, grant)
         except ValueError as error:
@@ -94,18 +101,19 @@ class ClientPage:
         if subject.id and not subject.holds_credentials:  # Most sites never count it as `user`.
             unused = [each for each in unused if USER not in each.meters[0].rule.key]
         is_caller = bool(subject.id or subject.origin.address)
-        overrides = models.Override.objects.filter(
-            ends__gt=timezone.now(), user=subject.user, client=subject.other_client
-        )
+        granted, policy = _overrides_of(subject), runtime.snapshot.policy
         context = {
             **self._about(subject, caller, runtime),
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
-            "overrides": [each for each in overrides if subject.clients & set(each.clients)],
+            "overrides": [
+                (each, effect := overrides.effect(each, policy, granted), in_words(effect))
+                for each in granted
+            ],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
-            "is_locked": any(each.decision.locks and not each.is_shared for each in used),
+            "is_locked": any(each.is_locked and not each.is_shared for each in used),
             "records": subject.records().exclude(event=NEAR)[:20],
             "charts": charts(subject, runtime),
             "grant": grant,
@@ -115,13 +123,12 @@ class ClientPage:
 
     def _about(self, subject: Subject, caller: Caller, runtime: Runtime) -> dict[str, Any]:
         """The client's tier, the other clients that its requests belong to, and its listing."""
-        listed, now = runtime.snapshot.access, time.time()
+        listed, now = runtime.snapshot.access, runtime.engine.clock.time()
         others = {c.id: c for c in caller.clients.values() if c and c.id != subject.id}.values()
-        verdicts = {
-            listed.of_clients(caller.listed_as(), now),
-            listed.of_address(caller.origin.address, now),
-        }
-        verdict = Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
+        verdict, rules = (
+            standing.verdict_on(caller, runtime),
+            runtime.snapshot.policy.rules.values(),
+        )
         tier = membership.tier_of(subject, caller)
         can_place = subject.id and not membership.decided_by_code(subject, runtime)
         placing = PlacingForm(initial={"assigned": membership.assigned_tier(subject)})
@@ -138,6 +145,9 @@ class ClientPage:
                 for each in others
             ],
             "verdict": verdict,
+            "acting_first": [
+                r.name for r in rules if r.acts_before_authentication and r.mode is Mode.ENFORCE
+            ],
             "listed_client": next(
                 (c for c in others if verdict and listed.of_clients([str(c.id)], now) is verdict),
                 None,
@@ -168,19 +178,23 @@ class ClientPage:
         standings = [
             s for s in every if (f"{s.rule} {s.client}" == chosen if chosen else not s.is_shared)
         ]
+        standings = [each for each in standings if not each.is_anothers]
         count = standing.reset(standings, runtime, only_locks)
         if only_locks:
             done = ngettext("Lifted %d lockout.", "Lifted %d lockouts.", count)
         else:
             done = ngettext("Reset %d counter.", "Reset %d counters.", count)
+        self._log(request, subject, done % count)
         self.admin.message_user(request, done % count)
+        if runtime.engine.store.fault:
+            raise ValueError(_("Redis failed meanwhile. Check again when it is back."))
         if refusing := standing.still_refusing(every, runtime):
+            counters = ", ".join(f"{each.rule} ({each.who})" for each in refusing)
             warning = _(
                 "Still refused by %s, whose counter other clients may share. "
                 "To reset it, use the button next to that counter."
             )
-            self.admin.message_user(request, warning % ", ".join(refusing), messages.WARNING)
-        self._log(request, subject, done % count)
+            self.admin.message_user(request, warning % counters, messages.WARNING)
 
     def _log(self, request: HttpRequest, subject: Subject, message: str) -> None:
         LogEntry.objects.create(
@@ -201,18 +215,38 @@ class ClientPage:
         ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
         note = form.cleaned_data["note"]
         entries = access.entries_for(action, [subject.origin.name], subject, note, ends)
-        if action == Verdict.DENY and shuts_out(request, entries):
-            raise ValueError(_("This would shut you out."))
-        access.put(entries)
+        check_entries(request, entries)
+        access.put(entries, may_replace(request))
         self._added(request, entries[0])
 
-    def _grant(self, request: HttpRequest, subject: Subject, form: GrantForm) -> None:
-        override = form.instance
-        override.who, override.user = subject.label[:MAX_SHOWN], subject.user
-        override.client = subject.other_client
-        override.clients = sorted(subject.clients)
+    def _grant(
+        self, request: HttpRequest, subject: Subject, form: GrantForm, runtime: Runtime
+    ) -> None:
+        override, policy = form.instance, runtime.snapshot.policy
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
-        self._added(request, form.save())
+        if not overrides.grant(override):
+            self.admin.message_user(request, _("Saved: %s") % override)
+            return
+        self._added(request, override)
+        granted = _overrides_of(subject)
+        if not (own := overrides.effect(override, policy, granted)).changes:
+            self.admin.message_user(request, in_words(own), messages.WARNING)
+        for earlier in (each for each in granted if each != override):
+            if replaced_on := overrides.effect(earlier, policy, [override]).replaced_on:
+                words = {"earlier": earlier, "rules": ", ".join(replaced_on)}
+                warning = _(
+                    "On %(rules)s, this replaces “%(earlier)s”. Overrides do not add up; for both, "
+                    "grant one with a tier and a multiplier."
+                )
+                self.admin.message_user(request, warning % words, messages.WARNING)
+
+    def _end(self, request: HttpRequest, subject: Subject) -> None:
+        for override in _overrides_of(subject):
+            if str(override.pk) == request.POST.get("override"):
+                override.ends = timezone.now()
+                override.save(update_fields=["ends"])
+                self.admin.log_change(request, override, str(_("Ended.")))
+                self.admin.message_user(request, _("Ended: %s") % override)
 
     def _added(self, request: HttpRequest, row: Any) -> None:
         self.admin.log_addition(request, row, str(row))
@@ -223,3 +257,17 @@ class ClientPage:
             "admin:ratelimit_app_dashboard_client", current_app=self.admin.admin_site.name
         )
         return f"{page}?{urlencode(query, doseq=True)}"
+
+
+def _blank_override(subject: Subject) -> models.Override:
+    return models.Override(
+        who=subject.label[:MAX_SHOWN],
+        user=subject.user,
+        client=subject.other_client,
+        clients=sorted(subject.clients),
+    )
+
+
+def _overrides_of(subject: Subject) -> list[models.Override]:
+    own = overrides.unexpired().filter(user=subject.user, client=subject.other_client)
+    return [each for each in own if subject.clients & set(each.clients)]

@@ -19,6 +19,7 @@ from ratelimit_app.integrations import tenants
 from ratelimit_app.runtime.proxy_watch import NGINX_LINE
 
 _RULES_LISTED = 25
+_ROUTES_LISTED = 15
 
 
 class DashboardAdmin(ConsoleAdmin):
@@ -56,6 +57,7 @@ class DashboardAdmin(ConsoleAdmin):
             "figures": figures,
             "periods": PERIODS,
             "rules": figures.rules if "all" in request.GET else figures.rules[:_RULES_LISTED],
+            "routes": figures.routes if "all" in request.GET else figures.routes[:_ROUTES_LISTED],
             "has_rules": models.Rule.objects.exists(),
             "alerts": models.Alert.objects.all()[:3],
             "in_memory": runtime.config.store == "memory" or not runtime.config.enabled,

@@ -1,13 +1,13 @@
 """The figures of the dashboard, for a period and optionally for one rule, tier or route."""
 
 import csv
-import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from django.db.models import QuerySet, Sum
 from django.http import HttpResponse
+from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import history, models
@@ -33,6 +33,8 @@ class Figures:
         self.period = query["period"] if query.get("period") in PERIODS else "1d"
         labels = ("rule", "tier", "route")
         self.only = {name: printable(query[name]) for name in labels if name in query}
+        self.only_query = urlencode(self.only)
+        self.query = urlencode({"period": self.period, **self.only})
         self._seconds = parse_period(self.period).seconds
         self._runtime = runtime
         self._counts = history.since(self._seconds).filter(**self.only)
@@ -78,15 +80,14 @@ class Figures:
 
     @cached_property
     def lockouts(self) -> list[standing.Standing]:
-        locked = self._current(journal.LOCKED_OUT).filter(until__gt=time.time())
-        return standing.lockouts(locked[:_CHECKED], self._runtime)
+        return standing.lockouts(standing.locked_out(**self.only)[:_CHECKED], self._runtime)
 
     @cached_property
     def near(self) -> list[standing.Standing]:
         # Check long-period quotas first, because they stay near their limit the longest.
         near = self._current(journal.NEAR)
         candidates = [*near.order_by("-until")[:_CHECKED], *near[:_CHECKED]]
-        return standing.near_limits(candidates, self._runtime)[: 2 * _LISTED]
+        return standing.near_limits(candidates, self._runtime)
 
     def as_csv(self) -> HttpResponse:
         disposition = f'attachment; filename="rate-limits-{self.period}.csv"'
@@ -123,7 +124,13 @@ class Figures:
         recorded = own.aggregate(total=Sum("count"))["total"] or 0
         rows = [self.total] if self.only.keys() & {"rule", "route"} else self.rules
         is_approximate = recorded < sum(row[event] for row in rows)
-        return {"clients": records.top_clients(own, limit), "is_approximate": is_approximate}
+        top = records.top_clients(own, limit + 1, of_one_rule=not self._all_rules)
+        return {
+            "event": event,
+            "clients": top[:limit],
+            "has_more": len(top) > limit,
+            "is_approximate": is_approximate,
+        }
 
     def _current(self, event: str) -> QuerySet[models.Record]:
         return models.Record.objects.filter(event=event, **self.only)

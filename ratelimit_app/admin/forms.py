@@ -1,6 +1,6 @@
 """The rule's form. It gathers plain data, and leaves all validation to `core.validation`."""
 
-import re
+from dataclasses import replace
 from typing import Any
 
 from django import forms
@@ -10,59 +10,44 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation
+from ratelimit_app.admin.editing import VersionedForm
+from ratelimit_app.admin.fields import ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.conf import read_config
 from ratelimit_app.core.keys import KINDS
 from ratelimit_app.core.rules import BUILT_IN_TIERS, Rule
-from ratelimit_app.core.validation import RuleError, read_rule, read_tier
+from ratelimit_app.core.validation import RuleError, read_rule
 from ratelimit_app.runtime.snapshot import site_of
 
 
-def _show_problems(form: forms.BaseForm, error: RuleError) -> None:
+def show_problems(form: forms.BaseForm, error: RuleError) -> None:
     """Skip a field that Django has refused already, since it would be reported as missing."""
     for problem in error.problems:
         if problem.field not in form.errors:
             form.add_error(problem.field, problem.message)
 
 
-class ListField(forms.CharField):
-    """A list of words, typed on one line or several."""
-
-    def __init__(
-        self, *, lines: bool = False, separator: str = r"[,+]|(?<![:\s])\s+(?![:\s])", **kwargs: Any
-    ) -> None:
-        widget = forms.Textarea({"rows": 2}) if lines else forms.TextInput({"class": "vTextField"})
-        super().__init__(**{"required": False, "widget": widget, **kwargs})
-        self.joiner = "\n" if lines else ", "
-        # A path may hold a comma or a space, but not just before a slash.
-        self.separator = r"[\r\n]+|[,\s]+(?=/)" if lines else separator
-
-    def prepare_value(self, value: Any) -> Any:
-        return self.joiner.join(map(str, value)) if isinstance(value, list) else value
-
-    def clean(self, value: Any) -> list[str]:
-        return self._split(super().clean(value))
-
-    def has_changed(self, initial: Any, data: Any) -> bool:
-        return self._split(self.prepare_value(initial) or "") != self._split(data or "")
-
-    def _split(self, text: str) -> list[str]:
-        return [word for part in re.split(self.separator, text) if (word := part.strip(" \t,"))]
+def check_name_is_new(form: Any) -> None:
+    """MySQL takes `API` and `api` for one name, and so do people."""
+    name, rows = form.cleaned_data.get("name"), type(form.instance).objects
+    if name and "name" in form.changed_data:
+        alike = rows.filter(name__iexact=name).exclude(name=name).exclude(pk=form.instance.pk)
+        if other := alike.first():
+            form.add_error("name", _("“%s” exists already, and differs only in case.") % other.name)
 
 
-class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
+class RuleForm(VersionedForm):
     """A rule's own fields, without its limit rows."""
 
-    paths = ListField(
-        lines=True,
+    paths = PathsField(
         label=_("Paths"),
         help_text=_(
             "One on each line. <code>*</code> is one segment and <code>**</code> all the rest: "
             "<code>/api/**</code>, <code>/users/*/avatar/</code>."
         ),
     )
-    exclude = ListField(
-        lines=True, label=_("Except paths"), help_text=_("For example <code>/api/health/</code>.")
+    exclude = PathsField(
+        label=_("Except paths"), help_text=_("For example <code>/api/health/</code>.")
     )
     methods = ListField(
         label=_("Methods"),
@@ -180,12 +165,14 @@ class RuleForm(forms.ModelForm):  # type: ignore[type-arg]
     def clean(self) -> dict[str, Any]:
         """Validate the rule's own fields. `LimitFormSet` then validates the whole rule."""
         super().clean()
+        check_name_is_new(self)
+        site = replace(self.site, has_middleware=True)  # That problem is shown with the limits.
         try:
-            rule = read_rule({**self.cleaned_data, "limits": [{"rate": "unlimited"}]}, self.site)
+            rule = read_rule({**self.cleaned_data, "limits": [{"rate": "unlimited"}]}, site)
         except RuleError as error:
-            _show_problems(self, error)
+            show_problems(self, error)
         else:
-            tidy = {"count": rule.count, "unit": rule.unit} | rule.as_data()
+            tidy = {"count": rule.count, "unit": rule.unit, "methods": [], **rule.as_data()}
             self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
         return self.cleaned_data
 
@@ -261,28 +248,3 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
             raise forms.ValidationError(
                 _("Fix the proxy setting, choose shadow mode, or tick “Enforce this rule anyway”.")
             )
-
-
-class TierForm(forms.ModelForm):  # type: ignore[type-arg]
-    """A tier and its members."""
-
-    class Meta:
-        model = models.Tier
-        fields = ["name", "rank", "groups", "users"]
-        help_texts = {
-            "name": _(
-                "Such as <code>pro</code>. <code>anonymous</code> and "
-                "<code>authenticated</code> are built in."
-            ),
-            "rank": _("A client in several tiers gets the one with the highest rank."),
-            "groups": _("Every member of these groups is in the tier."),
-            "users": _("Users who are in the tier whatever their groups."),
-        }
-
-    def clean(self) -> dict[str, Any]:
-        super().clean()
-        try:
-            read_tier({name: self.cleaned_data.get(name, 0) for name in ("name", "rank")})
-        except RuleError as error:
-            _show_problems(self, error)
-        return self.cleaned_data

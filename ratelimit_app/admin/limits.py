@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from django.contrib import admin
 from django.http import HttpRequest
 
 from ratelimit_app import models
+from ratelimit_app.admin.base import TabularInline
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet
 from ratelimit_app.console import presets
 
@@ -17,16 +17,18 @@ def preset_rules(request: HttpRequest) -> list[dict[str, Any]]:
 
 def preset_of(request: HttpRequest) -> dict[str, Any]:
     """The rule that fills in the form."""
-    return next(iter(preset_rules(request)), {})
+    first = next(iter(preset_rules(request)), {})
+    return first and first | {"name": presets.free_name(first["name"])}
 
 
-class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
+class LimitInline(TabularInline):
     """The table of limit rows in a rule's form. It uses the rule's permissions."""
 
     model = models.Limit
     form = LimitForm
     formset = LimitFormSet
     template = "admin/ratelimit_app/rule/limits.html"
+    table_template = TabularInline.template
 
     def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
         return 0 if obj else len(preset_of(request).get("limits", [None]))

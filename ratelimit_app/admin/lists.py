@@ -4,12 +4,15 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
+from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app import models
+from ratelimit_app import history, models
 from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin.figures import PERIODS
+from ratelimit_app.core.rates import parse_period
 from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
 
 
@@ -24,11 +27,26 @@ class _TimedList(ConsoleAdmin):
         return moment(row.at)
 
 
+class PeriodFilter(admin.SimpleListFilter):
+    """The dashboard's periods."""
+
+    title = _("period")
+    parameter_name = "period"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return PERIODS.items()
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if (period := self.value()) not in PERIODS:
+            return queryset
+        return queryset.filter(start__gte=history.beginning(parse_period(period or "").seconds))
+
+
 class RecordAdmin(_TimedList):
     """The list of recorded events: blocks, lockouts and clients near a limit."""
 
     list_display = ["when", "event", "client_link", "rule", "count", "method", "route", "address"]
-    list_filter = ["event", "rule", "tier"]
+    list_filter = [PeriodFilter, "event", "rule", "tier"]
     search_fields = ["who", "username", "address", "route"]
 
     @admin.display(description=_("Client"), ordering="who")

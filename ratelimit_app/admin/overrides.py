@@ -1,5 +1,6 @@
 """Overrides, which are granted on the client page and listed here."""
 
+from copy import copy
 from typing import Any
 
 from django import forms
@@ -10,8 +11,10 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app import models
-from ratelimit_app.admin.base import ClientRowsAdmin
+from ratelimit_app import models, runtime
+from ratelimit_app.admin.editing import ClientRowsAdmin, VersionedForm
+from ratelimit_app.admin.fields import LengthField, end_of, say_zone
+from ratelimit_app.console import overrides
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.core.rules import BUILT_IN_TIERS
 
@@ -23,7 +26,7 @@ _LENGTHS = [
 ]
 
 
-class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
+class OverrideForm(VersionedForm):
     """The form that edits an override's multiplier, tier and rules."""
 
     tier = forms.ChoiceField(label=_("Treat as tier"), required=False)
@@ -49,8 +52,33 @@ class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
         fields["rules"].choices = [(name, name) for name in sorted(rules)]
 
     def clean(self) -> None:
-        if self.cleaned_data.get("multiplier") == 1 and not self.cleaned_data.get("tier"):
+        data = super().clean()
+        if data.get("multiplier") == 1 and not data.get("tier"):
             raise forms.ValidationError(_("Give a multiplier other than 1, or another tier."))
+        if self.errors:
+            return
+        policy, override = runtime.up_to_date().snapshot.policy, copy(self.instance)
+        override.multiplier, override.tier = data["multiplier"], data["tier"]
+        for rule in filter(None, map(policy.rules.get, data["rules"])):
+            if why := overrides.obstacle(override, rule, policy):
+                message = _("This would change nothing under “%(rule)s”. %(why)s")
+                self.add_error("rules", message % {"rule": rule.name, "why": why})
+
+
+class EditForm(OverrideForm):
+    """The same, with its end."""
+
+    length = LengthField(label=_("Or for"))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        say_zone(self.fields["ends"])
+
+    def clean(self) -> None:
+        ends = end_of(self)
+        super().clean()
+        if not self.errors:
+            self.cleaned_data["ends"] = ends
 
 
 class GrantForm(OverrideForm):
@@ -72,9 +100,8 @@ class ListingForm(forms.Form):
 class OverrideAdmin(ClientRowsAdmin):
     """The admin pages that list and edit overrides. Adding one redirects to the client search."""
 
-    form = OverrideForm
-    fields = ["who", "multiplier", "tier", "rules", "ends", "note"]
-    readonly_fields = ["who"]
+    form = EditForm
+    readonly_fields = ["who", "on_rules"]
     list_display = ["who", "multiplier", "tier", "on_rules", "ends", "in_force", "note"]
     search_fields = ["who", "note"]
 
@@ -82,6 +109,18 @@ class OverrideAdmin(ClientRowsAdmin):
         self.message_user(request, _("Find the client first, then grant the override on its page."))
         site = self.admin_site.name
         return redirect(reverse("admin:ratelimit_app_dashboard_client", current_app=site))
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        if not self.has_change_permission(request, obj):
+            return ["who", "multiplier", "tier", "on_rules", "ends", "note"]
+        return ["who", "multiplier", "tier", "rules", "ends", "length", "note"]
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        policy, others = runtime.up_to_date().snapshot.policy, list(overrides.unexpired())
+        for each in listing.result_list:
+            each.effect = overrides.effect(each, policy, others)
+        return listing
 
     def get_form(self, request: HttpRequest, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self.has_change_permission(request, obj):
@@ -92,6 +131,16 @@ class OverrideAdmin(ClientRowsAdmin):
     def on_rules(self, override: models.Override) -> str:
         return ", ".join(override.rules) or str(_("the client’s own limits"))
 
-    @admin.display(description=_("In force"), boolean=True)
-    def in_force(self, override: models.Override) -> bool:
-        return override.ends > timezone.now()
+    @admin.display(description=_("In force"))
+    def in_force(self, override: Any) -> Any:
+        return (
+            in_words(override.effect) if override.ends > timezone.now() else _("No: it has ended.")
+        )
+
+
+def in_words(effect: overrides.Effect) -> Any:
+    if not effect.replaced_on:
+        return _("Yes.") if effect.changes else _("It changes none of the admin’s rules.")
+    if not effect.changes:
+        return _("No: a newer override replaces it.")
+    return _("A newer override replaces it on %s.") % ", ".join(effect.replaced_on)

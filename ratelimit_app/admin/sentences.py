@@ -81,32 +81,52 @@ def tier_in_words(tier: str) -> str:
     return names.get(tier, tier)
 
 
-def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
+def rows_by_tier(rule: Rule) -> list[tuple[str, list[Limit]]]:
     """For each tier that has rows: who, and their limits."""
     tiers = list(dict.fromkeys(limit.tier for limit in rule.limits))
     return [
         (
             _("Everyone else") if not tier and len(tiers) > 1 else tier_in_words(tier),
-            [limit_in_words(limit) for limit in rule.limits if limit.tier == tier],
+            [limit for limit in rule.limits if limit.tier == tier],
         )
         for tier in tiers
     ]
 
 
+def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
+    return [(who, list(map(limit_in_words, own))) for who, own in rows_by_tier(rule)]
+
+
+def rate_of(limit: Limit) -> str:
+    """As it is typed, where a sentence would be too long."""
+    if limit.rate is None:
+        return limit_in_words(limit)
+    burst = _(" (burst %d)") % limit.burst if limit.burst else ""
+    return f"{intcomma(limit.rate.amount)}/{limit.rate.period}{burst}"
+
+
+def what_counts(rule: Rule) -> Iterator[str]:
+    """Nothing for a rule that counts each request once."""
+    if rule.unit != REQUESTS:
+        yield _("The amounts are in %s.") % rule.unit
+    if rule.count == FAILED_LOGINS:
+        yield _("Only failed logins count.")
+    if rule.statuses:
+        yield _("Only responses with status %s count.") % ", ".join(rule.statuses)
+    if rule.cost > 1:
+        yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
+
+
 def remarks(rule: Rule) -> Iterator[str]:
     """A sentence for the key, and for each other field that is not at its default."""
     yield _key_in_words(rule)
+    yield from what_counts(rule)
     if rule.unit != REQUESTS:
-        yield _("The amounts are in %s.") % rule.unit
         yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.hosts:
         yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
     if rule.only_with:
         yield _("It skips requests without %s.") % _(" or without ").join(rule.only_with)
-    if rule.count == FAILED_LOGINS:
-        yield _("Only failed logins count.")
-    if rule.statuses:
-        yield _("Only responses with status %s count.") % ", ".join(rule.statuses)
     if rule.is_breaker:
         yield _("When the limit is used up, the rule answers 503 and the view is not called.")
     if rule.lockout:
@@ -114,8 +134,6 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("A client that runs out is locked out for %s.") % steps
     if not rule.shows_quota:
         yield _("Responses do not show how much is left.")
-    if rule.cost > 1:
-        yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
     if rule.adaptive:
         yield _("Under load the limits shrink, but never below a tenth.")
     if rule.mode is Mode.SHADOW:

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app import models, runtime
 from ratelimit_app.admin import sentences
-from ratelimit_app.console.coverage import coverage_warning, covered_routes
+from ratelimit_app.console.coverage import admin_login_warning, coverage_warnings, covered_routes
 from ratelimit_app.console.login_routes import wrong_fields
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.core.validation import RuleError, Site
@@ -44,6 +44,12 @@ def field_warnings(rule: Rule) -> list[str]:
     ]
 
 
+def warnings(rule: Rule) -> list[str]:
+    return list(
+        filter(None, [*coverage_warnings(rule), *field_warnings(rule), admin_login_warning(rule)])
+    )
+
+
 def summary(rule: Rule | str | None) -> SafeString:
     context: dict[str, Any] = {"problem": rule}
     if isinstance(rule, Rule):
@@ -54,8 +60,7 @@ def summary(rule: Rule | str | None) -> SafeString:
             "rows": sentences.rows_in_words(rule),
             "remarks": list(sentences.remarks(rule)),
             "unlimited": sentences.unlimited_tiers(rule, tiers),
-            "warning": "" if routes else coverage_warning(rule),
-            "field_warnings": field_warnings(rule),
+            "warnings": warnings(rule),
             "routes": routes[:_ROUTES_SHOWN],
             "more_routes": routes[_ROUTES_SHOWN:],
         }

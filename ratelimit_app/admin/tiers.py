@@ -13,8 +13,16 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import BaseAdmin, has_other_clients
-from ratelimit_app.admin.forms import TierForm
+from ratelimit_app.admin.base import has_other_clients
+from ratelimit_app.admin.editing import EditingAdmin, VersionedForm
+from ratelimit_app.admin.forms import check_name_is_new, show_problems
+from ratelimit_app.console import overrides
+from ratelimit_app.console.transfer import difference
+from ratelimit_app.core.clients import ClientId
+from ratelimit_app.core.keys import USER
+from ratelimit_app.core.validation import RuleError, read_tier
+from ratelimit_app.enforcement.identity import username_of
+from ratelimit_app.runtime.members import memberships
 
 _MEMBERS_LISTED = 100
 
@@ -31,8 +39,52 @@ class PlacingForm(forms.Form):
     )
 
 
-class TierAdmin(BaseAdmin):
-    """The admin pages for tiers. A tier that has limit rows cannot be deleted."""
+class TierForm(VersionedForm):
+    """A tier and its members."""
+
+    class Meta:
+        model = models.Tier
+        fields = ["name", "rank", "groups", "users"]
+        help_texts = {
+            "name": _(
+                "Such as <code>pro</code>. <code>anonymous</code> and "
+                "<code>authenticated</code> are built in."
+            ),
+            "rank": _("A client in several tiers gets the one with the highest rank."),
+            "groups": _("Every member of these groups is in the tier."),
+            "users": _("Users who are in the tier whatever their groups."),
+        }
+
+    def clean(self) -> dict[str, Any]:
+        super().clean()
+        check_name_is_new(self)
+        try:
+            read_tier({name: self.cleaned_data.get(name, 0) for name in ("name", "rank")})
+        except RuleError as error:
+            show_problems(self, error)
+        if not self.errors:
+            self._check_rank()
+        return self.cleaned_data
+
+    def _check_rank(self) -> None:
+        """Adding a user would do nothing if another of their tiers wins."""
+        data, stored = self.cleaned_data, self.instance.pk and set(self.instance.users.all())
+        added = {ClientId(USER, str(u.pk)): u for u in data["users"] if u not in (stored or ())}
+        ranks = dict(models.Tier.objects.exclude(pk=self.instance.pk).values_list("name", "rank"))
+        rivals = [
+            (-ranks[tier], tier, client) for client, tier, _ in memberships(added) if tier in ranks
+        ]
+        if rivals and (best := min(rivals))[:2] < (-data["rank"], data["name"]):
+            words = {"user": username_of(added[best[2]]), "tier": best[1], "rank": -best[0]}
+            message = _(
+                "%(user)s would stay in the tier “%(tier)s”, which has rank %(rank)d. Give this "
+                "tier a higher rank, or take the user out of that one."
+            )
+            self.add_error("rank", message % words)
+
+
+class TierAdmin(EditingAdmin):
+    """The admin pages for tiers. A tier that rules or overrides use cannot be deleted."""
 
     form = TierForm
     list_display = ["name", "rank", "group_names", "single_users"]
@@ -50,7 +102,37 @@ class TierAdmin(BaseAdmin):
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
         rules = models.Rule.objects.filter(limits__tier__in=[tier.name for tier in objs]).distinct()
-        return *rest, [*protected, *(_("Limits in rule “%s”") % rule.name for rule in rules)]
+        granted = overrides.unexpired().filter(tier__in=[tier.name for tier in objs])
+        using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
+        using += [self._link(request, each, _("Override for %s") % each) for each in granted]
+        return *rest, [*protected, *using]
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        form.before = _with_users(models.Tier.objects.get(pk=obj.pk)) if change else None
+        super().save_model(request, obj, form, change)
+
+    def construct_change_message(
+        self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
+    ) -> Any:
+        before, after = form.before, _with_users(models.Tier.objects.get(pk=form.instance.pk))
+        old, new = set(before.pop("users") if before else ()), set(after.pop("users"))
+        users = [
+            f"  {sign} user {name}"
+            for sign, names in (("-", old - new), ("+", new - old))
+            for name in sorted(names)
+        ]
+        return "\n".join([*difference("tier", before, after), *users])
+
+    def _link(self, request: HttpRequest, row: Any, text: str) -> str:
+        site = self.admin_site
+        if not site.is_registered(type(row)) or not site.get_model_admin(
+            type(row)
+        ).has_view_permission(request):
+            return text
+        name = f"admin:ratelimit_app_{row._meta.model_name}_change"
+        return format_html(
+            '<a href="{}">{}</a>', reverse(name, args=[row.pk], current_app=site.name), text
+        )
 
     @admin.display(description=_("Groups"))
     def group_names(self, tier: models.Tier) -> str:
@@ -73,3 +155,7 @@ class TierAdmin(BaseAdmin):
             page,
             _("To add or remove an organisation, API key or the like, find its page."),
         )
+
+
+def _with_users(tier: models.Tier) -> dict[str, Any]:
+    return tier.as_data() | {"rank": tier.rank, "users": list(map(username_of, tier.users.all()))}

@@ -1,18 +1,20 @@
 """Changing the allow and deny list."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.utils import timezone
 
 from ratelimit_app.console.subjects import Subject
-from ratelimit_app.core.access import Verdict
+from ratelimit_app.core.access import AccessList, Verdict
 from ratelimit_app.core.callers import MAX_SHOWN, Caller
-from ratelimit_app.models import AccessEntry
+from ratelimit_app.core.networks import containing
+from ratelimit_app.models import AccessEntry, Marker
 from ratelimit_app.models.database import primary
-from ratelimit_app.runtime.snapshot import stored_access
 
 _BATCH = 500
 
@@ -28,32 +30,100 @@ def entries_for(
     return [AccessEntry(action=action, note=note, ends=ends, **target) for target in targets]
 
 
-def put(entries: Sequence[AccessEntry]) -> None:
-    """Save entries. Each replaces any existing entry for the same address or client."""
+def overruled(entries: Sequence[AccessEntry]) -> list[AccessEntry]:
+    """The stored entries in force that say the opposite about one of these targets."""
+    now = timezone.now()
+    return [
+        old
+        for old in _for_same_targets(entries)
+        if old.action != entries[0].action and (old.ends is None or old.ends > now)
+    ]
+
+
+def put(entries: Sequence[AccessEntry], may_replace: bool = True) -> None:
+    """Save entries that have one action and one end.
+
+    They replace those for the same targets that would end no later. An entry that lasts longer
+    stays, and applies again when these have ended.
+    """
     stored = AccessEntry.objects.using(primary())
     with transaction.atomic(primary()):
-        for start in range(0, len(entries), _BATCH):
-            batch = entries[start : start + _BATCH]
-            stored.filter(network__in=[entry.network for entry in batch if entry.network]).delete()
-            stored.filter(user__in=[entry.user_id for entry in batch if entry.user_id]).delete()
-            stored.filter(client__in=[entry.client for entry in batch if entry.client]).delete()
+        Marker.revise(Marker.ACCESS)  # Its row lock makes a second click wait for the first.
+        delete([old.pk for old in _replaced_by(entries, may_replace)])
         stored.bulk_create(entries[1:], _BATCH)
         entries[0].save()  # `bulk_create` does not set the primary key on every database.
 
 
-def would_shut_out(
-    caller: Caller, adding: Sequence[AccessEntry], removing: Sequence[AccessEntry] = ()
-) -> bool:
-    """Whether the list would deny this person after the change."""
-    stored = AccessEntry.objects.using(primary()).exclude(pk__in=[entry.pk for entry in removing])
-    replaced = {entry.network for entry in adding if entry.network}
-    access = stored_access(stored, skip=replaced)
-    for entry in adding:
-        ends = entry.ends.timestamp() if entry.ends else None
-        client = entry.client or (str(entry.user_id) if entry.user else None)
-        access.add(entry.action, entry.network, client, ends)
-    now = time.time()
-    return Verdict.DENY in (
-        access.of_address(caller.origin.address, now),
-        access.of_clients(caller.listed_as(), now),
+def delete(pks: Sequence[Any]) -> None:
+    with transaction.atomic(primary()):
+        for start in range(0, len(pks), _BATCH):
+            AccessEntry.objects.using(primary()).filter(pk__in=pks[start : start + _BATCH]).delete()
+
+
+def with_overruling(entries: QuerySet[AccessEntry]) -> QuerySet[AccessEntry]:
+    """Adds `is_overruled`: a newer entry in force says the opposite about the same target."""
+    newer = AccessEntry.objects.filter(
+        Q(ends=None) | Q(ends__gt=timezone.now()), pk__gt=OuterRef("pk")
     )
+    newer = newer.filter(network=OuterRef("network"), client=OuterRef("client"))
+    newer = newer.filter(Q(user=None) | Q(user=OuterRef("user"))).exclude(action=OuterRef("action"))
+    return entries.annotate(is_overruled=Exists(newer))
+
+
+def would_shut_out(
+    caller: Caller, adding: Sequence[AccessEntry], removing: Collection[Any] = ()
+) -> bool:
+    """Whether the change would deny this person, now or when some entry has ended.
+
+    `removing` holds primary keys.
+    """
+    networks, clients = set(containing(str(caller.origin.address))), set(caller.listed_as())
+
+    def concerns_them(entry: AccessEntry) -> bool:
+        return entry.network in networks or _client_of(entry) in clients - {None}
+
+    stored = AccessEntry.objects.using(primary()).filter(Q(network__in=networks) | Q(network=""))
+    before = list(filter(concerns_them, stored.order_by("pk")))
+    added = list(filter(concerns_them, adding))
+    gone = {*removing, *(old.pk for old in _replaced_by(added, may_replace=True))}
+    after = [entry for entry in before if entry.pk not in gone] + added
+    now = time.time()
+    moments = {now, *(max(now, e.ends.timestamp()) for e in before + added if e.ends)}
+    return any(_denies(after, caller, at) and not _denies(before, caller, at) for at in moments)
+
+
+def _denies(entries: Sequence[AccessEntry], caller: Caller, moment: float) -> bool:
+    access = AccessList()
+    for entry in entries:
+        ends = entry.ends.timestamp() if entry.ends else None
+        access.add(entry.action, entry.network, _client_of(entry), ends)
+    return Verdict.DENY in (
+        access.of_address(caller.origin.address, moment),
+        access.of_clients(caller.listed_as(), moment),
+    )
+
+
+def _client_of(entry: AccessEntry) -> str | None:
+    return entry.client or (None if entry.user_id is None else str(entry.user_id))
+
+
+def _replaced_by(entries: Sequence[AccessEntry], may_replace: bool) -> list[AccessEntry]:
+    """Without `may_replace`, only an entry that says the same is replaced, so nothing is lost."""
+    ends = entries[0].ends if entries else None
+    return [
+        old
+        for old in _for_same_targets(entries)
+        if (ends is None or (old.ends is not None and old.ends <= ends))
+        and (may_replace or old.action == entries[0].action)
+    ]
+
+
+def _for_same_targets(entries: Sequence[AccessEntry]) -> Iterator[AccessEntry]:
+    stored = AccessEntry.objects.using(primary()).exclude(pk__in=[e.pk for e in entries if e.pk])
+    for start in range(0, len(entries), _BATCH):
+        batch = entries[start : start + _BATCH]
+        yield from stored.filter(
+            Q(network__in=[entry.network for entry in batch if entry.network])
+            | Q(user__in=[entry.user_id for entry in batch if entry.user_id is not None])
+            | Q(client__in=[entry.client for entry in batch if entry.client])
+        )

@@ -11,6 +11,7 @@ from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
+from ratelimit_app.console import standing
 from ratelimit_app.console.subjects import Subject, key_parts, of_address, of_name, of_row
 from ratelimit_app.core import callers
 from ratelimit_app.core.addresses import origin_of
@@ -112,13 +113,21 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
     known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
     if clients := set(known[:_MOST_FOUND]):
         return [_of_clients(clients)]
-    if found := _rows_matching(text, runtime, "icontains"):
-        return found
+    by_value = of_value(text, runtime)
+    if by_value and any(
+        each.is_used for each in standing.read(standing.of_subject(by_value, runtime), runtime)
+    ):
+        return [by_value]
+    return _rows_matching(text, runtime, "icontains")
 
+
+def of_value(text: str, runtime: Runtime) -> Subject | None:
+    """The text as the value of any of the rules' keys, whether or not a client has sent it."""
+    policy = runtime.snapshot.policy
     parts = [p for p in key_parts(policy) if p.is_value and p.text not in policy.naming.kinds]
     values = {part.text: part.kind.normalise(text) for part in parts}
     clients = {callers.value_client(part, value) for part, value in values.items() if value}
-    return [_of_clients(clients)] if clients else []
+    return _of_clients(clients) if clients and not tenants.current() else None
 
 
 def _from_query(query: Any, runtime: Runtime) -> Subject | None:
@@ -148,7 +157,7 @@ def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
     if not text or not text.isprintable():
         return []
     with tenants.entered(tenant):
-        rows = _users(text)
+        rows = _users(text, lookup)
         for name, kind in runtime.kinds.by_name.items():
             if fields := [Q((f"{field}__{lookup}", text)) for field in kind.search_fields]:
                 matching = runtime.kinds.rows(name).filter(reduce(or_, fields))
@@ -164,7 +173,7 @@ def _split_tenant(text: str) -> tuple[Any, str]:
     return (tenant, rest) if tenant else (tenants.current(), text)
 
 
-def _users(text: str) -> list[Any]:
+def _users(text: str, lookup: str = "iexact") -> list[Any]:
     """By username or e-mail. The exact username wins over other spellings."""
     model = get_user_model()
     users = model._default_manager.all()
@@ -173,9 +182,11 @@ def _users(text: str) -> list[Any]:
     with suppress(ValueError, ValidationError):  # A username need not be text.
         if exact := list(users.filter(**{model.USERNAME_FIELD: text})):
             return exact
-    alike = Q(**{f"{model.USERNAME_FIELD}__iexact": text})
+    alike = Q(**{f"{model.USERNAME_FIELD}__{lookup}": text})
     with suppress(FieldDoesNotExist):
-        alike |= Q(**{f"{model._meta.get_field(model.get_email_field_name()).name}__iexact": text})
+        alike |= Q(
+            **{f"{model._meta.get_field(model.get_email_field_name()).name}__{lookup}": text}
+        )
     return list(users.filter(alike)[:_MOST_FOUND])
 
 

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from django.conf import settings
@@ -11,10 +13,11 @@ from django.utils.regex_helper import normalize
 from django.utils.translation import gettext as _
 
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.core.rules import Rule
+from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.enforcement import drf, routing
 from ratelimit_app.runtime.snapshot import language_prefixes
 
+_MOST_CHECKED = 50  # Of a rule's paths, views and scopes, one by one.
 _VARIABLE = re.compile(r"%\((\w+)\)s")
 _NAMED_GROUP = re.compile(r"\(\?P<(\w+)>((?:\\.|\[[^\]]+\]|[^()\[\\])*)\)")
 
@@ -65,16 +68,48 @@ def site_routes() -> list[Route]:
     return list(_routes(get_resolver().url_patterns, ())) if has_urls else []
 
 
-def coverage_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
+    routes = routes or site_routes()
     if not rule.covers_requests:
         warning = _(
             "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
         )
-    elif not covered_routes(rule, routes):
+        return [warning % rule.name]
+    if not covered_routes(rule, routes):
         warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
-    else:
+        return [warning % rule.name + _suggestion(rule.paths, routes)]
+    text = _(
+        "In rule “%(rule)s”, %(target)s covers none of this site’s routes, so it limits nothing."
+    )
+    bare = replace(rule, paths=(), views=(), scopes=(), exclude=())
+    alone = {path: replace(bare, paths=(path,)) for path in rule.paths}
+    alone |= {view: replace(bare, views=(view,)) for view in rule.views}
+    alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
+    return [
+        text % {"rule": rule.name, "target": target} + _suggestion(each.paths, routes)
+        for target, each in islice(alone.items(), _MOST_CHECKED)
+        if len(alone) > 1 and not covered_routes(each, routes)
+    ]
+
+
+def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+    logins = [
+        r
+        for r in routes or site_routes()
+        if r.match.app_names[-1:] == ["admin"] and r.match.url_name == "login"
+    ]
+    if rule.mode is not Mode.ENFORCE or not logins or not covered_routes(rule, logins):
         return ""
-    return warning % rule.name
+    return _(
+        "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
+        "“manage.py ratelimit allow ADDRESS” or “manage.py ratelimit disable %(rule)s”."
+    ) % {"rule": rule.name}
+
+
+def _suggestion(paths: Iterable[str], routes: list[Route]) -> str:
+    known = [route.pattern for route in routes]
+    close = (found for path in paths for found in get_close_matches(path, known, 1, 0.8))
+    return _(" Did you mean %s?") % first if (first := next(close, None)) else ""
 
 
 def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]:
@@ -85,7 +120,7 @@ def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]
         excluded.add(pattern_segments(pattern, languages), pattern)
     return [
         route
-        for route in routes or site_routes()
+        for route in (site_routes() if routes is None else routes)
         if (any(map(route.overlaps, patterns)) or _is_named(route, rule))
         and not excluded.find(segments_of(route.template))
     ]

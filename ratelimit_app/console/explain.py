@@ -1,6 +1,5 @@
 """Which rules a request would meet, and why. It is the real pipeline, with spending off."""
 
-import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -16,11 +15,10 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, Denial
 from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.keys import USER, is_account_field
-from ratelimit_app.core.overrides import Override
 from ratelimit_app.core.paths import PathTree, pattern_segments
 from ratelimit_app.core.policy import Plan, Policy, View
 from ratelimit_app.core.rules import REQUESTS, Mode, Rule
-from ratelimit_app.enforcement import identity, routing
+from ratelimit_app.enforcement import identity, routing, timing
 from ratelimit_app.enforcement.source import RequestSource
 from ratelimit_app.engine.pipeline import Terms, decide
 from ratelimit_app.engine.ticket import Ticket
@@ -43,9 +41,11 @@ class Explanation:
     """What would become of a request, and the part that each rule has in it."""
 
     route: str
+    address: str  # With a remark, if it was not given.
     tier: str
     tier_reason: str
     outcome: str
+    decision: Decision
     applying: list[Finding]
     others: list[Finding]
 
@@ -60,6 +60,9 @@ class _Imagined(RequestSource):
     def field(self, name: str) -> object:
         username = identity.username_of(self._subject.row) or self._subject.username
         return username if is_account_field(name) else None
+
+    def has_credentials(self) -> bool:
+        return self._subject.row is not None
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
         """The caller is complete already."""
@@ -76,16 +79,25 @@ class _Target(NamedTuple):
     host: str
 
 
+class _Foreseen(NamedTuple):
+    """What a request would be told."""
+
+    decision: Decision
+    is_exempt: bool
+    callers: dict[Rule, Caller]  # As much of the caller as is known when each rule is applied.
+
+
 def explain(
     method: str, url: str, user: str, address: str, client: str, runtime: Runtime
 ) -> Explanation:
     """Raises ValueError for an unknown user or client, or an address that is not valid."""
     policy = runtime.snapshot.policy
-    sender = clients.named(None, address or "127.0.0.1", runtime)
     other = clients.one_client(client, runtime) if client else None
-    if user or (other and other.holds_credentials):
-        holder = clients.named(user, None, runtime) if user or not other else other
-        sender = replace(holder, origin=sender.origin)
+    holder = clients.named(user, None, runtime) if user else None
+    holder = holder or (other if other and other.holds_credentials else None)
+    address, remark = (address, "") if address else _likely_address(holder or other)
+    sender = clients.named(None, address, runtime)
+    sender = replace(holder, origin=sender.origin) if holder else sender
     if not (sender.is_visible or other):
         raise ValueError(_("Give one of this tenant’s users or clients."))
     request, target = _request_for(sender, method, url)
@@ -93,36 +105,69 @@ def explain(
     if other:
         other.add_to(caller, runtime)
 
-    plan, ticket = policy.match(*target), Ticket(runtime.engine, caller)
+    plan, source = policy.match(*target), _Imagined(request, runtime, sender)
     # A client such as an organisation sends no requests itself: its users and keys do.
     unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
     plan = policy.plan(tuple(rule for rule in plan.rules if rule not in unasked))
-    source = _Imagined(request, runtime, sender)
-    decision = runtime.engine.drive(decide(ticket, plan, source, Terms(Op.LOOK)))
-    rules = [rule for rule in plan.rules if caller.lacks.isdisjoint(rule.only_with)]
-    overrides = runtime.snapshot.overrides.of(plan, caller, time.time())
+    foreseen = _foresee(plan, caller, source, runtime)
     applying = [
         Finding(
             rule,
-            _why(rule, target, caller, policy) + _remarks(rule, caller, overrides.get(rule), other),
-            standing.of_caller(rule, caller, runtime),
+            _why(rule, target, as_known, policy) + _remarks(rule, as_known, caller, runtime),
+            standing.of_caller(rule, as_known, runtime),
         )
-        for rule in rules
+        for rule, as_known in foreseen.callers.items()
+        if as_known.lacks.isdisjoint(rule.only_with)
     ]
     standing.read([finding.standing for finding in applying if finding.standing], runtime)
     no_user = _("It counts per user or API key, and none was given.")
     others = [
-        Finding(rule, no_user if rule in unasked else _why(rule, target, caller, policy))
+        Finding(
+            rule,
+            no_user
+            if rule in unasked
+            else _why(rule, target, foreseen.callers.get(rule, caller), policy),
+        )
         for rule in policy.rules.values()
-        if rule not in rules
+        if not any(finding.rule is rule for finding in applying)
     ]
 
     about = other if other and not user else sender
     tier = membership.tier_of(about, caller)
     is_operator = source.verdict_on(sender.row) is Verdict.ALLOW
-    outcome = _outcome(decision, ticket, bool(rules), is_operator, runtime)
-    route, reason = source.route(), membership.tier_reason(about, tier, runtime)
-    return Explanation(route, tier, reason, outcome, applying, others)
+    return Explanation(
+        route=source.route(),
+        address=f"{sender.origin.address}{remark}",
+        tier=tier,
+        tier_reason=membership.tier_reason(about, tier, runtime),
+        outcome=_outcome(foreseen, bool(applying), is_operator, runtime),
+        decision=foreseen.decision,
+        applying=applying,
+        others=others,
+    )
+
+
+def _foresee(plan: Plan, caller: Caller, source: _Imagined, runtime: Runtime) -> _Foreseen:
+    """Take the rules in the order in which a request meets them, up to the first refusal."""
+    engine, policy = runtime.engine, runtime.snapshot.policy
+    unknown = Caller(caller.origin, tenant=caller.tenant)
+    groups = [(guards, unknown) for guards in timing.guards_ahead(plan, engine, source)]
+    callers = dict.fromkeys(plan.rules, caller) | {r: unknown for own, _ in groups for r in own}
+    groups.append((tuple(rule for rule in plan.rules if callers[rule] is caller), caller))
+    refusal = None
+    for rules, as_known in groups:  # All of them, so that each has read its key's values.
+        ticket, terms = Ticket(engine, as_known), Terms(Op.FORESEE, may_identify=as_known is caller)
+        ticket.rules = tuple(r for r in plan.rules if as_known is caller and r not in rules)
+        decision = engine.drive(decide(ticket, policy.plan(rules), source, terms))
+        refusal = decision if refusal is None and not decision.allowed else refusal
+    return _Foreseen(decision if refusal is None else refusal, ticket.is_exempt, callers)
+
+
+def _likely_address(subject: Subject | None) -> tuple[str, str]:
+    own = subject.records().exclude(address="").exclude(user="") if subject and subject.id else None
+    if own is not None and (record := own.first()):
+        return record.address, _(" (none was given; this is where the client was last recorded)")
+    return "127.0.0.1", _(" (none was given, so limits by address may not be this caller’s)")
 
 
 def _request_for(sender: Subject, method: str, url: str) -> tuple[HttpRequest, _Target]:
@@ -167,14 +212,17 @@ def _why(rule: Rule, target: _Target, caller: Caller, policy: Policy) -> str:
     return _("Its %s matches.") % matches[0] + shadow
 
 
-def _remarks(rule: Rule, caller: Caller, override: Override | None, client: Subject | None) -> str:
+def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str:
+    """`caller` is what the rule knows of the `whole` caller."""
     remarks = [
         _("No %s was given, so the address stands in for it.") % part.text
         for part in rule.parts
         if part.is_value and not caller.values.get(part.text)
     ]
-    if client and USER in rule.key and caller.user is None:
-        remarks.append(_("No user was given, so the address stands in for one."))
+    if caller is not whole and whole.user:
+        remarks.append(_("It acts before the caller is known, even for one on the allow list."))
+    plan = runtime.snapshot.policy.plan((rule,))
+    override = runtime.snapshot.overrides.of(plan, caller, runtime.engine.clock.time()).get(rule)
     owner = caller.owner(rule.key)
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
@@ -190,20 +238,21 @@ def _remarks(rule: Rule, caller: Caller, override: Override | None, client: Subj
     return "".join(f" {remark}" for remark in remarks)
 
 
-def _outcome(
-    decision: Decision, ticket: Ticket, has_rules: bool, is_operator: bool, runtime: Runtime
-) -> str:
+def _outcome(foreseen: _Foreseen, has_rules: bool, is_operator: bool, runtime: Runtime) -> str:
+    decision, is_exempt = foreseen.decision, foreseen.is_exempt and foreseen.decision.allowed
     if not runtime.config.enabled:
         return _("Admitted: rate limits are switched off in the settings.")
     if isinstance(decision, Denial):
         return _("Refused with 403: the caller is on the deny list.")
-    if ticket.is_exempt and is_operator:
+    if is_exempt and is_operator:
         return _("Admitted without limit: staff are never limited on the rate limiter’s pages.")
-    if ticket.is_exempt:
+    if is_exempt:
         return _("Admitted without limit: the caller is on the allow list.")
     if has_rules and runtime.engine.store.fault:
         return _("Not known: Redis is down, and each process follows the rules’ outage settings.")
     if decision.allowed:
         return _("Admitted.")
     words = {"rules": ", ".join(decision.blocked_by), "seconds": decision.retry_after}
-    return _("Refused by %(rules)s, for another %(seconds)d seconds.") % words
+    starts_lock = any(lock.starts_lock and not lock.meter.shadow for lock in decision.locks)
+    lockout = _(" The request itself starts that lockout.") if starts_lock else ""
+    return _("Refused by %(rules)s, for another %(seconds)d seconds.") % words + lockout

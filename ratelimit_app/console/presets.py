@@ -1,6 +1,7 @@
 """Ready-made rules, fitted to this site, for the admin's form to start from."""
 
 from collections.abc import Callable
+from itertools import chain, count
 from typing import Any
 
 from ratelimit_app.console.login_routes import LoginRoute, login_routes
@@ -83,6 +84,11 @@ PRESETS: dict[str, Callable[[], list[Data]]] = {
     "api": lambda: [_plans()],
     "scanners": lambda: [_scanners()],
 }
+
+
+def free_name(name: str) -> str:
+    taken = {each.lower() for each in Rule.objects.values_list("name", flat=True)}
+    return next(n for n in chain([name], (f"{name}-{n}" for n in count(2))) if n not in taken)
 
 
 def companions(preset: list[Data], first: Data) -> list[Data]:

@@ -1,14 +1,18 @@
 """Where a client stands with each limit right now, and freeing it."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from django.db.models import QuerySet
+
 from ratelimit_app.console.subjects import Subject
+from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import EVERYONE, Caller
 from ratelimit_app.core.clients import Client, ClientId
 from ratelimit_app.core.decision import Decision
-from ratelimit_app.core.keys import IP, USER, Owner
+from ratelimit_app.core.keys import GLOBAL, IP, ROUTE, USER, Owner
 from ratelimit_app.core.meters import Kind, Meter
 from ratelimit_app.core.rules import Mode, Rule
 from ratelimit_app.engine.journal import LOCKED_OUT, near
@@ -30,6 +34,8 @@ class Standing:
     who: str
     meters: list[Meter]
     is_shared: bool = False  # Other clients use it too, so a reset leaves it alone.
+    is_anothers: bool = False  # It is the own counter of some other client.
+    is_waived: bool = False  # The client is on the allow list, so the counter does not hold it.
     record: Record | None = None
     owner: Client | None = None
     tier: str = ""
@@ -39,6 +45,11 @@ class Standing:
     def counted_as(self) -> str:
         """The client's part of the counters' keys."""
         return (self.record and self.record.counted_as) or self.client
+
+    @property
+    def is_locked(self) -> bool:
+        """Otherwise, a lock in `decision` is one that the next request would start."""
+        return any(not lock.starts_lock for lock in self.decision.locks)
 
     @property
     def is_used(self) -> bool:
@@ -79,32 +90,57 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
                 found[rule.name, client] = replace(
                     of_caller(rule, keyed, runtime), who=subject.label
                 )
-    for record in subject.records()[:_MAX_RECORDS]:
+    own_id = caller.user if subject.id else None
+    # A record in which the subject was verified says more than one that only has its name.
+    for record in sorted(subject.records()[:_MAX_RECORDS], key=lambda r: r.user != own_id):
         earlier = found.get((record.rule, record.client))
         if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
             found[record.rule, record.client] = of_record(record, runtime)
+    is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
     for standing in found.values():
-        standing.is_shared = _is_shared(standing, subject, runtime)
+        stored = runtime.snapshot.policy.rules.get(standing.rule)
+        standing.is_shared = not _is_own(standing, stored, subject, own_id)
+        standing.is_anothers = standing.is_shared and _is_anothers(stored, subject)
+        acts_first = stored and subject.id and stored.acts_before_authentication
+        standing.is_waived = is_allowed and not acts_first and not standing.is_anothers
     return [standing for standing in found.values() if standing.meters]
 
 
-def _is_shared(standing: Standing, subject: Subject, runtime: Runtime) -> bool:
-    owner = standing.record.owner if standing.record else standing.owner and str(standing.owner.id)
+def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
+    listed, now = runtime.snapshot.access, runtime.engine.clock.time()
+    verdicts = {
+        listed.of_clients(caller.listed_as(), now),
+        listed.of_address(caller.origin.address, now),
+    }
+    return Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
+
+
+def _is_own(standing: Standing, rule: Rule | None, subject: Subject, own_id: str | None) -> bool:
+    record = standing.record
+    owner = record.owner if record else standing.owner and str(standing.owner.id)
     if standing.client in subject.clients or (subject.id and owner == str(subject.id)):
-        return False
-    rule, record = runtime.snapshot.policy.rules.get(standing.rule), standing.record
+        return True
     if rule is None:
-        return standing.client == EVERYONE
-    if subject.origin.address and record and record.user and IP not in rule.key:
-        return True  # It belongs to a user who happened to be at this address.
-    return Owner.CALLER not in rule.owners
+        return standing.client != EVERYONE
+    if subject.origin.address:  # Not the counter of a user who happened to be at this address.
+        return Owner.CALLER in rule.owners and (IP in rule.key or not (record and record.user))
+    # Anyone can type a name into a login form, so that alone does not make an address its own.
+    names_account = any(part.names_account for part in rule.parts)
+    is_verified = record is None or record.user == own_id
+    return Owner.CALLER in rule.owners and (names_account or is_verified)
+
+
+def _is_anothers(rule: Rule | None, subject: Subject) -> bool:
+    """For an address: users, accounts and keys that were seen there, and that hold up only them."""
+    is_common = rule is None or set(rule.key) <= {GLOBAL, ROUTE}
+    return bool(subject.origin.address) and not is_common
 
 
 def read(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
     """Fill in every `decision`, in one round trip. Shadow rules are shown as if enforced."""
     listed = [standing for standing in standings if standing.meters]
     looks = [
-        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters])
+        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters], Op.FORESEE)
         for each in listed
     ]
     for standing, decision in zip(listed, runtime.engine.drive(together(looks)), strict=True):
@@ -119,36 +155,60 @@ def _shown(meter: Meter) -> Meter:
 def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = False) -> int:
     """Empty the counters, and return how many held anything."""
     used = [each for each in read(standings, runtime) if each.is_used]
-    used = [each for each in used if each.decision.locks or not only_locks]
+    used = [each for each in used if each.is_locked or not only_locks]
+    _require_redis(runtime)
     # Slots stand for requests that really are in flight, so they stay.
     charges = [
         [(m, each.counted_as) for m in each.meters if m.kind is not Kind.SLOTS] for each in used
     ]
     runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
-    if runtime.engine.store.fault:
-        raise ValueError(f"Redis is not answering: {runtime.engine.store.fault}")
-    for each in used:
-        lifted = Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client)
-        lifted.update(until=0)
+    _mark_lifted(used)
     return len(used)
 
 
-def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[str]:
-    """The enforced rules that go on refusing, by counters that a reset has left alone."""
-    shared = read([each for each in standings if each.is_shared], runtime)
-    return [each.rule for each in shared if not each.decision and not each.meters[0].shadow]
+def lift_lockouts(rule: str, runtime: Runtime) -> int:
+    """End all of a rule's lockouts, and leave what the clients have used."""
+    locked = [each for each in lockouts(locked_out(rule=rule), runtime) if each.is_locked]
+    _require_redis(runtime)
+    locks = [[(m, each.counted_as) for m in each.meters if m.kind is Kind.LOCK] for each in locked]
+    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in locks]))
+    _mark_lifted(locked)
+    return len(locked)
+
+
+def locked_out(**only: str) -> QuerySet[Record]:
+    """The records of lockouts that may still last."""
+    return Record.objects.filter(event=LOCKED_OUT, until__gt=time.time(), **only)
+
+
+def _require_redis(runtime: Runtime) -> None:
+    if fault := runtime.engine.store.fault:
+        raise ValueError(f"Redis is not answering, so nothing was changed: {fault}")
+
+
+def _mark_lifted(standings: Iterable[Standing]) -> None:
+    for each in standings:
+        Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client).update(until=0)
+
+
+def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
+    """The enforced counters that a reset has left alone, and that go on refusing the subject."""
+    shared = [s for s in standings if s.is_shared and not (s.is_anothers or s.is_waived)]
+    return [
+        each for each in read(shared, runtime) if not each.decision and not each.meters[0].shadow
+    ]
 
 
 def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
-    """Of these records, those whose lock Redis still holds."""
-    return [each for each in read(_distinct(scope, runtime), runtime) if each.decision.locks]
+    """Of these records, those whose client is still refused: by the lock, or by the limit."""
+    return [each for each in read(_distinct(scope, runtime), runtime) if not each.decision]
 
 
 def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
     share, found = runtime.config.alerts.quota_share, read(_distinct(scope, runtime), runtime)
     for each in found:
         each.decision.readings = near(each.decision.readings, share)
-    return [each for each in found if each.decision.readings and not each.decision.locks]
+    return [each for each in found if each.decision.readings and not each.is_locked]
 
 
 def _distinct(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:

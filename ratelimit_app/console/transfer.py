@@ -10,7 +10,8 @@ from django.db import transaction
 
 from ratelimit_app import models
 from ratelimit_app.conf import read_config
-from ratelimit_app.console.coverage import coverage_warning, site_routes
+from ratelimit_app.console.coverage import coverage_warnings, site_routes
+from ratelimit_app.console.overrides import unexpired
 from ratelimit_app.core import rulefile
 from ratelimit_app.core.rules import Mode, Rule, Tier
 from ratelimit_app.core.validation import RuleError, Site
@@ -49,8 +50,7 @@ def import_file(
         routes = site_routes()
         for rule in rules:
             if changes := list(_save_rule(rule, old_rules.pop(rule.name, None), command)):
-                warning = coverage_warning(rule, routes)
-                lines += [*changes, f"  ! {warning}"] if warning else changes
+                lines += [*changes, *(f"  ! {each}" for each in coverage_warnings(rule, routes))]
         if prune:
             lines += _prune(old_tiers, old_rules)
         transaction.set_rollback(dry_run, primary())
@@ -128,6 +128,8 @@ def _prune(tiers: dict[str, Data], rules: dict[str, Data]) -> Iterator[str]:
         tier = models.Tier.objects.using(primary()).get(name=name)
         if members := tier.users.count() + tier.members.count():
             yield f"  - (users assigned in the admin: {members})"
+        if overrides := unexpired().filter(tier=name).count():
+            yield f"  - (overrides that no longer change the tier: {overrides})"
         tier.delete()
 
 

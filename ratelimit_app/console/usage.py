@@ -33,6 +33,7 @@ class UsageRow(TypedDict):
     used: int
     since: date
     until: date
+    rule_id: str  # It stays the same when the rule is renamed, and no later rule gets it.
 
 
 class Span(NamedTuple):
@@ -90,6 +91,7 @@ def rows(
                 used=int(used),
                 since=since,
                 until=until,
+                rule_id=rule,
             )
 
 

@@ -11,6 +11,14 @@ from ratelimit_app.core.keys import GLOBAL, IP, ROUTE, USER, key_part
 
 EVERYONE = "*"
 MAX_SHOWN = 150
+CREDENTIAL_HEADERS = (
+    "Authorization",
+    "Api-Key",
+    "X-Api-Key",
+    "X-Api-Token",
+    "X-Auth-Token",
+    "X-Access-Token",
+)
 
 
 @dataclass(slots=True)
@@ -123,7 +131,8 @@ def fingerprint(client: str) -> str:
 
 def printable(text: str, most: int = MAX_SHOWN) -> str:
     """Short, and safe in a log line or a database row."""
-    return "".join(c if c.isprintable() else "\ufffd" for c in text[:most])
+    text = text[:most]
+    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
 
 
 def user_client(user: str) -> str:

@@ -20,7 +20,9 @@ class Rulebook:
     @property
     def concerns_every_path(self) -> bool:
         """Whether a request that no rule's paths cover may still be limited or denied."""
-        return self.policy.covers_views or bool(self.access.networks)
+        return self.policy.covers_views or bool(
+            self.access.networks or self.access.denies_clients_until
+        )
 
     def needs_user(self, plan: Plan) -> bool:
         """For a rule's key or tiers, or because a list entry or override may be about the user."""

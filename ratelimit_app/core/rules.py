@@ -164,6 +164,10 @@ class Rule:
         return self.count != REQUESTS
 
     @cached_property
+    def acts_before_authentication(self) -> bool:
+        return self.is_guard and self.need < Need.USER
+
+    @cached_property
     def spends_on_admission(self) -> bool:
         """Otherwise it only tests then, and spends once a status or the view says how much."""
         return not self.statuses and self.unit == REQUESTS

@@ -74,7 +74,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "views": lambda value: values.many(value, values.view_name),
         "scopes": lambda value: values.many(value, values.view_name),
         "exclude": lambda value: values.many(value, values.path_pattern),
-        "methods": lambda value: values.many(value, values.method),
+        "methods": values.methods,
         "hosts": lambda value: values.many(value, values.host_pattern),
         "only_with": lambda value: values.many(value, lambda part: _condition(part, site)),
         "key": lambda value: _key(value, site),

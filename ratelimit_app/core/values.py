@@ -15,6 +15,7 @@ MAX_NAME = 64
 MAX_UNIT = 32
 MAX_TEXT = 500
 MAX_ITEMS = 1000
+_ALL = ("all", "any", "*")
 _METHODS = (*HTTPMethod.__members__, "QUERY")
 
 
@@ -84,8 +85,11 @@ def items(value: object) -> list[object]:
     return listed
 
 
-def method(value: object) -> str:
-    return one_of(value, _METHODS)
+def methods(value: object) -> tuple[str, ...]:
+    """An empty list stands for all."""
+    words = [word for item in items(value) for word in re.split(r"[\s,;/|]+", text(item)) if word]
+    named = many([w for w in words if w.lower() not in _ALL], lambda word: one_of(word, _METHODS))
+    return named if not any(word.lower() in _ALL for word in words) else ()
 
 
 def status(value: object) -> str:

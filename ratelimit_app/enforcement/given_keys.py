@@ -76,6 +76,11 @@ class _Finder:
         plan = self._runtime.snapshot.policy.plan((rule,))
         caller.chosen_tier = self._tier
         caller.tier = self._tier or caller.tier
+        if self._takes_pks and plan.books and not (source or caller.billed_as(rule.key)):
+            hooks.warn_once(
+                f"Rate limit {rule.name!r} was given a key that is no client or primary key. "
+                "It is limited, but nobody is billed."
+            )
         return Check(self._runtime.engine, plan, caller, source)
 
     def _check_of_request(self, request: Any) -> Check:

@@ -7,8 +7,12 @@ from functools import partial
 from django.http import HttpRequest, HttpResponse
 from django.template import TemplateDoesNotExist, loader
 from django.utils import timezone
+from django.utils.http import escape_leading_slashes
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from ratelimit_app.core.decision import Decision, RateLimited
+from ratelimit_app.core.rules import FAILED_LOGINS
 from ratelimit_app.enforcement import headers
 from ratelimit_app.stores.steps import Steps
 
@@ -45,12 +49,27 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
     return throttled
 
 
+def wait_in_words(seconds: int) -> str:
+    """Rounded up, so that it is never too short."""
+    minutes = -(-seconds // 60)
+    hours = -(-minutes // 60)
+    if seconds <= 120:
+        return ngettext("%d second", "%d seconds", seconds) % seconds
+    if minutes <= 120:
+        return _("%d minutes") % minutes
+    return _("%d hours") % hours if hours <= 48 else _("%d days") % -(-hours // 24)
+
+
 def _page(request: HttpRequest, decision: Decision) -> str | None:
+    is_login = any(reading.meter.rule.count == FAILED_LOGINS for reading in decision.refusing)
     context = {
         "decision": decision,
         "retry_after": decision.retry_after,
-        # `timeuntil` rounds down, and a wait must not be understated.
+        "wait": wait_in_words(decision.retry_after),
+        # For a site's own template. `timeuntil` rounds down, so this is a minute later.
         "retry_at": timezone.now() + timedelta(seconds=decision.retry_after + 59),
+        # A path that starts with two slashes would link to another host.
+        "login_url": escape_leading_slashes(request.get_full_path()) if is_login else "",
     }
     try:
         return loader.render_to_string(f"ratelimit_app/{decision.status}.html", context, request)

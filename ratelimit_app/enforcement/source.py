@@ -13,6 +13,7 @@ from ratelimit_app.core.keys import Unclear
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.enforcement import bodies, identity, routing
 from ratelimit_app.engine.pipeline import Source
+from ratelimit_app.runtime import signs
 from ratelimit_app.runtime.process import Runtime
 from ratelimit_app.stores.steps import Steps
 
@@ -63,6 +64,11 @@ class RequestSource(RequestValues):
     def verdict_on(self, user: Any) -> Verdict | None:
         """Staff must always be able to reach the pages where a rule is switched off."""
         return Verdict.ALLOW if self._is_own_admin() and getattr(user, "is_staff", False) else None
+
+    def has_credentials(self) -> bool:
+        request = self.request
+        is_authenticated = vars(request).get("auth") is not None or "REMOTE_USER" in request.META
+        return is_authenticated or bool(signs.session(request) or signs.tokens(request))
 
     def always_identifies(self) -> bool:
         return self._is_own_admin()

@@ -11,7 +11,7 @@ from asyncio import CancelledError
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum, auto
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -30,6 +30,8 @@ from ratelimit_app.enforcement import (
     outcomes,
     responses,
     routing,
+    timing,
+    unknown_callers,
 )
 from ratelimit_app.enforcement.logins import LoginAttempt
 from ratelimit_app.enforcement.refusals import refuse
@@ -119,14 +121,10 @@ class Visit:
         """As the request enters the middleware: decide, if the path and the address are enough."""
         if not self.runtime.ready:
             yield self.runtime.get_ready
-        rulebook = self.runtime.snapshot
-        plan = routing.plan_for_path(self.request, rulebook.policy)
-        if routing.may_be_own_admin(self.request.path_info) or routing.may_change_method(
-            self.request
-        ):
-            # Staff are exempt there, or the method is not sure yet. Only the lists apply now.
-            yield from self._apply(NO_RULES, terms)
-        elif plan.need > Need.ADDRESS or rulebook.policy.covers_views or rulebook.needs_user(plan):
+        plan = routing.plan_for_path(self.request, self.runtime.snapshot.policy)
+        if timing.all_must_wait(self.request):
+            yield from self._apply_guards((), terms)  # Only the lists of addresses apply now.
+        elif timing.waits_for_view(plan, self.runtime.engine, self._source):
             yield from self._apply_guards(plan.guards(Need.ADDRESS), terms)
         else:
             self.stage = Stage.DECIDED
@@ -136,11 +134,11 @@ class Visit:
     def reach_view(self, terms: Terms) -> Steps[HttpResponse | None]:
         """Just before the view: decide, unless DRF or Ninja will authenticate and then call us."""
         yield from self._follow_method()
-        plan, match = self._plan(), self.request.resolver_match
-        if not plan.rules:
+        plan = self._plan()
+        needs_user = timing.needs_user(plan, self.runtime.engine, self._source)
+        if not plan.rules and not needs_user:
             return None
-        needs_user = self.runtime.snapshot.needs_user(plan)
-        waits = bool(match and drf.will_run_throttle(match.func)) or (
+        waits = timing.has_throttle(self.request) or (
             needs_user and ninja.after_authentication(self.request, self.authenticated)
         )
         if waits or needs_user:
@@ -184,6 +182,8 @@ class Visit:
         if ticket.decision.allowed and routing.redirects_to_same_view(request, response):
             yield from ticket.cancel()  # The client pays when it follows the redirect.
         elif ticket.decision.allowed and self.stage is Stage.UNDECIDED:
+            if ticket.rules:  # Guards count nothing of a caller who turns out to be allowed.
+                yield from self._apply(NO_RULES, terms)
             # A failed login must be counted before a refusal here could refund it.
             yield from self._count_outcome(response)
             self.stage = Stage.DECIDED
@@ -232,6 +232,8 @@ class Visit:
         ticket, route = self.ticket, self._source.route
         try:
             yield from self._count_outcome(response)
+            if ticket.decision.refusing and not ticket.caller.tier:
+                yield from unknown_callers.name(self._source, ticket, self.runtime)
         finally:
             self.stage = Stage.ANSWERED
             if ticket.rules or ticket.is_rejected or ticket.bill:
@@ -245,7 +247,8 @@ class Visit:
         if response is None:
             self._close(was_answered=False)
         else:
-            outcomes.watch_setup(self.request, response, ticket, self.runtime)
+            if ticket.caller.tier or ticket.caller.values:
+                outcomes.watch_setup(self.request, response, ticket, self.runtime)
             headers.add_to(response, ticket.decision)
             responses.finish(response, ticket, self._close)
         if responses.has_signals(ticket):
@@ -296,7 +299,7 @@ class Visit:
         return decide(self.ticket, plan, self._source, terms)
 
     def _apply_guards(self, guards: tuple[Rule, ...], terms: Terms) -> Steps[Decision]:
-        return self.apply(guards, replace(terms, may_identify=False) if guards else terms)
+        return self.apply(guards, _before_authentication(terms))
 
     def _refusal(self) -> Steps[HttpResponse]:
         return refuse(self.request, self.ticket.decision)
@@ -343,3 +346,8 @@ def leave_middleware(request: HttpRequest) -> Visit | None:
 
 def _without_slots(charges: list[Charge]) -> list[Charge]:
     return [charge for charge in charges if charge[0].kind is not Kind.SLOTS]
+
+
+@lru_cache(maxsize=16)
+def _before_authentication(terms: Terms) -> Terms:
+    return replace(terms, may_identify=False)

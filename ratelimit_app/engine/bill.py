@@ -75,10 +75,16 @@ class Bill:
             self._add(line, day, -refund)
             more += refund
 
-    def correct(self, units: int, now: float) -> None:
+    def correct(self, units: int, before: Sequence[Reading], now: float) -> None:
         """Bill only this difference to what an earlier call has paid. It may be negative."""
+        day = _day(int(now) // _QUARTER_HOUR, self._zone)
         for rule, line in self.lines.items():
-            self._add(line, _day(int(now) // _QUARTER_HOUR, self._zone), units - self.total(rule))
+            self._add(line, day, units - self.total(rule))
+            own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
+            if own and all(r.remaining and not r.outage for r in own):
+                # A counter cannot refund more than it holds, so nor may what it is restored to.
+                held = max(r.meter.capacity - r.remaining for r in own)
+                self._ledger.add(line.account, day, line.customer, 0, max(0, -units - held))
 
     def note(self, readings: Sequence[Reading], now: float) -> None:
         """How the client's quotas stand after the latest payment."""
@@ -120,8 +126,9 @@ class Bill:
         edges = meter.edges(self._now)
         ends = edges[1] / MICROSECONDS if edges else (self._now // seconds + 1) * seconds
         renews_at = ends if meter.kind is Kind.FIXED_WINDOW else None
+        size = "" if rule.adaptive else meter.capacity  # A larger plan has milestones of its own.
         for share in MILESTONES if reading.remaining < rule.cost else MILESTONES[:1]:
-            key = f"{reading.client} {meter.counter} {share} {ends:.0f}"
+            key = f"{reading.client} {meter.counter} {size} {share} {ends:.0f}"
             if not self._ledger.has_passed(key):
                 owner = self.lines[rule].customer.owner
                 words = (owner, rule.name, rule.unit, share, meter.capacity)

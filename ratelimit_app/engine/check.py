@@ -58,7 +58,7 @@ class Check:
         rules = [r for r in self._plan.rules if ticket.caller.lacks.isdisjoint(r.only_with)]
         ticket.open_bill(ticket.engine.rulebook.policy.plan(tuple(rules)), charges)
         if ticket.bill:
-            ticket.bill.correct(cost - reserved, ticket.now)
+            ticket.bill.correct(cost - reserved, looked.readings, ticket.now)
         try:
             changes = [((m, c), m.countable(cost) - m.countable(reserved)) for m, c in charges]
             less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]

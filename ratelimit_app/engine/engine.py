@@ -84,7 +84,9 @@ class Engine:
         charges = []
         for rule in plan.rules:
             override, client = granted.get(rule), caller.client(rule.key)
-            tier = (override and override.tier) or caller.tier_under(rule.key)
+            # An override's tier may have been deleted.
+            granted_tier = override and self.rulebook.policy.tier_named(override.tier)
+            tier = granted_tier or caller.tier_under(rule.key)
             is_billed = rule in plan.books and caller.billed_as(rule.key) is not None
             owner = caller.owner(rule.key) if caller.clients else None
             for meter in plan.meters(rule, tier, is_billed, owner.billing_day if owner else None):

@@ -48,6 +48,7 @@ class Entry:
     at: float
     count: int = 1
     counted_as: str = ""  # The client's part of the counters' keys, if `block` has another.
+    repeats: int = 0  # Of `count`, the requests that another rule's entry has for this client too.
 
 
 Event = tuple[str, Reading | None, Decision]  # The deny list has no reading.
@@ -119,7 +120,7 @@ class Journal:
         self.near_share = 0.9
         # One for each kind of event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
-        self._pending: dict[str, dict[tuple[str, str], Entry]] = {event: {} for event in _SAVED}
+        self._pending: dict[str, dict[tuple[str, ...], Entry]] = {event: {} for event in _SAVED}
         self._lock = threading.Lock()
 
     def note(
@@ -131,8 +132,11 @@ class Journal:
         lock_checks: Sequence[Decision] = (),
     ) -> None:
         if decision.shadowed or lock_checks or not decision.allowed:
+            seen = set()
             for event, reading, source in events_of(decision, lock_checks):
-                self._note(event, reading, source, caller, method, route)
+                is_repeat = (own := (event, reading and reading.client)) in seen
+                self._note(event, reading, source, caller, method, route, is_repeat)
+                seen.add(own)
         if decision.allowed:
             for reading in near(decision.readings, self.near_share):
                 self._note(NEAR, reading, decision, caller, method, route)
@@ -154,9 +158,11 @@ class Journal:
                 subject = (
                     entry.meters[0][0] if block.event == NEAR else block.rule,
                     entry.counted_as or block.client,
+                    *(block.route, block.tier, block.username),
                 )
                 if (newer := own.setdefault(subject, entry)) is not entry:
                     newer.count += entry.count
+                    newer.repeats += entry.repeats
 
     def _note(
         self,
@@ -166,6 +172,7 @@ class Journal:
         caller: Caller,
         method: str,
         route: str,
+        is_repeat: bool = False,
     ) -> None:
         if reading is None:
             subject = (DENY_LIST, caller.client((USER,)))
@@ -174,16 +181,19 @@ class Journal:
                 reading.meter.name if event == NEAR else reading.meter.rule.name,
                 reading.client,
             )
+        tier = caller.tier_under(reading.meter.rule.key) if reading else caller.tier
+        place = (*subject, route, tier, caller.account())
         with self._lock:
             own = self._pending[event]
-            if entry := own.get(subject):
+            if entry := own.get(place):
                 entry.count += 1
+                entry.repeats += is_repeat
             # Twice the room for signed-in users, so that a flood of addresses leaves them some.
             elif len(own) < _MAX_PENDING * (2 if caller.user else 1):
                 block = block_of(event, reading, caller, method, route)
                 meters = _meters(event, reading, decision)
                 counted_as = "" if subject[1] == block.client else subject[1]
-                own[subject] = Entry(block, meters, time.time(), 1, counted_as)
+                own[place] = Entry(block, meters, time.time(), 1, counted_as, int(is_repeat))
         if event != NEAR and (left_out := self._budgets[event].take(subject)) is not None:
             block = block_of(event, reading, caller, method, route)
             logger.log(

@@ -8,6 +8,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, Denial, Rejection
 from ratelimit_app.core.keys import RequestData
 from ratelimit_app.core.policy import Plan, Policy
+from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.stores.base import Charge, Op
 from ratelimit_app.stores.steps import Steps
@@ -17,7 +18,7 @@ from ratelimit_app.stores.steps import Steps
 class Terms:
     """How an entry point wants the rules applied."""
 
-    op: Op = Op.SPEND  # LOOK only reads the counters. RESET empties them, then reads them.
+    op: Op = Op.SPEND  # Any other only reads the counters, after a RESET has emptied them.
     max_wait: float | None = None  # In a leaky bucket's queue; see `Ticket.spend`.
     uses_lists: bool = True  # The allow and deny list is for requests, not for tasks.
     may_identify: bool = True  # False for guards, which must act before authentication.
@@ -34,7 +35,14 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     # 1. The lists, by address. A denied address is refused even if no rule covers the request.
     if terms.uses_lists and access.networks:
         yield from _obey(ticket, access.of_address(caller.origin.address, engine.clock.time()))
-    if ticket.is_rejected or not plan.rules:
+    # A client's entry matters also where guards have acted already, or where no rule applies.
+    may_be_listed = (
+        bool(access.users)
+        and terms.uses_lists
+        and terms.may_identify
+        and (caller.user is None and (bool(ticket.rules) or may_be_denied(engine, source)))
+    )
+    if ticket.is_rejected or not (plan.rules or may_be_listed):
         return ticket.decision
 
     # 2. Identify: read the key's values, and find the user if anything depends on who that is.
@@ -43,12 +51,16 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     if plan.request_parts and rejection is None:
         yield from source.read_values(plan, caller)
         plan = _without_skipped(plan, caller, rulebook.policy)
-    if source.always_identifies() or (terms.may_identify and rulebook.needs_user(plan)):
+    if (
+        may_be_listed
+        or source.always_identifies()
+        or (terms.may_identify and rulebook.needs_user(plan))
+    ):
         verdict = yield from source.identify(plan, caller)
         plan = _without_skipped(plan, caller, rulebook.policy)
         # 3. The lists, by client.
-        if terms.uses_lists and verdict is None and access.users:
-            verdict = access.of_clients(caller.listed_as(), engine.clock.time())
+        if terms.uses_lists and access.users:
+            verdict = access.of_clients(caller.listed_as(), engine.clock.time()) or verdict
         if terms.uses_lists and verdict:
             yield from _obey(ticket, verdict)
     if ticket.is_exempt and plan.books and terms.op is Op.SPEND and not source.always_identifies():
@@ -71,6 +83,12 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     if plan.books and ticket.decision.allowed:
         ticket.open_bill(plan, charges)
     return ticket.decision
+
+
+def may_be_denied(engine: Engine, source: "Source") -> bool:
+    """Whether the caller must be identified even if no rule covers the request."""
+    until = engine.rulebook.access.denies_clients_until
+    return until > 0 and until > engine.clock.time() and source.has_credentials()
 
 
 def _without_skipped(plan: Plan, caller: Caller, policy: Policy) -> Plan:
@@ -110,9 +128,13 @@ class Source(RequestData):
         """Prepare `field` to answer for these names. It may block."""
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
-        """Fill in the caller's user and tier. A verdict that is returned overrules the lists'."""
+        """Fill in the caller's user and tier. A returned verdict stands unless it is listed."""
         yield from ()
         return None
+
+    def has_credentials(self) -> bool:
+        """Whether the request carries a session or credentials, going by its headers."""
+        return False
 
     def always_identifies(self) -> bool:
         """Whether `identify` must run even if no rule depends on the user."""

@@ -89,9 +89,10 @@ class Ticket:
         if is_first and (cached := cache.get(charges)) is not None:
             self.decision, self.readings = cached, cached.everything
             return
-        reply = yield from self.charge_in_turn(
-            charges, max_wait, plan.queues, plan.holds_slots, now
-        )
+        if plan.queues:
+            reply = yield from self.charge_in_turn(charges, max_wait, plan.holds_slots, now)
+        else:
+            reply = yield from self.charge(charges, 0, plan.holds_slots, now)
         if is_first and not self.decision.allowed:
             cache.put(charges, reply, self.decision)
 
@@ -99,7 +100,6 @@ class Ticket:
         self,
         charges: Sequence[Charge],
         max_wait: float | None,
-        may_queue: bool = True,
         has_slots: bool = False,
         now: int | None = None,
     ) -> Steps[Reply]:
@@ -107,7 +107,7 @@ class Ticket:
 
         None stands for a server's thread, which may wait only briefly, and only a few at once.
         """
-        blocks_thread = max_wait is None and may_queue and any(m.queues for m, _ in charges)
+        blocks_thread = max_wait is None and any(m.queues for m, _ in charges)
         may_block = blocks_thread and self.engine.waiting_threads.acquire(blocking=False)
         if max_wait is None:
             max_wait = 0 if blocks_thread and not may_block else MAX_SYNC_WAIT_SECONDS

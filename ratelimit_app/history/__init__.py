@@ -108,10 +108,14 @@ def span_for(seconds: int) -> int:
     return next((span for span in (MINUTE, HOUR) if seconds <= _KEPT[span]), DAY)
 
 
+def beginning(seconds: int) -> int:
+    """When the last `seconds` began, rounded down to a minute, hour or day."""
+    return start_of(time.time() - seconds, span_for(seconds))
+
+
 def since(seconds: int, model: Any = Count) -> QuerySet[Any]:
-    """The rows of the last `seconds`, with the start rounded down to a minute, hour or day."""
-    start = start_of(time.time() - seconds, span_for(seconds))
-    return model.objects.using(primary()).filter(start__gte=start)  # type: ignore[no-any-return]
+    rows: QuerySet[Any] = model.objects.using(primary())
+    return rows.filter(start__gte=beginning(seconds))
 
 
 def totals(counts: QuerySet[Count], *labels: str) -> dict[tuple[Any, ...], dict[str, int]]:

@@ -4,6 +4,7 @@ import html
 import json
 import logging
 import time
+from collections.abc import Callable
 from urllib.request import Request, urlopen
 
 from django.core.mail import mail_admins
@@ -33,10 +34,13 @@ def report_outage(fault: str, options: AlertSettings) -> None:
     open_incident("redis_down", "redis", text, _REDIS_CALM, options)
 
 
-def check(options: AlertSettings) -> None:
+def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: True) -> None:
     """Close ended incidents and raise new alerts. One worker runs this every few seconds."""
     now = time.time()
     over = Alert.objects.using(primary()).filter(incident__isnull=False, until__lt=now)
+    # Workers also stop reporting an outage when they restart, or have no requests.
+    if over.filter(kind="redis_down").exists() and not redis_answers():
+        over = over.exclude(kind="redis_down")
     if over.exists():
         with writing():
             is_back = over.filter(kind="redis_down").update(incident=None)

@@ -12,18 +12,19 @@ from ratelimit_app.core.rates import DAY
 from ratelimit_app.history import alerts
 from ratelimit_app.models import AccessEntry, Alert, Marker, Override, Rule, Tier
 from ratelimit_app.models.database import primary, writing
+from ratelimit_app.stores.base import Store
 
 _ALERT_SECONDS = 5
 _ROLL_UP_SECONDS = 60
 
 
-def run(config: Config, markers: Mapping[str, str], fault: str | None) -> bool:
+def run(config: Config, markers: Mapping[str, str], fault: str | None, store: Store) -> bool:
     """Returns whether this process had the turn of the chores that are done once a minute."""
     if fault:
         alerts.report_outage(fault, config.alerts)
     if claim(Marker.ALERTS, markers.get(Marker.ALERTS), _ALERT_SECONDS):
         follow_renames()
-        alerts.check(config.alerts)
+        alerts.check(config.alerts, lambda: store.latency() is not None or config.store == "memory")
     if has_turn := claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _ROLL_UP_SECONDS):
         history.roll_up(config.history_days, time.time())
         prune(config.history_days)

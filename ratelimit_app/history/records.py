@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC
 
 from django.db import DatabaseError
-from django.db.models import Max, QuerySet, Sum
+from django.db.models import F, Max, QuerySet, Sum
 
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import printable
@@ -37,6 +37,7 @@ def _record(entry: Entry) -> Record:
         at=entry.at,
         until=until,
         count=entry.count,
+        repeats=entry.repeats,
         meters=entry.meters,
         counted_as=entry.counted_as,
         **{name: printable(str(text), _LENGTHS[name]) for name, text in texts.items()},
@@ -54,13 +55,16 @@ def meters_of(record: Record) -> list[Meter]:
 
 
 def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
-    """Merge records into one row for each event and client in a span, and keep the top rows."""
+    """Merge into one row for each event, client and route in a span, and keep the top rows."""
     stretches: dict[tuple[int, str], dict[tuple[str, ...], Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda record: -record.at):
         limit = record.meters[0][0] if record.event == NEAR else record.rule
         own = stretches[record.start, record.event]
-        if (latest := own.setdefault((limit, record.client, record.user), record)) is not record:
+        # Pages filter by route and tier, and find an address's blocks by the names that it had.
+        key = (limit, record.client, record.user, record.username, record.route, record.tier)
+        if (latest := own.setdefault(key, record)) is not record:
             latest.count += record.count
+            latest.repeats += record.repeats
     kept = []
     for (_, event), own in stretches.items():
         most = _KEPT_LOCKS if event == LOCKED_OUT else _KEPT[span]
@@ -76,12 +80,13 @@ def _is_unknown(record: Record) -> bool:
     return not record.user
 
 
-def top_clients(records: QuerySet[Record], limit: int) -> list[Record]:
-    """Each client's latest record, with `count` as its total."""
+def top_clients(records: QuerySet[Record], limit: int, of_one_rule: bool) -> list[Record]:
+    """Each client's latest record, with `count` as its number of requests."""
+    requests = F("count") if of_one_rule else F("count") - F("repeats")
     totals = list(
         records.order_by()
         .values_list("client")
-        .annotate(total=Sum("count"), last=Max("at"))
+        .annotate(total=Sum(requests), last=Max("at"))
         .order_by("-total")[:limit]
     )
     clients, times = [row[0] for row in totals], [row[2] for row in totals]

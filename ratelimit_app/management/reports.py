@@ -27,6 +27,7 @@ def json_list(items: Iterable[object]) -> Iterator[str]:
 def explanation(found: Explanation) -> Iterator[str]:
     yield found.outcome
     yield f"Tier: {found.tier} ({found.tier_reason})"
+    yield f"Address: {found.address}"
     yield f"Route: {found.route or 'none'}"
     for finding in found.applying:
         yield f"+ {finding.rule.name}: {finding.reason}"

@@ -70,6 +70,7 @@ class Record(Stretch):
     network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
     count = models.BigIntegerField(_("times"))
+    repeats = models.BigIntegerField(default=0)  # See `journal.Entry`.
     at = models.FloatField()
     until = models.FloatField()
     meters = models.JSONField()  # So that the counters of a rule written in code can be found.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.conf import settings
-from django.db import models
+from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.core.callers import MAX_SHOWN
@@ -100,6 +100,8 @@ class Rule(Renamable):
             (Mode.OFF.value, _("Off")),
         ],
     )
+    # While the rule is off: the mode that switching it on restores.
+    last_mode = models.CharField(max_length=16, default=Mode.ENFORCE.value, editable=False)
     unit = models.CharField(_("unit"), max_length=MAX_UNIT, default=REQUESTS, blank=True)
     cost = models.PositiveIntegerField(_("cost"), default=1)
     count = models.JSONField(_("what counts"), default=_requests)
@@ -122,6 +124,14 @@ class Rule(Renamable):
         required_db_features = NEEDS_JSON
         verbose_name = _("rule")
         verbose_name_plural = _("rules")
+
+    def save(self, **kwargs: Any) -> None:
+        rows = Rule.objects.using(kwargs.get("using") or router.db_for_write(Rule))
+        if stored := self.pk and rows.filter(pk=self.pk).values_list("mode", "last_mode").first():
+            self.last_mode = stored[1] if stored[0] == Mode.OFF else stored[0]
+        if kwargs.get("update_fields"):
+            kwargs["update_fields"] = [*kwargs["update_fields"], "last_mode"]
+        super().save(**kwargs)
 
     def follow_rename(self, before: str, using: str) -> None:
         # Overrides refer to rules by name. With a relation, deleting an override's last rule would

@@ -14,7 +14,7 @@ from django.core.exceptions import SuspiciousOperation
 from django.http import HttpRequest, QueryDict
 from django.utils import timezone, translation
 
-from ratelimit_app.console.coverage import coverage_warning
+from ratelimit_app.console.coverage import coverage_warnings
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.keys import USER
@@ -75,7 +75,7 @@ class Result:
             "hardest_hit": dict(self.refused.most_common(_HARDEST_HIT)),
             "clients_hit": len(self.refused),
             "suggestion": suggested and {"rate": str(suggested[0]), "burst": suggested[1] + spare},
-            "caveats": list(filter(None, [coverage_warning(self.rule), *_caveats(self.rule)])),
+            "caveats": [*coverage_warnings(self.rule), *_caveats(self.rule)],
         }
 
 

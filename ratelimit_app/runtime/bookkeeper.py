@@ -1,5 +1,6 @@
 """The job that saves this process's usage to the ledger, and reads the ledger for its requests."""
 
+import logging
 import secrets
 import threading
 import time
@@ -19,6 +20,8 @@ from ratelimit_app.stores.background import Job
 from ratelimit_app.stores.base import Call, Key, Op
 from ratelimit_app.stores.failover import PROBE
 from ratelimit_app.stores.shared import SharedStore
+
+logger = logging.getLogger("ratelimit_app")
 
 PAUSE_SECONDS = 0.2
 _SAVE_SECONDS = 0.7
@@ -66,6 +69,14 @@ class Bookkeeper:
             self.job.run()
             return not self.has_unsaved
         return self.job.run_and_wait(timeout)
+
+    def log_unsaved(self) -> None:
+        """For a process that is ending: the log is then the only record of this usage."""
+        for batch in filter(None, (self._sending, self.ledger.unsaved)):
+            for (account, day), entry in list(batch.entries.items()):
+                if entry.used:
+                    words = (entry.customer.owner, entry.used, account.unit, account.rule, day)
+                    logger.error("Not saved to the ledger: %r used %d %s of %s on %s.", *words)
 
     def forget(self) -> None:
         self.ledger.forget()

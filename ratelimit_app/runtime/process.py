@@ -23,6 +23,7 @@ from ratelimit_app.runtime.kinds import Kinds
 from ratelimit_app.runtime.members import Members
 from ratelimit_app.runtime.proxy_watch import ProxyWatch
 from ratelimit_app.runtime.publishing import Publisher
+from ratelimit_app.runtime.refused import RefusedCallers
 from ratelimit_app.runtime.setup_watch import SetupWatch
 from ratelimit_app.runtime.snapshot import Snapshot
 from ratelimit_app.runtime.verified import Verified
@@ -62,6 +63,7 @@ class Runtime:
         self.proxy_watch = ProxyWatch(config)
         # If the process may end without notice, counts are saved before each caller goes on.
         self.saves_at_once = not in_tests and not exits.gives_notice()
+        self.refused_callers = RefusedCallers()
         self.warnings = LineBudget()
         self._connections: list[database.OwnConnection] = []
         self._in_tests = in_tests
@@ -149,6 +151,8 @@ class Runtime:
     def close(self) -> None:
         self._cannot_save = False  # It is worth one more try.
         self.save_now()
+        if self._cannot_save:
+            self.bookkeeper.log_unsaved()
         self.engine.close()
         for connection in self._connections:
             connection.close_if_idle()
@@ -231,7 +235,7 @@ class Runtime:
             fault, self._outage = self.engine.store.fault or self._outage, None
             self.proxy_watch.judge()
             self.setup_watch.judge()
-            has_turn = chores.run(self.config, self.snapshot.markers, fault)
+            has_turn = chores.run(self.config, self.snapshot.markers, fault, self.engine.store)
             self._announce_milestones(are_anyones=has_turn)
             if has_turn:
                 self.kinds.forget_deleted()

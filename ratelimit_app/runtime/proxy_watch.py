@@ -4,8 +4,7 @@ import logging
 import time
 from collections import deque
 
-from django.conf import settings
-from django.http import HttpRequest, parse_cookie
+from django.http import HttpRequest
 
 from ratelimit_app.conf import Config
 from ratelimit_app.core.addresses import UNKNOWN
@@ -16,6 +15,7 @@ from ratelimit_app.core.rules import ANONYMOUS, Mode, Rule
 from ratelimit_app.history import alerts
 from ratelimit_app.models import Alert
 from ratelimit_app.models.database import primary
+from ratelimit_app.runtime import signs
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -46,8 +46,7 @@ class ProxyWatch:
             return
         meta = request.META
         arrival = Arrival(meta, self._proxies)
-        # Not `request.COOKIES`, which would be cached before the site has finished with `META`.
-        session = parse_cookie(meta.get("HTTP_COOKIE") or "").get(settings.SESSION_COOKIE_NAME)
+        session = signs.session(request)
         marks = (meta.get("HTTP_USER_AGENT"), meta.get("HTTP_AUTHORIZATION"), session)
         self._samples.append((arrival, hash(marks)))
         if len(self._samples) == _SAMPLES_A_SECOND:

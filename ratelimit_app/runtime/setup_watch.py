@@ -15,20 +15,13 @@ from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.history import alerts
 from ratelimit_app.models import Alert
 from ratelimit_app.models.database import primary, writing
+from ratelimit_app.runtime import signs
 
 T = TypeVar("T")
 
 _EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
 _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
 _MAX_NOTED = 1000
-_CREDENTIAL_HEADERS = (
-    "HTTP_AUTHORIZATION",
-    "HTTP_API_KEY",
-    "HTTP_X_API_KEY",
-    "HTTP_X_API_TOKEN",
-    "HTTP_X_AUTH_TOKEN",
-    "HTTP_X_ACCESS_TOKEN",
-)
 
 
 class SetupWatch:
@@ -45,9 +38,7 @@ class SetupWatch:
 
     def note_anonymous(self, request: HttpRequest, ticket: Ticket, route: str) -> None:
         """For a request that has succeeded, and in which no client was found."""
-        has_credentials = vars(request).get("auth") is not None or any(
-            header in request.META for header in _CREDENTIAL_HEADERS
-        )
+        has_credentials = vars(request).get("auth") is not None or signs.tokens(request)
         wants_client = any(USER in rule.key or rule.has_tiers for rule in ticket.rules)
         if has_credentials and wants_client and len(self._anonymous) < _MAX_NOTED:
             self._anonymous[route] += 1

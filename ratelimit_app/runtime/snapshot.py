@@ -11,7 +11,6 @@ from typing import Any
 
 from django.conf import settings
 from django.conf.urls.i18n import is_language_prefix_patterns_used
-from django.db.models import QuerySet
 from django.utils import timezone
 
 from ratelimit_app import models
@@ -52,17 +51,14 @@ def stored_rules() -> list[dict[str, Any]]:
     return [rule.as_data(limits[rule.pk]) for rule in models.Rule.objects.using(primary()).all()]
 
 
-def stored_access(
-    entries: QuerySet[models.AccessEntry] | None = None, skip: Container[str] = ()
-) -> AccessList:
+def stored_access() -> AccessList:
     access = AccessList()
-    entries = models.AccessEntry.objects.using(primary()) if entries is None else entries
+    entries = models.AccessEntry.objects.using(primary()).order_by("pk")
     rows = entries.values_list("network", "user", "client", "action", "ends")
     for network, user, client, action, ends in rows:
         with suppress(ValueError):  # Code or SQL may have stored a network that is not valid.
-            if network not in skip:
-                listed = client or (None if user is None else str(user))
-                access.add(action, network, listed, ends.timestamp() if ends else None)
+            listed = client or (None if user is None else str(user))
+            access.add(action, network, listed, ends.timestamp() if ends else None)
     return access
 
 

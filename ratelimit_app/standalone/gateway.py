@@ -11,7 +11,7 @@ from redis import ConnectionPool
 
 from ratelimit_app.core.addresses import FORWARDED_FOR, Proxies
 from ratelimit_app.core.caching import NOT_STORED, QUOTA_HEADERS, may_be_shared
-from ratelimit_app.core.callers import Caller
+from ratelimit_app.core.callers import CREDENTIAL_HEADERS, Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.keys import USER, Unclear
@@ -53,6 +53,9 @@ class Incoming(Source):
         pairs = parse_qsl(self._query, keep_blank_values=True)
         values = {value for key, value in pairs if key == name}
         return Unclear() if len(values) > 1 else "".join(values)
+
+    def has_credentials(self) -> bool:
+        return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
         identify = self._gateway.identify

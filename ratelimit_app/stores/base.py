@@ -29,6 +29,7 @@ class Op(IntEnum):
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
     DOUBT = 4  # Mark calendar quotas as lacking spends that the ledger has.
+    FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 
 @dataclass(slots=True)

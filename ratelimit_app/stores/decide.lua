@@ -11,7 +11,7 @@
 -- Times are whole microseconds. Numbers travel packed, because Lua's own text keeps 14 digits.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 
-local SPEND, LOOK, REFUND, RESET, DOUBT = 0, 1, 2, 3, 4 -- Ops.
+local SPEND, LOOK, REFUND, RESET, DOUBT, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.
 local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2 -- Phases.
 
 local FIXED_WINDOW = 2 -- A kind. `open` names the others.
@@ -236,7 +236,8 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
       if now < math.max(ends, refused_until or 0) then return false end
       step = (step or 0) + 1
       ends = now + length()
-      save(key, step, now, now + refused_for, math.max(ends - now, refused_for) + period)
+      local lifetime = math.max(ends - now, refused_for) + period
+      if op == SPEND then save(key, step, now, now + refused_for, lifetime) end
       return true
     end
     return now < ends and 0 or 1, nil, function() return ends - now end, start_lock
@@ -291,7 +292,7 @@ for index = 1, #meters do
   if op == REFUND then
     if meter.add then meter.add(-meter.cost) end
     wait, is_estimate = 0, false
-  elseif op == SPEND and refused_for[meter.rule] then
+  elseif (op == SPEND or op == FORESEE) and refused_for[meter.rule] then
     if meter.start_lock and meter.start_lock(refused_for[meter.rule]) then
       short, free, wait = 2, 0, meter.wait_for()
     end

@@ -63,8 +63,9 @@ class MemoryStore:
         run_out: dict[int, int] = {}  # By rule: its longest wait.
         for key, counter in reversed(list(zip(keys, counters, strict=True))):
             group = counter.meter.group
-            if isinstance(counter, Lock) and group in run_out and op is Op.SPEND:
-                self._save(key, counter.start(run_out[group]))
+            if isinstance(counter, Lock) and group in run_out and op in (Op.SPEND, Op.FORESEE):
+                lock = counter.start(run_out[group])
+                self._save(key, lock if op is Op.SPEND else None)
             if counter.short:
                 run_out[group] = max(counter.wait, run_out.get(group, 0))
         refused = any(counter.short and not counter.meter.shadow for counter in counters)

@@ -23,9 +23,11 @@ class SpentCounters:
     def note(self, call: Call, reply: Reply) -> None:
         for reading in () if reply.local else reply.readings:
             meter = reading.meter
-            if self._seen:
+            if self._seen and call.op is not Op.FORESEE:
                 self._seen.pop((reading.client, meter.counter), None)
-            is_current = call.op not in (Op.REFUND, Op.DOUBT) and reading.short != DOUBTFUL
+            is_current = (
+                call.op not in (Op.REFUND, Op.DOUBT, Op.FORESEE) and reading.short != DOUBTFUL
+            )
             if reading.remaining < meter.cost and is_current:
                 if meter.can_never_fit or call.now is not None:
                     continue  # Its wait says nothing of real time.

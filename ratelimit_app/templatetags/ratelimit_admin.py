@@ -1,6 +1,7 @@
 """Filters for the console's templates."""
 
 from datetime import datetime
+from typing import Any
 
 from django import template
 from django.utils import timezone
@@ -23,6 +24,12 @@ def moment(unix_time: float) -> datetime:
 def when(unix_time: float) -> str:
     at = moment(unix_time)
     return f"{date_format(at, 'SHORT_DATE_FORMAT')} {at:%H:%M:%S}"
+
+
+@register.simple_tag
+def narrowed(figures: Any, label: str, name: str) -> str:
+    """The query string of the figures' period and filters, and one more."""
+    return urlencode({"period": figures.period, **figures.only, label: name})
 
 
 @register.filter

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from ratelimit_app.core.access import read_networks
+from ratelimit_app.core.networks import read_networks
 from ratelimit_app.decorators import limit
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.testing import Limits
@@ -59,13 +59,12 @@ def test_the_longest_prefix_wins(client, rule, settings, address, status, alone)
 
 @pytest.mark.parametrize("path", ["/api/items/", "/api/unthrottled/"])
 @pytest.mark.parametrize("key", ["ip", "user"])
-def test_users_are_listed_once_known_on_covered_requests(either_client, rule, member, path, key):
+def test_users_are_listed_once_known(either_client, rule, member, path, key):
     rule("1/hour", key=[key], paths=[path])
     entry("allow", ada := member("ada"))
     entry("deny", eve := member("eve"))
     assert statuses(either_client, path, 3, headers=ada.headers) == [OK] * 3
     assert statuses(either_client, path, 1, headers=eve.headers) == [403]
-    assert statuses(either_client, "/api/echo/", 1, headers=eve.headers) == [OK]
     assert statuses(either_client, path, 2) == [OK, NO]
 
 

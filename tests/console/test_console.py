@@ -59,7 +59,7 @@ def test_the_dashboards_figures(admin_client, busy, period):
     assert table(figures.tiers)["pro"] == (3, 2, 2)
     assert table(figures.routes)["item-detail"] == (9, 0, 8)
     assert [sum(bar[name] for bar in figures.chart["bars"]) for name in history.FIGURES] == [
-        3,
+        13,
         3,
         10,
     ]
@@ -232,6 +232,7 @@ def test_explain_gives_each_rules_reason_and_spends_nothing(admin_client, client
     assert lines[0].startswith("Refused by api, for another")
     assert [re.sub(r"\d+ s$", "N s", line) for line in lines[1:]] == [
         "Tier: pro (assigned to the tier)",
+        "Address: 127.0.0.1 (none was given; this is where the client was last recorded)",
         "Route: item-list",
         "+ api: Its path /api/items/** matches.",
         "    3/day: 0 of 3 left, refused for N s",
@@ -256,7 +257,7 @@ def test_a_shadow_rules_page_shows_whom_it_would_block_and_enforces_it(admin_cli
     assert [(record.who, record.count) for record in clients] == [("192.0.2.1", 8), ("ada", 4)]
     assert "Enforce this rule" in page.text
     admin_client.post(
-        "/admin/ratelimit_app/rule/", {"action": "switch_on", "_selected_action": trial.pk}
+        "/admin/ratelimit_app/rule/", {"action": "enforce", "_selected_action": trial.pk}
     )
     assert passed(client, "/api/items/", 3, REMOTE_ADDR="192.0.2.2") == 1
 

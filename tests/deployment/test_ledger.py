@@ -1,6 +1,9 @@
 """The ledger and restored quotas, on PostgreSQL and SQLite, under two real workers."""
 
 import json
+import subprocess
+import sys
+import textwrap
 import time
 
 import psycopg
@@ -190,3 +193,18 @@ def test_settling_and_restoring_on_a_cluster(site):
             for node in cluster.nodes:
                 node.client.flushall()
             assert left(server, ann) == 2400
+
+
+def test_a_script_that_cannot_save_logs_what_is_lost(site):
+    site.import_rules(rule("1000/month", unit="tokens"))
+    script = """
+        from unittest.mock import patch
+        from django.db import OperationalError
+        from ratelimit_app.api import Limiter
+        Limiter(rule="api").spend(7, cost=100)
+        patch("ratelimit_app.history.ledger.save", side_effect=OperationalError).start()
+        Limiter(rule="api").settle(7, 300, reserved=100)
+    """
+    command = [sys.executable, "-m", "django", "shell", "--command", textwrap.dedent(script)]
+    ended = subprocess.run(command, env=site.environment, capture_output=True, text=True)
+    assert "Not saved to the ledger: 'user:7' used 200 tokens of api" in ended.stderr

@@ -13,7 +13,7 @@ class OddUsers(TestCase):
         self.client.force_login(ada)
         tiers = "/admin/ratelimit_app/tier/"
         self.client.post(f"{tiers}add/", {"name": "pro", "rank": 0, "users": str(ada.pk)})
-        assert str(ada.pk) in self.client.get(f"{tiers}{Tier.objects.get().pk}/change/").text
+        assert ada.mail in self.client.get(f"{tiers}{Tier.objects.get().pk}/change/").text
         rule = Rule.objects.create(name="page", paths=["/page/"])
         rule.limits.create(rate="1/hour")
         rule.limits.create(rate="3/hour", tier="pro")

@@ -175,7 +175,7 @@ def test_nor_about_a_new_rate_or_once_the_setting_has_changed(
 def test_the_lists_switch_sends_the_operator_to_the_form(admin_client, client, rule):
     rule("5/hour", key=["ip"], mode="shadow")
     visit_as_a_crowd(client)
-    action = {"action": "switch_on", "_selected_action": Rule.objects.get().pk}
+    action = {"action": "enforce", "_selected_action": Rule.objects.get().pk}
     assert "change its mode on its page" in admin_client.post(RULES, action, follow=True).text
     assert Rule.objects.get().mode == "shadow"
 

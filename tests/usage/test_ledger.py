@@ -112,7 +112,9 @@ def test_usage_outlasts_its_rule_and_its_client(use, ada, load):
     load('[[tiers]]\nname = "pro"', prune=True)
     pk = ada.pk
     ada.delete()
-    assert command("usage").splitlines()[1] == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31"
+    assert (
+        command("usage").splitlines()[1] == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31,api"
+    )
     assert "ada" not in str([*Usage.objects.values(), *DailyUsage.objects.values()])
 
 
@@ -259,7 +261,9 @@ def test_a_changed_anchor_waits_for_the_month_to_end(use, ada, go_to, anchor, ru
         anchor(date(2031, 3, 14))
         if day == "05-13" and key == ["user"]:
             assert months(ada) == [("2031-04-01", "2031-05-13", 10)]
-            assert command("usage", "--period", "previous").endswith("10,2031-03-01,2031-03-31\n")
+            assert command("usage", "--period", "previous").endswith(
+                "10,2031-03-01,2031-03-31,api\n"
+            )
 
 
 def test_the_site_hears_of_90_and_100_percent_once_a_period(use, ada, go_to):
@@ -294,3 +298,36 @@ def test_an_estimate_that_is_refunded_announces_nothing(client, rule, ada, setti
         list(client.get(f"/v/streamed?{query}", headers=ada.headers))
         runtime.catch_up()
     assert heard == [0.9]
+
+
+def test_a_larger_plan_has_milestones_of_its_own(use, ada, rule):
+    heard = []
+
+    def receive(quota, **kwargs):
+        heard.append((quota.limit, quota.share))
+
+    signals.quota_reached.connect(receive)
+    rule("10/month", {"tier": "pro", "rate": "30/month"}, paths=["/api/**"])
+    use(10)
+    Tier.objects.get().users.add(ada)
+    use(20)
+    assert heard == [(10, 0.9), (10, 1), (30, 0.9), (30, 1)]
+
+
+def test_a_refund_of_last_months_estimate_is_a_credit_and_restores_no_extra_quota(ada, go_to):
+    limiter = Limiter(rule="api")
+    limiter.spend(ada, cost=8)
+    go_to("2031-04-01 00:10")
+    limiter.spend(ada, cost=2)
+    limiter.settle(ada, 1, reserved=8)
+    assert billed(ada) == {"api": -5}
+    assert limiter.spend(ada, cost=9).remaining == 1
+    cache.clear()
+    assert limiter.peek(ada).remaining == 1
+
+
+def test_a_key_that_bills_nobody_is_logged(ada, caplog):
+    Limiter(rule="api").spend(ada.pk)
+    assert caplog.messages == []
+    Limiter(rule="api").spend("ada")
+    assert "nobody is billed" in caplog.text

@@ -15,6 +15,7 @@ from django.urls import path
 from ratelimit_app import api
 from ratelimit_app.api import Limiter
 from ratelimit_app.console import usage
+from ratelimit_app.models import Rule
 from tests.docs import block, names_from
 from tests.helpers import NO, command, find
 
@@ -38,11 +39,13 @@ def bob(on_redis, rule, ada, member, go_to, monkeypatch):
 
 
 def table(*args):
-    return [list(row.values())[2:] for row in csv.DictReader(command("usage", *args).splitlines())]
+    return [
+        list(row.values())[2:-1] for row in csv.DictReader(command("usage", *args).splitlines())
+    ]
 
 
 def test_the_command(ada):
-    assert command("usage").startswith("kind,id,name,rule,unit,used,since,until\n")
+    assert command("usage").startswith("kind,id,name,rule,unit,used,since,until,rule_id\n")
     assert table() == [
         ["ada", "api", "tokens", "250", "2031-03-01", "2031-03-31"],
         ["'=bob", "api", "tokens", "9000", "2031-03-01", "2031-03-31"],
@@ -52,7 +55,12 @@ def test_the_command(ada):
     ]
     assert sorted(row[3] for row in table("--since", "2031-03-02")) == ["50", "9000"]
     previous = {"kind": "user", "id": str(ada.pk), "name": "ada", "rule": "api", "unit": "tokens"}
-    previous |= {"used": 5, "since": "2031-02-01", "until": "2031-02-28"}
+    previous |= {
+        "used": 5,
+        "since": "2031-02-01",
+        "until": "2031-02-28",
+        "rule_id": previous["rule"],
+    }
     assert json.loads(command("usage", "--period", "previous", "--json")) == [previous]
     assert len(json.loads(command("usage", "--json"))) == 2
     assert json.loads(command("usage", "--json", "--until", "2020-01-01")) == []
@@ -189,14 +197,16 @@ def test_the_recipes_for_a_model(client, load, settings, shop, member, heading, 
     assert [row["used"] for row in api.usage(eve)] == [admitted * cost]
 
 
-def test_the_recipe_for_invoices(shop, ada, go_to):
+def test_the_recipe_for_invoices_bills_one_rule_whatever_it_is_called(shop, ada, rule, go_to):
+    rule("1000/month", name="tokens", unit="tokens")
+    Limiter(rule="tokens").settle(ada, 70)
     go_to("2031-04-02 06:00")
-    names_from("Invoicing", "usage.md")["invoice"](
-        command("usage", "--period", "previous").splitlines()
-    )
-    assert shop.invoiced[0] == {
-        "customer": f"user:{ada.pk}",
-        "tokens": 250,
-        "idempotency_key": f"user:{ada.pk} api 2031-03-01",
-    }
-    assert len(shop.invoiced) == 2
+    invoice = names_from("Invoicing", "usage.md")["invoice"]
+    invoice(command("usage", "--period", "previous").splitlines())
+    renamed = Rule.objects.get(name="tokens")
+    renamed.name = "words"
+    renamed.save()
+    invoice(command("usage", "--period", "previous").splitlines())
+    customer = f"user:{ada.pk}"
+    line = {"customer": customer, "tokens": 70, "idempotency_key": f"{customer} 2031-03-01"}
+    assert shop.invoiced == [line, line]

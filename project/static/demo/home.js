@@ -1,6 +1,8 @@
 // Everything shown comes from the responses' own headers, as any client would read them.
 
 const HISTORY_LENGTH = 30;
+const SECONDS_A_DAY = 86400;
+const latest = new Map(); // For each card: its last response's headers, and when they came.
 
 // '"api";q=5;w=60, "login";q=3' becomes Map {"api" => {q: 5, w: 60}, "login" => {q: 3}}.
 function parseItems(header) {
@@ -12,9 +14,19 @@ function parseItems(header) {
   return items;
 }
 
-function showMeters(card, headers) {
+// What a limit has left after so many seconds. The demo's limits under a day are token buckets.
+function leftAfter(seconds, { q: amount, w: period }, { r: left, t: wait }) {
+  if (seconds < wait || left >= amount) return left;
+  if (period >= SECONDS_A_DAY) return amount;
+  return Math.min(amount, left + 1 + Math.floor(((seconds - wait) * amount) / period));
+}
+
+function showMeters(card) {
+  const { headers, at } = latest.get(card);
+  const seconds = (Date.now() - at) / 1000;
   const policies = parseItems(headers.get("RateLimit-Policy"));
-  const meters = [...parseItems(headers.get("RateLimit"))].map(([name, { r: left }]) => {
+  const meters = [...parseItems(headers.get("RateLimit"))].map(([name, state]) => {
+    const left = leftAfter(seconds, policies.get(name), state);
     const size = Math.max(policies.get(name).q, left); // A burst can exceed the quota.
     const row = document.querySelector("#meter").content.cloneNode(true);
     row.querySelector(".name").textContent = name;
@@ -23,6 +35,13 @@ function showMeters(card, headers) {
     return row;
   });
   card.querySelector(".meters").replaceChildren(...(meters.length ? meters : ["No limit applies."]));
+
+  const status = card.querySelector(".status");
+  if (status.dataset.outcome === "refused") {
+    const wait = Math.ceil(headers.get("Retry-After") - seconds);
+    status.textContent = wait > 0 ? `429: retry after ${wait} s` : "Ready to retry";
+    if (wait <= 0) status.dataset.outcome = "allowed";
+  }
 }
 
 function showOutcome(card, outcome, text) {
@@ -42,7 +61,8 @@ function showResponse(card, response, body) {
   } else {
     showOutcome(card, response.ok ? "allowed" : "failed", summary);
   }
-  showMeters(card, response.headers);
+  latest.set(card, { headers: response.headers, at: Date.now() });
+  showMeters(card);
 
   const headers = [...response.headers]
     .filter(([name]) => /ratelimit|retry-after/.test(name))
@@ -69,3 +89,4 @@ async function send(card, count) {
 for (const button of document.querySelectorAll("[data-count]")) {
   button.addEventListener("click", () => send(button.closest(".caller"), Number(button.dataset.count)));
 }
+setInterval(() => [...latest.keys()].forEach(showMeters), 500);

@@ -4,20 +4,23 @@ import zlib
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import date
+from datetime import date, timedelta
 from typing import Any, BinaryIO
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
+from django.utils import timezone
 from django.utils.dateparse import parse_date
 
 from ratelimit_app import history, runtime
 from ratelimit_app.conf import Config, in_tests, read_config
-from ratelimit_app.console import clients, standing, transfer, usage
+from ratelimit_app.console import access, clients, standing, transfer, usage
 from ratelimit_app.console.explain import explain
 from ratelimit_app.core import rulefile
+from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.core.networks import read_networks
 from ratelimit_app.core.rates import parse_period
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.core.validation import Site
@@ -74,7 +77,7 @@ class Command(BaseCommand):
         command.add_argument("path")
         command.add_argument("--user", default="", help="a username or e-mail address")
         command.add_argument("--client", default="", metavar="KIND:ID", help=_CLIENT_HELP)
-        command.add_argument("--ip", default="", help="default: 127.0.0.1")
+        command.add_argument("--ip", default="", help="default: where the user was last recorded")
 
         command = add(_reset, "reset one client's counters and lift its lockouts")
         who = command.add_mutually_exclusive_group(required=True)
@@ -82,6 +85,12 @@ class Command(BaseCommand):
         who.add_argument("--client", metavar="KIND:ID", help=_CLIENT_HELP)
         who.add_argument("--ip")
         command.add_argument("--rule", help="only this rule, even if its counter is shared")
+
+        command = add(_allow, "put an address on the allow list, as when you are shut out")
+        command.add_argument("address", help="an address or a network")
+        command.add_argument(
+            "--for", dest="length", metavar="TIME", help="such as 1h (default: permanently)"
+        )
 
         command = add(_disable, "switch a rule off")
         command.add_argument("name")
@@ -156,9 +165,25 @@ def _reset(options: Options) -> Iterable[str]:
     if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
         raise CommandError(f"There is no rule {rule!r}.")
     chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
+    chosen = [each for each in chosen if not each.is_anothers]
     yield f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."
-    for name in standing.still_refusing(standings, active):
-        yield f"Still refused by {name}, whose counter others may share. Reset it with --rule."
+    for each in standing.still_refusing(standings, active):
+        counter = f"{each.rule} ({each.who})"
+        yield f"Still refused by {counter}, whose counter others may share. Reset it with --rule."
+
+
+def _allow(options: Options) -> Iterable[str]:
+    networks, bad = read_networks(options["address"])
+    if bad or not networks:
+        raise CommandError(f"{options['address']!r} is not an address or a network.")
+    period = options["length"] and parse_period(options["length"])
+    ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
+    access.put(access.entries_for(Verdict.ALLOW, networks, None, "ratelimit allow", ends))
+    _publish()
+    lasting = (
+        f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"
+    )
+    return [f"{', '.join(networks)} is allowed {lasting}."]
 
 
 def _disable(options: Options) -> Iterable[str]:

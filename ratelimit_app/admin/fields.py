@@ -1,0 +1,172 @@
+"""Form fields that take values as people type them."""
+
+import re
+from datetime import timedelta
+from http import HTTPMethod
+from typing import Any
+
+from django import forms
+from django.contrib.auth import get_user_model
+from django.utils import timezone
+from django.utils.formats import date_format
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app import runtime
+from ratelimit_app.console import clients
+from ratelimit_app.core.rates import parse_period
+from ratelimit_app.enforcement import identity
+from ratelimit_app.runtime.kinds import valid_pk
+
+_TEXT = {"class": "vTextField"}
+_METHOD_FIRST = re.compile(rf"(?i)\b({'|'.join(HTTPMethod.__members__)})\s+/")
+_PLACEHOLDER = re.compile(r"(?<=/):\w+(?=/|$)")
+_HOST_FIRST = re.compile(r"(?i)(localhost|[\w-]+(\.[\w-]+)+|[\w.-]+(?=:\d))(:\d+)?(?=/)")
+
+
+class ListField(forms.CharField):
+    """A list of words, typed on one line."""
+
+    joiner = ", "
+
+    def __init__(self, *, separator: str = r"[,;+]|(?<![:\s])\s+(?![:\s])", **kwargs: Any) -> None:
+        super().__init__(**{"required": False, "widget": forms.TextInput(_TEXT), **kwargs})
+        self.separator = separator
+
+    def prepare_value(self, value: Any) -> Any:
+        return self.joiner.join(map(str, value)) if isinstance(value, list) else value
+
+    def clean(self, value: Any) -> list[str]:
+        return self._split(super().clean(value))
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return self._split(self.prepare_value(initial) or "") != self._split(data or "")
+
+    def _split(self, text: str) -> list[str]:
+        if re.fullmatch(r"\s*[\[(]\s*[\"'“‘].*[\])]\s*", text, re.DOTALL):  # A list from code.
+            text = text.strip()[1:-1]
+        words = (part.strip(" \t,;\"'“”‘’`") for part in re.split(self.separator, text))
+        return [word for word in words if word]
+
+
+class PathsField(ListField):
+    """Path patterns, one to a line or separated in any usual way.
+
+    What it refuses is valid in a rule, because stored rules may have it, but matches no request.
+    """
+
+    joiner = "\n"
+
+    def __init__(self, **kwargs: Any) -> None:
+        # A path may hold a comma or a space, but not both, and not next to a slash or a quote.
+        separator = r"[\r\n]+|[,;]\s+|[,;\s]+(?=[/\"'“‘])|(?<=[/*])[,;\s]+"
+        super().__init__(separator=separator, widget=forms.Textarea({"rows": 2}), **kwargs)
+
+    def clean(self, value: Any) -> list[str]:
+        if method := _METHOD_FIRST.search(value or ""):
+            raise forms.ValidationError(
+                _("Give only the path here, and %s under “Methods”.") % method[1]
+            )
+        paths = super().clean(value)
+        for path in paths:
+            if host := _HOST_FIRST.match(path):
+                words = {"path": path[host.end() :], "host": host[1]}
+                message = _("Give only the path, %(path)s. To narrow it to %(host)s, use “Hosts”.")
+                raise forms.ValidationError(message % words)
+            if _PLACEHOLDER.search(path):
+                message = _("Write * for a part that varies: %s")
+                raise forms.ValidationError(message % _PLACEHOLDER.sub("*", path))
+        return paths
+
+
+class ClientField(forms.CharField):
+    """Takes a client's name or id, and gives its `Subject`."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        help_text = _(
+            "An organisation, API key or the like: its whole name, or an id such as "
+            "<code>organisation:7</code>."
+        )
+        super().__init__(help_text=help_text, widget=forms.TextInput(_TEXT), **kwargs)
+
+    def clean(self, value: Any) -> Any:
+        try:
+            return (text := super().clean(value)) and clients.one_client(text, runtime.up_to_date())
+        except ValueError as error:
+            raise forms.ValidationError(str(error)) from None
+
+
+class UsersField(ListField):
+    """Users by name, for staff who may not search them. It gives one, or with `many` a list."""
+
+    def __init__(self, *, many: bool, **kwargs: Any) -> None:
+        super().__init__(separator=r"[,;]", **kwargs)
+        self._many = many
+
+    def prepare_value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        users = value if self._many else get_user_model()._default_manager.filter(pk=value)
+        return ", ".join(map(identity.username_of, users or ()))
+
+    def clean(self, value: Any) -> Any:
+        users = [_user_named(name) for name in super().clean(value)]
+        if len(users) > 1 and not self._many:
+            raise forms.ValidationError(_("Give one user."))
+        return users if self._many else next(iter(users), None)
+
+
+class LengthField(forms.CharField):
+    """A length of time. It gives the moment at which that ends."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        help_text = _(
+            "From now, such as <code>30m</code>, <code>4 hours</code> or <code>2 days</code>."
+        )
+        widget = forms.TextInput(_TEXT)
+        super().__init__(required=False, widget=widget, help_text=help_text, **kwargs)
+
+    def clean(self, value: Any) -> Any:
+        text = re.sub(r"(?i)^(in|for)\s+", "", super().clean(value))
+        try:
+            return text and timezone.now() + timedelta(seconds=parse_period(text).seconds)
+        except ValueError as error:
+            raise forms.ValidationError(str(error)) from None
+
+
+def say_zone(field: forms.Field) -> None:
+    field.help_text = f"{_local_time()} {field.help_text}"
+
+
+def end_of(form: forms.BaseForm) -> Any:
+    """The end that a form's `length` or `ends` gives. It adds any problem to the form."""
+    ends, after_length = form.cleaned_data.get("ends"), form.cleaned_data.get("length")
+    typed = ends if "ends" in form.changed_data else None
+    if after_length and typed:
+        form.add_error("length", _("Give either a duration or an end time."))
+    elif typed and typed < timezone.now():
+        form.add_error("ends", f"{_('This time has passed.')} {_local_time()}")
+    return after_length or ends
+
+
+def _local_time() -> str:
+    now = timezone.now().astimezone(timezone.get_current_timezone())
+    words = {
+        "zone": timezone.get_current_timezone_name(),
+        "now": date_format(now, "DATETIME_FORMAT"),
+    }
+    return str(_("Times are in %(zone)s, where it is now %(now)s") % words).removesuffix(".") + "."
+
+
+def _user_named(name: str) -> Any:
+    try:
+        if user := clients.named(name, None, runtime.current()).row:
+            return user
+    except ValueError as error:
+        problem = str(error)
+    else:
+        problem = _("There is no user “%s”.") % name
+    model = get_user_model()
+    pk = valid_pk(model, name) if name.isprintable() else None
+    if pk is None or (user := model._default_manager.filter(pk=pk).first()) is None:
+        raise forms.ValidationError(problem)
+    return user

@@ -1,0 +1,135 @@
+"""The rule list, and its actions."""
+
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db.models import OuterRef, QuerySet, Subquery, Sum
+from django.db.models.functions import Coalesce
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
+
+from ratelimit_app import history, models
+from ratelimit_app.admin import confirmation, sentences
+from ratelimit_app.admin.editing import EditingAdmin
+from ratelimit_app.admin.notices import notices
+from ratelimit_app.admin.summary import read
+from ratelimit_app.console.coverage import admin_login_warning
+from ratelimit_app.console.transfer import difference
+from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rules import Mode, Rule
+
+Rules = QuerySet[models.Rule]
+
+
+class TierFilter(admin.SimpleListFilter):
+    """A list filter for the rules that have limit rows for a given tier."""
+
+    title = _("tier with its own limits")
+    parameter_name = "tier"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        tiers = models.Limit.objects.exclude(tier="").order_by("tier")
+        return [(tier, tier) for tier in tiers.values_list("tier", flat=True).distinct()]
+
+    def queryset(self, request: HttpRequest, queryset: Rules) -> Rules:
+        rules = models.Limit.objects.filter(tier=self.value() or "").values("rule")
+        return queryset.filter(pk__in=rules) if self.value() else queryset
+
+
+class RuleListAdmin(EditingAdmin):
+    """The list's half of `RuleAdmin`."""
+
+    list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
+    list_filter = ["mode", TierFilter]
+    search_fields = ["name", "paths", "views", "scopes"]
+    actions = ["switch_on", "switch_off", "enforce"]
+
+    def get_queryset(self, request: HttpRequest) -> Rules:
+        own = history.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
+        blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
+        rules = super().get_queryset(request).prefetch_related("limits")
+        return rules.annotate(blocked_today=Coalesce(blocked, 0))  # type: ignore[no-any-return]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"notices": list(notices(request)), **(extra_context or {})}
+        return super().changelist_view(request, context)
+
+    @admin.display(description=_("Covers"))
+    def covers(self, row: models.Rule) -> SafeString:
+        rule = read(row)
+        if not isinstance(rule, Rule):
+            return SafeString()
+        targets = format_html_join(
+            " ", "<code>{}</code>", ((name,) for name in rule.paths + rule.views + rule.scopes)
+        )
+        return format_html("{} {}", " ".join(rule.methods), targets)
+
+    @admin.display(description=_("Limits"))
+    def limits_in_words(self, row: models.Rule) -> SafeString:
+        rule = read(row)
+        if not isinstance(rule, Rule):
+            return format_html('<strong class="rl-bad">{}</strong> {}', _("Not valid."), rule)
+        rows = format_html_join(
+            "",
+            '<div><b>{}:</b> <span title="{}">{}</span></div>',
+            (
+                (
+                    who,
+                    "; ".join(map(sentences.limit_in_words, own)),
+                    ", ".join(map(sentences.rate_of, own)),
+                )
+                for who, own in sentences.rows_by_tier(rule)
+            ),
+        )
+        return format_html("{}<div>{}</div>", rows, " ".join(sentences.what_counts(rule)))
+
+    @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
+    def blocked(self, row: Any) -> int:
+        return int(row.blocked_today)
+
+    @admin.action(description=_("Switch selected rules on"), permissions=["change"])
+    def switch_on(self, request: HttpRequest, rules: Rules) -> None:
+        """Each gets the mode that it had before it was switched off."""
+        self.switch(request, rules.filter(mode=Mode.OFF), None)
+
+    @admin.action(description=_("Enforce selected rules"), permissions=["change"])
+    def enforce(self, request: HttpRequest, rules: Rules) -> None:
+        self.switch(request, rules, Mode.ENFORCE)
+
+    @admin.action(description=_("Switch selected rules off"), permissions=["change"])
+    def switch_off(self, request: HttpRequest, rules: Rules) -> None:
+        self.switch(request, rules, Mode.OFF)
+
+    def switch(self, request: HttpRequest, rules: Rules, mode: Mode | None) -> None:
+        changed = 0
+        for row in rules.exclude(mode=mode or ""):
+            before, row.mode = row.as_data(), mode.value if mode else row.last_mode
+            if mode is not Mode.OFF and (obstacle := self._obstacle(request, row)):
+                self.message_user(request, obstacle, messages.ERROR)
+                continue
+            row.save(update_fields=["mode"])
+            self.log_change(request, row, "\n".join(difference("rule", before, row.as_data())))
+            changed += 1
+            if isinstance(rule := read(row), Rule) and (warning := admin_login_warning(rule)):
+                self.message_user(request, warning, messages.WARNING)
+        done = ngettext("%d rule was changed.", "%d rules were changed.", changed)
+        self.message_user(request, done % changed)
+
+    def _obstacle(self, request: HttpRequest, row: models.Rule) -> str | None:
+        """Why this rule cannot be switched on from the list."""
+        if isinstance(rule := read(row), str):
+            return f"{row.name}: {rule}"
+        if not confirmation.proxy_warning(request, rule, row.pk):
+            return None
+        page = reverse(
+            "admin:ratelimit_app_rule_change", args=[row.pk], current_app=self.admin_site.name
+        )
+        message = _(
+            "{name} counts by address, and clients seem to share a proxy’s address. "
+            'To enforce it anyway, <a href="{page}">change its mode on its page</a>.'
+        )
+        return format_html(str(message), name=row.name, page=page)
