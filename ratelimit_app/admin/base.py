@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib import admin
+from django.contrib.admin.widgets import AutocompleteSelect, AutocompleteSelectMultiple
 from django.contrib.auth import get_user_model
 from django.core.exceptions import PermissionDenied
 from django.db import models
@@ -74,6 +75,9 @@ class BaseAdmin(SiteWideAdmin):
             help_text = f"{kwargs.get('help_text', '')} {_('Give usernames or e-mail addresses.')}"
             label = capfirst(db_field.verbose_name)
             return UsersField(many=db_field.many_to_many, label=label, help_text=help_text)
+        if db_field.name in self.raw_id_fields:  # Left to choose, Unfold would ask for ids.
+            widget = AutocompleteSelectMultiple if db_field.many_to_many else AutocompleteSelect
+            kwargs["widget"] = widget(db_field, self.admin_site)
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
 

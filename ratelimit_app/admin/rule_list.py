@@ -85,7 +85,8 @@ class RuleListAdmin(EditingAdmin):
                 for who, own in sentences.rows_by_tier(rule)
             ),
         )
-        return format_html("{}<div>{}</div>", rows, " ".join(sentences.what_counts(rule)))
+        # One element, because on a phone Unfold sets a cell's children side by side.
+        return format_html("<div>{}{}</div>", rows, " ".join(sentences.what_counts(rule)))
 
     @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
     def blocked(self, row: Any) -> int:
