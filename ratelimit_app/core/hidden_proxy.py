@@ -77,7 +77,7 @@ class Arrival:
         elif proxies.hops or (self.is_public and not proxies.networks):
             trusted = len(self._named.get(header) or [header])
         else:
-            trusted = [*proxies.listed, str(address)]
+            trusted = list(dict.fromkeys([*proxies.listed, str(address)]))
         setting: dict[str, object] = {"TRUSTED_PROXIES": trusted}
         if header != FORWARDED_FOR:
             setting["ADDRESS_HEADER"] = header

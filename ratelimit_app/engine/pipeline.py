@@ -40,7 +40,7 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
         bool(access.users)
         and terms.uses_lists
         and terms.may_identify
-        and (caller.user is None and (bool(ticket.rules) or may_be_denied(engine, source)))
+        and (bool(ticket.rules) or may_be_denied(engine, source))
     )
     if ticket.is_rejected or not (plan.rules or may_be_listed):
         return ticket.decision

@@ -1,5 +1,6 @@
 """The console in Chromium, on the demo, under a strict content security policy."""
 
+import re
 import sys
 
 import pytest
@@ -106,6 +107,7 @@ def test_the_pages_are_accessible_and_fit_the_screen(demo, page, scheme, width):
         "rule/1/history/",
         "accessentry/add/",
         "record/",
+        "usage/",
     ):
         assert page.goto(address).ok
         # The rest of the page, and these widgets, are Django's own.
@@ -117,3 +119,67 @@ def test_the_pages_are_accessible_and_fit_the_screen(demo, page, scheme, width):
         serious = [each for each in found if each["impact"] in ("serious", "critical")]
         assert [(v["id"], [node["html"] for node in v["nodes"]]) for v in serious] == [], address
         assert page.evaluate("document.documentElement.scrollWidth") <= width, address
+
+
+def test_the_dashboard_keeps_its_place_and_says_when_it_is_stale(demo, page):
+    page.set_viewport_size({"width": 1280, "height": 400})
+    page.clock.install()
+    page.goto("dashboard/")
+    page.get_by_role("table", name="By rule").get_by_role("link").first.focus()
+    page.evaluate("scrollTo(0, 300); document.querySelector('#rl-health').dataset.old = 1")
+    page.clock.run_for(5000)
+    expect(page.locator("#rl-health:not([data-old])")).to_contain_text("Redis is healthy")
+    assert page.evaluate("[scrollY, document.activeElement.tagName]") == [300, "A"]
+
+    page.route("**/dashboard/", lambda route: route.abort())
+    page.clock.run_for(5000)
+    expect(page.locator("#rl-stale")).to_contain_text("The site does not answer")
+    expect(page.get_by_text("Redis is healthy")).to_have_count(0)
+    page.unroute("**/dashboard/")
+    page.clock.run_for(5000)
+    expect(page.locator("#rl-stale")).to_be_hidden()
+
+    page.context.clear_cookies()
+    page.clock.run_for(5000)
+    expect(page.locator("#rl-stale")).to_contain_text("Your session has ended")
+
+
+def test_no_link_or_button_on_a_rules_page_loses_an_edit(page):
+    page.goto("rule/add/")
+    page.get_by_label("Name").fill("typed")
+    page.once("dialog", lambda question: question.dismiss())
+    page.get_by_role("link", name="Protect login").click()
+    expect(page.get_by_label("Name")).to_have_value("typed")
+
+    page.goto("rule/")
+    page.get_by_role("link", name="trial", exact=True).click()
+    rate = page.get_by_label("Rate", exact=True).first
+    rate.fill("500/minute")
+    page.locator("#id_key").fill("route")  # These tests look like a crowd at one address.
+    page.get_by_role("link", name="Week").click()
+    expect(page.get_by_role("link", name="Week")).to_have_attribute("aria-current", re.compile("."))
+    page.get_by_role("button", name="Enforce this rule").click()
+    expect(page.locator(".messagelist")).to_contain_text("was changed successfully")
+    expect(page.get_by_label("Mode")).to_have_value("enforce")
+    expect(rate).to_have_value("500/minute")
+
+
+def test_a_feed_of_megabytes_is_pasted_and_then_deleted(page):
+    page.unroute_all()  # The interception would drop the body's file.
+    comment = "listed by the night shift after a burst of requests " * 30
+    feed = "\n".join(f"10.7.{n // 250}.{n % 250} # {comment}" for n in range(2000))
+    page.goto("accessentry/add/")
+    page.get_by_label("Action").select_option("deny")
+    page.get_by_label("Addresses").evaluate("(box, text) => (box.value = text)", feed)
+    page.get_by_role("button", name="Save", exact=True).click()
+    expect(page.locator(".messagelist")).to_contain_text("2000 entries were saved", timeout=30_000)
+
+    page.goto("accessentry/?q=10.7.")
+    page.locator("#action-toggle").check()
+    page.get_by_text("Select all 2000").click()
+    page.locator("[name=action]").select_option("delete_selected")
+    page.locator("button[name=index]").click()
+    page.get_by_role("button", name="Yes, I’m sure").click()
+    expect(page.locator(".messagelist")).to_contain_text(
+        "2000 entries were deleted", timeout=30_000
+    )

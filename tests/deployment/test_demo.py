@@ -121,6 +121,7 @@ def test_a_setting_that_cannot_work_is_named_in_one_line(tmp_path, name, value):
 def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
     with Demo(DemoSite(tmp_path)) as demo, sync_playwright() as playwright:
         page = chromium(playwright).new_page()
+        page.clock.install()
         page.goto(demo.url)
         anonymous, free, pro = (
             page.get_by_role("region", name=name) for name in ["Anonymous", "Free", "Pro"]
@@ -131,6 +132,9 @@ def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
         anonymous.get_by_role("button", name="Send 10").click()
         expect(anonymous.get_by_role("status")).to_contain_text("429: retry after")
         expect(anonymous).to_contain_text("0 of 5")
+        page.clock.fast_forward(60_000)
+        expect(anonymous.get_by_role("status")).to_contain_text("Ready to retry")
+        expect(anonymous).to_contain_text("5 of 5")
 
         page.get_by_label("Place an order").check()
         for caller, allowed in [(free, 3), (pro, 10)]:

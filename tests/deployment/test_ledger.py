@@ -201,9 +201,8 @@ def test_a_script_that_cannot_save_logs_what_is_lost(site):
         from unittest.mock import patch
         from django.db import OperationalError
         from ratelimit_app.api import Limiter
-        Limiter(rule="api").spend(7, cost=100)
         patch("ratelimit_app.history.ledger.save", side_effect=OperationalError).start()
-        Limiter(rule="api").settle(7, 300, reserved=100)
+        Limiter(rule="api").settle(7, 200)
     """
     command = [sys.executable, "-m", "django", "shell", "--command", textwrap.dedent(script)]
     ended = subprocess.run(command, env=site.environment, capture_output=True, text=True)

@@ -35,10 +35,12 @@ document.addEventListener("DOMContentLoaded", () => {
     if (control?.closest(".rl-activity .rl-periods")) {
       event.preventDefault();
       showPeriod(control);
+    } else if (control?.matches(".grp-remove-handler, .grp-delete-handler")) {
+      soon(); // Grappelli sends no event for these.
     } else if (control?.closest("[data-leaves-form], .rl-activity") && isEdited) {
       if (!confirm(summary.dataset.unsaved)) event.preventDefault();
     }
-  });
+  }, true);
   form.addEventListener("input", soon);
   document.addEventListener("formset:removed", soon);
 });

@@ -1,0 +1,146 @@
+"""What people type works as meant, or is refused with the fix."""
+
+from datetime import timedelta
+
+import pytest
+from django.core.files.uploadedfile import SimpleUploadedFile
+from django.utils import timezone
+
+from ratelimit_app.models import AccessEntry, Rule, Tier
+from tests.helpers import rule_form, without_middleware
+
+pytestmark = pytest.mark.django_db
+ADMIN = "/admin/ratelimit_app/"
+ENTRIES = f"{ADMIN}accessentry/"
+
+
+@pytest.fixture
+def save_rule(admin_client):
+    def save(**fields):
+        form = rule_form({"rate": "5/hour"}, **fields)
+        return admin_client.post(f"{ADMIN}rule/add/", form, follow=True).text
+
+    return save
+
+
+@pytest.fixture
+def deny(admin_client):
+    def save(addresses, **fields):
+        form = {"action": "deny", "addresses": addresses, **fields}
+        return admin_client.post(f"{ENTRIES}add/", form, follow=True).text
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "/page/; /async/",
+        "page/, async/",
+        "/page/,/async/",
+        "/page/ /async/",
+        '["/page/", "/async/"]',
+        "'/page/',\r\n'/async/',\r\n",
+        "“/page/” “/async/”",
+    ],
+)
+def test_lists_of_paths(save_rule, typed):
+    save_rule(paths=typed)
+    assert Rule.objects.get().paths == ["/page/", "/async/"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "fix"),
+    [
+        ("/api/items/:id", "Write * for a part that varies: /api/items/*"),
+        ("GET /page/", "GET under “Methods”"),
+        ("host:8000/page/", "Give only the path, /page/."),
+        ("example.com/page/", "Give only the path, /page/."),
+    ],
+)
+def test_paths_that_would_limit_nothing(save_rule, typed, fix):
+    assert fix in save_rule(paths=typed)
+    assert not Rule.objects.exists()
+
+
+def test_one_mistyped_path_among_good_ones(save_rule):
+    warning = "so it limits nothing. Did you mean /async/"
+    assert warning in save_rule(paths="/page/\n/asnyc/")
+
+
+@pytest.mark.parametrize(("typed", "saved"), [("GET/POST", ["GET", "POST"]), ("all", [])])
+def test_methods(save_rule, typed, saved):
+    save_rule(methods=typed)
+    assert Rule.objects.get().methods == saved
+
+
+def test_names_that_differ_only_in_case(admin_client, save_rule, rule):
+    save_rule(name="api")
+    save_rule(name="API")
+    for name in ("pro", "Pro"):
+        admin_client.post(f"{ADMIN}tier/add/", {"name": name, "rank": 0})
+    assert (Rule.objects.count(), Tier.objects.count()) == (1, 1)
+
+
+def test_a_count_without_the_middleware_is_refused(save_rule, settings):
+    without_middleware(settings)
+    assert "this rule needs RateLimitMiddleware" in save_rule(count="404")
+    assert not Rule.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "networks"),
+    [
+        ("198.51.100.0 255.255.255.0", ["198.51.100.0/24"]),
+        ("198.51.100.7/24", ["198.51.100.0/24"]),
+        ("5.5.5.5; FE80::1", ["5.5.5.5", "fe80::1"]),
+        ("::ffff:6.6.6.0/120", ["6.6.6.0/24"]),
+        ("5.5.5.6 ; added: 2024-01-01", ["5.5.5.6"]),
+        ("5.5.5.6 ; 12:30:00 by the night shift", ["5.5.5.6"]),
+    ],
+)
+def test_entries(deny, typed, networks):
+    deny(typed)
+    assert sorted(AccessEntry.objects.values_list("network", flat=True)) == networks
+
+
+def test_a_slip_that_would_deny_a_quarter_of_all_addresses(deny):
+    assert "would mean all of 192.0.0.0/2" in deny("203.0.113.7/2")
+    assert not AccessEntry.objects.exists()
+
+
+def test_a_file_of_entries_and_deleting_them_all(admin_client, deny):
+    feed = "\ufeff" + "".join(f"10.0.{n // 250}.{n % 250} # seen\r\n" for n in range(1500))
+    deny("", file=SimpleUploadedFile("feed.txt", feed.encode()))
+    first = AccessEntry.objects.earliest("pk").pk
+    chosen = {"action": "delete_selected", "select_across": 1, "_selected_action": first}
+    question = admin_client.post(ENTRIES, chosen)
+    assert question.context["count"] == 1500
+    deny("5.5.5.5")
+    admin_client.post(ENTRIES, chosen | {"post": "yes", "newest": question.context["newest"]})
+    assert AccessEntry.objects.get().network == "5.5.5.5"
+
+
+@pytest.mark.parametrize("typed", ["4 hours", "4h", "in 4 hours", "240 minutes"])
+def test_durations(deny, typed):
+    deny("5.5.5.5", length=typed)
+    left = AccessEntry.objects.get().ends - timezone.now()
+    assert timedelta(hours=3.9) < left <= timedelta(hours=4)
+
+
+def test_an_end_that_has_passed_is_refused_with_the_zone(deny):
+    page = deny("5.5.5.5", ends="2020-01-01T10:00")
+    assert "This time has passed. Times are in Europe/Berlin" in page
+
+
+def test_searches(admin_client, member, rule, deny):
+    def search(text):
+        return admin_client.post(f"{ADMIN}dashboard/client/", {"q": text}, follow=True)
+
+    rule("5/hour", key=["ip", "field:username"], paths=["/login/"])
+    member("Maria.Lopez")
+    assert search("maria").context["subject"].label == "Maria.Lopez"
+    assert "No client, address or key matches" in search("marai").text
+    deny("45.5.1.0/24\n45.5.2.0/24")
+    found = admin_client.get(ENTRIES, {"q": "45.5.1.9"}).context["cl"].result_list
+    assert [entry.network for entry in found] == ["45.5.1.0/24"]
