@@ -159,7 +159,7 @@ def test_no_link_or_button_on_a_rules_page_loses_an_edit(page):
     page.get_by_role("link", name="Week").click()
     expect(page.get_by_role("link", name="Week")).to_have_attribute("aria-current", re.compile("."))
     page.get_by_role("button", name="Enforce this rule").click()
-    expect(page.locator(".messagelist")).to_contain_text("was changed successfully")
+    expect(page.get_by_text("was changed successfully")).to_be_visible()
     expect(page.get_by_label("Mode")).to_have_value("enforce")
     expect(rate).to_have_value("500/minute")
 
@@ -172,7 +172,9 @@ def test_a_feed_of_megabytes_is_pasted_and_then_deleted(page):
     page.get_by_label("Action").select_option("deny")
     page.get_by_label("Addresses").evaluate("(box, text) => (box.value = text)", feed)
     page.get_by_role("button", name="Save", exact=True).click()
-    expect(page.locator(".messagelist")).to_contain_text("2000 entries were saved", timeout=30_000)
+    expect(page.locator(".messagelist").first).to_contain_text(
+        "2000 entries were saved", timeout=30_000
+    )
 
     page.goto("accessentry/?q=10.7.")
     page.locator("#action-toggle").check()
@@ -180,6 +182,6 @@ def test_a_feed_of_megabytes_is_pasted_and_then_deleted(page):
     page.locator("[name=action]").select_option("delete_selected")
     page.locator("button[name=index]").click()
     page.get_by_role("button", name="Yes, I’m sure").click()
-    expect(page.locator(".messagelist")).to_contain_text(
+    expect(page.locator(".messagelist").first).to_contain_text(
         "2000 entries were deleted", timeout=30_000
     )
