@@ -3,13 +3,15 @@
 import re
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from ratelimit_app.core.addresses import origin_of
+
 _QUOTED = r'[^"\\]*(?:\\.[^"\\]*)*'
 _LINE = re.compile(
-    r"(?:\S+:\d+ (?=\S+ \S+ \S+ \[))?"  # Apache's virtual host.
-    r"(?P<peer>\S*) \S+ (?P<user>[^\[]+) \[(?P<time>[^\]]{26})\] "
+    r"(?P<head>.*?) \[(?P<time>\d\d/[^\]]{23})\] "
     r'"(?P<method>[A-Z]+) (?P<target>\S+)(?: [^"]*)?" (?P<status>[1-5]\d\d)\b(?: \S+)?'
     rf'(?: "(?P<referer>{_QUOTED})" "(?P<agent>{_QUOTED})"(?: "(?P<forwarded>{_QUOTED})")?)?'
 )
@@ -29,12 +31,24 @@ class Hit(NamedTuple):
     status: int
     referer: str
     agent: str
+    is_list: bool = False  # The line has a forwarded list where the peer should be.
+
+
+class _Head(NamedTuple):
+    """What a line says before its time."""
+
+    peer: str
+    user: str
+    forwarded: str = ""
+    is_list: bool = False
 
 
 def parse_line(line: str) -> Hit | None:
     if not (found := _LINE.match(line)):
         return None
-    peer, user, time, method, target, status, referer, agent, forwarded = found.groups("-")
+    start, time, method, target, status, referer, agent, forwarded = found.groups("-")
+    if (head := _head(start)) is None:
+        return None
     try:
         at = _unix_time(time)
         if target.startswith("/"):
@@ -44,9 +58,32 @@ def parse_line(line: str) -> Hit | None:
     except ValueError:
         return None
     forwarded, user, referer, agent = (
-        "" if text in ("-", '""') else text for text in (forwarded, user, referer, agent)
+        "" if text in ("-", '""') else text
+        for text in (head.forwarded or forwarded, head.user, referer, agent)
     )
-    return Hit(at, peer, forwarded, user, method, unquote(path), query, int(status), referer, agent)
+    request = (method, unquote(path), query, int(status), referer, agent)
+    return Hit(at, head.peer, forwarded, user, *request, head.is_list)
+
+
+def _head(text: str) -> _Head | None:
+    """The peer, "-" and the user come last. A host name, syslog and the like may go before them."""
+    words = text.split(" ")
+    if len(words) < 3:
+        return None
+    dashes = [n for n, word in enumerate(words[1:-1]) if word == "-"] or [0]
+    # From the left, because a client chooses its username, and could put an address in it.
+    place = next((n for n in dashes if _address_in(words[n])), dashes[0])
+    earlier = list(takewhile(bool, map(_address_in, reversed(words[:place]))))[::-1]
+    *listed, peer = ",".join([*earlier, _address_in(words[place]) or words[place]]).split(",")
+    is_list = "," in words[place] or bool(earlier and words[place - 1].endswith(","))
+    return _Head(peer, " ".join(words[place + 2 :]), ",".join(listed), is_list)
+
+
+def _address_in(word: str) -> str:
+    """The word's address or addresses, without a file's name that grep has put before them."""
+    pieces = word[-500:].strip('",').split(":")
+    endings = (":".join(pieces[n:]) for n in range(min(len(pieces), 3)))
+    return next((text for text in endings if origin_of(text.partition(",")[0]).address), "")
 
 
 @lru_cache(maxsize=1024)

@@ -17,7 +17,7 @@ from django.utils import timezone, translation
 from ratelimit_app.console.coverage import coverage_warnings
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.keys import USER
+from ratelimit_app.core.keys import IP, USER
 from ratelimit_app.core.meters import MICROSECONDS
 from ratelimit_app.core.policy import Plan, Policy
 from ratelimit_app.core.rulebook import Rulebook
@@ -38,6 +38,7 @@ from ratelimit_app.engine.pipeline import Terms, decide
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.history import FIGURES
 from ratelimit_app.replay.accesslog import Hit
+from ratelimit_app.replay.senders import Senders
 from ratelimit_app.replay.sizing import Sizing
 from ratelimit_app.runtime.snapshot import language_prefixes
 from ratelimit_app.stores.memory import MemoryStore
@@ -88,24 +89,27 @@ class Replay:
         judged = [rule for rule in active if rule.name not in self.unjudged]
         self.results = {rule.name: Result(rule, _sizing(rule)) for rule in judged}
         self._policy = Policy(judged, (), timezone.get_default_timezone(), language_prefixes())
-        self.without_address = 0
-        self._proxies = proxies
+        self._senders = Senders(proxies)
         self._clock = clock = _LogClock()
         store = MemoryStore(lambda: clock.now * MICROSECONDS, sys.maxsize)
         self._engine = Engine(store, Rulebook(self._policy), clock)
         self._covering = lru_cache(maxsize=20_000)(self._cover)
 
     def run(self, hits: Iterable[Hit]) -> dict[str, Any]:
+        """Raises ValueError if rules count by address, and the log's are not the clients'."""
         for hit in hits:
             plan, request = self._covering(hit.method, hit.path, hit.status in (301, 302))
             if plan.rules:
                 self._clock.now = hit.at
                 self._decide(hit, plan, request)
+        by_address = any({IP, USER} & {*each.rule.key} for each in self.results.values())
+        if by_address and (problem := self._senders.problem()):
+            raise ValueError(problem)
         return {
             "rules": {n: {f: r.figures[f] for f in FIGURES} for n, r in self.results.items()},
             "details": {name: result.as_data() for name, result in self.results.items()},
             "unjudged": self.unjudged,
-            "without_address": self.without_address,
+            "without_address": self._senders.without_address,
         }
 
     def _cover(self, method: str, path: str, was_redirected: bool) -> tuple[Plan, HttpRequest]:
@@ -125,11 +129,10 @@ class Replay:
         return plan, request
 
     def _decide(self, hit: Hit, plan: Plan, request: HttpRequest) -> None:
-        engine, origin = self._engine, self._proxies.client(hit.peer, hit.forwarded)
+        engine, origin = self._engine, self._senders.origin(hit)
         # nginx logs whatever name was sent, so it counts only where the site accepted it.
         user = "" if hit.status in (401, 403, 429) else hit.user
         caller = Caller(origin, user or None, user, AUTHENTICATED if user else ANONYMOUS)
-        self.without_address += origin.address is None
         ticket = Ticket(engine, caller)
         source = RequestValues(_filled(request, hit) if plan.request_parts else request)
         decision = engine.drive(decide(ticket, plan, source, _TERMS))

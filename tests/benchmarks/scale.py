@@ -123,7 +123,7 @@ def write_log(path, lines):
             second = 1_800_000_000 + number // 12 - chance.randrange(3)
             when = time.strftime("%d/%b/%Y:%H:%M:%S +0000", time.gmtime(second))
             request = f"GET /api/items/{chance.randrange(5000)}/ HTTP/1.1"
-            address = f"10.0.{client // 250}.{client % 250}"
+            address = f"198.18.{client // 250}.{client % 250}"
             file.write(f'{address} - - [{when}] "{request}" 200 512 "-" "{agent}"\n')
 
 

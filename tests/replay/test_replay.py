@@ -138,7 +138,7 @@ def test_rules_mean_what_they_mean_live(replay, fields, hits, expected):
 def test_the_suggestion_leaves_all_but_a_thousandth_untouched_and_is_tight(replay):
     chance = random.Random(1)
     hits = [
-        (chance.randrange(600), f"10.0.{n // 250}.{n % 250}")
+        (chance.randrange(600), f"198.18.{n // 250}.{n % 250}")
         for n in range(2000)
         for _ in range(n % 5 + 1)
     ]
@@ -166,3 +166,65 @@ def test_it_warns_where_figures_would_mislead(replay):
         assert warning in output
     with pytest.raises(CommandError, match="no rules"):
         replay([line()])
+
+
+def crowd(form="{}"):
+    """Sixty clients, of which a third go over two a minute. Each address is written into `form`."""
+    addresses = [f"2001:db8:{n}::1" if n % 2 else f"198.51.100.{n}" for n in range(60)]
+    sent = [each for n, each in enumerate(addresses) for _ in range(2 if n % 3 else 3)]
+    return [line(address=form.format(address, n=n % 9)) for n, address in enumerate(sent)]
+
+
+@pytest.mark.parametrize(
+    ("form", "trusted"),
+    [
+        ("{}", None),
+        ("shop.example {}", None),
+        ("10.0.0.1 {}", None),
+        ("Mar  1 12:00:00 web1 nginx[812]: {}", None),
+        ("<190>1 2027-03-01T12:00:00+00:00 web1 nginx - - - {}", None),
+        ("2027-03-01T12:00:00.123456789Z {}", None),
+        ("web_1  | {}", None),
+        ("2027-03-01T12:00:00.123456+00:00 app[web.1]: {}", None),
+        ("access.log.2.gz:{}", None),
+        ("/var/log/nginx/access.log:shop.example:443 {}", None),
+        ("- {}", 1),
+        ("{} 10.0.0.{n}", 1),
+        ("9.9.9.9, {} 10.0.0.{n}", 1),
+        ("{}, 10.0.0.{n}", ["10.0.0.0/8"]),
+        ('"9.9.9.9,{},10.0.0.{n}"', ["10.0.0.0/8"]),
+    ],
+)
+def test_a_prefix_changes_nothing(replay, configure, form, trusted):
+    configure(TRUSTED_PROXIES=trusted)
+    report = replay(crowd(form), rule_data())
+    assert (figures(report), report["unreadable"]) == ({"api": (120, 20, 0)}, 0)
+
+
+def test_a_username_cannot_pose_as_the_peer():
+    hit = parse_line(line(user="9.9.9.9 - x"))
+    assert (hit.peer, hit.user) == ("192.0.2.1", "9.9.9.9 - x")
+
+
+@pytest.mark.parametrize(
+    ("form", "trusted", "cause"),
+    [
+        ("{}, 10.0.0.{n}", None, "start with a forwarded list"),
+        ("{}, 10.0.0.{n}", 1, "start with a forwarded list"),
+        ("{} 203.0.113.{n}", None, "TRUSTED_PROXIES is unset"),
+        ("203.0.113.5", None, "Every request comes from 203.0.113.5"),
+        ("203.0.113.5", 1, "the log needs X-Forwarded-For"),
+        ("app[web.1]: 10.1.2.{n}", None, "private network"),
+        ("host{n}.example", 0, "no client address"),
+    ],
+)
+def test_a_log_that_hides_its_clients_is_refused(replay, configure, form, trusted, cause):
+    configure(TRUSTED_PROXIES=trusted)
+    with pytest.raises(CommandError, match=cause):
+        replay(crowd(form), rule_data())
+    assert figures(replay(crowd(form), rule_data(key=["route"]))) == {"api": (2, 138, 0)}
+
+
+def test_with_no_proxy_one_address_is_one_client(replay, configure):
+    configure(TRUSTED_PROXIES=0)
+    assert figures(replay(crowd("10.0.0.1"), rule_data())) == {"api": (2, 138, 0)}
