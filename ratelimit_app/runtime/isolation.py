@@ -16,6 +16,7 @@ class TestIsolation:
     """Notices that a new test has begun, by a marker row that each test's rollback removes."""
 
     def __init__(self, engine: Engine, snapshot: Snapshot, bookkeeper: Bookkeeper) -> None:
+        self.forbids_database = False
         self._bookkeeper = bookkeeper
         self._engine = engine
         self._snapshot = snapshot
@@ -25,12 +26,14 @@ class TestIsolation:
     def enter_current_test(self) -> bool:
         """Start afresh if the test is a new one. False if its database cannot be read."""
         with self._lock:
+            self.forbids_database = False
             try:
                 test = _test_marker()
             except Error:
                 return False  # As in production, the last rules stay.
             except Exception:  # Each test runner forbids the database with its own exception.
                 self._snapshot.clear()
+                self.forbids_database = True
                 return False
             if test != self._test:
                 self._test = test

@@ -158,7 +158,9 @@ class Runtime:
             connection.close_if_idle()
 
     def _save_ledger_in_tests(self) -> None:
-        if self.bookkeeper.has_unsaved and self.bookkeeper.save_now(0):
+        if self._tests and self._tests.forbids_database:
+            self.bookkeeper.forget()
+        elif self.bookkeeper.has_unsaved and self.bookkeeper.save_now(0):
             with database.uncounted():
                 self._announce_milestones()
 

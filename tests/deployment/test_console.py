@@ -1,12 +1,9 @@
 """The admin's forms, its figures and its alerts, with two workers on PostgreSQL."""
 
-import json
 import re
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email import message_from_bytes
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import django
@@ -120,21 +117,6 @@ def mail():
     server.start()
     yield SimpleNamespace(port=port, received=received)
     server.stop()
-
-
-@pytest.fixture
-def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received = []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_each_alert_is_sent_once_and_a_restart_does_not_bring_redis_back(

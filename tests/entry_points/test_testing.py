@@ -63,3 +63,10 @@ class TestWithADatabase(RateLimitTestMixin, TestCase):
 
     def test_rules_are_gone(self):
         assert passed(self.client, "/page/", 3) == 3
+
+
+@pytest.mark.parametrize("rate", ["1000/hour", "1000/month"])
+def test_usage_needs_no_database_in_a_test_that_has_none(django_user_model, caplog, rate):
+    limiter = Limiter(rate, name="words", unit="tokens")
+    assert limiter.settle(django_user_model(pk=5), 300).remaining == 700
+    assert caplog.messages == []

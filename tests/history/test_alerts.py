@@ -1,9 +1,5 @@
 """Alerts and metrics."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import django
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -57,21 +53,6 @@ def test_alerts_are_bounded(client, rule):
         client.get("/page/", REMOTE_ADDR=f"192.0.2.{n}")
         runtime.catch_up()
     assert len(check()) == alerts.MAX_AN_HOUR
-
-
-@pytest.fixture
-def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received = []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_every_way_of_sending(
