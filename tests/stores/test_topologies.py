@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from django.core.cache import caches
+from django.core.signals import request_finished
 
 from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
@@ -17,6 +18,12 @@ from ratelimit_app.core.rules import Algorithm
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import keep_rules_for_threads, passed, stats
 from tests.servers import RedisCluster, RedisServer, SentinelServer, free_port, wait_until
+
+
+@pytest.fixture(autouse=True)
+def _keep_receivers(monkeypatch):
+    """Importing django-valkey adds an async one, with which the test client cannot end a stream."""
+    monkeypatch.setattr(request_finished, "receivers", list(request_finished.receivers))
 
 
 @pytest.fixture

@@ -1,0 +1,65 @@
+"""Rows that the first release stored open whole after the migrations."""
+
+import time
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+from django.utils import timezone
+
+from ratelimit_app.core.callers import user_client
+from tests.helpers import command, find, passed, stats
+
+APP = "ratelimit_app"
+EXPORTED = """\
+[[tiers]]
+name = "pro"
+
+[[rules]]
+name = "api"
+paths = ["/api/**"]
+limits = [
+  { rate = "1/month" },
+  { tier = "pro", rate = "2/month" },
+]
+"""
+
+
+@pytest.fixture
+def migrate(transactional_db):
+    def to(name=None):
+        executor = MigrationExecutor(connection)
+        targets = [(APP, name)] if name else executor.loader.graph.leaf_nodes(APP)
+        return executor.migrate(targets).apps
+
+    yield to
+    to()
+
+
+def test_from_the_first_release(migrate, member, client, admin_client):
+    ada, eve, released = member("ada"), member("eve"), migrate("0001_initial")
+
+    def create(model, **fields):
+        return released.get_model(APP, model).objects.create(**fields)
+
+    create("Tier", name="pro").users.add(ada.pk)
+    rule = create("Rule", name="api", paths=["/api/**"])
+    for tier, rate in (("", "1/month"), ("pro", "2/month")):
+        create("Limit", rule=rule, tier=tier, rate=rate)
+    create("AccessEntry", network="9.9.9.9")
+    create("AccessEntry", user_id=eve.pk)
+    counted_as, ends = user_client(str(ada.pk)), timezone.now() + timedelta(days=1)
+    create("Override", who="ada", user_id=ada.pk, clients=[counted_as], multiplier=3, ends=ends)
+    now = int(time.time())
+    create("Count", start=now, rule="api", allowed=7, blocked=4)
+    block = {"event": "blocked", "client": counted_as, "who": "ada", "count": 4, "meters": []}
+    create("Record", start=now, at=now, until=now, rule="api", **block)
+
+    migrate()
+    assert command("export") == EXPORTED
+    assert stats() == {"api": (7, 4, 0)}
+    assert [record.count for record in find(admin_client, "ada").context["records"]] == [4]
+    assert passed(client, "/api/items/", 9, headers=ada.headers) == 6
+    for denied in ({"headers": eve.headers}, {"REMOTE_ADDR": "9.9.9.9"}):
+        assert client.get("/api/items/", **denied).status_code == 403
