@@ -118,6 +118,12 @@ class ClientRowsAdmin(EditingAdmin):
 
     is_open_to_tenants = True
 
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """Support can see what it adds: Django's own "Recent actions" links to it."""
+        is_support = request.user.has_perm("ratelimit_app.view_dashboard")
+        may_view = super().has_view_permission(request, obj)
+        return may_view or (is_support and self.has_add_permission(request))
+
     def get_queryset(self, request: HttpRequest) -> Any:
         rows, tenant = super().get_queryset(request), tenants.current()
         return rows.filter(client__startswith=scoped(tenant, "")) if tenant else rows

@@ -127,6 +127,10 @@ class LengthField(forms.CharField):
 
     def clean(self, value: Any) -> Any:
         text = re.sub(r"(?i)^(in|for)\s+", "", super().clean(value))
+        if re.search(r"\d\s*M$", text):
+            raise forms.ValidationError(_("Write out “minutes” or “months”."))
+        if text.lower() in ("forever", "permanent", "permanently", "never"):
+            raise forms.ValidationError(_("This is a length of time. For none, leave it empty."))
         try:
             return text and timezone.now() + timedelta(seconds=parse_period(text).seconds)
         except ValueError as error:

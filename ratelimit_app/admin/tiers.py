@@ -93,7 +93,8 @@ class TierAdmin(EditingAdmin):
     raw_id_fields = ["users"]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        return ["other_members"] if has_other_clients() else []
+        can_follow_links = request.user.has_perm("ratelimit_app.view_dashboard")
+        return ["other_members"] if has_other_clients() and can_follow_links else []
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[models.Tier]:
         tiers = super().get_queryset(request).prefetch_related("groups")

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.core.exceptions import FieldDoesNotExist, ValidationError
 from django.db.models import Q
@@ -24,6 +25,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.runtime.process import Runtime
 
 _CLIENT = re.compile(r"[\w#*:./-]{1,32}", re.ASCII)
+_SCHEME = re.compile(r"(?i)^(authorization:\s*)?(token|bearer|api-key)\s+(?=\S{20,}$)")
 _MOST_FOUND = 20
 
 
@@ -100,7 +102,8 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
     policy = runtime.snapshot.policy
     if address := of_address(text):
         return [address]
-    if found := _rows_matching(text, runtime, "iexact"):
+    secret = _SCHEME.sub("", text)
+    if found := _rows_matching(secret, runtime, "iexact") or _holders_of_token(secret, runtime):
         return found
     if (by_name := of_name(text, policy)).records().filter(user="").exists():
         return [by_name]
@@ -164,6 +167,13 @@ def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
                 rows += matching.distinct()[:_MOST_FOUND]
         rows += filter(None, (api_keys.verify(model, text) for model in api_keys.models()))
         return [of_row(row, runtime) for row in dict.fromkeys(rows)]
+
+
+def _holders_of_token(key: str, runtime: Runtime) -> list[Subject]:
+    if not (apps.is_installed("rest_framework.authtoken") and re.fullmatch("[0-9a-f]{40}", key)):
+        return []
+    tokens = apps.get_model("authtoken", "Token").objects.filter(key=key)
+    return [of_row(token.user, runtime) for token in tokens]
 
 
 def _split_tenant(text: str) -> tuple[Any, str]:

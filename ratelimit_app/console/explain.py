@@ -164,8 +164,9 @@ def _foresee(plan: Plan, caller: Caller, source: _Imagined, runtime: Runtime) ->
 
 
 def _likely_address(subject: Subject | None) -> tuple[str, str]:
-    own = subject.records().exclude(address="").exclude(user="") if subject and subject.id else None
-    if own is not None and (record := own.first()):
+    if subject and (own := subject.records().exclude(address="")).exists():
+        # Anyone can type a name into a login form, so a verified request says more.
+        record = own.exclude(user="").first() or own[0]
         return record.address, _(" (none was given; this is where the client was last recorded)")
     return "127.0.0.1", _(" (none was given, so limits by address may not be this caller’s)")
 

@@ -34,6 +34,7 @@ class Finding(NamedTuple):
     address: str
     setting: str
     is_header_missing: bool  # The proxy does not yet say who the client is.
+    is_trusted: bool  # So the header is all that is missing.
 
 
 class Arrival:
@@ -81,7 +82,9 @@ class Arrival:
         setting: dict[str, object] = {"TRUSTED_PROXIES": trusted}
         if header != FORWARDED_FOR:
             setting["ADDRESS_HEADER"] = header
-        return Finding(self.origin.name, f"RATELIMIT = {json.dumps(setting)}", not telling)
+        is_trusted = trusted in (proxies.listed, proxies.hops) and not telling
+        line = f"RATELIMIT = {json.dumps(setting)}"
+        return Finding(self.origin.name, line, not telling, is_trusted)
 
 
 class _Visitor(NamedTuple):

@@ -232,7 +232,7 @@ class Visit:
         ticket, route = self.ticket, self._source.route
         try:
             yield from self._count_outcome(response)
-            if ticket.decision.refusing and not ticket.caller.tier:
+            if not ticket.decision.allowed and not ticket.caller.tier:
                 yield from unknown_callers.name(self._source, ticket, self.runtime)
         finally:
             self.stage = Stage.ANSWERED

@@ -89,6 +89,11 @@ def advice(finding: Finding) -> str:
     nginx = ", and make it name the client (the second line is for nginx)"
     nginx = nginx if finding.is_header_missing else ""
     place = "on a Unix socket" if finding.address == UNKNOWN else f"at {finding.address}"
+    if finding.is_trusted:
+        return (
+            f"Requests from the trusted proxy {place} do not name their clients, so these share "
+            f"one counter. Make it send the header (this line is for nginx):\n{NGINX_LINE}"
+        )
     sentence = (
         f"Requests seem to come through a proxy {place}, so its clients share one "
         f"counter. If the proxy is yours, add this to your settings{nginx}:"

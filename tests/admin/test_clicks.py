@@ -144,7 +144,7 @@ def test_the_command_lets_an_address_back_in(client):
     assert command("allow", "127.0.0.1", "--for", "1h") == "127.0.0.1 is allowed for 1 hour.\n"
     assert client.get("/page/").status_code == OK
     assert AccessEntry.objects.get(action="allow").ends < timezone.now() + timedelta(hours=1)
-    with pytest.raises(CommandError, match="not an address"):
+    with pytest.raises(CommandError, match="There is no client"):
         command("allow", "me")
 
 
@@ -186,3 +186,15 @@ def test_staff_who_cannot_view_users_give_names(staff_with, member):
     assert "There is no user" in list_entry(staff, "deny", "", user="adda").text
     list_entry(staff, "deny", "", user="Ada.L@example.com")
     assert AccessEntry.objects.get().user == ada
+
+
+def test_support_cannot_deny_a_superuser_and_the_command_lets_one_back(
+    staff_with, admin_client, admin_user
+):
+    support = staff_with("view_dashboard", "add_accessentry")
+    assert "Only a superuser" in act(support, find(support, "admin"), "deny", seconds=0).text
+    assert admin_client.get("/admin/").status_code == OK
+    AccessEntry.objects.create(action="deny", user=admin_user)
+    assert admin_client.get("/admin/").status_code == 403
+    assert command("allow", "admin") == "admin is allowed permanently.\n"
+    assert admin_client.get("/admin/").status_code == OK

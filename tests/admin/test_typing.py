@@ -138,9 +138,16 @@ def test_searches(admin_client, member, rule, deny):
         return admin_client.post(f"{ADMIN}dashboard/client/", {"q": text}, follow=True)
 
     rule("5/hour", key=["ip", "field:username"], paths=["/login/"])
-    member("Maria.Lopez")
-    assert search("maria").context["subject"].label == "Maria.Lopez"
+    header = member("Maria.Lopez").headers["Authorization"]
+    for text in ("maria", header, header.removeprefix("Token ")):
+        assert search(text).context["subject"].label == "Maria.Lopez"
     assert "No client, address or key matches" in search("marai").text
     deny("45.5.1.0/24\n45.5.2.0/24")
     found = admin_client.get(ENTRIES, {"q": "45.5.1.9"}).context["cl"].result_list
     assert [entry.network for entry in found] == ["45.5.1.0/24"]
+
+
+@pytest.mark.parametrize(("typed", "fix"), [("1M", "“months”"), ("forever", "leave it empty")])
+def test_durations_that_are_unclear(deny, typed, fix):
+    assert fix in deny("5.5.5.5", length=typed)
+    assert not AccessEntry.objects.exists()

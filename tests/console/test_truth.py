@@ -250,7 +250,7 @@ def test_support_can_end_an_override_and_every_link_opens(rule, member):
     act(browser, find(browser, "ada"), "allow", seconds=0)
     page = grant(browser, "ada", 5)
 
-    pages = page.text + browser.get(f"{ADMIN}dashboard/").text
+    pages = page.text + browser.get(f"{ADMIN}dashboard/").text + browser.get("/admin/").text
     links = {html.unescape(link) for link in re.findall(rf'href="({ADMIN}[^"]*)"', pages)}
     assert {link for link in links if browser.get(link, follow=True).status_code != OK} == set()
     assert "Ended" in said(act(browser, page, "end", override=Override.objects.get().pk))
@@ -277,3 +277,18 @@ def test_with_redis_down_a_reset_changes_nothing_and_says_so(admin_client, clien
     assert "nothing was changed" in said(page)
     assert passed(client, "/page/", 1, **FAR) == 0
     assert not LogEntry.objects.exists()
+
+
+def test_a_customer_at_a_denied_address_is_found_by_name(admin_client, client, member):
+    AccessEntry.objects.create(action="deny", network="192.0.2.6")
+    assert client.get("/api/items/", headers=member("ada").headers, **FAR).status_code == 403
+    (record,) = find(admin_client, "ada").context["records"]
+    assert (record.rule, record.address) == ("(deny list)", "192.0.2.6")
+    assert command("explain", "GET", "/api/items/", "--user", "ada").startswith("Refused with 403")
+
+
+def test_explain_asks_about_the_address_of_a_locked_login(client, rule, member):
+    member("bob")
+    rule("2/hour", key=["ip", "field:username"], **LOGIN)
+    guess(client, "bob", 3)
+    assert command("explain", "POST", "/login/", "--user", "bob").startswith("Refused by api")

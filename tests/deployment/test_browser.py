@@ -185,3 +185,13 @@ def test_a_feed_of_megabytes_is_pasted_and_then_deleted(page):
     expect(page.locator(".messagelist").first).to_contain_text(
         "2000 entries were deleted", timeout=30_000
     )
+
+
+def test_enter_in_the_note_neither_allows_nor_denies(page):
+    page.goto("dashboard/client/?address=198.51.100.201")
+    page.locator("#listing_note").fill("scraping")
+    page.keyboard.press("Enter")
+    page.get_by_role("button", name="Deny").click()
+    expect(page.get_by_text("On the deny list")).to_be_visible()
+    page.goto("/admin/")
+    expect(page.locator("#recent-actions-module")).not_to_contain_text("Allow 198.51.100.201")

@@ -7,6 +7,7 @@ from ratelimit_app import runtime
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.hidden_proxy import Arrival, Census
 from ratelimit_app.models import Alert, Rule
+from ratelimit_app.runtime.proxy_watch import advice
 from tests.helpers import NO, OK, rule_form, without_middleware
 
 RULES = "/admin/ratelimit_app/rule/"
@@ -204,3 +205,10 @@ def test_the_deployment_check_asks_for_the_setting(configure, given, ids):
     configure(**given)
     messages = checks.run_checks(tags=["ratelimit_app"], include_deployment_checks=True)
     assert sorted(message.id[-4:] for message in messages) == ids
+
+
+def test_a_trusted_proxy_that_names_nobody_is_told_only_of_the_header():
+    arrival = Arrival({"REMOTE_ADDR": "10.0.0.1"}, Proxies(["10.0.0.1"]))
+    sentence, line = advice(arrival.finding()).splitlines()
+    assert "trusted proxy at 10.0.0.1" in sentence
+    assert line.startswith("proxy_set_header")

@@ -86,8 +86,10 @@ class Command(BaseCommand):
         who.add_argument("--ip")
         command.add_argument("--rule", help="only this rule, even if its counter is shared")
 
-        command = add(_allow, "put an address on the allow list, as when you are shut out")
-        command.add_argument("address", help="an address or a network")
+        command = add(
+            _allow, "put an address or a user on the allow list, as when you are shut out"
+        )
+        command.add_argument("who", help="an address, a network, a username or KIND:ID")
         command.add_argument(
             "--for", dest="length", metavar="TIME", help="such as 1h (default: permanently)"
         )
@@ -173,17 +175,18 @@ def _reset(options: Options) -> Iterable[str]:
 
 
 def _allow(options: Options) -> Iterable[str]:
-    networks, bad = read_networks(options["address"])
-    if bad or not networks:
-        raise CommandError(f"{options['address']!r} is not an address or a network.")
+    networks, bad = read_networks(options["who"])
+    client = (
+        clients.one_client(options["who"], runtime.up_to_date()) if bad or not networks else None
+    )
     period = options["length"] and parse_period(options["length"])
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
-    access.put(access.entries_for(Verdict.ALLOW, networks, None, "ratelimit allow", ends))
+    access.put(access.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends))
     _publish()
     lasting = (
         f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"
     )
-    return [f"{', '.join(networks)} is allowed {lasting}."]
+    return [f"{client.label if client else ', '.join(networks)} is allowed {lasting}."]
 
 
 def _disable(options: Options) -> Iterable[str]:
