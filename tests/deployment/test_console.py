@@ -141,7 +141,7 @@ def test_each_alert_is_sent_once_and_a_restart_does_not_bring_redis_back(
         server.flood(PATH, 120, at_once=8)
         wait_until(lambda: heard() == alerts[:1], seconds=30)
         site_redis.kill()
-        server.flood(PATH, 8, at_once=8)
+        server.flood(PATH, 8, at_once=8, address=FAR)  # No cached refusal answers for it.
         wait_until(lambda: heard() == alerts[:2], seconds=30)
         server.stop()
 

@@ -141,6 +141,8 @@ def test_overrides_tiers_and_list_entries_are_one_tenants(site):
         assert "4 of 24 used" not in public(CLIENT_PAGE, q="ada").text
         assert "4 of 24 used" in public(CLIENT_PAGE, q="acme/ada").text
 
+        assert beta(CLIENT_PAGE).status_code == 403
+        press(public, public(CLIENT_PAGE, q="beta/ada"), action="allow", seconds=0)
         assert "No client" in beta(CLIENT_PAGE, q="acme/ada").text
         assert "acme/ada" not in beta(f"{CLIENT_PAGE}?id=acme/user:1").text
         assert "acme/ada" not in beta("/admin/ratelimit_app/override/").text
