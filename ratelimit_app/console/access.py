@@ -119,11 +119,12 @@ def _replaced_by(entries: Sequence[AccessEntry], may_replace: bool) -> list[Acce
 
 
 def _for_same_targets(entries: Sequence[AccessEntry]) -> Iterator[AccessEntry]:
-    stored = AccessEntry.objects.using(primary()).exclude(pk__in=[e.pk for e in entries if e.pk])
+    own = {entry.pk for entry in entries}  # Too many to send with each query.
     for start in range(0, len(entries), _BATCH):
         batch = entries[start : start + _BATCH]
-        yield from stored.filter(
+        stored = AccessEntry.objects.using(primary()).filter(
             Q(network__in=[entry.network for entry in batch if entry.network])
             | Q(user__in=[entry.user_id for entry in batch if entry.user_id is not None])
             | Q(client__in=[entry.client for entry in batch if entry.client])
         )
+        yield from (old for old in stored if old.pk not in own)
