@@ -47,7 +47,7 @@ def parse_line(line: str) -> Hit | None:
     if not (found := _LINE.match(line)):
         return None
     start, time, method, target, status, referer, agent, forwarded = found.groups("-")
-    if (head := _head(start)) is None:
+    if (head := _head(start[:1000])) is None:  # Cut, because it becomes a cache key.
         return None
     try:
         at = _unix_time(time)
@@ -65,6 +65,7 @@ def parse_line(line: str) -> Hit | None:
     return Hit(at, head.peer, forwarded, user, *request, head.is_list)
 
 
+@lru_cache(maxsize=16_384)
 def _head(text: str) -> _Head | None:
     """The peer, "-" and the user come last. A host name, syslog and the like may go before them."""
     words = text.split(" ")
