@@ -65,6 +65,11 @@ def act(admin_client, page, action, **fields):
     return admin_client.post(url, {"action": action, **fields}, follow=True)
 
 
+def grant(admin_client, who, multiplier=1, **fields):
+    page = find(admin_client, who)
+    return act(admin_client, page, "override", multiplier=multiplier, seconds=3600, **fields)
+
+
 def save_preset(admin_client, name, **changes):
     """Save the form as the preset has filled it in."""
     url = f"/admin/ratelimit_app/rule/add/?preset={name}"

@@ -42,8 +42,8 @@ def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: An
                 "own address for at least as long, or leave it out."
             )
         )
-    is_senior = getattr(entries[0].user, "is_superuser", False)
-    if is_senior and entries[0].action == Verdict.DENY and not _is_superuser(request):
+    denies_superuser = entries[0].action == Verdict.DENY and _is_superuser(entries[0].user)
+    if denies_superuser and not _is_superuser(request.user):
         raise ValueError(_("Only a superuser can deny a superuser."))
     is_lifting = entries[0].action == Verdict.ALLOW and not may_replace(request)
     if is_lifting and (bans := access.overruled(entries)):
@@ -51,8 +51,8 @@ def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: An
         raise ValueError(message % bans[0].target)
 
 
-def _is_superuser(request: HttpRequest) -> bool:
-    return getattr(request.user, "is_superuser", False)
+def _is_superuser(user: Any) -> bool:
+    return getattr(user, "is_superuser", False)
 
 
 class AccessForm(VersionedForm):

@@ -10,6 +10,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
+from django.urls import reverse
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
@@ -60,6 +61,10 @@ class BaseAdmin(SiteWideAdmin):
 
     class Media:
         css = {"all": ["ratelimit_app/admin.css"]}
+
+    def url_of(self, page: str, *args: Any) -> str:
+        """One of this app's pages, such as `rule_change`, on the same admin site."""
+        return reverse(f"admin:ratelimit_app_{page}", args=args, current_app=self.admin_site.name)
 
     def get_autocomplete_fields(self, request: HttpRequest) -> list[str]:
         """Autocomplete user fields if the site allows searching users; otherwise ask for names."""

@@ -9,7 +9,6 @@ from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 from django.shortcuts import redirect
-from django.urls import reverse
 from django.utils import timezone
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
@@ -253,9 +252,7 @@ class ClientPage:
         self.admin.message_user(request, _("Saved: %s") % row)
 
     def _url(self, query: dict[str, Any]) -> str:
-        page = reverse(
-            "admin:ratelimit_app_dashboard_client", current_app=self.admin.admin_site.name
-        )
+        page = self.admin.url_of("dashboard_client")
         return f"{page}?{urlencode(query, doseq=True)}"
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest
-from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
@@ -51,7 +50,7 @@ class RecordAdmin(_TimedList):
 
     @admin.display(description=_("Client"), ordering="who")
     def client_link(self, record: models.Record) -> str:
-        page = reverse("admin:ratelimit_app_dashboard_client", current_app=self.admin_site.name)
+        page = self.url_of("dashboard_client")
         return format_html('<a href="{}?{}">{}</a>', page, client_query(record), record.who)
 
 

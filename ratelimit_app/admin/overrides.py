@@ -7,7 +7,6 @@ from django import forms
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import reverse
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -107,8 +106,7 @@ class OverrideAdmin(ClientRowsAdmin):
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         self.message_user(request, _("Find the client first, then grant the override on its page."))
-        site = self.admin_site.name
-        return redirect(reverse("admin:ratelimit_app_dashboard_client", current_app=site))
+        return redirect(self.url_of("dashboard_client"))
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         if not self.has_change_permission(request, obj):

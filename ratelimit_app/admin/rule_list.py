@@ -6,7 +6,6 @@ from django.contrib import admin, messages
 from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
-from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
@@ -126,9 +125,7 @@ class RuleListAdmin(EditingAdmin):
             return f"{row.name}: {rule}"
         if not confirmation.proxy_warning(request, rule, row.pk):
             return None
-        page = reverse(
-            "admin:ratelimit_app_rule_change", args=[row.pk], current_app=self.admin_site.name
-        )
+        page = self.url_of("rule_change", row.pk)
         message = _(
             "{name} counts by address, and clients seem to share a proxy’s address. "
             'To enforce it anyway, <a href="{page}">change its mode on its page</a>.'

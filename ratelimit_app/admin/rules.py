@@ -7,7 +7,7 @@ from django.core.exceptions import PermissionDenied
 from django.forms import inlineformset_factory
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
@@ -164,11 +164,7 @@ class RuleAdmin(RuleListAdmin):
         for warning in warnings(rule):
             self.message_user(request, warning, messages.WARNING)
         if change and (locked := self._locked_out(rule.name)):
-            page = reverse(
-                "admin:ratelimit_app_rule_change",
-                args=[form.instance.pk],
-                current_app=self.admin_site.name,
-            )
+            page = self.url_of("rule_change", form.instance.pk)
             text = ngettext(
                 "{n} client stays locked out by this rule, whatever its new limits.",
                 "{n} clients stay locked out by this rule, whatever its new limits.",
@@ -200,9 +196,7 @@ class RuleAdmin(RuleListAdmin):
             done = ngettext("Lifted %d lockout.", "Lifted %d lockouts.", count) % count
             self.message_user(request, done)
             self.log_change(request, row, done)
-        return redirect(
-            reverse("admin:ratelimit_app_rule_change", args=[pk], current_app=self.admin_site.name)
-        )
+        return redirect(self.url_of("rule_change", pk))
 
     def _locked_out(self, rule: str) -> int:
         runtime.catch_up()

@@ -6,7 +6,6 @@ from django import forms
 from django.contrib import admin
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
-from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.safestring import SafeString
@@ -130,10 +129,8 @@ class TierAdmin(EditingAdmin):
             type(row)
         ).has_view_permission(request):
             return text
-        name = f"admin:ratelimit_app_{row._meta.model_name}_change"
-        return format_html(
-            '<a href="{}">{}</a>', reverse(name, args=[row.pk], current_app=site.name), text
-        )
+        page = self.url_of(f"{row._meta.model_name}_change", row.pk)
+        return format_html('<a href="{}">{}</a>', page, text)
 
     @admin.display(description=_("Groups"))
     def group_names(self, tier: models.Tier) -> str:
@@ -145,7 +142,7 @@ class TierAdmin(EditingAdmin):
 
     @admin.display(description=_("Other members"))
     def other_members(self, tier: models.Tier) -> SafeString:
-        page = reverse("admin:ratelimit_app_dashboard_client", current_app=self.admin_site.name)
+        page = self.url_of("dashboard_client")
         members = tier.members.all() if tier.pk else models.Member.objects.none()
         links = ((page, urlencode({"id": m.client}), m) for m in members[:_MEMBERS_LISTED])
         more = max(0, members.count() - _MEMBERS_LISTED)

@@ -135,8 +135,7 @@ def _add_key(caller: Caller, name: str, request: HttpRequest, runtime: Runtime) 
 
 
 def _note_lack(caller: Caller, part: str, is_lacking: bool) -> None:
-    if is_lacking != (part in caller.lacks):
-        caller.lacks ^= {part}
+    caller.lacks = caller.lacks | {part} if is_lacking else caller.lacks - {part}
 
 
 def _tier(kind: ClientKind, client: Any, its_id: ClientId, runtime: Runtime) -> str:

@@ -3,15 +3,10 @@ import pytest
 from ratelimit_app.api import Limiter
 from ratelimit_app.models import Override, Rule, Tier
 from ratelimit_app.testing import Limits
-from tests.helpers import OK, act, find, passed
+from tests.helpers import OK, grant, passed
 
 pytestmark = pytest.mark.usefixtures("each_store")
 API = {"paths": ["/api/**"]}
-
-
-def grant(admin_client, who, multiplier=1, **fields):
-    page = find(admin_client, who)
-    return act(admin_client, page, "override", multiplier=multiplier, seconds=3600, **fields)
 
 
 def limits_told(client, path="/api/items/", **options):

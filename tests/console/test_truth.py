@@ -14,7 +14,7 @@ from ratelimit_app import runtime
 from ratelimit_app.history import records
 from ratelimit_app.models import AccessEntry, Override, Record, Rule, Tier
 from tests.deployment.sites import redis_caches
-from tests.helpers import NO, OK, act, basic, command, find, passed, rule_form, statuses
+from tests.helpers import NO, OK, act, basic, command, find, grant, passed, rule_form, statuses
 from tests.servers import free_port
 
 pytestmark = pytest.mark.usefixtures("each_store")
@@ -36,11 +36,6 @@ def said(page):
 def guess(client, name, times=1, **options):
     data = {"username": name, "password": "wrong"}
     return statuses(client, "/login/", times, "post", data=data, **FAR | options)
-
-
-def grant(admin_client, who, multiplier=1, **fields):
-    page = find(admin_client, who)
-    return act(admin_client, page, "override", multiplier=multiplier, seconds=3600, **fields)
 
 
 @pytest.fixture
