@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.servers import free_port, wait_until
 
@@ -157,6 +158,18 @@ class GunicornWith(ServerWith):
             *(sys.executable, "-m", "gunicorn", self.application, "--bind", self.address),
             *("--workers", str(self.workers), "--no-control-socket", *self.options),
         ]
+
+    def stop(self):
+        """A worker that is just booting loses gunicorn's SIGTERM, and so needs a second one."""
+        self.clients.close()
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout=5)
+        if self.process.returncode is None:
+            for worker in psutil.Process(self.process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.terminate()
+        self.process.wait(timeout=30)
 
 
 class Uwsgi(ServerWith):
