@@ -37,7 +37,7 @@ test-postgresql: $(VENV)/has-dev
 	$(BIN)/python -m tests.on_postgresql --numprocesses auto --ignore tests/deployment $(ARGS)
 
 bench: $(VENV)/has-bench
-	@.ci/install-missing redis postgresql wrk
+	@.ci/install-missing redis postgresql nginx wrk
 	@$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lint: $(VENV)/has-dev

@@ -66,7 +66,7 @@ class RateLimitMiddleware(Gateway):
     async def _until_shutdown(self, receive: Any) -> Any:
         message = await receive()
         if message["type"] == "lifespan.shutdown":  # Uvicorn skips `atexit`.
-            await asyncio.to_thread(self.follower.send_counts)
+            await asyncio.to_thread(self.follower.send_counts, is_last=True)
         return message
 
 

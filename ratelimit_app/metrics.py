@@ -13,12 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ratelimit_app import history, runtime
+from ratelimit_app.history import overloads
 from ratelimit_app.models import Count
 from ratelimit_app.models.database import primary
 
 
 class RateLimitCollector(Collector):
-    """A Prometheus collector for request counts, Redis's health and the load share."""
+    """A Prometheus collector for request counts, Redis's health and the load."""
 
     def describe(self) -> list[Metric]:
         return []  # Without this method, registering the collector would query the database.
@@ -43,6 +44,22 @@ class RateLimitCollector(Collector):
             "Share of each adaptive limit that is available, 0 to 1.",
             engine.load.share,
         )
+        yield from _overload()
+
+
+def _overload() -> Iterator[Metric]:
+    current = overloads.current()
+    yield GaugeMetricFamily("ratelimit_overloaded", "1 while load is shed, else 0.", bool(current))
+    tiers = GaugeMetricFamily(
+        "ratelimit_shedding",
+        "1 for each tier that a rule has shed in the last 10 seconds.",
+        labels=["rule", "mode", "cause", "tier"],
+    )
+    for each in current:
+        for tier in each.tiers:
+            mode = "shadow" if each.is_shadow else "enforce"
+            tiers.add_metric([each.rule, mode, each.symptom, tier], 1)
+    yield tiers
 
 
 @never_cache

@@ -22,6 +22,7 @@ class RateLimitMiddleware(Gateway):
             query=environ.get("QUERY_STRING", ""),
             peer=environ.get("REMOTE_ADDR") or "",
             header=lambda name: environ.get(meta_key(name), ""),
+            waited=self.queue_timer.begin(environ) if self.follower.rulebook.policy.sheds else 0,
         )
         ticket = self.ticket_for(request)
         drive = ticket.engine.drive
@@ -31,7 +32,9 @@ class RateLimitMiddleware(Gateway):
             start_response(f"{status.value} {status.phrase}", refusal_headers(decision))
             return [decision.body()]
         if not ticket.rules:
-            return self.app(environ, start_response)  # type: ignore[no-any-return]
+            untouched: Iterable[bytes] = self.app(environ, start_response)
+            self.queue_timer.end()
+            return untouched
 
         def start(status: str, headers: list[tuple[str, str]], *exc_info: Any) -> Any:
             location = next((value for name, value in headers if name.lower() == "location"), "")

@@ -1,5 +1,6 @@
 """The rule's form. It gathers plain data, and leaves all validation to `core.validation`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -135,6 +136,7 @@ class RuleForm(VersionedForm):
             "lockout",
             "headers",
             "adaptive",
+            "shed_load",
             "on_outage",
         ]
         help_texts = {
@@ -146,6 +148,10 @@ class RuleForm(VersionedForm):
                 "A shadow rule refuses nobody. It only counts the requests that it would refuse."
             ),
             "adaptive": _("Tighten the limits while the server or Redis is under load."),
+            "shed_load": _(
+                "While the site is overloaded, refuse the lowest tiers first, with 503. "
+                "There is no number to set, and such a rule needs no limit below."
+            ),
             "unit": _(
                 "What the rates count: <code>requests</code>, or a word such as "
                 "<code>tokens</code>. "
@@ -202,8 +208,16 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
     rule: Rule | None = None
     proxy_warning: str | None = None
 
-    def __init__(self, *args: Any, request: HttpRequest | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        request: HttpRequest | None = None,
+        changed: Mapping[Any, dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`changed` holds values to show in place of those of stored rows, by the row's number."""
         super().__init__(*args, **kwargs)
+        self._changed = changed or {}
         self._request = request  # None for a preview, which saves nothing.
 
     @cached_property
@@ -211,7 +225,8 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
         return site_of(read_config())
 
     def get_form_kwargs(self, index: int | None) -> dict[str, Any]:
-        return {**super().get_form_kwargs(index), "tiers": list(self.site.tiers)}
+        shown = {"initial": self._changed[index]} if index in self._changed else {}
+        return {**super().get_form_kwargs(index), "tiers": list(self.site.tiers), **shown}
 
     def add_fields(self, form: Any, index: int | None) -> None:
         super().add_fields(form, index)

@@ -7,6 +7,7 @@ from django.http import HttpRequest
 from ratelimit_app import models
 from ratelimit_app.admin.base import TabularInline
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet
+from ratelimit_app.admin.learnt import Filling
 from ratelimit_app.console import presets
 
 
@@ -31,7 +32,7 @@ class LimitInline(TabularInline):
     table_template = TabularInline.template
 
     def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
-        return 0 if obj else len(preset_of(request).get("limits", [None]))
+        return len(Filling(request, obj).added if obj else preset_of(request).get("limits", [None]))
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True  # Anyone who may open the rule's page may see its limits.

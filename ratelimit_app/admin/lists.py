@@ -44,9 +44,13 @@ class PeriodFilter(admin.SimpleListFilter):
 class RecordAdmin(_TimedList):
     """The list of recorded events: blocks, lockouts and clients near a limit."""
 
-    list_display = ["when", "event", "client_link", "rule", "count", "method", "route", "address"]
+    list_display = ["when", "event", "client_link", "cause", "count", "method", "route", "address"]
     list_filter = [PeriodFilter, "event", "rule", "tier"]
     search_fields = ["who", "username", "address", "route"]
+
+    @admin.display(description=_("Rule"), ordering="rule")
+    def cause(self, record: models.Record) -> str:
+        return _("%s, because of overload") % record.rule if record.overload else record.rule
 
     @admin.display(description=_("Client"), ordering="who")
     def client_link(self, record: models.Record) -> str:

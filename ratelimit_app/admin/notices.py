@@ -13,6 +13,8 @@ from ratelimit_app.admin.summary import field_warnings
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
 from ratelimit_app.console.evictions import recent_evictions
 from ratelimit_app.core.rules import Mode
+from ratelimit_app.enforcement import queueing
+from ratelimit_app.history import overloads
 from ratelimit_app.integrations import tenants
 
 
@@ -46,12 +48,29 @@ def notices(request: HttpRequest) -> Iterator[str]:
             "share": load.share,
             "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
         }
+    if active.snapshot.policy.sheds:
+        yield from map(str, overloads.current())
+        if not queueing.is_visible(request):
+            yield _queue_time_advice()
     in_force = [rule for rule in rules if rule.mode is not Mode.OFF]
     yield from active.setup_watch.warnings(in_force)
     for rule in in_force:
         yield from field_warnings(rule)
     if warning := active.proxy_watch.warning(request):
         yield proxy_advice(warning, request)
+
+
+def _queue_time_advice() -> SafeString:
+    problem = _(
+        "A rule sheds load, but this server does not say how long requests wait for a worker, so "
+        "most overloads will go unseen. Either run gunicorn on a TCP port on Linux, or set "
+        "TRUSTED_PROXIES and have the proxy send the time. For nginx, add:"
+    )
+    line = 'proxy_set_header X-Request-Start "t=${msec}";'
+    if_uwsgi = _("With uwsgi_pass, add this instead:")
+    other = 'uwsgi_param HTTP_X_REQUEST_START "t=${msec}";'
+    code = '{} <code class="rl-line">{}</code>'
+    return format_html_join(" ", code, ((problem, line), (if_uwsgi, other)))
 
 
 def proxy_advice(warning: str, request: HttpRequest) -> SafeString:

@@ -19,6 +19,7 @@ from ratelimit_app.admin import sentences
 from ratelimit_app.admin.editing import with_current_rows
 from ratelimit_app.admin.figures import PERIODS, Figures
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
+from ratelimit_app.admin.learnt import Filling, learnt
 from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules
 from ratelimit_app.admin.notices import notices, proxy_advice
 from ratelimit_app.admin.rule_list import RuleListAdmin
@@ -46,10 +47,8 @@ class RuleAdmin(RuleListAdmin):
             },
         ),
         (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
-        (
-            _("Special cases"),
-            {"fields": ["unit", "cost", "adaptive", "on_outage"], "classes": ["collapse"]},
-        ),
+        (_("Under load"), {"fields": ["shed_load", "adaptive"], "classes": ["collapse"]}),
+        (_("Special cases"), {"fields": ["unit", "cost", "on_outage"], "classes": ["collapse"]}),
     ]
 
     class Media:
@@ -113,11 +112,12 @@ class RuleAdmin(RuleListAdmin):
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
         return preset_of(request)
 
-    def get_formset_kwargs(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+    def get_formset_kwargs(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
         # Not on a POST: rows that equal their initial values would count as left blank.
         rows = preset_of(request).get("limits") if request.method == "GET" else None
-        own = {"initial": rows, "request": request}
-        return super().get_formset_kwargs(request, *args, **kwargs) | own
+        filling = Filling(request, obj if obj and obj.pk else None)
+        own = {"initial": filling.added or rows, "changed": filling.changed, "request": request}
+        return super().get_formset_kwargs(request, obj, *args, **kwargs) | own
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
@@ -131,6 +131,8 @@ class RuleAdmin(RuleListAdmin):
         if row and request.user.has_perm("ratelimit_app.view_dashboard"):
             query = {"period": request.GET.get("period"), "rule": row.name}
             context |= {"figures": Figures(query, runtime.current()), "periods": PERIODS}
+            context["learnt"] = learnt(row)
+        context["filled"] = Filling(request, row).rate
         if not row:
             others = map(read, presets.companions(preset_rules(request), {}))
             context["companions"] = [sentences.in_brief(r) for r in others if isinstance(r, Rule)]

@@ -106,7 +106,7 @@ def rate_of(limit: Limit) -> str:
 
 
 def what_counts(rule: Rule) -> Iterator[str]:
-    """Nothing for a rule that counts each request once."""
+    """Nothing for a rule that only counts each request once."""
     if rule.unit != REQUESTS:
         yield _("The amounts are in %s.") % rule.unit
     if rule.count == FAILED_LOGINS:
@@ -115,12 +115,20 @@ def what_counts(rule: Rule) -> Iterator[str]:
         yield _("Only responses with status %s count.") % ", ".join(rule.statuses)
     if rule.cost > 1:
         yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
+    if rule.shed_load:
+        yield _("While the site is overloaded, it refuses the lowest tiers with 503.")
 
 
 def remarks(rule: Rule) -> Iterator[str]:
     """A sentence for the key, and for each other field that is not at its default."""
-    yield _key_in_words(rule)
+    if rule.limits:
+        yield _key_in_words(rule)
     yield from what_counts(rule)
+    if rule.shed_load:
+        yield _(
+            "Anonymous callers go first, then those who are signed in, then the tiers from the "
+            "lowest rank up. Callers on the allow list, and staff in the admin, are never shed."
+        )
     if rule.unit != REQUESTS:
         yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.hosts:
@@ -167,5 +175,5 @@ def unlimited_tiers(rule: Rule, tiers: Iterable[str]) -> list[str]:
     return [
         tier
         for tier in (*BUILT_IN_TIERS, *tiers)
-        if all(limit.unlimited for limit in rule.limits_for(tier))
+        if rule.limits and all(limit.unlimited for limit in rule.limits_for(tier))
     ]

@@ -10,6 +10,7 @@ from ratelimit_app import models, runtime
 from ratelimit_app.admin import sentences
 from ratelimit_app.console.coverage import admin_login_warning, coverage_warnings, covered_routes
 from ratelimit_app.console.login_routes import wrong_fields
+from ratelimit_app.console.shedding import shedding_warnings
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.runtime.snapshot import read_stored
@@ -45,9 +46,8 @@ def field_warnings(rule: Rule) -> list[str]:
 
 
 def warnings(rule: Rule) -> list[str]:
-    return list(
-        filter(None, [*coverage_warnings(rule), *field_warnings(rule), admin_login_warning(rule)])
-    )
+    found = [*coverage_warnings(rule), *field_warnings(rule), *shedding_warnings(rule)]
+    return list(filter(None, [*found, admin_login_warning(rule)]))
 
 
 def summary(rule: Rule | str | None) -> SafeString:

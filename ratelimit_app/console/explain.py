@@ -22,6 +22,7 @@ from ratelimit_app.enforcement import identity, routing, timing
 from ratelimit_app.enforcement.source import RequestSource
 from ratelimit_app.engine.pipeline import Terms, decide
 from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.history import overloads
 from ratelimit_app.runtime.process import Runtime
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
@@ -135,12 +136,15 @@ def explain(
     about = other if other and not user else sender
     tier = membership.tier_of(about, caller)
     is_operator = source.verdict_on(sender.row) is Verdict.ALLOW
+    outcome = _outcome(foreseen, bool(applying), is_operator, runtime)
+    if foreseen.decision.allowed and not (foreseen.is_exempt or source.is_never_shed(sender.row)):
+        outcome = _outcome_of_overload(applying, caller, runtime) or outcome
     return Explanation(
         route=source.route(),
         address=f"{sender.origin.address}{remark}",
         tier=tier,
         tier_reason=membership.tier_reason(about, tier, runtime),
-        outcome=_outcome(foreseen, bool(applying), is_operator, runtime),
+        outcome=outcome,
         decision=foreseen.decision,
         applying=applying,
         others=others,
@@ -230,6 +234,8 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
     if rule.unit != REQUESTS:
         remarks.append(_("It admits a request while any %s are left.") % rule.unit)
+    if rule.shed_load:
+        remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
     if override:
         words = {
             "tier": override.tier or caller.tier_under(rule.key),
@@ -257,3 +263,14 @@ def _outcome(foreseen: _Foreseen, has_rules: bool, is_operator: bool, runtime: R
     starts_lock = any(lock.starts_lock and not lock.meter.shadow for lock in decision.locks)
     lockout = _(" The request itself starts that lockout.") if starts_lock else ""
     return _("Refused by %(rules)s, for another %(seconds)d seconds.") % words + lockout
+
+
+def _outcome_of_overload(applying: list[Finding], caller: Caller, runtime: Runtime) -> str:
+    policy = runtime.snapshot.policy
+    plan = policy.plan(tuple(each.rule for each in applying if each.rule.shed_load))
+    for shedding in overloads.current() if plan.rules and runtime.config.enabled else ():
+        if shedding.rule in plan.names and not shedding.is_shadow:
+            highest = max(map(policy.level_of, shedding.tiers))
+            if runtime.engine.level(plan, caller) <= highest:
+                return _("Within its limits, but it may be refused. %s") % str(shedding)
+    return ""

@@ -49,7 +49,7 @@ def obstacle(override: Override, rule: Rule, policy: Policy) -> str | None:
     is_for_value = not _is_for_known_client(override) and _is_for_value(override)
     if is_for_value and not any(part.is_value or part.text == USER for part in rule.parts):
         return _("Its key does not have this value.")
-    if override.multiplier == 1 and not rule.has_tiers:
+    if override.multiplier == 1 and not (rule.has_tiers or rule.shed_load):
         return _("It has the same limits for every tier. Give a multiplier instead.")
     rows = rule.limits_for(override.tier) if policy.tier_named(override.tier) else rule.limits
     if not override.tier and not any(

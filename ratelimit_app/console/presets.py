@@ -5,6 +5,7 @@ from itertools import chain, count
 from typing import Any
 
 from ratelimit_app.console.login_routes import LoginRoute, login_routes
+from ratelimit_app.console.shedding import health_checks
 from ratelimit_app.core.addresses import header_name
 from ratelimit_app.core.rules import ANONYMOUS, FAILED_LOGINS
 from ratelimit_app.enforcement.inline import as_name
@@ -78,11 +79,17 @@ def _scanners() -> Data:
     }
 
 
+def _overload() -> Data:
+    rule = {"name": "overload", "paths": ["/**"], "shed_load": True, "limits": []}
+    return rule | {"exclude": [route.path for route in login_routes()] + health_checks()}
+
+
 # A preset's first rule fills in the form. The others are saved with it.
 PRESETS: dict[str, Callable[[], list[Data]]] = {
     "login": _login,
     "api": lambda: [_plans()],
     "scanners": lambda: [_scanners()],
+    "overload": lambda: [_overload()],
 }
 
 

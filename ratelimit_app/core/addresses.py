@@ -100,5 +100,9 @@ class Proxies:
             origin, hops = earlier, hops - 1
         return origin
 
+    def trusts(self, peer: str) -> bool:
+        address = origin_of(peer).address
+        return bool(self.hops or (address is None and self.networks)) or self._lists(address)
+
     def _lists(self, address: Address | None) -> bool:
         return address is not None and any(address in network for network in self.networks)

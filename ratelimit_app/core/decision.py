@@ -30,6 +30,7 @@ class Reading:
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
     outage: bool = False  # Refused without a counter, because Redis is down.
     refunded: int = 0  # Of the meter's cost.
+    overload: str = ""  # Refused without a counter, to shed load. It holds the `Symptom`.
 
     @property
     def seconds(self) -> int:
@@ -73,7 +74,9 @@ class Decision:
         self.longest_waits = tuple({reading.meter.rule: reading for reading in by_wait}.values())
         self.blocked_by, self.shadowed_by = _names(self.refusing), _names(self.shadowed)
         if self.refusing:
-            is_our_fault = all(r.outage or r.meter.rule.is_breaker for r in self.refusing)
+            is_our_fault = all(
+                r.outage or r.overload or r.meter.rule.is_breaker for r in self.refusing
+            )
             self.allowed, self.status = False, 503 if is_our_fault else 429
 
     def __bool__(self) -> bool:
@@ -120,7 +123,8 @@ class Decision:
                 unit = "" if meter.rule.unit == REQUESTS else f" {meter.rule.unit}"
                 return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
         seconds = self.retry_after
-        return f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
+        cause = "The site is overloaded. " if any(r.overload for r in self.refusing) else ""
+        return f"{cause}Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
 
     def problem(self) -> dict[str, Any]:
         """The refusal as an RFC 9457 problem."""
@@ -141,7 +145,8 @@ class Decision:
         headers = {}
         shown = [reading for reading in self.readings if reading.meter.rule.shows_quota]
         tightest = _tightest(shown)
-        if tightest and not tightest.outage:  # In an outage nothing is known of what is left.
+        # Where no counter was read, nothing is known of what is left.
+        if tightest and not (tightest.outage or tightest.overload):
             states = [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in shown]
             headers = {
                 "RateLimit-Policy": ", ".join([reading.meter.policy for reading in shown]),

@@ -56,6 +56,10 @@ class Naming:
         # Rules in code may share a name. What follows "~" is not shown.
         return f"{rule.name}~{digest(str(rule.identity), 6)}" if rule.source else self.of_rule(rule)
 
+    def series(self, rule: Rule) -> str:
+        """The name of what is learnt of a rule. It changes with what is counted, and for whom."""
+        return digest(f"{self.of_rule(rule)} {rule.key} {rule.unit} {rule.count} {rule.cost}")
+
     def of_rule(self, rule: Rule) -> str:
         return rule.name if rule.source else self.rules.get(rule.name, rule.name)
 

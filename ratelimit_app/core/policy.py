@@ -9,7 +9,15 @@ from ratelimit_app.core.keys import Need
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.core.rules import BUILT_IN_TIERS, FAILED_LOGINS, Mode, Rule, Tier
+from ratelimit_app.core.rules import (
+    ANONYMOUS,
+    AUTHENTICATED,
+    BUILT_IN_TIERS,
+    FAILED_LOGINS,
+    Mode,
+    Rule,
+    Tier,
+)
 
 T = TypeVar("T")
 
@@ -47,6 +55,7 @@ class Plan:
         self.refusing_large_bodies = tuple(r.name for r in rules if r.refuses_large_bodies)
         self.holds_slots = any(limit.concurrent for rule in rules for limit in rule.limits)
         self.queues = any(limit.queues for rule in rules for limit in rule.limits)
+        self.shedding = tuple(rule for rule in rules if rule.shed_load)
         self._guards = tuple(rule for rule in rules if rule.is_guard)
         self._zone = zone
         self._naming = naming or Naming()
@@ -90,6 +99,9 @@ class Policy:
     ) -> None:
         self.rules = {rule.name: rule for rule in rules}
         self.tiers = {tier.name: tier for tier in tiers}
+        ranks = sorted({tier.rank for tier in self.tiers.values()})
+        self._levels = {name: 2 + ranks.index(tier.rank) for name, tier in self.tiers.items()}
+        self._levels |= {"": 0, ANONYMOUS: 0, AUTHENTICATED: 1}
         self.zone = zone
         self.languages = frozenset(languages)
         self.naming = naming = naming or Naming()
@@ -101,6 +113,7 @@ class Policy:
         for rule in active:
             self._index(rule)
         self.adaptive = any(rule.adaptive for rule in active)
+        self.sheds = any(rule.shed_load for rule in active)
         self.names_hosts = any(rule.hosts for rule in active)
         self.covers_views = bool(self._views or self._scopes)
         # These caches are dropped with the policy, when an edit replaces it.
@@ -138,6 +151,10 @@ class Policy:
         if name in self.tiers or name in BUILT_IN_TIERS:
             return name
         return next((now for now, first in self.naming.tiers.items() if first == name), None)
+
+    def level_of(self, tier: str) -> int:
+        """Lower levels are shed first: anonymous, authenticated, then the site's tiers by rank."""
+        return self._levels.get(tier, 1)
 
     def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
         found = []

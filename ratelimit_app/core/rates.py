@@ -12,6 +12,9 @@ MAX_AMOUNT = 1_000_000_000
 MAX_LOG_AMOUNT = 10_000
 MAX_SECONDS = 366 * DAY
 UNLIMITED = "unlimited"
+# Suggested rates have one of these amounts, and leave this share of clients alone.
+ROUND_AMOUNTS = (*(step * 10**power for power in range(9) for step in (1, 2, 5)), MAX_AMOUNT)
+UNTOUCHED = 0.999
 
 # Outside calendar windows, a month is 30 days.
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY, "month": 30 * DAY}

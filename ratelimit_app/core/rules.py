@@ -112,6 +112,7 @@ class Rule:
     lockout: tuple[Period, ...] = ()
     headers: bool | None = None  # See `shows_quota`.
     adaptive: bool = False
+    shed_load: bool = False
     on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()
     source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
@@ -136,7 +137,10 @@ class Rule:
 
     @cached_property
     def need(self) -> Need:
-        return Need.USER if self.has_tiers else max(part.kind.need for part in self.needed_parts)
+        # Without limits, the key only says whose tier counts, which matters only under overload.
+        parts = self.needed_parts if self.limits else map(key_part, self.only_with)
+        needs = (part.kind.need for part in parts)
+        return Need.USER if self.has_tiers else max(needs, default=Need.ADDRESS)
 
     @cached_property
     def has_tiers(self) -> bool:
@@ -173,6 +177,10 @@ class Rule:
         return not self.statuses and self.unit == REQUESTS
 
     @cached_property
+    def cost_on_admission(self) -> int:
+        return self.cost if self.spends_on_admission else 0
+
+    @cached_property
     def refuses_large_bodies(self) -> bool:
         """A login's body is small, and a guesser must not make us read a large one."""
         return bool(self.body_parts) and self.count == FAILED_LOGINS and self.mode is Mode.ENFORCE
@@ -202,6 +210,11 @@ class Rule:
         return self.is_guard or "login" in words or bool(self.body_parts)
 
     @cached_property
+    def learns_rates(self) -> bool:
+        """How many wrong passwords to allow is a choice of risk, which traffic cannot make."""
+        return bool(self.limits) and not self.source and self.count != FAILED_LOGINS
+
+    @cached_property
     def as_enforced(self) -> "Rule":
         return replace(self, mode=Mode.ENFORCE)
 
@@ -222,6 +235,13 @@ class Rule:
             if rows := tuple(limit for limit in self.limits if limit.tier == name):
                 return rows
         return ()
+
+    def learnt_period(self, tier: str) -> Period:
+        """The tier's shortest period, or else the rule's; a day at most, as a week is kept."""
+        for rows in (self.limits_for(tier), self.limits):
+            if periods := [row.rate.period.seconds for row in rows if row.rate]:
+                return Period.of(min(*periods, DAY))
+        return Period(1, "minute")
 
     def as_data(self) -> dict[str, Any]:
         """The rule as a file holds it: plain values in their usual spelling, without defaults."""

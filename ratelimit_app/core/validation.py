@@ -23,6 +23,7 @@ from ratelimit_app.core.rules import (
 )
 
 MAX_LIMITS = 100
+_HOW_MANY_LIMITS = f"A rule needs from 1 to {MAX_LIMITS} limits."
 Readers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -85,6 +86,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "lockout": lambda value: tuple(parse_period(str(step)) for step in values.items(value)),
         "headers": lambda value: None if value is None else values.yes_or_no(value),
         "adaptive": values.yes_or_no,
+        "shed_load": values.yes_or_no,
         "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,
     }
@@ -160,8 +162,8 @@ def _count(value: object) -> str | tuple[str, ...]:
 
 def _rows(value: object) -> list[Any]:
     rows = values.items(value)
-    if not 0 < len(rows) <= MAX_LIMITS:
-        raise ValueError(f"A rule needs from 1 to {MAX_LIMITS} limits.")
+    if len(rows) > MAX_LIMITS:
+        raise ValueError(_HOW_MANY_LIMITS)
     for row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')
@@ -221,7 +223,19 @@ def _unit_conflicts(rule: Rule) -> Iterator[Problem]:
             )
 
 
+def _shedding_conflicts(rule: Rule) -> Iterator[Problem]:
+    if rule.is_guard:
+        reason = "A rule that counts outcomes acts before the caller's tier is known"
+        yield Problem("shed_load", f"{reason}. Shed load with a rule of its own.")
+    if rule.lockout and not rule.limits:
+        yield Problem("limits", "Being shed locks nobody out. Add a limit, or drop the lockout.")
+
+
 def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
+    if rule.shed_load:
+        yield from _shedding_conflicts(rule)
+    elif not rule.limits:
+        yield Problem("limits", _HOW_MANY_LIMITS)
     if rule.unit != REQUESTS:
         yield from _unit_conflicts(rule)
     for row, limit in enumerate(rule.limits):

@@ -11,7 +11,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Rejection
 from ratelimit_app.core.keys import Unclear
 from ratelimit_app.core.policy import Plan
-from ratelimit_app.enforcement import bodies, identity, routing
+from ratelimit_app.enforcement import bodies, identity, queueing, routing
 from ratelimit_app.engine.pipeline import Source
 from ratelimit_app.runtime import signs
 from ratelimit_app.runtime.process import Runtime
@@ -56,10 +56,20 @@ class RequestSource(RequestValues):
     def __init__(self, request: HttpRequest, runtime: Runtime) -> None:
         super().__init__(request)
         self._runtime = runtime
+        self.met_overload = runtime.engine.shedder.is_overloaded
+
+    def waited(self) -> float:
+        return queueing.waited(self.request)
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
         user = yield lambda: identity.identify(self.request, self._runtime, plan.key_parts, caller)
+        if self.met_overload and self.is_never_shed(user):
+            self.met_overload = False
         return self.verdict_on(user)
+
+    def is_never_shed(self, user: Any) -> bool:
+        match = self.request.resolver_match
+        return bool(match and "admin" in match.app_names and getattr(user, "is_staff", False))
 
     def verdict_on(self, user: Any) -> Verdict | None:
         """Staff must always be able to reach the pages where a rule is switched off."""

@@ -8,7 +8,7 @@ from ratelimit_app.core.rules import Rule
 from ratelimit_app.enforcement import drf, routing
 from ratelimit_app.enforcement.source import RequestSource
 from ratelimit_app.engine.engine import Engine
-from ratelimit_app.engine.pipeline import may_be_denied
+from ratelimit_app.engine.pipeline import may_be_denied, may_be_shed
 
 
 def all_must_wait(request: HttpRequest) -> bool:
@@ -17,7 +17,11 @@ def all_must_wait(request: HttpRequest) -> bool:
 
 
 def needs_user(plan: Plan, engine: Engine, source: RequestSource) -> bool:
-    return engine.rulebook.needs_user(plan) or may_be_denied(engine, source)
+    return (
+        engine.rulebook.needs_user(plan)
+        or may_be_denied(engine, source)
+        or may_be_shed(plan, source)
+    )
 
 
 def waits_for_view(plan: Plan, engine: Engine, source: RequestSource) -> bool:
@@ -29,6 +33,12 @@ def waits_for_view(plan: Plan, engine: Engine, source: RequestSource) -> bool:
 def has_throttle(request: HttpRequest) -> bool:
     match = request.resolver_match
     return bool(match and drf.will_run_throttle(match.func))
+
+
+def waits_for_throttle(plan: Plan, source: RequestSource) -> bool:
+    """A caller without credentials is shed before the view, and so before its transaction."""
+    is_shed_early = may_be_shed(plan, source) and not source.has_credentials()
+    return has_throttle(source.request) and not is_shed_early
 
 
 def guards_ahead(plan: Plan, engine: Engine, source: RequestSource) -> list[tuple[Rule, ...]]:

@@ -138,7 +138,7 @@ class Visit:
         needs_user = timing.needs_user(plan, self.runtime.engine, self._source)
         if not plan.rules and not needs_user:
             return None
-        waits = timing.has_throttle(self.request) or (
+        waits = timing.waits_for_throttle(plan, self._source) or (
             needs_user and ninja.after_authentication(self.request, self.authenticated)
         )
         if waits or needs_user:
@@ -187,7 +187,7 @@ class Visit:
             # A failed login must be counted before a refusal here could refund it.
             yield from self._count_outcome(response)
             self.stage = Stage.DECIDED
-            yield from self._apply(self._plan(), terms)
+            yield from self._apply(self._plan(), replace(terms, sheds=False))
             if not ticket.decision.allowed:
                 if request.method in _READS or 400 <= response.status_code < 500:
                     response = responses.in_place_of(response, (yield from self._refusal()))
@@ -230,6 +230,9 @@ class Visit:
         There is no response if the view has raised, or has returned plain data.
         """
         ticket, route = self.ticket, self._source.route
+        if ticket.passage:
+            is_served = response is not None and response.status_code < 500
+            ticket.leave(f"{self._source.method} {route()}" if is_served else None)
         try:
             yield from self._count_outcome(response)
             if not ticket.decision.allowed and not ticket.caller.tier:

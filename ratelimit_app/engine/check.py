@@ -7,7 +7,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, RateLimited
 from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.rates import MAX_SECONDS
+from ratelimit_app.core.rates import MAX_AMOUNT, MAX_SECONDS
 from ratelimit_app.engine.costs import pay_difference, valid_cost
 from ratelimit_app.engine.engine import Engine
 from ratelimit_app.engine.pipeline import Source, Terms, decide
@@ -57,6 +57,10 @@ class Check:
         charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
         rules = [r for r in self._plan.rules if ticket.caller.lacks.isdisjoint(r.only_with)]
         ticket.open_bill(ticket.engine.rulebook.policy.plan(tuple(rules)), charges)
+        for rule in rules:
+            if rule.learns_rates:
+                now = ticket.engine.clock.time()
+                ticket.engine.learner.add(rule, ticket.caller, cost - reserved, now)
         if ticket.bill:
             ticket.bill.correct(cost - reserved, looked.readings, ticket.now)
         try:
@@ -90,6 +94,8 @@ class Check:
                 for r in decision.refusing
             ]
             if not pauses or decision.hopeless or clock.time() + max(pauses) > deadline:
+                for rule in self.ticket.rules:
+                    self.ticket.note_asked(rule, min(cost or rule.cost, MAX_AMOUNT))
                 self._bill(cost if decision.allowed else 0)
                 return decision
             yield from self.ticket.cancel()
@@ -101,7 +107,7 @@ class Check:
         if cost is not None and (cost := valid_cost(cost, may_be_refused=True)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
         adjust = partial(_adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
-        terms = Terms(op, max_wait, uses_lists=False, adjust=adjust)
+        terms = Terms(op, max_wait, uses_lists=False, sheds=False, adjust=adjust)
         return decide(self.ticket, self._plan, self._source, terms)
 
 

@@ -36,6 +36,8 @@ def rules_in(ticket: Ticket, unit: str) -> list[Rule]:
 
 def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
     """Spend what is missing for the request to have paid `cost` to each rate, if that fits."""
+    for rule in _asked_of(ticket, unit):
+        ticket.note_asked(rule, max(cost, ticket.asked.get(rule, rule.cost_on_admission)))
     rules = rules_in(ticket, unit)
     whole = [(r.meter.but(cost=cost, phase=Phase.BOTH), r.client) for r in _rates(ticket, rules)]
     rest = _still_to_pay(ticket, whole)
@@ -58,6 +60,8 @@ def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
 
     It is a single step, so a request that is cancelled meanwhile has still settled.
     """
+    for rule in _asked_of(ticket, unit):
+        ticket.note_asked(rule, cost)
     rules = rules_in(ticket, unit)
     changes = [
         (
@@ -93,6 +97,10 @@ def pay_difference(
     if ticket.bill:
         ticket.bill.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
     return Decision(left, now)
+
+
+def _asked_of(ticket: Ticket, unit: str) -> list[Rule]:
+    return [rule for rule in ticket.rules if rule.unit == unit and not rule.is_guard]
 
 
 def _rates(ticket: Ticket, rules: Sequence[Rule]) -> list[Reading]:

@@ -13,16 +13,19 @@ from asgiref.sync import sync_to_async
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import NO_LIMITS, Decision
 from ratelimit_app.core.meters import MICROSECONDS
+from ratelimit_app.core.overrides import Override
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rulebook import Rulebook
-from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
+from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS, Rule
 from ratelimit_app.engine.journal import Journal
+from ratelimit_app.engine.learner import Learner
 from ratelimit_app.engine.leases import Leases
 from ratelimit_app.engine.ledger import Ledger
 from ratelimit_app.engine.load import Load, Thresholds
 from ratelimit_app.engine.machine import Machine
 from ratelimit_app.engine.refusal_cache import RefusalCache
 from ratelimit_app.engine.restore import Restorer
+from ratelimit_app.engine.shedder import Shedder
 from ratelimit_app.engine.tally import Tally
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
@@ -67,8 +70,10 @@ class Engine:
         self.clock = clock or Clock()
         self.background = background or Background()
         self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
+        self.shedder = Shedder(self.clock.monotonic)
         self.tally = Tally()
         self.journal = Journal()
+        self.learner = Learner(self.rulebook)
         # Both need a database, so only a Django site has them.
         self.ledger: Ledger | None = None
         self.restorer: Restorer | None = None
@@ -79,14 +84,11 @@ class Engine:
 
     def charges(self, plan: Plan, caller: Caller) -> list[Charge]:
         """The meters that limit this caller now, each with the client whose counter it reads."""
-        overrides = self.rulebook.overrides
-        granted = overrides.of(plan, caller, self.clock.time()) if overrides.by_client else {}
+        granted = self._granted(plan, caller)
         charges = []
         for rule in plan.rules:
             override, client = granted.get(rule), caller.client(rule.key)
-            # An override's tier may have been deleted.
-            granted_tier = override and self.rulebook.policy.tier_named(override.tier)
-            tier = granted_tier or caller.tier_under(rule.key)
+            tier = self._tier(rule, caller, override) if override else caller.tier_under(rule.key)
             is_billed = rule in plan.books and caller.billed_as(rule.key) is not None
             owner = caller.owner(rule.key) if caller.clients else None
             for meter in plan.meters(rule, tier, is_billed, owner.billing_day if owner else None):
@@ -102,6 +104,21 @@ class Engine:
                 for other in caller.as_otherwise_read(meter.rule.key)
             ]
         return charges
+
+    def level(self, plan: Plan, caller: Caller) -> int:
+        """The caller's place in the order of shedding. Of several rules', the highest counts."""
+        granted = self._granted(plan, caller)
+        tiers = (self._tier(rule, caller, granted.get(rule)) for rule in plan.shedding)
+        return max(map(self.rulebook.policy.level_of, tiers))
+
+    def _granted(self, plan: Plan, caller: Caller) -> dict[Rule, Override]:
+        overrides = self.rulebook.overrides
+        return overrides.of(plan, caller, self.clock.time()) if overrides.by_client else {}
+
+    def _tier(self, rule: Rule, caller: Caller, override: Override | None) -> str:
+        # An override's tier may have been deleted.
+        granted = override and self.rulebook.policy.tier_named(override.tier)
+        return granted or caller.tier_under(rule.key)
 
     def ask(self, call: Call) -> Steps[Reply]:
         """Have the store answer a call, with its calendar quotas restored if need be."""

@@ -37,6 +37,7 @@ class Block(NamedTuple):
     route: str
     retry_after: int
     owner: str = ""  # The id of the client that the counter belongs to, such as `organisation:7`.
+    overload: str = ""  # If the request was shed: "queue" or "slowdown".
 
 
 @dataclass(slots=True)
@@ -75,21 +76,29 @@ def block_of(event: str, reading: Reading | None, caller: Caller, method: str, r
     key = reading.meter.rule.key if reading else (USER,)
     for other in caller.as_otherwise_read(key):
         caller = other if reading and reading.client == other.client(key) else caller
-    owner = caller.owner(key)
     return Block(
+        **name_of(caller, key),
         event=event,
         rule=reading.meter.rule.name if reading else DENY_LIST,
-        client=caller.public_name(key),
-        who=caller.describe(key),
-        user="" if caller.is_opaque else caller.user or "",
-        username=caller.account(),
-        address=str(caller.origin.address or ""),
         tier=caller.tier_under(key),
         method=printable(method)[:16],
         route=route,
         retry_after=reading.seconds if reading else 0,
-        owner=str(owner.id) if owner else "",
+        overload=reading.overload if reading else "",
     )
+
+
+def name_of(caller: Caller, key: tuple[str, ...]) -> dict[str, str]:
+    """The fields of a `Block` that name the client which this key makes of the caller."""
+    owner = caller.owner(key)
+    return {
+        "client": caller.public_name(key),
+        "who": caller.describe(key),
+        "user": "" if caller.is_opaque else caller.user or "",
+        "username": caller.account(),
+        "address": str(caller.origin.address or ""),
+        "owner": str(owner.id) if owner else "",
+    }
 
 
 class LineBudget:
@@ -158,7 +167,7 @@ class Journal:
                 subject = (
                     entry.meters[0][0] if block.event == NEAR else block.rule,
                     entry.counted_as or block.client,
-                    *(block.route, block.tier, block.username),
+                    *(block.route, block.tier, block.username, block.overload),
                 )
                 if (newer := own.setdefault(subject, entry)) is not entry:
                     newer.count += entry.count
@@ -182,7 +191,7 @@ class Journal:
                 reading.client,
             )
         tier = caller.tier_under(reading.meter.rule.key) if reading else caller.tier
-        place = (*subject, route, tier, caller.account())
+        place = (*subject, route, tier, caller.account(), reading.overload if reading else "")
         with self._lock:
             own = self._pending[event]
             if entry := own.get(place):
@@ -215,10 +224,11 @@ def near(readings: Sequence[Reading], share: float) -> list[Reading]:
 
 
 def _meters(event: str, reading: Reading | None, decision: Decision) -> list[list[Any]]:
-    if reading is None:
+    if reading is None or reading.overload:
         return []
     source = reading.meter.rule.source and "code"
-    own = [r.meter for r in decision.everything if r.meter.rule is reading.meter.rule]
+    counted = (r.meter for r in decision.everything if not r.overload)
+    own = [meter for meter in counted if meter.rule is reading.meter.rule]
     return [
         [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit, source]
         for m in ([reading.meter] if event == NEAR else own)

@@ -22,6 +22,7 @@ class Terms:
     max_wait: float | None = None  # In a leaky bucket's queue; see `Ticket.spend`.
     uses_lists: bool = True  # The allow and deny list is for requests, not for tasks.
     may_identify: bool = True  # False for guards, which must act before authentication.
+    sheds: bool = True  # False where refusing would spare the site no work.
     adjust: Callable[[list[Charge]], list[Charge]] | None = None  # Changes costs, or drops meters.
     now: int | None = None  # In place of the store's clock.
 
@@ -54,6 +55,7 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
     if (
         may_be_listed
         or source.always_identifies()
+        or (terms.sheds and may_be_shed(plan, source))
         or (terms.may_identify and rulebook.needs_user(plan))
     ):
         verdict = yield from source.identify(plan, caller)
@@ -71,12 +73,18 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
         yield from ticket.reject(rejection)
         return ticket.decision
 
-    # 4. Charges: the meters of the caller's tier, changed by overrides and by load.
+    # 4. While the process is overloaded, refuse the lowest tiers.
+    if plan.shedding and terms.sheds and terms.op is Op.SPEND:
+        yield from ticket.shed_or_enter(plan, source.waited(), may_be_shed(plan, source))
+        if not ticket.decision.allowed:
+            return ticket.decision
+
+    # 5. Charges: the meters of the caller's tier, changed by overrides and by load.
     charges = engine.charges(plan, caller)
     if terms.adjust:
         charges = terms.adjust(charges)
 
-    # 5. Spend from all or none, in one call to the store.
+    # 6. Spend from all or none, in one call to the store.
     if terms.op is not Op.SPEND:
         return (yield from engine.look(charges, terms.op, terms.max_wait))
     yield from ticket.spend(plan, charges, terms.max_wait, terms.now)
@@ -89,6 +97,11 @@ def may_be_denied(engine: Engine, source: "Source") -> bool:
     """Whether the caller must be identified even if no rule covers the request."""
     until = engine.rulebook.access.denies_clients_until
     return until > 0 and until > engine.clock.time() and source.has_credentials()
+
+
+def may_be_shed(plan: Plan, source: "Source") -> bool:
+    """If so, the caller's tier must be known. At other times, shedding asks for nobody's."""
+    return source.met_overload and bool(plan.shedding)
 
 
 def _without_skipped(plan: Plan, caller: Caller, policy: Policy) -> Plan:
@@ -108,6 +121,13 @@ def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None]:
 
 class Source(RequestData):
     """What an entry point can tell `decide` about a request. Entry points subclass it."""
+
+    # Whether the process was overloaded when the request came. It is False for staff in the admin.
+    met_overload = False
+
+    def waited(self) -> float:
+        """How many seconds the request has spent in the server's queue."""
+        return 0
 
     def read_values(self, plan: Plan, caller: Caller) -> Steps[None]:
         """Give the caller the values of the key parts that are read from the request."""

@@ -14,6 +14,9 @@ from ratelimit_app.stores.steps import Steps
 
 def count_status(ticket: Ticket, statuses: Collection[int]) -> Steps[None]:
     """Spend from the rules that count these statuses. This is never refunded."""
+    for rule in ticket.rules:
+        if rule.statuses and any(map(rule.counts_status, statuses)):
+            ticket.note_asked(rule, rule.cost)
     charges = [
         (meter.but(phase=Phase.SPEND), reading.client)
         for reading in ticket.readings

@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.decision import NO_LIMITS, Decision, Reading, Rejection
+from ratelimit_app.core.decision import NO_LIMITS, Decision, Reading
 from ratelimit_app.core.meters import MICROSECONDS, Kind
 from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.engine.bill import Bill
 from ratelimit_app.engine.engine import Engine
+from ratelimit_app.engine.shedder import Passage
 from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
 from ratelimit_app.stores.steps import Steps
@@ -37,8 +38,11 @@ class Ticket:
         self.is_exempt = False  # The caller is on the allow list.
         self.kept: frozenset[Rule] = frozenset()  # Rules that a refusal does not refund.
         self.totals: dict[Rule, int] = {}  # What has been paid, where that is not the rule's cost.
+        self.asked: dict[Rule, int] = {}  # The same, had no limit refused any of it.
         self.bill: Bill | None = None
+        self.passage: Passage | None = None  # While it counts as in flight, for shedding.
         self.is_recorded = False
+        self._rejection: Decision | None = None
 
     @property
     def may_hold_slots(self) -> bool:
@@ -46,7 +50,8 @@ class Ticket:
 
     @property
     def is_rejected(self) -> bool:
-        return isinstance(self.decision, Rejection)
+        """Whether it is refused whatever its limits say, and so must meet no more of them."""
+        return self.decision is self._rejection
 
     @property
     def now(self) -> float:
@@ -54,12 +59,19 @@ class Ticket:
         return self.decision.now / MICROSECONDS or self.engine.clock.time()
 
     def paid(self, rule: Rule) -> int:
-        return self.totals.get(rule, rule.cost if rule.spends_on_admission else 0)
+        return self.totals.get(rule, rule.cost_on_admission)
 
     def note_paid(self, rule: Rule, total: int, now: float) -> None:
         self.totals[rule] = total
         if self.bill:
             self.bill.set(rule, total, now)
+
+    def note_asked(self, rule: Rule, total: int) -> None:
+        """For learning rates."""
+        more = total - self.asked.get(rule, rule.cost_on_admission)
+        self.asked[rule] = total
+        if self.is_recorded and rule.learns_rates:
+            self.engine.learner.add(rule, self.caller, more, self.engine.clock.time())
 
     def open_bill(self, plan: Plan, charges: Sequence[Charge]) -> None:
         if self.engine.ledger:
@@ -78,11 +90,33 @@ class Ticket:
         due = tuple(rule for rule in plan.rules if rule.identity not in paid)
         return self.engine.rulebook.policy.plan(due)
 
+    def shed_or_enter(self, plan: Plan, waited: float, may_shed: bool) -> Steps[None]:
+        """Refuse the request if there is no room for its tier. Otherwise it is now in flight."""
+        if self.passage or not self.decision.allowed:
+            return
+        shedder, caller = self.engine.shedder, self.caller
+        level = self.engine.level(plan, caller)
+        if symptom := shedder.arrive(waited, level, may_shed):
+            refusals = [shedder.refusal(r, caller.client(r.key), symptom) for r in plan.shedding]
+            if not (refusal := Decision(refusals)).allowed:
+                yield from self.reject(refusal)
+                return
+            self.take_up(refusals)
+            self.decision = Decision(self.readings, self.decision.now)
+        self.passage = shedder.enter(level)
+
+    def leave(self, route: str | None = None) -> None:
+        """The request is no longer in flight. Give its route if the site has served it."""
+        passage, self.passage = self.passage, None
+        if passage:
+            self.engine.shedder.leave(passage, route if self.decision.allowed else None)
+
     def spend(
         self, plan: Plan, charges: Sequence[Charge], max_wait: float | None, now: int | None = None
     ) -> Steps[None]:
         """Pay for the plan's rules."""
-        cache, is_first = self.engine.refusal_cache, not self.rules and now is None
+        cache = self.engine.refusal_cache
+        is_first = not (self.rules or self.readings) and now is None
         self.rules += plan.rules
         if not charges:
             return
@@ -114,6 +148,7 @@ class Ticket:
         try:
             reply = yield from self.charge(charges, max_wait, has_slots, now)
             if self.decision.allowed and reply.delay:
+                self.leave()  # A wait that a rule has asked for is no sign of overload.
                 yield reply.delay / MICROSECONDS
             return reply
         finally:
@@ -198,6 +233,7 @@ class Ticket:
 
     def cancel(self) -> Steps[None]:
         """Refund everything, and forget it, as if the request had not come yet."""
+        self.leave()
         yield from self.refund()
         self.decision = NO_LIMITS
         self.rules = self.readings = self.receipts = ()
@@ -210,10 +246,10 @@ class Ticket:
             self.is_exempt = True
             yield from self.cancel()
 
-    def reject(self, rejection: Rejection) -> Steps[None]:
+    def reject(self, rejection: Decision) -> Steps[None]:
         """Refuse the request, whatever its limits say."""
         yield from self.cancel()
-        self.decision = rejection
+        self.decision = self._rejection = rejection
 
     def mark_served(self) -> None:
         """The request was over a limit, but has been served all the same."""
@@ -224,6 +260,8 @@ class Ticket:
     def record(self, method: str = "", route: str = "") -> None:
         """Add the outcome to the history, once. Call it when that is final, so no count falls."""
         engine, decision = self.engine, self.decision
+        if self.passage:
+            self.leave()
         if self.bill:
             self.bill.note(self.readings, self.now)
         was_recorded, self.is_recorded = self.is_recorded, True
@@ -231,8 +269,12 @@ class Ticket:
             return
         blocked, would_block = decision.blocked_by, decision.shadowed_by
         allowed = [] if blocked else [r.name for r in self.rules if r.name not in would_block]
-        minute = int(engine.clock.time()) // 60 * 60
-        caller = self.caller
+        now, caller = engine.clock.time(), self.caller
+        for rule in self.rules:
+            if rule.learns_rates:
+                units = self.asked.get(rule, rule.cost_on_admission)
+                engine.learner.add(rule, caller, units, now)
+        minute = int(now) // 60 * 60
         # A request with no user may still have a client with a plan, such as an organisation.
         owners = () if caller.user else filter(None, caller.clients.values())
         tier = next((owner.tier for owner in owners), caller.tier)

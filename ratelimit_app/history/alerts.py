@@ -16,7 +16,7 @@ from ratelimit_app.core.access import DENY_LIST
 from ratelimit_app.core.meters import Kind
 from ratelimit_app.core.rates import DAY
 from ratelimit_app.engine.journal import NEAR
-from ratelimit_app.history import records
+from ratelimit_app.history import overloads, records
 from ratelimit_app.models import Alert, Record
 from ratelimit_app.models.database import primary, writing
 
@@ -49,6 +49,7 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             open_incident(
                 "redis_up", None, "Redis is back, and limits are shared again.", 0, options
             )
+    _check_overload(options)
     for rule, figures in history.by_rule(history.since(_BLOCKS_WINDOW)).items():
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
@@ -57,6 +58,15 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             text = f"Rule {rule} blocked {share} in the last five minutes."
             open_incident("blocks", f"blocks {rule}", text, _BLOCKS_CALM, options)
     _check_quotas(now, options)
+
+
+def _check_overload(options: AlertSettings) -> None:
+    """An incident for each tier, so that there is a new alert when an overload reaches another."""
+    for shedding in overloads.current():
+        for tier in shedding.tiers:
+            incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
+            text = str(shedding._replace(tiers=[tier]))
+            open_incident("overload", incident, text, _BLOCKS_CALM, options)
 
 
 def _check_quotas(now: float, options: AlertSettings) -> None:

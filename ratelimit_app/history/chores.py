@@ -9,7 +9,7 @@ from django.utils import timezone
 from ratelimit_app import history
 from ratelimit_app.conf import Config
 from ratelimit_app.core.rates import DAY
-from ratelimit_app.history import alerts
+from ratelimit_app.history import alerts, traffic
 from ratelimit_app.models import AccessEntry, Alert, Marker, Override, Rule, Tier
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.stores.base import Store
@@ -27,6 +27,7 @@ def run(config: Config, markers: Mapping[str, str], fault: str | None, store: St
         alerts.check(config.alerts, lambda: store.latency() is not None or config.store == "memory")
     if has_turn := claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _ROLL_UP_SECONDS):
         history.roll_up(config.history_days, time.time())
+        traffic.roll_up(config.history_days, time.time())
         prune(config.history_days)
     return has_turn
 

@@ -61,7 +61,8 @@ def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
         limit = record.meters[0][0] if record.event == NEAR else record.rule
         own = stretches[record.start, record.event]
         # Pages filter by route and tier, and find an address's blocks by the names that it had.
-        key = (limit, record.client, record.user, record.username, record.route, record.tier)
+        names = (record.client, record.user, record.username)
+        key = (limit, *names, record.route, record.tier, record.overload)
         if (latest := own.setdefault(key, record)) is not record:
             latest.count += record.count
             latest.repeats += record.repeats

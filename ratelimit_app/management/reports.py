@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ratelimit_app.console.explain import Explanation
-from ratelimit_app.replay.sizing import UNTOUCHED
+from ratelimit_app.console.suggestions import ENOUGH_CLIENTS, Suggestion
+from ratelimit_app.core.rates import UNTOUCHED
 
 
 def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:
@@ -37,6 +38,19 @@ def explanation(found: Explanation) -> Iterator[str]:
             yield f"    {reading.meter.rate}: {left}{wait}"
     for finding in found.others:
         yield f"- {finding.rule.name}: {finding.reason}"
+
+
+def suggestions(found: list[Suggestion]) -> Iterator[str]:
+    if not found:
+        yield "Too little traffic: no request has been counted for this rule yet."
+    for each in found:
+        head = f"{each.tier or 'everyone'}: clients: {each.clients:,}."
+        if each.rate:
+            yield f"{head} {each.rate} leaves {UNTOUCHED:.1%} of them alone."
+        else:
+            yield f"{head} Too little traffic: a suggestion needs {ENOUGH_CLIENTS} clients."
+        for name, peak in each.far_above:
+            yield f"  Far above the rest: {name['who']}, with {peak:,}/{each.period}."
 
 
 def replay(report: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,5 @@
 from ratelimit_app.models.access import AccessEntry, Override
-from ratelimit_app.models.history import Alert, Change, Count, Dashboard, Record
+from ratelimit_app.models.history import Alert, Change, Count, Dashboard, Record, Traffic
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.rules import Limit, Member, Rule, Tier
 from ratelimit_app.models.usage import DailyUsage, Doubt, LedgerWriter, Milestone, Usage, UsageReset
@@ -21,6 +21,7 @@ __all__ = [
     "Record",
     "Rule",
     "Tier",
+    "Traffic",
     "Usage",
     "UsageReset",
 ]

@@ -69,6 +69,7 @@ class Record(Stretch):
     address = models.CharField(_("address"), max_length=45)
     network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
+    overload = models.CharField(max_length=16, default="")  # See `journal.Block`.
     count = models.BigIntegerField(_("times"))
     repeats = models.BigIntegerField(default=0)  # See `journal.Entry`.
     at = models.FloatField()
@@ -87,6 +88,24 @@ class Record(Stretch):
         return self.who
 
 
+class Traffic(models.Model):
+    """How busy the clients of one rule and tier have been: a `core.peaks.Peaks`, as JSON."""
+
+    series = models.CharField(max_length=32)  # See `core.naming.Naming.series`.
+    tier = models.CharField(max_length=MAX_NAME)
+    period = models.IntegerField()  # Seconds.
+    at = models.BigIntegerField()
+    is_closed = models.BooleanField(default=False)  # If so, it has the peaks of the day from `at`.
+    peaks = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["series"]), models.Index(fields=["is_closed", "at"])]
+
+    def __str__(self) -> str:
+        return f"{self.series} at {self.at}"
+
+
 class Alert(models.Model):
     """An alert that was raised. `incident` is set for as long as its cause lasts."""
 
@@ -97,6 +116,7 @@ class Alert(models.Model):
             ("anonymous", _("Credentials count as anonymous")),
             ("blocks", _("High block rate")),
             ("field", _("A rule’s field never appears")),
+            ("overload", _("The site is overloaded")),
             ("proxy", _("Clients share a proxy’s address")),
             ("quota", _("Quota nearly used")),
             ("redis_down", _("Redis failed")),

@@ -108,6 +108,7 @@ class Rule(Renamable):
     lockout = models.JSONField(_("lockout"), default=list, blank=True)
     headers = models.BooleanField(_("show the quota"), null=True, blank=True, default=None)
     adaptive = models.BooleanField(_("adaptive"), default=False)
+    shed_load = models.BooleanField(_("shed load"), default=False)
     on_outage = models.CharField(
         _("when Redis is down"),
         max_length=16,

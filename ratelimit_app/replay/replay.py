@@ -44,7 +44,8 @@ from ratelimit_app.runtime.snapshot import language_prefixes
 from ratelimit_app.stores.memory import MemoryStore
 
 _HARDEST_HIT = 5
-_TERMS = Terms(max_wait=MAX_QUEUE_SECONDS, may_identify=False)  # The log line names the user.
+# The log line names the user.
+_TERMS = Terms(max_wait=MAX_QUEUE_SECONDS, may_identify=False, sheds=False)
 
 
 class _LogClock(Clock):
@@ -161,6 +162,8 @@ def _obstacle(rule: Rule) -> str | None:
     absent = [part.text for part in rule.needed_parts if not part.is_in_logs]
     if not rule.covers_requests:
         return "It applies only where code names it."
+    if not rule.limits:
+        return "A log does not say when the site was overloaded."
     if absent:
         return f"A log does not have its key, {absent[0]}."
     if rule.unit != REQUESTS:
@@ -186,6 +189,8 @@ def _caveats(rule: Rule) -> Iterable[str]:
         )
     if rule.adaptive:
         yield "A log does not have the load, so the limits were not tightened."
+    if rule.shed_load:
+        yield "A log does not have the load, so nothing was shed."
 
 
 def _sizing(rule: Rule) -> Sizing | None:

@@ -2,10 +2,7 @@
 
 from array import array
 
-from ratelimit_app.core.rates import Period, Rate
-
-UNTOUCHED = 0.999
-_AMOUNTS = tuple(step * 10**power for power in range(8) for step in (1, 2, 5))
+from ratelimit_app.core.rates import ROUND_AMOUNTS, UNTOUCHED, Period, Rate
 
 
 class Sizing:
@@ -29,7 +26,7 @@ class Sizing:
             self._clients[client] = array("q", [at])
             return
         elapsed, state[0] = at - state[0], at
-        for step, amount in enumerate(_AMOUNTS):
+        for step, amount in enumerate(ROUND_AMOUNTS):
             place = 2 * step + 1
             if place == len(state):
                 if elapsed * amount >= units:
@@ -44,7 +41,7 @@ class Sizing:
         """The lowest rate that needs no burst larger than its amount, and the burst it needs."""
         states = self._clients.values()
         touched = int(len(states) * (1 - UNTOUCHED) + 1e-9)
-        for step, amount in enumerate(_AMOUNTS if states else ()):
+        for step, amount in enumerate(ROUND_AMOUNTS if states else ()):
             place = 2 * step + 2
             peaks = sorted(
                 (s[place] if place < len(s) else self._units for s in states), reverse=True

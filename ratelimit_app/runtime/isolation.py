@@ -40,6 +40,7 @@ class TestIsolation:
                 self._engine.store.start_afresh(f"test-{test}")
                 self._engine.tally.take()
                 self._engine.journal.take()
+                self._engine.learner.take(at_once=True)
                 self._engine.refusal_cache.clear()
                 self._bookkeeper.forget()
             return True

@@ -13,7 +13,8 @@ from ratelimit_app.core.billing import day_of
 from ratelimit_app.engine import exits
 from ratelimit_app.engine.engine import Clock, Engine
 from ratelimit_app.engine.journal import LineBudget
-from ratelimit_app.history import chores, ledger, records
+from ratelimit_app.engine.queue_time import QueueTimer
+from ratelimit_app.history import chores, ledger, records, traffic
 from ratelimit_app.models import Marker, database
 from ratelimit_app.runtime import milestones
 from ratelimit_app.runtime.backend import build_store
@@ -61,6 +62,7 @@ class Runtime:
         self.verified = Verified()
         self.setup_watch = SetupWatch(config)
         self.proxy_watch = ProxyWatch(config)
+        self.queue_timer = QueueTimer(config.proxies)
         # If the process may end without notice, counts are saved before each caller goes on.
         self.saves_at_once = not in_tests and not exits.gives_notice()
         self.refused_callers = RefusedCallers()
@@ -74,7 +76,7 @@ class Runtime:
         )
         self._publisher = Publisher(self.engine, config)
         self._has_waited = not config.enabled
-        self._cannot_save = False
+        self._cannot_save = self._is_closing = False
         self._started_at = self._rechecked_at = time.monotonic()
         self._answered_at = float("-inf")
         self._memberships: object = None
@@ -149,6 +151,7 @@ class Runtime:
             )
 
     def close(self) -> None:
+        self._is_closing = True
         self._cannot_save = False  # It is worth one more try.
         self.save_now()
         if self._cannot_save:
@@ -226,6 +229,11 @@ class Runtime:
                 self.engine.tally.merge(counts)
                 self.engine.journal.merge(entries)
                 raise
+        # If this save fails, the lessons are dropped: they are only statistics.
+        at_once = self._in_tests or self.saves_at_once or self._is_closing
+        if lessons := self.engine.learner.take(at_once):
+            with database.writing():
+                traffic.save(lessons)
         self._cannot_save = False
 
     def _sample_load(self) -> None:

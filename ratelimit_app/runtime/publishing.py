@@ -50,9 +50,10 @@ class Publisher:
         """Take up the counts that services have left."""
         if self._exchange and not self._engine.store.fault:
             with suppress(*FAULTS):
-                for counts, entries in self._exchange.collect():
+                for counts, entries, lessons in self._exchange.collect():
                     self._engine.tally.merge(counts)
                     self._engine.journal.merge(entries)
+                    self._engine.learner.receive(lessons)
 
 
 def publish_once() -> None:
@@ -75,4 +76,5 @@ def _publication(snapshot: Snapshot, config: Config) -> Publication:
         overrides=[vars(override) for override in snapshot.overrides.all],
         near_share=config.alerts.quota_share,
         counted_as={"rules": dict(policy.naming.rules), "tiers": dict(policy.naming.tiers)},
+        ranks={name: tier.rank for name, tier in policy.tiers.items()},
     )

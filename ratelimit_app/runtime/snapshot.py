@@ -116,7 +116,7 @@ class Snapshot(Rulebook):
         """Use what was published in Redis, unless the database has answered meanwhile."""
         stored = {data["name"]: data for data in publication.rules}
         naming = self._naming(publication.counted_as)
-        policy = self._policy(stored, map(Tier, publication.tiers), naming)
+        policy = self._policy(stored, publication.tier_list(), naming)
         access, overrides = publication.access_list(), publication.override_set()
         with self._installing:
             if not self.is_loaded:

@@ -21,7 +21,9 @@ from ratelimit_app.core.access import AccessList
 from ratelimit_app.core.callers import digest
 from ratelimit_app.core.overrides import Override, Overrides
 from ratelimit_app.core.rates import DAY
+from ratelimit_app.core.rules import Tier
 from ratelimit_app.engine.journal import Block, Entry
+from ratelimit_app.engine.learner import Lesson
 from ratelimit_app.engine.tally import Outcome
 from ratelimit_app.stores.redis import RedisStore
 
@@ -29,10 +31,11 @@ FAULTS = (RedisError, OSError)
 # Raise it only for a change that older readers would misread: they then keep their last rules.
 VERSION = 1
 _BODY = ("zone", "languages", "tiers", "rules", "access", "overrides", "near_share")
+_BESIDE = ("counted_as", "ranks")
 _LIFETIME = 7 * DAY
 _MAX_WAITING = 10_000  # Batches. Past that, services hold their counts, which add up in place.
 CountedAs = dict[str, dict[str, str]]  # The `rules` and `tiers` of a `Naming`.
-Batch = tuple[dict[Outcome, int], list[Entry]]
+Batch = tuple[dict[Outcome, int], list[Entry], list[Lesson]]
 
 # Scripts, not MULTI: an ACL that refused MULTI would still run the commands after it.
 _PUT = "redis.call('HSET', KEYS[1], unpack(ARGV, 2)) return redis.call('EXPIRE', KEYS[1], ARGV[1])"
@@ -56,17 +59,22 @@ class Publication:
     overrides: list[dict[str, Any]]
     near_share: float
     counted_as: CountedAs
+    ranks: dict[str, int]  # By tier.
 
     @cached_property
     def content(self) -> dict[str, str]:
         """What is stored. Release 0.1 refuses a body with more keys, so the rest is beside it."""
         body = {name: getattr(self, name) for name in _BODY}
-        return {"body": json.dumps(body), "counted_as": json.dumps(self.counted_as)}
+        beside = {name: json.dumps(getattr(self, name)) for name in _BESIDE}
+        return {"body": json.dumps(body), **beside}
 
     @cached_property
     def stamp(self) -> str:
         """Made from the content, so it changes however the edit was made."""
         return digest(" ".join(self.content.values()))
+
+    def tier_list(self) -> list[Tier]:
+        return [Tier(name, rank=self.ranks.get(name, 0)) for name in self.tiers]
 
     def access_list(self) -> AccessList:
         access = AccessList()
@@ -114,21 +122,22 @@ class Exchange:
 
     def read(self) -> Publication | None:
         """Raises ValueError for a publication that this release cannot understand."""
-        names = ("version", "body", "counted_as")
-        version, body, counted_as = self._send(list, "HMGET", self._rules, *names)
+        version, body, *beside = self._send(list, "HMGET", self._rules, "version", "body", *_BESIDE)
         if not body:
             return None
         if int(version or 1) > VERSION:
             raise ValueError("The published rules are from a newer release. Upgrade this process.")
         data = json.loads(body)
         own = {name: data[name] for name in _BODY}
-        return Publication(**own, counted_as=json.loads(counted_as or "{}"))
+        own |= {name: json.loads(text or "{}") for name, text in zip(_BESIDE, beside, strict=True)}
+        return Publication(**own)
 
     def leave(self, name: str, batch: Batch) -> bool:
         """Under the same `name`, a batch that is sent again after a timeout replaces itself."""
         if self._send(int, "HLEN", self._counts) >= _MAX_WAITING:
             return False
-        body = json.dumps([list(batch[0].items()), [asdict(entry) for entry in batch[1]]])
+        counts, entries, lessons = batch
+        body = json.dumps([list(counts.items()), [asdict(entry) for entry in entries], *lessons])
         self._send(int, "EVAL", _PUT, 1, self._counts, _LIFETIME, name, body)
         return True
 
@@ -159,10 +168,11 @@ class Exchange:
 def _readable(bodies: list[bytes]) -> Iterator[Batch]:
     for body in bodies:
         with suppress(ValueError, TypeError, KeyError):  # One bad batch must not cost the others.
-            counts, entries = json.loads(body)
+            counts, entries, *lessons = json.loads(body)
             yield (
                 {_outcome(*outcome): int(requests) for outcome, requests in counts},
                 [Entry(**{**entry, "block": Block(*entry["block"])}) for entry in entries],
+                [Lesson(*lesson) for lesson in lessons],
             )
 
 

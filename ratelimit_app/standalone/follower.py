@@ -12,7 +12,7 @@ from ratelimit_app.core.keys import key_part
 from ratelimit_app.core.naming import Naming
 from ratelimit_app.core.policy import Policy
 from ratelimit_app.core.rulebook import Rulebook
-from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Rule, Tier
+from ratelimit_app.core.rules import FAILED_LOGINS, Mode, Rule
 from ratelimit_app.core.validation import Site, read_rule
 from ratelimit_app.engine import exits
 from ratelimit_app.engine.engine import Engine
@@ -61,16 +61,17 @@ class Follower:
         self.engine.background.run_jobs_without_threads()
 
     def close(self) -> None:
-        self.send_counts()
+        self.send_counts(is_last=True)
         self.engine.close()
 
-    def send_counts(self) -> None:
+    def send_counts(self, is_last: bool = False) -> None:
         with self._sending, suppress(*FAULTS):
             if self.engine.store.fault or (
                 self._unsent and not self._exchange.leave(*self._unsent)
             ):
                 return
-            batch = self.engine.tally.take(), self.engine.journal.take()
+            engine = self.engine
+            batch = engine.tally.take(), engine.journal.take(), engine.learner.take(at_once=is_last)
             self._unsent = (secrets.token_hex(8), batch) if any(batch) else None
             if self._unsent and self._exchange.leave(*self._unsent):
                 self._unsent = None
@@ -90,7 +91,7 @@ class Follower:
 
     def _follow(self, publication: Publication) -> None:
         rules = filter(None, map(self._read, publication.rules))
-        tiers, zone = map(Tier, publication.tiers), ZoneInfo(publication.zone)
+        tiers, zone = publication.tier_list(), ZoneInfo(publication.zone)
         policy = Policy(
             rules, tiers, zone, publication.languages, Naming((), **publication.counted_as)
         )

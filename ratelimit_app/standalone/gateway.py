@@ -1,6 +1,7 @@
 """What the WSGI and ASGI wrappers share: the path of a request to a service without Django."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -19,12 +20,16 @@ from ratelimit_app.core.policy import Plan
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.engine import settlement
 from ratelimit_app.engine.pipeline import Source, Terms, decide
+from ratelimit_app.engine.queue_time import QueueTimer
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.standalone.follower import Follower
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.steps import Steps
+
+_SEGMENT_WITH_DIGIT = re.compile(r"(?<=/)[^/0-9]*[0-9][^/]*")
+_MAX_ROUTE = 100
 
 
 class Incoming(Source):
@@ -40,10 +45,16 @@ class Incoming(Source):
         query: str,
         peer: str,
         header: Callable[[str], str],
+        waited: float = 0,
     ) -> None:
         # Frameworks read the method in upper case, whatever the client has sent.
         self.method, self.path, self.peer = method.upper(), path, peer
         self._gateway, self._raw, self._query, self._header = gateway, raw, query, header
+        self._waited = waited
+        self.met_overload = gateway.follower.engine.shedder.is_overloaded
+
+    def waited(self) -> float:
+        return self._waited
 
     def header(self, name: str) -> str:
         return self._header(name)
@@ -53,6 +64,10 @@ class Incoming(Source):
         pairs = parse_qsl(self._query, keep_blank_values=True)
         values = {value for key, value in pairs if key == name}
         return Unclear() if len(values) > 1 else "".join(values)
+
+    def stand_in_route(self) -> str:
+        """We cannot see the service's routes, so paths that differ only in an id count as one."""
+        return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', self.path[:_MAX_ROUTE])}"
 
     def has_credentials(self) -> bool:
         return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
@@ -111,6 +126,7 @@ class Gateway:
         self.identify = identify
         self.route = f"({name})"
         self._proxies = Proxies(trusted_proxies, address_header)
+        self.queue_timer = QueueTimer(self._proxies)
         pool = ConnectionPool.from_url(redis_url)
         self._redis: Callable[[], RedisStore] = lambda: RedisStore(
             (ClusterConnections if cluster else Connections)(pool, timeout),
@@ -143,10 +159,14 @@ class Gateway:
         yield from decide(ticket, plan, request, Terms(max_wait=max_wait))
         if not ticket.decision.allowed:
             ticket.record(request.method, self.route)
+            self.queue_timer.end()
         return ticket.decision
 
     def answer(self, request: Incoming, ticket: Ticket, status: int, location: str) -> Steps[None]:
         """The application has begun its response."""
+        if ticket.passage:
+            ticket.leave(request.stand_in_route() if status < 500 else None)
+        self.queue_timer.end()
         if status in (301, 307, 308) and _only_slash_differs(request.path, location):
             yield from ticket.cancel()  # The client pays when it follows the redirect.
         else:

@@ -34,12 +34,11 @@ def main(chosen):
     atexit.register(shutil.rmtree, folder)
     with RedisServer() as redis:
         site.set_up(folder, redis)
-        from tests.benchmarks import ledger, scale, speed, throughput  # They need Django set up.
+        # They need Django set up.
+        from tests.benchmarks import ledger, overload, scale, speed, throughput
 
-        cases = {
-            case.__name__: case
-            for case in speed.CASES + scale.CASES + ledger.CASES + throughput.CASES
-        }
+        modules = (speed, scale, ledger, throughput, overload)
+        cases = {case.__name__: case for module in modules for case in module.CASES}
         if not cases.keys() >= set(chosen):
             sys.exit(f"The cases are: {' '.join(cases)}")
         describe_conditions(redis)

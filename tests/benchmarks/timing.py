@@ -36,7 +36,14 @@ def report(figure, what):
 
 
 def judge(figure, what, at_most):
-    met = figure <= at_most
-    print(f"  {figure:.3g} {what}; the target of at most {at_most} is {'met' if met else 'MISSED'}")
+    _note(figure <= at_most, figure, what, f"at most {at_most}")
+
+
+def judge_at_least(figure, what, least):
+    _note(figure >= least, figure, what, f"at least {least}")
+
+
+def _note(met, figure, what, target):
+    print(f"  {figure:.3g} {what}; the target of {target} is {'met' if met else 'MISSED'}")
     if not met:
         missed.append(what)

@@ -115,6 +115,7 @@ class WebServer:
 
 class Gunicorn(WebServer):
     workers = 2
+    threads = 8  # With 1, gunicorn uses its sync workers.
 
     def address(self):
         return f"127.0.0.1:{self.port}"
@@ -122,7 +123,8 @@ class Gunicorn(WebServer):
     def command(self):
         return [
             *(sys.executable, "-m", "gunicorn", "django.core.wsgi:get_wsgi_application()"),
-            *("--bind", self.address(), "--workers", str(self.workers), "--threads", "8"),
+            *("--bind", self.address(), "--workers", str(self.workers)),
+            *("--threads", str(self.threads)),
             *("--preload", "--keep-alive", "60", "--no-control-socket"),
         ]
 
@@ -236,7 +238,7 @@ NGINX_CONFIGURATION = """
 daemon off;
 master_process off;
 pid nginx.pid;
-events {}
+events { worker_connections 4096; }
 http {
     access_log off;
     client_body_temp_path .;
@@ -250,6 +252,7 @@ http {
         location / {
             proxy_pass http://%(upstream)s;
             proxy_set_header Host $host;
+            proxy_set_header X-Request-Start "t=${msec}";
             %(more)s
         }
     }

@@ -15,9 +15,9 @@ from django.utils.dateparse import parse_date
 
 from ratelimit_app import history, runtime
 from ratelimit_app.conf import Config, in_tests, read_config
-from ratelimit_app.console import access, clients, standing, transfer, usage
+from ratelimit_app.console import access, clients, standing, suggestions, transfer, usage
 from ratelimit_app.console.explain import explain
-from ratelimit_app.core import rulefile
+from ratelimit_app.core import rulefile, values
 from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.core.networks import read_networks
@@ -60,6 +60,10 @@ class Command(BaseCommand):
 
         command = add(_stats, "show what each rule allowed and blocked")
         command.add_argument("--since", default="24h", help="such as 15m, 1h or 7d (default: 24h)")
+        command.add_argument("--json", action="store_true")
+
+        command = add(_suggest, "suggest a rate for each tier, from a rule's recent traffic")
+        command.add_argument("rule")
         command.add_argument("--json", action="store_true")
 
         command = add(_usage, "write what each client has used, as CSV")
@@ -133,6 +137,21 @@ def _stats(options: Options) -> Iterable[str]:
     names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
     rules = {name: counted.get(name, dict.fromkeys(history.FIGURES, 0)) for name in sorted(names)}
     return [json.dumps({"rules": rules})] if options["json"] else reports.table(rules)
+
+
+def _suggest(options: Options) -> Iterable[str]:
+    active = runtime.up_to_date()
+    rules = active.snapshot.policy.rules
+    if not rules:
+        raise CommandError("There are no rules.")
+    rule = rules[values.one_of(options["rule"], rules)]
+    if not rule.learns_rates:
+        raise CommandError("No rate is learnt for failed logins, or for a rule without limits.")
+    found = suggestions.for_rule(rule, active)
+    if not options["json"]:
+        return reports.suggestions(found)
+    tiers = {s.tier: {"clients": s.clients, "rate": s.rate and str(s.rate)} for s in found}
+    return [json.dumps({"tiers": tiers})]
 
 
 def _usage(options: Options) -> Iterable[str]:

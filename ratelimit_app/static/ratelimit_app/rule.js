@@ -41,6 +41,7 @@ document.addEventListener("DOMContentLoaded", () => {
       if (!confirm(summary.dataset.unsaved)) event.preventDefault();
     }
   }, true);
+  if ("isStale" in summary.dataset) preview();
   form.addEventListener("input", soon);
   document.addEventListener("formset:removed", soon);
 });

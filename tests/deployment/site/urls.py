@@ -10,6 +10,7 @@ from django.urls import path
 from django.views.decorators.cache import cache_control
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
+from rest_framework.decorators import api_view, authentication_classes, throttle_classes
 from rest_framework.response import Response
 from rest_framework.views import APIView
 from rest_framework.viewsets import ViewSet
@@ -90,4 +91,39 @@ urlpatterns += [
     path("limited/async-stream/", async_stream),
     path("limited/sync-stream/", sync_stream),
     path("limited/started/", started),
+]
+
+
+@api_view()
+@authentication_classes([TokenAuthentication])
+@throttle_classes([RuleThrottle])
+def waiting(request):
+    time.sleep(float(request.GET.get("seconds", 0.1)))
+    return Response("ok")
+
+
+@api_view()
+@authentication_classes([TokenAuthentication])
+@throttle_classes([RuleThrottle])
+def computing(request):
+    ends = time.thread_time() + 0.1
+    while time.thread_time() < ends:
+        sum(range(5000))
+    return Response("ok")
+
+
+connections = asyncio.Semaphore(4)
+
+
+async def scarce(request):
+    async with connections:
+        await asyncio.sleep(0.1)
+    return HttpResponse("ok")
+
+
+urlpatterns += [
+    path("limited/waiting/", waiting),
+    path("limited/slow/", waiting),
+    path("limited/computing/", computing),
+    path("limited/scarce/", scarce),
 ]

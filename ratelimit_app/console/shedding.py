@@ -1,0 +1,48 @@
+"""What a rule that sheds load would refuse that its author may not have thought of."""
+
+import re
+
+from django.utils.translation import gettext as _
+
+from ratelimit_app.console.coverage import Route, covered_routes, site_routes
+from ratelimit_app.console.login_routes import login_routes
+from ratelimit_app.core.rules import Rule
+
+_HEALTH_CHECK = re.compile(r"_?(health([-_]?check)?z?|ht|ping|up|read(yz?|iness)|live(z|ness))")
+_MOST_NAMED = 5
+
+
+def health_checks(routes: list[Route] | None = None) -> list[str]:
+    """A guess, by the routes' last segments and names."""
+    return [
+        route.pattern
+        for route in (site_routes() if routes is None else routes)
+        if _HEALTH_CHECK.fullmatch(route.pattern.rstrip("/").rpartition("/")[2])
+        or _HEALTH_CHECK.fullmatch(route.name.rpartition(":")[2])
+    ]
+
+
+def shedding_warnings(rule: Rule) -> list[str]:
+    """Logins and health checks are anonymous, and so are shed first."""
+    if not rule.shed_load:
+        return []
+    routes, warnings = covered_routes(rule), []
+    if logins := [route.path for route in login_routes(routes)]:
+        text = _(
+            "Rule “%(rule)s” sheds load, and covers a login: %(paths)s. A login is anonymous, so "
+            "under overload customers cannot sign in. Add it to “Except paths”."
+        )
+        warnings.append(text % {"rule": rule.name, "paths": ", ".join(logins[:_MOST_NAMED])})
+    if checks := health_checks(routes):
+        text = _(
+            "Rule “%(rule)s” sheds load, and covers what looks like a health check: %(paths)s. "
+            "If that is shed, a load balancer may take the server out. Add it to “Except paths”."
+        )
+        warnings.append(text % {"rule": rule.name, "paths": ", ".join(checks[:_MOST_NAMED])})
+    elif not rule.exclude:
+        text = _(
+            "Rule “%s” sheds load. If it covers a health check, add that path to “Except paths”: "
+            "health checks are anonymous, and would be shed first."
+        )
+        warnings.append(text % rule.name)
+    return warnings
