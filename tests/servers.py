@@ -102,6 +102,9 @@ class SentinelServer(RedisServer):
     def program(self):
         return ["redis-sentinel", "sentinel.conf"]
 
+    def knows_replica(self):
+        return [each["flags"] for each in self.client.sentinel_slaves("main")] == ["slave"]
+
 
 class RedisCluster(ExitStack):
     """Primaries that share the slots evenly."""

@@ -137,6 +137,7 @@ class RuleForm(VersionedForm):
             "headers",
             "adaptive",
             "shed_load",
+            "edge",
             "on_outage",
         ]
         help_texts = {
@@ -152,6 +153,7 @@ class RuleForm(VersionedForm):
                 "While the site is overloaded, refuse the lowest tiers first, with 503. "
                 "There is no number to set, and such a rule needs no limit below."
             ),
+            "edge": _("The rate limit service of Envoy or Istio enforces it, and Django does not."),
             "unit": _(
                 "What the rates count: <code>requests</code>, or a word such as "
                 "<code>tokens</code>. "

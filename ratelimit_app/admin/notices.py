@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 from ratelimit_app import runtime
 from ratelimit_app.admin.summary import field_warnings
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
+from ratelimit_app.console.edge import idle_edge_rules
 from ratelimit_app.console.evictions import recent_evictions
 from ratelimit_app.core.rules import Mode
 from ratelimit_app.enforcement import queueing
@@ -31,6 +32,12 @@ def notices(request: HttpRequest) -> Iterator[str]:
         yield _("These rules need RateLimitMiddleware, which is missing: %s") % ", ".join(idle)
     if fault := active.engine.store.fault:
         yield _("Redis is not answering, so each rule follows its outage setting. %s") % fault
+    if idle := idle_edge_rules(active):
+        yield _(
+            "These edge rules limit nothing, because no Envoy service has reported for a minute: "
+            "%s. Run “python -m ratelimit_app.envoy” on this site’s Redis, or switch off "
+            "“At the edge”."
+        ) % ", ".join(idle)
     if evicted := recent_evictions(active):
         yield _(
             "Redis is evicting keys: %(count)d since it started. Calendar quotas are restored from "

@@ -48,7 +48,10 @@ class RuleAdmin(RuleListAdmin):
         ),
         (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
         (_("Under load"), {"fields": ["shed_load", "adaptive"], "classes": ["collapse"]}),
-        (_("Special cases"), {"fields": ["unit", "cost", "on_outage"], "classes": ["collapse"]}),
+        (
+            _("Special cases"),
+            {"fields": ["unit", "cost", "edge", "on_outage"], "classes": ["collapse"]},
+        ),
     ]
 
     class Media:

@@ -117,6 +117,8 @@ def what_counts(rule: Rule) -> Iterator[str]:
         yield _("Each request spends %(cost)d.") % {"cost": rule.cost}
     if rule.shed_load:
         yield _("While the site is overloaded, it refuses the lowest tiers with 503.")
+    if rule.edge:
+        yield _("Only the edge enforces it, through Envoy.")
 
 
 def remarks(rule: Rule) -> Iterator[str]:

@@ -69,6 +69,8 @@ def site_routes() -> list[Route]:
 
 
 def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
+    if rule.edge:  # Its paths may be another service's.
+        return []
     routes = routes or site_routes()
     if not rule.covers_requests:
         warning = _(

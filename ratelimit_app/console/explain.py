@@ -9,6 +9,7 @@ from django.utils import translation
 from django.utils.translation import gettext as _
 
 from ratelimit_app.console import clients, membership, standing
+from ratelimit_app.console.edge import idle_edge_rules
 from ratelimit_app.console.subjects import Subject
 from ratelimit_app.core.access import Verdict
 from ratelimit_app.core.callers import Caller
@@ -106,7 +107,9 @@ def explain(
     if other:
         other.add_to(caller, runtime)
 
-    plan, source = policy.match(*target), _Imagined(request, runtime, sender)
+    idle, source = idle_edge_rules(runtime), _Imagined(request, runtime, sender)
+    at_edge = policy.match(target.method, (request.path_info,), None, target.host, at_edge=True)
+    plan = policy.plan((*(() if idle else at_edge.rules), *policy.match(*target).rules))
     # A client such as an organisation sends no requests itself: its users and keys do.
     unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
     plan = policy.plan(tuple(rule for rule in plan.rules if rule not in unasked))
@@ -121,13 +124,13 @@ def explain(
         if as_known.lacks.isdisjoint(rule.only_with)
     ]
     standing.read([finding.standing for finding in applying if finding.standing], runtime)
-    no_user = _("It counts per user or API key, and none was given.")
+    reasons = dict.fromkeys(unasked, _("It counts per user or API key, and none was given."))
+    for rule in at_edge.rules if idle else ():
+        reasons[rule] = _("It is for the edge, and no Envoy service has reported for a minute.")
     others = [
         Finding(
             rule,
-            no_user
-            if rule in unasked
-            else _why(rule, target, foreseen.callers.get(rule, caller), policy),
+            reasons.get(rule) or _why(rule, target, foreseen.callers.get(rule, caller), policy),
         )
         for rule in policy.rules.values()
         if not any(finding.rule is rule for finding in applying)
@@ -157,7 +160,9 @@ def _foresee(plan: Plan, caller: Caller, source: _Imagined, runtime: Runtime) ->
     unknown = Caller(caller.origin, tenant=caller.tenant)
     groups = [(guards, unknown) for guards in timing.guards_ahead(plan, engine, source)]
     callers = dict.fromkeys(plan.rules, caller) | {r: unknown for own, _ in groups for r in own}
-    groups.append((tuple(rule for rule in plan.rules if callers[rule] is caller), caller))
+    if at_edge := tuple(rule for rule in plan.rules if rule.edge):
+        groups.insert(0, (at_edge, caller))
+    groups.append((tuple(r for r in plan.rules if callers[r] is caller and not r.edge), caller))
     refusal = None
     for rules, as_known in groups:  # All of them, so that each has read its key's values.
         ticket, terms = Ticket(engine, as_known), Terms(Op.FORESEE, may_identify=as_known is caller)
@@ -234,6 +239,8 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
     if rule.unit != REQUESTS:
         remarks.append(_("It admits a request while any %s are left.") % rule.unit)
+    if rule.edge:
+        remarks.append(_("The edge enforces it, for the user and tier that Envoy names."))
     if rule.shed_load:
         remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
     if override:

@@ -51,7 +51,7 @@ class Naming:
         has_one_client = len(rule.key) == 1 and self._follows_client(rule)
         if rule.mode is not Mode.ENFORCE or rule.counts_only_failures or not has_one_client:
             return None
-        if not is_quota and rule.unit == REQUESTS:
+        if rule.edge or (not is_quota and rule.unit == REQUESTS):
             return None
         # Rules in code may share a name. What follows "~" is not shown.
         return f"{rule.name}~{digest(str(rule.identity), 6)}" if rule.source else self.of_rule(rule)

@@ -129,9 +129,14 @@ class Policy:
                 index.setdefault(name, []).append(rule)
 
     def match(
-        self, method: str, spellings: Collection[str], view: View | None = None, host: str = ""
+        self,
+        method: str,
+        spellings: Collection[str],
+        view: View | None = None,
+        host: str = "",
+        at_edge: bool = False,
     ) -> Plan:
-        """The rules that cover a request, given each way to spell its path."""
+        """The rules of one layer that cover a request, given each way to spell its path."""
         covering = self.find(self._paths, spellings)
         if view:
             covering += [rule for name in view.names for rule in self._views.get(name, ())]
@@ -142,7 +147,10 @@ class Policy:
         rules = {
             r.name: r
             for r in covering
-            if r.covers_method(method) and r.covers_host(host) and r not in excluding
+            if r.edge == at_edge
+            and r.covers_method(method)
+            and r.covers_host(host)
+            and r not in excluding
         }
         return self.plan(tuple([rules[name] for name in sorted(rules)]))
 

@@ -1,18 +1,18 @@
 """From plain data to rules and tiers. The admin, `import` and the snapshot all use this."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ratelimit_app.core import values
+from ratelimit_app.core.conflicts import Problem, limit_conflicts, rule_conflicts
 from ratelimit_app.core.keys import GLOBAL, IP, KINDS, ROUTE
-from ratelimit_app.core.rates import MAX_AMOUNT, MAX_LOG_AMOUNT, UNLIMITED, parse_period, parse_rate
+from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.core.rules import (
     BUILT_IN_TIERS,
     FAILED_LOGINS,
-    MAX_QUEUE_SECONDS,
     REQUESTS,
     Algorithm,
     Limit,
@@ -23,7 +23,6 @@ from ratelimit_app.core.rules import (
 )
 
 MAX_LIMITS = 100
-_HOW_MANY_LIMITS = f"A rule needs from 1 to {MAX_LIMITS} limits."
 Readers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -34,18 +33,6 @@ class Site:
     tiers: Collection[str] = ()
     keys: Collection[str] = ()
     has_middleware: bool = True
-
-
-class Problem(NamedTuple):
-    """What is wrong with one field of a rule, or of one of its limit rows."""
-
-    field: str
-    message: str
-    row: int | None = None
-
-    def __str__(self) -> str:
-        where = self.field if self.row is None else f"limit {self.row + 1}, {self.field}"
-        return f"{where}: {self.message}"
 
 
 class RuleError(ValueError):
@@ -87,6 +74,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "headers": lambda value: None if value is None else values.yes_or_no(value),
         "adaptive": values.yes_or_no,
         "shed_load": values.yes_or_no,
+        "edge": values.yes_or_no,
         "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,
     }
@@ -99,7 +87,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
     if problems:
         raise RuleError(problems)
     rule = Rule(**fields, limits=tuple(limits))
-    if problems := list(_conflicts(rule, site)):
+    if problems := list(rule_conflicts(rule, site.has_middleware)):
         raise RuleError(problems)
     return rule
 
@@ -163,7 +151,7 @@ def _count(value: object) -> str | tuple[str, ...]:
 def _rows(value: object) -> list[Any]:
     rows = values.items(value)
     if len(rows) > MAX_LIMITS:
-        raise ValueError(_HOW_MANY_LIMITS)
+        raise ValueError(f"A rule needs from 1 to {MAX_LIMITS} limits.")
     for row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')
@@ -185,75 +173,4 @@ def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Proble
     if not problems and ("rate" in fields) == ("concurrent" in fields):
         choices = f"such as 100/minute or {UNLIMITED}, or else a concurrent number; one to a row"
         problems.append(Problem("rate", f"Give a rate, {choices}."))
-    return limit, problems or list(_limit_conflicts(limit))
-
-
-def _limit_conflicts(limit: Limit) -> Iterator[Problem]:
-    rate, burst = limit.rate, limit.burst
-    if rate is None and limit.chosen_algorithm:
-        yield Problem("algorithm", "Only a rate has an algorithm.")
-    if rate and limit.algorithm is Algorithm.SLIDING_LOG and rate.amount > MAX_LOG_AMOUNT:
-        advice = f"so its amount is at most {MAX_LOG_AMOUNT:,}. Choose sliding_window for more"
-        yield Problem("rate", f"A sliding log remembers every request, {advice}.")
-    if burst is None:
-        return
-    if rate is None or rate.amount == 0:
-        yield Problem("burst", "Only a rate above zero has a burst.")
-    elif limit.algorithm is Algorithm.LEAKY_BUCKET:
-        if burst > (longest := MAX_QUEUE_SECONDS * rate.amount // rate.period.seconds):
-            too_long = f"could hold a request for over {MAX_QUEUE_SECONDS} seconds"
-            yield Problem("burst", f"A queue of {burst} {too_long}. The most is {longest}.")
-    elif limit.algorithm is not Algorithm.TOKEN_BUCKET:
-        yield Problem("burst", f"{limit.algorithm} has no burst. Choose token_bucket, or drop it.")
-    elif burst == 0:
-        yield Problem("burst", "A burst of 0 admits nobody. Leave it out, or give 1 or more.")
-
-
-def _unit_conflicts(rule: Rule) -> Iterator[Problem]:
-    if rule.is_guard:
-        yield Problem(
-            "count", f"A rule in {rule.unit} spends what the view charges, whatever the status."
-        )
-    if rule.cost != 1:
-        yield Problem("cost", f"A rule in {rule.unit} has no fixed cost: the view charges it.")
-    for row, limit in enumerate(rule.limits):
-        if limit.concurrent:
-            yield Problem(
-                "concurrent", f"Slots hold requests, not {rule.unit}. Add another rule.", row
-            )
-
-
-def _shedding_conflicts(rule: Rule) -> Iterator[Problem]:
-    if rule.is_guard:
-        reason = "A rule that counts outcomes acts before the caller's tier is known"
-        yield Problem("shed_load", f"{reason}. Shed load with a rule of its own.")
-    if rule.lockout and not rule.limits:
-        yield Problem("limits", "Being shed locks nobody out. Add a limit, or drop the lockout.")
-
-
-def _conflicts(rule: Rule, site: Site) -> Iterator[Problem]:
-    if rule.shed_load:
-        yield from _shedding_conflicts(rule)
-    elif not rule.limits:
-        yield Problem("limits", _HOW_MANY_LIMITS)
-    if rule.unit != REQUESTS:
-        yield from _unit_conflicts(rule)
-    for row, limit in enumerate(rule.limits):
-        earlier = [other for other in rule.limits[:row] if other.tier == limit.tier]
-        if any(other.counter == limit.counter for other in earlier):
-            yield Problem("rate", "This tier already has a limit of this kind and period.", row)
-        elif any(other.unlimited or limit.unlimited for other in earlier):
-            yield Problem("rate", "This tier cannot be both limited and unlimited.", row)
-        if rule.is_guard and (limit.concurrent or limit.queues):
-            yield Problem(
-                "rate", "Slots and queues are for requests; this rule counts outcomes.", row
-            )
-        if limit.rate and limit.rate.amount:
-            is_bucket = limit.algorithm is Algorithm.TOKEN_BUCKET
-            most = (is_bucket and limit.burst) or limit.rate.amount
-            if rule.cost > most:
-                yield Problem("rate", f"A cost of {rule.cost} never fits: the most is {most}.", row)
-    holds_slots = rule.needs_response and rule.covers_requests
-    if (rule.is_guard or holds_slots) and not site.has_middleware:
-        reason = "A throttle never sees the response, so this rule needs RateLimitMiddleware"
-        yield Problem("limits", f"{reason} in MIDDLEWARE.")
+    return limit, problems or list(limit_conflicts(limit))

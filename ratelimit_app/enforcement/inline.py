@@ -53,6 +53,9 @@ def in_force(policy: Policy, given: Rule | str) -> Rule | None:
     rule = policy.rules.get(given) if isinstance(given, str) else given
     if rule is None:
         warn_once(f"Code names the rule {given!r}, which the admin lacks, so it limits nothing.")
+    elif rule.edge:
+        warn_once(f"Code names the rule {given!r}, which only the edge enforces.")
+        return None
     return rule if rule and rule.mode is not Mode.OFF else None
 
 

@@ -106,12 +106,12 @@ class Check:
     ) -> Steps[Decision]:
         if cost is not None and (cost := valid_cost(cost, may_be_refused=True)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
-        adjust = partial(_adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
+        adjust = partial(adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
         terms = Terms(op, max_wait, uses_lists=False, sheds=False, adjust=adjust)
         return decide(self.ticket, self._plan, self._source, terms)
 
 
-def _adjusted(
+def adjusted(
     charges: list[Charge], cost: int | None, with_slots: bool, may_lock: bool
 ) -> list[Charge]:
     charges = [

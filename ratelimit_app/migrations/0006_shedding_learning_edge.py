@@ -14,6 +14,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="rule",
+            name="edge",
+            field=models.BooleanField(default=False, verbose_name="at the edge"),
+        ),
+        migrations.AddField(
+            model_name="rule",
             name="shed_load",
             field=models.BooleanField(default=False, verbose_name="shed load"),
         ),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -89,6 +89,7 @@ class Replay:
         self.unjudged = {rule.name: why for rule in active if (why := _obstacle(rule))}
         judged = [rule for rule in active if rule.name not in self.unjudged]
         self.results = {rule.name: Result(rule, _sizing(rule)) for rule in judged}
+        judged = [replace(rule, edge=False) for rule in judged]  # A log has only one layer.
         self._policy = Policy(judged, (), timezone.get_default_timezone(), language_prefixes())
         self._senders = Senders(proxies)
         self._clock = clock = _LogClock()

@@ -103,7 +103,7 @@ def advice(finding: Finding) -> str:
 
 def refuses_by_address(rule: Rule) -> bool:
     """Whether a hidden proxy would make this rule refuse clients for what others have sent."""
-    if rule.mode is not Mode.ENFORCE:
+    if rule.mode is not Mode.ENFORCE or rule.edge:  # Envoy names the client at the edge.
         return False
     limits_anonymous = not all(limit.unlimited for limit in rule.limits_for(ANONYMOUS))
     return IP in rule.key or (USER in rule.key and limits_anonymous)

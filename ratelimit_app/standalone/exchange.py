@@ -33,6 +33,7 @@ VERSION = 1
 _BODY = ("zone", "languages", "tiers", "rules", "access", "overrides", "near_share")
 _BESIDE = ("counted_as", "ranks")
 _LIFETIME = 7 * DAY
+_EDGE_SECONDS = 60
 _MAX_WAITING = 10_000  # Batches. Past that, services hold their counts, which add up in place.
 CountedAs = dict[str, dict[str, str]]  # The `rules` and `tiers` of a `Naming`.
 Batch = tuple[dict[Outcome, int], list[Entry], list[Lesson]]
@@ -91,8 +92,8 @@ class Exchange:
 
     def __init__(self, redis: RedisStore) -> None:
         self._connections = redis.connections
-        self._rules, self._counts, self._generation = (
-            f"{redis.prefix}{{site}}{name}" for name in ("rules", "counts", "generation")
+        self._rules, self._counts, self._generation, self._edge = (
+            f"{redis.prefix}{{site}}{name}" for name in ("rules", "counts", "generation", "edge")
         )
         self._taken: str | None = None  # Where counts are until we know that we have them.
 
@@ -108,6 +109,13 @@ class Exchange:
             self._send(object, "SET", self._generation, new, "NX", "EX", _LIFETIME)
             text = self._send(bytes | None, "GET", self._generation) or b""
         return str(text.decode(errors="replace"))
+
+    def report_edge(self) -> None:
+        self._send(object, "SET", self._edge, 1, "EX", _EDGE_SECONDS)
+
+    def has_edge(self) -> bool:
+        """Whether an Envoy service has reported in the last minute."""
+        return bool(self._send(int, "EXISTS", self._edge))
 
     def evicted_keys(self) -> int:
         """How many keys Redis has evicted since it started. On a Cluster, all of its nodes."""

@@ -25,6 +25,8 @@ logger = logging.getLogger("ratelimit_app")
 
 _POLL_SECONDS = 0.3
 _FIRST_READ_SECONDS = 5
+_REPORT_SECONDS = 1
+_MAX_WARNINGS = 1000
 
 
 class Follower:
@@ -33,7 +35,8 @@ class Follower:
     The rulebook keeps its last good state, whatever fails.
     """
 
-    def __init__(self, redis: RedisStore) -> None:
+    def __init__(self, redis: RedisStore, at_edge: bool = False) -> None:
+        self._at_edge = at_edge
         background = Background()
         self.rulebook = Rulebook()
         self.engine = Engine(SharedStore(redis, background), self.rulebook, background=background)
@@ -46,6 +49,7 @@ class Follower:
         self._rules_job = background.add("rules", self._read_rules, _POLL_SECONDS)
         self._counts_job = background.add("history", self.send_counts, _POLL_SECONDS)
         self._load_job = background.add("load", self.engine.load.sample, 1)
+        self._report_job = background.add("edge", self._report_edge, _REPORT_SECONDS)
         exits.call_at_exit(self.close)
 
     @property
@@ -57,6 +61,8 @@ class Follower:
         if not self._has_waited:
             self._counts_job.start()
             self._rules_job.run_and_wait(_FIRST_READ_SECONDS)
+            if self._at_edge:
+                self._report_job.start()
             self._has_waited = True
         self.engine.background.run_jobs_without_threads()
 
@@ -75,6 +81,10 @@ class Follower:
             self._unsent = (secrets.token_hex(8), batch) if any(batch) else None
             if self._unsent and self._exchange.leave(*self._unsent):
                 self._unsent = None
+
+    def _report_edge(self) -> None:
+        with suppress(*FAULTS):
+            self._exchange.report_edge()
 
     def _read_rules(self) -> None:
         try:
@@ -102,7 +112,7 @@ class Follower:
 
     def _read(self, data: dict[str, Any]) -> Rule | None:
         name, key = data["name"], [*data.get("key", ()), *data.get("only_with", ())]
-        if data.get("mode") == Mode.OFF:
+        if data.get("mode") == Mode.OFF or data.get("edge", False) != self._at_edge:
             return None
         try:
             if lacking := [part for part in key if not key_part(part).kind.works_without_django]:
@@ -119,6 +129,6 @@ class Follower:
         return replace(rule, views=(), scopes=())
 
     def warn_once(self, message: str) -> None:
-        if message not in self._said:
+        if message not in self._said and len(self._said) < _MAX_WARNINGS:
             self._said.add(message)
             logger.warning("%s", message)

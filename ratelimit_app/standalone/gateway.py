@@ -3,12 +3,14 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis import ConnectionPool
+from redis.connection import parse_url
+from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLConnection
 
 from ratelimit_app.core.addresses import FORWARDED_FOR, Proxies
 from ratelimit_app.core.caching import NOT_STORED, QUOTA_HEADERS, may_be_shared
@@ -16,7 +18,7 @@ from ratelimit_app.core.callers import CREDENTIAL_HEADERS, Caller
 from ratelimit_app.core.decision import Decision
 from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.keys import USER, Unclear
-from ratelimit_app.core.policy import Plan
+from ratelimit_app.core.policy import Plan, Policy
 from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.engine import settlement
 from ratelimit_app.engine.pipeline import Source, Terms, decide
@@ -24,7 +26,7 @@ from ratelimit_app.engine.queue_time import QueueTimer
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.standalone.follower import Follower
 from ratelimit_app.stores.cluster import ClusterConnections
-from ratelimit_app.stores.connections import Connections
+from ratelimit_app.stores.connections import Connections, own_options
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.steps import Steps
 
@@ -72,30 +74,31 @@ class Incoming(Source):
     def has_credentials(self) -> bool:
         return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
 
+    def plan(self, policy: Policy) -> Plan:
+        host = host_name(self.header("Host")) if policy.names_hosts else ""
+        return policy.match(self.method, (self.path,), host=host)
+
     def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
-        identify = self._gateway.identify
-        identity = user = tier = None
-        has_answered = False
-        follower = self._gateway.follower
+        identify, warn = self._gateway.identify, self._gateway.follower.warn_once
         try:
             identity = (yield partial(identify, self._raw)) if identify else None
-            has_answered = identity is None or isinstance(identity, tuple | list)
         except Exception as error:  # As on a bad token.
-            follower.warn_once(
-                f"`identify` raised {type(error).__name__}; the caller is anonymous."
-            )
-        if isinstance(identity, tuple | list) and len(identity) == 2:
-            user, tier = identity
-        elif identity is not None:
-            follower.warn_once(
-                f"`identify` returned a {type(identity).__name__}, and not (user_id, tier); "
-                "the caller is anonymous."
-            )
+            warn(f"`identify` raised {type(error).__name__}; the caller is anonymous.")
+            caller.tier = ANONYMOUS
+            return
+        if identity is None or (isinstance(identity, tuple | list) and len(identity) == 2):
+            self.name(caller, *(identity or (None, None)))
+        else:
+            problem = f"returned a {type(identity).__name__}, and not (user_id, tier)"
+            warn(f"`identify` {problem}; the caller is anonymous.")
+            caller.tier = ANONYMOUS
+
+    def name(self, caller: Caller, user: object, tier: object) -> None:
         caller.user = None if user is None else str(user)
-        if user is None and has_answered:
+        if user is None:
             caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
-        named = follower.rulebook.policy.tier_named(str(tier)) if tier else None
+        named = self._gateway.follower.rulebook.policy.tier_named(str(tier)) if tier else None
         caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
 
 
@@ -104,8 +107,11 @@ class Gateway:
 
     `redis_url` and `key_prefix` are those of the Django site's cache. `identify` takes the WSGI
     environ or ASGI scope, and returns `(user_id, tier)` or None. `name` is the service's route
-    on the dashboard. The rest are as in `RATELIMIT`.
+    on the dashboard. `sentinels` and `sentinel_kwargs` are as in the cache's options. The rest
+    are as in `RATELIMIT`.
     """
+
+    at_edge = False
 
     def __init__(
         self,
@@ -116,6 +122,8 @@ class Gateway:
         name: str = "service",
         key_prefix: str = "",
         cluster: bool = False,
+        sentinels: Sequence[tuple[str, int]] = (),
+        sentinel_kwargs: Mapping[str, Any] | None = None,
         trusted_proxies: int | Iterable[str] | None = None,
         address_header: str = FORWARDED_FOR,
         timeout: float = 0.25,
@@ -127,7 +135,15 @@ class Gateway:
         self.route = f"({name})"
         self._proxies = Proxies(trusted_proxies, address_header)
         self.queue_timer = QueueTimer(self._proxies)
-        pool = ConnectionPool.from_url(redis_url)
+        if sentinels and cluster:
+            raise ValueError("Redis has either Sentinel or Cluster, not both.")
+        pool = (
+            _sentinel_pool(
+                redis_url, sentinels, {**(sentinel_kwargs or {}), **own_options(timeout)}
+            )
+            if sentinels
+            else ConnectionPool.from_url(redis_url)
+        )
         self._redis: Callable[[], RedisStore] = lambda: RedisStore(
             (ClusterConnections if cluster else Connections)(pool, timeout),
             key_prefix,
@@ -142,7 +158,7 @@ class Gateway:
         if pid not in self._followers:
             with self._lock:
                 if pid not in self._followers:
-                    self._followers = {pid: Follower(self._redis())}
+                    self._followers = {pid: Follower(self._redis(), self.at_edge)}
         return self._followers[pid]
 
     def ticket_for(self, request: Incoming) -> Ticket:
@@ -153,9 +169,7 @@ class Gateway:
         follower = self.follower
         if not follower.ready:
             yield follower.get_ready
-        policy = follower.rulebook.policy
-        host = host_name(request.header("Host")) if policy.names_hosts else ""
-        plan = policy.match(request.method, (request.path,), host=host)
+        plan = request.plan(follower.rulebook.policy)
         yield from decide(ticket, plan, request, Terms(max_wait=max_wait))
         if not ticket.decision.allowed:
             ticket.record(request.method, self.route)
@@ -172,6 +186,18 @@ class Gateway:
         else:
             yield from settlement.count_status(ticket, (status,))
         ticket.record(request.method, self.route)
+
+
+def _sentinel_pool(
+    url: str, sentinels: Sequence[tuple[str, int]], options: dict[str, Any]
+) -> ConnectionPool:
+    """The URL's host is the name under which Sentinel knows the primary."""
+    if not all(isinstance(each, tuple | list) and len(each) == 2 for each in sentinels):
+        raise ValueError(f"sentinels is a list of (host, port), not {sentinels!r}.")
+    parts, manager = urlsplit(url), Sentinel(sentinels, sentinel_kwargs=options)
+    name = parts.netloc.rpartition("@")[2].partition(":")[0]  # `hostname` is in lower case.
+    tls = {"connection_class": SentinelManagedSSLConnection} if parts.scheme == "rediss" else {}
+    return SentinelConnectionPool(name, manager, **parse_url(url) | tls)
 
 
 def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tuple[str, str]]:

@@ -1,27 +1,18 @@
 """Flask and FastAPI under a Django site's rules."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ratelimit_app.wsgi import RateLimitMiddleware
+from tests.deployment.edge import Service
 from tests.deployment.responses import limits_seen, statuses, tally
-from tests.deployment.sites import REPOSITORY, rule, sleep_until
+from tests.deployment.sites import rule, sleep_until
 from tests.deployment.web_servers import Gunicorn, WebServer
 from tests.servers import wait_until
 
 APPS = "tests.deployment.services"
-
-
-class Service:
-    """All that a service is given is where Redis is."""
-
-    def __init__(self, site):
-        self.folder = site.folder
-        url = site.settings["CACHES"]["default"]["LOCATION"]
-        self.environment = {"PATH": os.environ["PATH"], "PYTHONPATH": REPOSITORY, "REDIS_URL": url}
 
 
 class Flask(WebServer):

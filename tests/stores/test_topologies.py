@@ -184,9 +184,7 @@ def test_sentinel_through_a_failover(either_client, use):
         replica = stack.enter_context(RedisServer("--replicaof", "127.0.0.1", primary.port))
         wait_until(lambda: replica.client.info()["master_link_status"] == "up")
         sentinel = stack.enter_context(SentinelServer(primary))
-        wait_until(
-            lambda: [s["flags"] for s in sentinel.client.sentinel_slaves("main")] == ["slave"]
-        )
+        wait_until(sentinel.knows_replica)
         use(
             "redis://main/0",
             CLIENT_CLASS="django_redis.client.SentinelClient",

@@ -1,0 +1,96 @@
+"""The gRPC side of the service: `envoy.service.ratelimit.v3`, and health checks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+from envoy.service.ratelimit.v3 import rls_pb2
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from ratelimit_app.core.caching import NOT_STORED
+from ratelimit_app.core.decision import Decision, Rejection
+from ratelimit_app.standalone.edge import Descriptor, Edge
+
+SERVICE = rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"].full_name
+MAX_BYTES = 256 * 1024  # Envoy itself refuses headers over 60 KiB, unless it is told otherwise.
+MAX_DESCRIPTORS = 32
+_THREADS = 8
+_GRACE_SECONDS = 5
+_Response = rls_pb2.RateLimitResponse
+_REFUSAL_HEADERS = {"Content-Type": "application/problem+json", **NOT_STORED}
+
+
+class Server:
+    """Raises RuntimeError if it cannot listen at `address`."""
+
+    def __init__(
+        self, edge: Edge, address: str, credentials: grpc.ServerCredentials | None = None
+    ) -> None:
+        self._edge = edge
+        # Otherwise a second service on the same port would silently take half of the calls.
+        options = [("grpc.so_reuseport", 0)]
+        self._server = server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
+        # The handler parses the call itself, so that it can answer one that cannot be parsed.
+        handler: Any = grpc.unary_unary_rpc_method_handler(self._answer)
+        service = grpc.method_handlers_generic_handler(SERVICE, {"ShouldRateLimit": handler})
+        server.add_generic_rpc_handlers([service])
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self.port = (
+            server.add_secure_port(address, credentials)
+            if credentials
+            else server.add_insecure_port(address)
+        )
+
+    def start(self) -> None:
+        self._edge.follower.get_ready()
+        self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        self._server.start()
+
+    def stop(self) -> None:
+        """Answer the calls that have begun."""
+        self._health.enter_graceful_shutdown()
+        self._server.stop(_GRACE_SECONDS).wait()
+
+    def _answer(self, message: bytes, context: Any) -> bytes:
+        descriptors = _descriptors(message)
+        if isinstance(descriptors, Rejection):
+            self._edge.follower.warn_once(f"A call was refused. {descriptors.detail}")
+            return _response(descriptors, 0)
+        decision = self._edge.follower.engine.drive(self._edge.decide(descriptors))
+        return _response(decision, len(descriptors))
+
+
+def _descriptors(message: bytes) -> list[Descriptor] | Rejection:
+    """A refusal, not an error: on an error Envoy admits, and a client chooses its own headers."""
+    if len(message) > MAX_BYTES:
+        return Rejection(429, (), f"The request's descriptors are over {MAX_BYTES // 1024} KiB.")
+    try:
+        call = rls_pb2.RateLimitRequest.FromString(message)
+    except DecodeError:
+        return Rejection(429, (), "The request's path or one of its headers is not valid UTF-8.")
+    if len(call.descriptors) > MAX_DESCRIPTORS:
+        return Rejection(429, (), f"The request has over {MAX_DESCRIPTORS} descriptors.")
+    return [
+        Descriptor(
+            {entry.key.lower(): entry.value for entry in each.entries},
+            each.hits_addend.value if each.HasField("hits_addend") else call.hits_addend or 1,
+        )
+        for each in call.descriptors
+    ]
+
+
+def _response(decision: Decision, descriptors: int) -> bytes:
+    code = _Response.OK if decision.allowed else _Response.OVER_LIMIT
+    response, headers = _Response(overall_code=code), decision.headers()
+    for _ in range(descriptors):
+        response.statuses.add(code=code)
+    if not decision.allowed:
+        headers |= _REFUSAL_HEADERS
+        response.raw_body = decision.body()
+        # Envoy refuses with 429, unless its configuration looks here for another status.
+        response.dynamic_metadata["status"] = str(decision.status)
+    for name, value in headers.items():
+        response.response_headers_to_add.add(key=name, value=value)
+    return response.SerializeToString()  # type: ignore[no-any-return]
