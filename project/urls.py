@@ -5,6 +5,7 @@ from rest_framework.routers import DefaultRouter
 from project.home import home
 from project.shop.advice import advice
 from project.shop.api import OrderViewSet, ProductViewSet
+from project.shop.reports import stock
 
 router = DefaultRouter()
 router.register("products", ProductViewSet)
@@ -14,5 +15,6 @@ urlpatterns = [
     path("", home, name="home"),
     path("api/advice/", advice, name="advice"),
     path("api/", include(router.urls)),
+    path("reports/stock/", stock, name="stock"),
     path("admin/", admin.site.urls),
 ]

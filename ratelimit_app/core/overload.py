@@ -1,201 +1,167 @@
-"""Whether a process is overloaded, and whom it must refuse. It is told the time, and does no I/O.
+"""Whether a process is overloaded, and whom it must refuse. It is told the time."""
 
-Requests are summed up in short windows. Overload begins when several windows in a row show a queue
-that is long and not shrinking. That queue may be the server's, in front of the process, or inside
-the process, as for a database connection. It ends when demand fits again.
-"""
-
+import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from enum import StrEnum
 
-_WINDOW_SECONDS = 0.2
-_WINDOWS_OF_EVIDENCE = 4
-_WINDOWS_REMEMBERED = 10
-_MOST = 0.75  # The share of a window's requests that must be late for it to be evidence.
-_LATE_SECONDS = 0.1
+from ratelimit_app.core.symptoms import (
+    LATE_SECONDS,
+    WINDOWS_OF_SLOWDOWN,
+    QueueWatch,
+    SlowdownWatch,
+    Symptom,
+    Window,
+)
+from ratelimit_app.core.usual_times import UsualTimes
+
+_WINDOW_SECONDS = 0.1
+_WINDOWS_REMEMBERED = 20
 _LONG_WAIT_SECONDS = 1.0
-_FITS = 0.9  # Demand fits if it is below this share of what the process can serve.
-_MAX_ROUTES = 2000
-_FORGET_SECONDS = 60
-
-
-class Symptom(StrEnum):
-    """How overload has shown itself."""
-
-    QUEUE = "queue"  # Requests wait for a worker.
-    SLOWDOWN = "slowdown"  # Requests take longer, the more of them are in flight.
-
-
-@dataclass(slots=True)
-class _UsualTime:
-    """How long a route takes when the fewest other requests are in flight."""
-
-    seconds: float
-    crowd: float  # How few that is.
-    learnt_at: float
-    samples: int = 1
-
-    def learn(self, seconds: float, crowd: int, now: float, may_forget: bool) -> None:
-        if may_forget and now - self.learnt_at > _FORGET_SECONDS:  # The site has become busier.
-            self.crowd, self.learnt_at = 2 * self.crowd, now
-        if crowd > 1.5 * self.crowd:
-            return
-        if crowd < self.crowd / 1.5:
-            self.samples = 1
-        self.crowd, self.learnt_at = min(self.crowd, crowd), now
-        self.samples = min(self.samples + 1, 20)
-        # One pause must not multiply it.
-        self.seconds += (min(seconds, 4 * self.seconds + 0.01) - self.seconds) / self.samples
-
-
-@dataclass(slots=True)
-class _Window:
-    """What arrived, and what was served, in a short stretch of time."""
-
-    start: float
-    seconds: float = 0
-    in_flight: int = 0  # At its end.
-    demand: Counter[int] = field(default_factory=Counter)  # Requests, by level.
-    shed: int = 0
-    arrived: int = 0
-    arrived_late: int = 0
-    waited: float = 0  # In the server's queue, in all.
-    served: int = 0
-    work: float = 0  # The usual times of the requests that were served.
-    late_work: float = 0
-    took: float = 0
-
-    @property
-    def wait(self) -> float:
-        return self.waited / self.arrived if self.arrived else 0
-
-    @property
-    def delay(self) -> float:
-        return (self.took - self.work) / self.served if self.served else 0
+_BUSY = 0.6  # The share of one core, which is all that Python code can use.
+_FITS = 0.9  # Demand fits if it is below this share of what the process serves.
+_IN_VAIN_SECONDS = 5
 
 
 class Overload:
     """One process's view of its own load. The caller must hold a lock."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, cpu: float) -> None:
         self.symptom: Symptom | None = None
-        self._window = _Window(now)
-        self._windows: deque[_Window] = deque(maxlen=_WINDOWS_REMEMBERED)
-        self._routes: dict[str, _UsualTime] = {}
+        self._window = Window(now, cpu)
+        self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
+        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
+        self._times = UsualTimes()
         self._usual = 0.0  # The mean usual time of recent requests.
         self._width = 1.0  # How many requests the process really works on at once.
-        self._capacity = 0.0  # The most that it has served in a second of this overload.
+        # These describe the present overload.
+        self._began = now
+        self._capacity = 0.0  # The most that has been served in a second.
         self._marginal = self._top = 0  # The highest level that does not fit; the highest seen.
+        self._last_relief = self._window
 
-    def note_arrival(self, waited: float, in_flight: int, now: float) -> None:
-        self._turn(in_flight, now)
+    def note_arrival(self, waited: float, in_flight: int, now: float, cpu: float) -> None:
+        """`cpu` is the processor time that the process has used so far."""
+        self._turn(in_flight, now, cpu)
         window = self._window
         window.arrived += 1
         window.waited += waited
-        window.arrived_late += waited > _LATE_SECONDS
-
-    def note_served(self, route: str, seconds: float, crowd: int, now: float) -> None:
-        """`crowd` is how many requests were in flight with it, itself included."""
-        if usual := self._routes.get(route):
-            usual.learn(seconds, crowd, now, may_forget=self.symptom is None)
-        else:
-            usual = _UsualTime(seconds, crowd, now)
-            if len(self._routes) < _MAX_ROUTES:
-                self._routes[route] = usual
-        window = self._window
-        window.served += 1
-        window.took += seconds
-        window.work += usual.seconds
-        if seconds - usual.seconds > max(usual.seconds, _LATE_SECONDS):
-            window.late_work += usual.seconds
+        window.arrived_late += waited > LATE_SECONDS
 
     def note_demand(self, level: int, requests: int) -> None:
         self._window.demand[level] += requests
+
+    def note_served(self, route: str, seconds: float, crowds: tuple[int, int], now: float) -> None:
+        """`crowds` are the numbers of requests in flight as this one began, and as it ended."""
+        # Only for a core does a request compete with those that come after it.
+        crowd = max(crowds) if self._is_busy else crowds[0]
+        usual = self._times.learn(route, seconds, crowd, now, is_calm=self.symptom is None)
+        window = self._window
+        window.served += 1
+        window.took += seconds
+        window.work += usual
+        if seconds - usual > max(usual, LATE_SECONDS):
+            window.late_work += usual
 
     def must_shed(self, level: int, waited: float, in_flight: int) -> bool:
         """Only a request that has itself waited, or would have to, is ever shed."""
         if self.symptom is None or level > self._marginal:
             return False
-        if level < self._marginal:
-            allowed = self._usual / 8
-        elif level and level == self._top:  # Nobody more important is held up by it.
-            allowed = max(3 * self._usual, 0.3)
-        else:
-            allowed = max(self._usual / 2, 0.01)
-        is_shed = waited + self._wait_inside(in_flight) > allowed
+        is_shed = waited + self._wait_inside(in_flight) > self._allowed_wait(level)
         self._window.shed += is_shed
         return is_shed
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._windows) and self._windows[-1].is_busy
+
+    def _allowed_wait(self, level: int) -> float:
+        if level < self._marginal:
+            return self._usual / 8
+        # The top level holds up nobody more important. But on a busy core, all slow each other.
+        if level and level == self._top and not self._is_busy:
+            return max(self._usual, 0.3)
+        return max(self._usual / 2, 0.01)
 
     def _wait_inside(self, in_flight: int) -> float:
         return max(0.0, in_flight / self._width - 1) * self._usual
 
-    def _turn(self, in_flight: int, now: float) -> None:
+    def _turn(self, in_flight: int, now: float, cpu: float) -> None:
+        """Close the window, if it is long enough, and draw the conclusions."""
         window = self._window
         seconds = now - window.start
-        # A window is evidence only if something was served in it.
-        is_patient = not window.served and in_flight and self.symptom is None
-        if seconds < _WINDOW_SECONDS or is_patient:
+        window.is_busy = cpu - window.cpu_at_start > _BUSY * seconds
+        # Requests that are only waiting, as for a slow service, are no evidence yet.
+        is_telling = window.served or window.is_busy or not in_flight or self.symptom
+        if seconds < _WINDOW_SECONDS or not is_telling:
             return
         window.seconds, window.in_flight = seconds, in_flight
         self._windows.append(window)
-        self._window = _Window(now)
-        recent = self._recent(now)
-        if served := sum(each.served for each in recent):
-            work = sum(each.work for each in recent)
-            self._usual = work / served
-            self._width = max(1.0, work / sum(each.seconds for each in recent))
-        if self.symptom is None:
-            self.symptom, self._capacity = self._symptom(), 0
-            if self.symptom:  # The calm before says nothing of what the process can serve.
-                self._windows = deque(self._evidence(), maxlen=_WINDOWS_REMEMBERED)
-                self._weigh_demand(list(self._windows), may_end=False)
-        else:
-            self._weigh_demand(recent, may_end=len(self._windows) == _WINDOWS_REMEMBERED)
+        self._window = Window(now, cpu)
 
-    def _recent(self, now: float) -> list[_Window]:
         since = now - _WINDOWS_REMEMBERED * max(_WINDOW_SECONDS, self._usual)
-        return [each for each in self._windows if each.start + each.seconds > since]
-
-    def _evidence(self) -> list[_Window]:
-        return list(self._windows)[-_WINDOWS_OF_EVIDENCE:]
-
-    def _symptom(self) -> Symptom | None:
-        windows = self._evidence()
-        if len(windows) < _WINDOWS_OF_EVIDENCE:
-            return None
-        first, last = windows[0], windows[-1]
+        recent = [each for each in self._windows if each.end > since]
+        rate = self._measure(recent)
+        if self.symptom:
+            self._weigh_demand(recent, rate)
+            self._doubt_usual_times(recent)
+            return
         long_wait = max(_LONG_WAIT_SECONDS, 3 * self._usual)
-        # After a pause, the queue is long too, but it shrinks.
-        if all(w.arrived_late > _MOST * w.arrived for w in windows) and last.wait > max(
-            long_wait, first.wait
-        ):
-            return Symptom.QUEUE
-        if (
-            all(w.late_work > _MOST * w.work for w in windows[1:])
-            and last.delay > windows[-2].delay > windows[-3].delay
-            and last.in_flight > windows[-2].in_flight > first.in_flight
-            and self._wait_inside(last.in_flight) > long_wait
-        ):
-            return Symptom.SLOWDOWN
-        return None
+        if self._queue.sees(window, long_wait):
+            self._begin(Symptom.QUEUE, self._queue.windows)
+        elif self._slowdown.sees(window, rate, self._wait_inside(in_flight), long_wait):
+            self._begin(Symptom.SLOWDOWN, WINDOWS_OF_SLOWDOWN)
 
-    def _weigh_demand(self, windows: list[_Window], may_end: bool) -> None:
-        """Find the highest level that does not fit, together with those above it."""
-        seconds = sum(each.seconds for each in windows)
-        rate = sum(each.served for each in windows) / seconds
+    def _measure(self, windows: list[Window]) -> float:
+        """Returns how many requests were served in a second."""
+        served, seconds = sum(w.served for w in windows), sum(w.seconds for w in windows)
+        if served:
+            work = sum(each.work for each in windows)
+            self._usual, self._width = work / served, max(1.0, work / seconds)
+        return served / seconds
+
+    def _begin(self, symptom: Symptom, late_windows: int) -> None:
+        # The calm before says nothing of what the process can serve.
+        evidence = list(self._windows)[-late_windows:]
+        self._windows = deque(evidence, maxlen=_WINDOWS_REMEMBERED)
+        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
+        self.symptom, self._capacity, self._began = symptom, 0, self._window.start
+        self._last_relief = evidence[-1]
+        self._weigh_demand(evidence, self._measure(evidence))
+
+    def _weigh_demand(self, windows: list[Window], rate: float) -> None:
+        """End the overload, or find the highest level that does not fit with those above it."""
         self._capacity = max(self._capacity, rate)
+        seconds = sum(each.seconds for each in windows)
         # While the server's queue grows, we see requests more slowly than they were sent.
         sent_in = max(seconds - (windows[-1].wait - windows[0].wait), seconds / 10)
         demand = sum((each.demand for each in windows), Counter[int]())
-        fits = demand.total() < _FITS * self._capacity * sent_in
-        is_idle = not any(each.shed for each in windows)
-        if not demand or ((may_end or seconds > 2) and (fits or is_idle)):
+        fits = _is_clearly_below(demand.total(), self._capacity * sent_in)
+        has_lasted = self._window.start - self._began > _WINDOWS_REMEMBERED * _WINDOW_SECONDS
+        if not demand or (has_lasted and (fits or not any(each.shed for each in windows))):
             self.symptom = None
-            self._windows.clear()
             return
         self._top, requests = max(demand), 0
-        for self._marginal in sorted(demand, reverse=True):
-            requests += demand[self._marginal]
+        for level in sorted(demand, reverse=True):
+            self._marginal, requests = level, requests + demand[level]
             if requests > _FITS * rate * sent_in:
                 break
+
+    def _doubt_usual_times(self, windows: list[Window]) -> None:
+        """Shedding shortens a queue, but does nothing for work that has itself become slower."""
+        last, served = windows[-1], sum(each.served for each in windows)
+        tolerated = 2 * (self._usual + self._allowed_wait(self._marginal))
+        if sum(each.took - each.work for each in windows) <= tolerated * served:
+            self._last_relief = last
+            return
+        if last.in_flight < self._last_relief.in_flight:
+            self._last_relief = last
+        # While a queue drains, the process serves as much as ever.
+        seconds = last.end - windows[0].start
+        serves_less = _is_clearly_below(served, 0.7 * self._capacity * seconds)
+        is_stuck = last.end - self._last_relief.end > max(_IN_VAIN_SECONDS, 10 * self._usual)
+        if serves_less or is_stuck:
+            self._times, self.symptom = UsualTimes(), None
+
+
+def _is_clearly_below(requests: int, bound: float) -> bool:
+    """By more than chance would make a count of requests vary."""
+    return requests < min(_FITS * bound, bound - 2 * math.sqrt(requests))

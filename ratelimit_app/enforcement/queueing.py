@@ -3,6 +3,7 @@
 It is measured as the request starts, so that the time in other middleware does not count.
 """
 
+import time
 from functools import cache
 from typing import Any
 
@@ -12,12 +13,14 @@ from django.http import HttpRequest
 from ratelimit_app import runtime
 from ratelimit_app.engine import queue_time
 
-_WAITED = "ratelimit_app.waited"
+_WAITED, _BEGAN = "ratelimit_app.waited", "ratelimit_app.began"
 
 
 def waited(request: HttpRequest) -> float:
-    if "wsgi.version" in request.META:
-        _listen()
+    """Call it as the request reaches us."""
+    _listen()
+    if began := getattr(request, "scope", {}).get(_BEGAN):
+        return runtime.current().queue_timer.since(began)
     return float(request.META.get(_WAITED, 0))
 
 
@@ -37,8 +40,10 @@ def _listen() -> None:
     request_finished.connect(_end)
 
 
-def _begin(environ: dict[str, Any] | None = None, **kwargs: Any) -> None:
-    if environ is not None and (active := runtime.running()):
+def _begin(environ: Any = None, scope: Any = None, **kwargs: Any) -> None:
+    if scope is not None:
+        scope[_BEGAN] = time.monotonic()
+    elif environ is not None and (active := runtime.running()):
         environ[_WAITED] = active.queue_timer.begin(environ)
 
 

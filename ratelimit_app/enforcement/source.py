@@ -57,9 +57,8 @@ class RequestSource(RequestValues):
         super().__init__(request)
         self._runtime = runtime
         self.met_overload = runtime.engine.shedder.is_overloaded
-
-    def waited(self) -> float:
-        return queueing.waited(self.request)
+        if runtime.snapshot.policy.sheds:
+            self.waited = queueing.waited(request)
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
         user = yield lambda: identity.identify(self.request, self._runtime, plan.key_parts, caller)

@@ -75,7 +75,7 @@ def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[
 
     # 4. While the process is overloaded, refuse the lowest tiers.
     if plan.shedding and terms.sheds and terms.op is Op.SPEND:
-        yield from ticket.shed_or_enter(plan, source.waited(), may_be_shed(plan, source))
+        yield from ticket.shed_or_enter(plan, source.waited, may_be_shed(plan, source))
         if not ticket.decision.allowed:
             return ticket.decision
 
@@ -124,10 +124,7 @@ class Source(RequestData):
 
     # Whether the process was overloaded when the request came. It is False for staff in the admin.
     met_overload = False
-
-    def waited(self) -> float:
-        """How many seconds the request has spent in the server's queue."""
-        return 0
+    waited = 0.0  # How many seconds the request has spent in the server's queue.
 
     def read_values(self, plan: Plan, caller: Caller) -> Steps[None]:
         """Give the caller the values of the key parts that are read from the request."""

@@ -14,6 +14,7 @@ from ratelimit_app.core.addresses import Proxies
 _META_KEY = "HTTP_X_REQUEST_START"
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's `struct tcp_info`; milliseconds ago.
 _HANDOVER_SECONDS = 0.05
+_PROOF_SECONDS = 1
 _UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})")  # In seconds, or any finer unit.
 
 
@@ -23,6 +24,7 @@ class QueueTimer:
     def __init__(self, proxies: Proxies) -> None:
         self._proxies = proxies
         self._last_end = self._last_free = float("-inf")
+        self._quickest = float("inf")
 
     def begin(self, environ: Mapping[str, Any]) -> float:
         """The request's wait in seconds; 0 if it cannot be known."""
@@ -32,8 +34,15 @@ class QueueTimer:
         if (waited := _by_socket(environ)) is not None:
             return waited
         # A proxy may pass on a client's forged header, or have a wrong clock. In a real queue, each
-        # request begins as another ends, and none has waited since before a worker was last free.
-        return min(_by_header(environ, self._proxies) or 0, now - self._last_free)
+        # request begins as another ends, so the process has been busy without a break.
+        claimed = _by_header(environ, self._proxies) or 0
+        return claimed if now - self._last_free >= min(claimed, _PROOF_SECONDS) else 0
+
+    def since(self, began: float) -> float:
+        """Under ASGI, a busy process delays each step of a request on its way to us."""
+        seconds = time.monotonic() - began
+        self._quickest = min(self._quickest, seconds)
+        return seconds - self._quickest
 
     def end(self) -> None:
         self._last_end = time.monotonic()

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import UTC
@@ -26,9 +27,11 @@ class Passage:
 class Shedder:
     """One for each process. It needs no store, no database and no thread."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._overload = Overload(clock())
+    def __init__(
+        self, clock: Callable[[], float], cpu_clock: Callable[[], float] = time.process_time
+    ) -> None:
+        self._clock, self._cpu_clock = clock, cpu_clock
+        self._overload = Overload(clock(), cpu_clock())
         # Weak, so that a request whose end we never hear of is not counted for ever.
         self._in_flight: weakref.WeakSet[Passage] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -42,7 +45,7 @@ class Shedder:
         """Returns the symptom of overload if this request must be shed."""
         with self._lock:
             overload, in_flight = self._overload, len(self._in_flight)
-            overload.note_arrival(waited, in_flight, self._clock())
+            overload.note_arrival(waited, in_flight, self._clock(), self._cpu_clock())
             overload.note_demand(level, 1)
             is_shed = may_shed and overload.must_shed(level, waited, in_flight)
             return str(overload.symptom) if is_shed else ""
@@ -56,12 +59,12 @@ class Shedder:
     def leave(self, passage: Passage, route: str | None) -> None:
         """`route` is None if the request was not served, so that its time means nothing."""
         with self._lock:
-            crowd, now = max(passage.crowd, len(self._in_flight)), self._clock()
+            crowds, now = (passage.crowd, len(self._in_flight)), self._clock()
             self._in_flight.discard(passage)
             if route is None:
                 self._overload.note_demand(passage.level, -1)
             else:
-                self._overload.note_served(route, now - passage.began, crowd, now)
+                self._overload.note_served(route, now - passage.began, crowds, now)
 
     def refusal(self, rule: Rule, client: str, symptom: str) -> Reading:
         wait = self._random.randint(*RETRY_SECONDS) * MICROSECONDS

@@ -4,8 +4,8 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from ratelimit_app.core.overload import Symptom
 from ratelimit_app.core.rules import ANONYMOUS
+from ratelimit_app.core.symptoms import Symptom
 from ratelimit_app.engine.journal import BLOCKED, WOULD_BLOCK
 from ratelimit_app.models import Record
 from ratelimit_app.models.database import primary

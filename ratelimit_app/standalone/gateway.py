@@ -52,11 +52,8 @@ class Incoming(Source):
         # Frameworks read the method in upper case, whatever the client has sent.
         self.method, self.path, self.peer = method.upper(), path, peer
         self._gateway, self._raw, self._query, self._header = gateway, raw, query, header
-        self._waited = waited
+        self.waited = waited
         self.met_overload = gateway.follower.engine.shedder.is_overloaded
-
-    def waited(self) -> float:
-        return self._waited
 
     def header(self, name: str) -> str:
         return self._header(name)

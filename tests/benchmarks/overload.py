@@ -1,8 +1,12 @@
 """Load shedding under an open-loop flood, beside the same site without it."""
 
 import os
+import signal
 import statistics
+import time
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from threading import Timer
 from typing import NamedTuple
 
 from tests.benchmarks import site
@@ -46,12 +50,15 @@ def serving(served, stack):
     server = stack.server(served)
     server.threads, server.output = stack.threads, str
     with ExitStack() as servers:
-        servers.enter_context(server)
+        front = servers.enter_context(server)
         if stack.is_behind_nginx:
-            server = servers.enter_context(Nginx(server))
-        yield server
+            front = Nginx(server)
+            front.output = str
+            servers.enter_context(front)
+        yield front, server
 
 
+@cache
 def prepared_site():
     databases = sqlite_databases(site.folder / "overloaded")
     authentication = ["rest_framework.authentication.TokenAuthentication"]
@@ -88,7 +95,7 @@ def p95(answers):
 
 
 def figures(served, stack, flooding):
-    with serving(served, stack) as server:
+    with serving(served, stack) as (server, _):
         server.flood(f"/limited/{stack.view}/", 8, at_once=2)  # Each worker loads the view.
         answers = open_loop.send(server.port, crowd(stack, flooding))
     if os.environ.get("TRACE"):
@@ -144,4 +151,32 @@ def overload():
         judge(found["shed"] + alone["shed"], "requests shed before, and from 5 s after", 0)
 
 
-CASES = [overload]
+def false_alarms():
+    """at 30% of capacity: a slow route, a forged header and a pause of 3 s, one after the other"""
+    served = prepared_site()
+    served.import_rules({"name": "overload", "paths": ["/limited/**"], "shed_load": True})
+    for stack in STACKS:
+        if os.environ.get("STACK", "") not in stack.name:
+            continue
+        path, rate = f"/limited/{stack.view}/", 0.3 * stack.capacity
+        forged = {"X-Request-Start": f"t={time.time() - 20:.3f}"}
+        streams = [
+            Stream("calm", rate, 0, 10, path),
+            Stream("slow", stack.capacity / 100, 2, 8, "/limited/slow/?seconds=2"),
+            Stream("forged", rate, 10, 15, path, forged),
+            Stream("calm", rate, 15, 25, path),
+        ]
+        with serving(served, stack) as (front, workers):
+            Timer(17, pause, [workers, 3]).start()
+            answers = open_loop.send(front.port, streams)
+        shed = sum(each.status == 503 for each in answers)
+        judge(shed, f"of {len(answers)} requests shed: {stack.name}", 0)
+
+
+def pause(server, seconds):
+    os.killpg(server.process.pid, signal.SIGSTOP)
+    time.sleep(seconds)
+    os.killpg(server.process.pid, signal.SIGCONT)
+
+
+CASES = [overload, false_alarms]

@@ -2,9 +2,8 @@
 
 import asyncio
 import random
+from functools import partial
 from typing import NamedTuple
-
-GIVE_UP_SECONDS = 5
 
 
 class Stream(NamedTuple):
@@ -26,31 +25,32 @@ class Answer(NamedTuple):
     retry_after: int
 
 
-def send(port, streams):
+def send(port, streams, give_up_after=5):
     """Each request has its own connection, from one of 250 loopback addresses."""
     chance, requests = random.Random(0), []
     for stream in streams:
         at = stream.start
         while (at := at + chance.expovariate(stream.rate)) < stream.end:
             requests.append((at, f"127.0.1.{chance.randint(1, 250)}", stream))
-    return asyncio.run(_send_all(port, sorted(requests, key=lambda request: request[0])))
+    requests.sort(key=lambda request: request[0])
+    return asyncio.run(_send_all(partial(_send_one, port, give_up_after), requests))
 
 
-async def _send_all(port, requests):
+async def _send_all(send_one, requests):
     loop, tasks = asyncio.get_running_loop(), []
     began = loop.time()
     for at, address, stream in requests:
         await asyncio.sleep(began + at - loop.time())
-        tasks.append(asyncio.create_task(_send_one(port, address, stream, at, began + at)))
+        tasks.append(asyncio.create_task(send_one(address, stream, at, began + at)))
     return await asyncio.gather(*tasks)
 
 
-async def _send_one(port, address, stream, at, due):
+async def _send_one(port, give_up_after, address, stream, at, due):
     headers = {"Host": "127.0.0.1", "Connection": "close", **stream.headers}
     lines = [f"GET {stream.path} HTTP/1.1", *(f"{n}: {v}" for n, v in headers.items()), "", ""]
     status, retry_after, writer = 0, 0, None
     try:
-        async with asyncio.timeout(GIVE_UP_SECONDS):
+        async with asyncio.timeout(give_up_after):
             reader, writer = await asyncio.open_connection(
                 "127.0.0.1", port, local_addr=(address, 0)
             )

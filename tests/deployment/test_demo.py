@@ -130,6 +130,7 @@ def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
         anonymous.get_by_role("button", name="Send 1", exact=True).click()
         expect(anonymous).to_contain_text("4 of 5")
         anonymous.get_by_role("button", name="Send 10").click()
+        expect(anonymous.locator(".history span")).to_have_count(11)
         expect(anonymous.get_by_role("status")).to_contain_text("429: retry after")
         expect(anonymous).to_contain_text("0 of 5")
         page.clock.fast_forward(60_000)

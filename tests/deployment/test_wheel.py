@@ -41,9 +41,9 @@ def readme_settings():
 class NewProject(Site):
     """What `startproject` makes, with the README's lines added, and DRF not in its apps."""
 
-    def create(self, wheel, redis_url):
+    def create(self, source, redis_url):
         pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
-        run(*pip, "--target", self.folder / "installed", wheel)
+        run(*pip, "--no-build-isolation", "--target", self.folder / "installed", source)
         run(sys.executable, "-m", "django", "startproject", "mysite", self.folder)
         with (self.folder / "mysite/settings.py").open("a") as settings:
             settings.write(
@@ -64,9 +64,10 @@ class NewProject(Site):
         return {**os.environ, "DJANGO_SETTINGS_MODULE": "mysite.settings", "PYTHONPATH": installed}
 
 
-def test_a_new_project_that_installs_the_wheel_gets_a_429(wheel, tmp_path, site_redis):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_new_project_that_installs_it_gets_a_429(source, wheel, tmp_path, site_redis):
     project = NewProject(tmp_path)
-    project.create(wheel, site_redis.url)
+    project.create(wheel if source == "wheel" else f"git+{REPOSITORY.as_uri()}", site_redis.url)
     location = project.manage("shell", "-c", "import ratelimit_app; print(ratelimit_app.__file__)")
     assert str(tmp_path / "installed") in location
 

@@ -110,7 +110,7 @@ class WebServer:
 
     def __exit__(self, *exc_info):
         self.kill()
-        print(self.output())
+        print(self.output(), end="")
 
 
 class Gunicorn(WebServer):

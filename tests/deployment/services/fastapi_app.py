@@ -34,6 +34,16 @@ async def stream():
     return StreamingResponse(parts())
 
 
+connection = asyncio.Lock()
+
+
+@app.get("/limited/scarce/")
+async def scarce():
+    async with connection:
+        await asyncio.sleep(0.1)
+    return "ok"
+
+
 async def identify(scope):
     return Request(scope).headers["X-User"].split()  # Raises for the anonymous.
 

@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 import time
 
 from flask import Flask
@@ -27,6 +28,16 @@ def broken():
 @app.get("/limited/stream/")
 def stream():
     return (time.sleep(0.02) or "part\n" for _ in range(3000))
+
+
+connection = threading.Lock()
+
+
+@app.get("/limited/scarce/")
+def scarce():
+    with connection:
+        time.sleep(0.1)
+    return "ok"
 
 
 def identify(environ):

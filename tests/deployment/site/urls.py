@@ -117,7 +117,7 @@ connections = asyncio.Semaphore(4)
 
 async def scarce(request):
     async with connections:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(float(request.GET.get("seconds", 0.1)))
     return HttpResponse("ok")
 
 

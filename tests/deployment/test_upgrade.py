@@ -1,0 +1,124 @@
+"""A site that ran release 0.1.1 upgrades. That release's code comes from the git history."""
+
+import json
+import os
+
+import pytest
+
+from tests.deployment.edge import Service
+from tests.deployment.responses import tally
+from tests.deployment.sites import REPOSITORY, Site, redis_caches, rule, run, sqlite_databases
+from tests.deployment.test_services import Flask
+from tests.deployment.web_servers import Gunicorn
+from tests.servers import wait_until
+
+FIRST_RELEASE = "952bc26"
+ORDERS = "/limited/orders/"
+RULES = [
+    rule("5/month", by_tier={"pro": "20/month"}, paths=[ORDERS]),
+    rule("4/day", name="by-address", paths=["/limited/sync/"], key=["ip"], lockout=["1h"]),
+    rule("1/hour", name="trial", mode="shadow", exclude=["/limited/sync/"], methods=["GET"]),
+    rule(
+        "5/15m", name="login", paths=["/in/"], key=["ip", "field:username"], count="failed_logins"
+    ),
+]
+PEOPLE = """
+    from datetime import timedelta
+    from django.utils import timezone
+    from ratelimit_app.core.callers import user_client
+
+    ada, bob, eve = (User.objects.get(username=name) for name in ("ada", "bob", "eve"))
+    Tier.objects.get().users.add(ada)
+    AccessEntry.objects.create(user=eve, note="fraud")
+    AccessEntry.objects.create(network="127.0.0.9/32")
+    AccessEntry.objects.create(network="127.0.0.8/32", action="allow")
+    clients, ends = [user_client(str(bob.pk))], timezone.now() + timedelta(days=1)
+    Override.objects.create(who="bob", user=bob, clients=clients, multiplier=2, ends=ends)
+"""
+BLOCKED = "print(*sorted({r.who for r in Record.objects.filter(event='blocked')}))"
+
+
+class SiteOnFirstRelease(Site):
+    @property
+    def environment(self):
+        return super().environment | {
+            "PYTHONPATH": f"{self.folder / 'old'}{os.pathsep}{REPOSITORY}"
+        }
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def databases(request, tmp_path):
+    if request.param == "sqlite":
+        return sqlite_databases(tmp_path / "db.sqlite3")
+    return {"default": request.getfixturevalue("site_postgresql").database}
+
+
+def test_nothing_is_lost(tmp_path, databases, site_redis):
+    archive = tmp_path / "old.tar"
+    run(
+        "git",
+        "archive",
+        "--prefix=old/",
+        "-o",
+        archive,
+        FIRST_RELEASE,
+        "ratelimit_app",
+        cwd=REPOSITORY,
+    )
+    run("tar", "xf", archive, cwd=tmp_path)
+    settings = {"DATABASES": databases, "CACHES": redis_caches(site_redis.url)}
+    old, new = SiteOnFirstRelease(tmp_path, **settings), Site(tmp_path, **settings)
+    assert old.manage("migrate").count("Applying ratelimit_app.") == 1
+    old.import_rules(*RULES, tiers=[{"name": "pro", "groups": ["paying"], "rank": 3}])
+
+    def admitted(server, times, name=None, address=None):
+        client = server.client(address, headers=tokens.get(name))
+        return tally(client.get(ORDERS if name else "/limited/sync/") for _ in range(times))[200]
+
+    with Gunicorn(old) as server:
+        sign_up = (
+            server.client().get(f"/sign-up/{name}/") for name in ("ada", "bob", "eve", "joe")
+        )
+        tokens = {
+            each.url.path.split("/")[2]: {"Authorization": f"Token {each.json()['token']}"}
+            for each in sign_up
+        }
+        server.stop()
+    old.shell(PEOPLE)
+    with Gunicorn(old) as server:
+        assert [admitted(server, 7, name) for name in tokens] == [7, 7, 0, 5]
+        assert admitted(server, 5, address="127.0.0.2") == 4
+        server.stop()
+    exported, blocked = old.manage("ratelimit", "export"), old.manage("shell", "-v0", "-c", BLOCKED)
+    counted = json.loads(old.manage("ratelimit", "stats", "--json"))
+    assert "joe" in blocked
+    assert counted["rules"]["api"]["allowed"] == 19
+
+    old_service = Service(old)
+    old_service.environment["PYTHONPATH"] = old.environment["PYTHONPATH"]
+    with Flask(old_service) as wrapper:
+        assert admitted(wrapper, 1, address="127.0.0.3") == 1
+        new.manage("migrate")
+        assert new.manage("ratelimit", "export") == exported
+        assert json.loads(new.manage("ratelimit", "stats", "--json")) == counted
+        assert new.manage("shell", "-v0", "-c", BLOCKED) == blocked
+        (file := tmp_path / "exported.toml").write_text(exported)
+        assert "Nothing to change." in new.manage("ratelimit", "import", "--prune", str(file))
+
+        with Gunicorn(new) as server:
+            assert [admitted(server, 20, name) for name in tokens] == [13, 3, 0, 0]
+            addresses = ("127.0.0.2", "127.0.0.8", "127.0.0.9")
+            assert [admitted(server, 6, address=each) for each in addresses] == [0, 6, 0]
+
+            # The old wrapper shares the site's counters, and follows its edits.
+            assert admitted(server, 1, address="127.0.0.3") == 1
+            assert admitted(wrapper, 5, address="127.0.0.3") == 2
+            new.import_rules(
+                RULES[1] | {"limits": [{"rate": "6/day"}]},
+                {"name": "overload", "paths": ["/**"], "shed_load": True},
+            )
+            looker = wrapper.client("127.0.0.2")
+            wait_until(lambda: looker.get("/limited/sync/").headers["X-RateLimit-Limit"] == "6")
+            assert admitted(wrapper, 9, address="127.0.0.4") == 6
+            allowed = counted["rules"]["by-address"]["allowed"] + 4 + 6
+            wait_until(lambda: new.stats("by-address")[0] == allowed)
