@@ -13,7 +13,7 @@ from ratelimit_app import models
 from ratelimit_app.admin.base import BaseAdmin
 from ratelimit_app.core.callers import digest
 from ratelimit_app.core.clients import scoped
-from ratelimit_app.core.validation import MAX_LIMITS
+from ratelimit_app.core.rules import MAX_LIMITS
 from ratelimit_app.integrations import tenants
 
 VERSION = "version"

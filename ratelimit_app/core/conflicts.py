@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ratelimit_app.core.keys import key_part
 from ratelimit_app.core.rates import MAX_LOG_AMOUNT
-from ratelimit_app.core.rules import MAX_QUEUE_SECONDS, REQUESTS, Algorithm, Limit, Rule
+from ratelimit_app.core.rules import MAX_LIMITS, MAX_QUEUE_SECONDS, REQUESTS, Algorithm, Limit, Rule
 
 
 class Problem(NamedTuple):
@@ -100,7 +100,7 @@ def rule_conflicts(rule: Rule, has_middleware: bool) -> Iterator[Problem]:
     if rule.shed_load:
         yield from _shedding_conflicts(rule)
     elif not rule.limits:
-        yield Problem("limits", "A rule needs at least one limit, unless it sheds load.")
+        yield Problem("limits", f"A rule needs from 1 to {MAX_LIMITS} limits, or to shed load.")
     if rule.unit != REQUESTS:
         yield from _unit_conflicts(rule)
     for row, limit in enumerate(rule.limits):

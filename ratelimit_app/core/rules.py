@@ -15,6 +15,7 @@ BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
 
+MAX_LIMITS = 100
 MAX_QUEUE_SECONDS = 30
 # A sync request that waits its turn holds a worker thread.
 MAX_SYNC_WAIT_SECONDS = 2

@@ -13,6 +13,7 @@ from ratelimit_app.core.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_
 from ratelimit_app.core.rules import (
     BUILT_IN_TIERS,
     FAILED_LOGINS,
+    MAX_LIMITS,
     REQUESTS,
     Algorithm,
     Limit,
@@ -22,7 +23,6 @@ from ratelimit_app.core.rules import (
     Tier,
 )
 
-MAX_LIMITS = 100
 Readers = Mapping[str, Callable[[Any], Any]]
 
 
@@ -151,7 +151,7 @@ def _count(value: object) -> str | tuple[str, ...]:
 def _rows(value: object) -> list[Any]:
     rows = values.items(value)
     if len(rows) > MAX_LIMITS:
-        raise ValueError(f"A rule needs from 1 to {MAX_LIMITS} limits.")
+        raise ValueError(f"A rule can have {MAX_LIMITS} limits at most.")
     for row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')

@@ -57,6 +57,7 @@ def edge_decisions():
     served.import_rules(rule("1000000/minute", edge=True))
     with EdgeService(served) as ours, EmptyService(served) as empty:
         stubs = ours.stub(), empty.stub()
+        stubs[0](call(described()))  # It loads the script.
         before = site.script_calls()
         rounds = [[calls_a_second(stub) for stub in stubs] for _ in range(ROUNDS)]
         assert site.script_calls() - before >= ROUNDS * CALLS

@@ -193,7 +193,7 @@ def test_the_form(admin_client, settings):
         form = rule_form(**{"paths": "/**", "shed_load": "on"} | fields)
         return admin_client.post("/admin/ratelimit_app/rule/add/", form, follow=True).text
 
-    assert "needs at least one limit" in save(shed_load="")
+    assert "needs from 1" in save(shed_load="")
     assert "Shed load with a rule of its own" in save(count="404")
     assert "Being shed locks nobody out" in save(lockout="1m")
     page = save()

@@ -99,6 +99,7 @@ def test_metrics_are_private_and_have_no_client_labels(client, admin_client, rul
         ("ratelimit_requests_total", "api", "would_block"): 0,
         ("ratelimit_outage",): 0,
         ("ratelimit_load_share",): 1,
+        ("ratelimit_overloaded",): 0,
     }
 
 

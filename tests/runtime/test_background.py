@@ -238,7 +238,7 @@ def test_a_publication_has_a_version_and_a_newer_one_is_refused(on_redis, rule):
 def test_a_services_counts_survive_a_reply_that_is_lost(on_redis, monkeypatch):
     connections = Connections(ConnectionPool.from_url(on_redis.url), 5)
     exchange, counts = Exchange(RedisStore(connections)), {(60, "", "", ("api",), (), ()): 3}
-    exchange.leave("one", (counts, []))
+    exchange.leave("one", (counts, [], []))
     on_redis.client.hset("rl:{site}counts", "broken", "[1")
 
     def lose_reply(commands, send=connections.send):
@@ -251,5 +251,5 @@ def test_a_services_counts_survive_a_reply_that_is_lost(on_redis, monkeypatch):
         patch.setattr(connections, "send", lose_reply)
         with pytest.raises(TimeoutError):
             exchange.collect()
-    assert [exchange.collect() for _ in range(2)] == [[(counts, [])], []]
+    assert [exchange.collect() for _ in range(2)] == [[(counts, [], [])], []]
     assert on_redis.client.keys() == []
