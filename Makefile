@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
+IN_PARALLEL = --numprocesses auto --dist worksteal
 
 .PHONY: help demo demo-traffic test test-fast test-postgresql bench lint
 
@@ -24,17 +25,17 @@ demo-traffic: $(VENV)/has-demo
 
 test: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel nginx postgresql chromium curl openssl
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 # Sentinel, TLS and Cluster are slow to start, and `make test` has them.
 test-fast: $(VENV)/has-dev
 	@.ci/install-missing redis
-	$(BIN)/python -m pytest --numprocesses auto --ignore tests/deployment \
+	$(BIN)/python -m pytest $(IN_PARALLEL) --ignore tests/deployment \
 		--ignore tests/stores/test_topologies.py --ignore tests/stores/test_cluster.py $(ARGS)
 
 test-postgresql: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel postgresql openssl
-	$(BIN)/python -m tests.on_postgresql --numprocesses auto --ignore tests/deployment $(ARGS)
+	$(BIN)/python -m tests.on_postgresql $(IN_PARALLEL) --ignore tests/deployment $(ARGS)
 
 bench: $(VENV)/has-bench
 	@.ci/install-missing redis postgresql nginx wrk

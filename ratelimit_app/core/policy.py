@@ -20,6 +20,8 @@ from ratelimit_app.core.rules import (
 )
 
 T = TypeVar("T")
+_MAX_CACHED_PATH = 200
+_MAX_CACHED_PLANS = 4096
 
 
 class View(NamedTuple):
@@ -153,6 +155,13 @@ class Policy:
             and r not in excluding
         }
         return self.plan(tuple([rules[name] for name in sorted(rules)]))
+
+    def remember(self, request: tuple[str, str, str], plan: Plan) -> None:
+        """Cache the plan of a method, path and host in `plans_by_path`."""
+        if sum(map(len, request)) <= _MAX_CACHED_PATH:
+            if len(self.plans_by_path) >= _MAX_CACHED_PLANS:
+                self.plans_by_path.clear()
+            self.plans_by_path[request] = plan
 
     def tier_named(self, name: str) -> str | None:
         """For a name that code gives. Code may still use the first name of a renamed tier."""

@@ -21,7 +21,6 @@ from ratelimit_app.enforcement import drf
 
 _METHOD_HEADERS = ("HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
 _MAX_CACHED_PATH = 200
-_MAX_CACHED_PLANS = 4096
 
 
 def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | None:
@@ -50,10 +49,8 @@ def plan_for_path(request: HttpRequest, policy: Policy) -> Plan:
         return plan
     plan = policy.match(method, spellings(request), host=host)
     # What a format suffix means depends on the URLconf, and a request may have its own.
-    if len(method + path + host) <= _MAX_CACHED_PATH and not hasattr(request, "urlconf"):
-        if len(policy.plans_by_path) >= _MAX_CACHED_PLANS:
-            policy.plans_by_path.clear()
-        policy.plans_by_path[method, path, host] = plan
+    if not hasattr(request, "urlconf"):
+        policy.remember((method, path, host), plan)
     return plan
 
 

@@ -15,7 +15,7 @@ from ratelimit_app.standalone.edge import Descriptor, Edge
 SERVICE = rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"].full_name
 MAX_BYTES = 256 * 1024  # Envoy itself refuses headers over 60 KiB, unless it is told otherwise.
 MAX_DESCRIPTORS = 32
-THREADS = 8
+_THREADS = 4  # More would only wait for each other, since Python runs one at a time.
 _GRACE_SECONDS = 5
 _Response = rls_pb2.RateLimitResponse
 _REFUSAL_HEADERS = {"Content-Type": "application/problem+json", **NOT_STORED}
@@ -30,7 +30,7 @@ class Server:
         self._edge = edge
         # Otherwise a second service on the same port would silently take half of the calls.
         options = [("grpc.so_reuseport", 0)]
-        self._server = server = grpc.server(ThreadPoolExecutor(THREADS), options=options)
+        self._server = server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
         # The handler parses the call itself, so that it can answer one that cannot be parsed.
         handler: Any = grpc.unary_unary_rpc_method_handler(self._answer)
         service = grpc.method_handlers_generic_handler(SERVICE, {"ShouldRateLimit": handler})

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision
-from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.meters import Kind, Meter, Phase
 from ratelimit_app.core.policy import Plan, Policy
 from ratelimit_app.core.rates import MAX_AMOUNT
@@ -26,7 +25,6 @@ _NEEDED = frozenset(["path", "method", "remote_address"])
 _KNOWN = _NEEDED | {"host", "user", "tier"}
 _HEADER = "header:"
 _ONE_HIT = Terms(max_wait=0)
-_NOT_CANONICAL = re.compile(r"//|/\.|[;\\]")
 
 
 class Descriptor(NamedTuple):
@@ -48,18 +46,19 @@ class _Described(Incoming):
             path=path,
             query=query,
             peer=entries.get("remote_address", ""),
-            header=lambda name: entries.get(_HEADER + name.lower(), ""),
+            header=self._value_of_header,
         )
         self._entries = entries
 
-    def plan(self, policy: Policy) -> Plan:
+    def match(self, policy: Policy, host: str) -> Plan:
         """We cannot know how the upstream reads the path, so the rules of each reading apply."""
-        host = host_name(self._entries.get("host", "")) if policy.names_hosts else ""
         plans = [policy.match(self.method, (p,), None, host, True) for p in _readings(self.path)]
-        if len(plans) == 1:
-            return plans[0]
         rules = {rule.name: rule for plan in plans for rule in plan.rules}
         return policy.plan(tuple(rules[name] for name in sorted(rules)))
+
+    def _value_of_header(self, name: str) -> str:
+        value = self._entries.get(_HEADER + name.lower(), "")
+        return value or (self._entries.get("host", "") if name.lower() == "host" else "")
 
     def has_credentials(self) -> bool:
         return bool(self._entries.get("user"))
@@ -76,7 +75,8 @@ class Edge(Gateway):
 
     def decide(self, descriptors: Iterable[Descriptor]) -> Steps[Decision]:
         """One answer for all of a call's descriptors: if one is refused, none spends."""
-        engine, policy = self.follower.engine, self.follower.rulebook.policy
+        engine = self.follower.engine
+        policy = engine.rulebook.policy
         tickets: list[tuple[Ticket, str]] = []
         for entries, hits in self._usable(_merged(descriptors)):
             request = _Described(self, entries)
@@ -128,7 +128,7 @@ def _merged(descriptors: Iterable[Descriptor]) -> list[Descriptor]:
 def _readings(target: str) -> set[str]:
     """Django only decodes a path. Other servers also drop what follows ; or #, and resolve dots."""
     readings = {unquote(target), unquote(target.partition("#")[0])}
-    for path in [path for path in readings if _NOT_CANONICAL.search(path)]:
+    for path in list(readings):
         plain = re.sub(";[^/]*", "", path.replace("\\", "/"))
         readings |= {posixpath.normpath(f"/{each.lstrip('/')}") for each in (path, plain)}
     return readings

@@ -73,6 +73,11 @@ class Incoming(Source):
 
     def plan(self, policy: Policy) -> Plan:
         host = host_name(self.header("Host")) if policy.names_hosts else ""
+        if (plan := policy.plans_by_path.get(request := (self.method, self.path, host))) is None:
+            policy.remember(request, plan := self.match(policy, host))
+        return plan
+
+    def match(self, policy: Policy, host: str) -> Plan:
         return policy.match(self.method, (self.path,), host=host)
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[None]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from functools import cache
 
 import psutil
@@ -22,7 +23,8 @@ ROUNDS, CALLS, AT_ONCE = 9, 5000, 16
 
 class EmptyService(EdgeService):
     def command(self):
-        return [sys.executable, "-m", "tests.benchmarks.empty_service", str(self.port)]
+        module = "tests.benchmarks.empty_service"
+        return [sys.executable, "-m", module, *self.options, str(self.port)]
 
 
 @cache
@@ -52,19 +54,23 @@ def calls_a_second(ask):
 
 
 def edge_decisions():
-    """one limit and 1,000 addresses, 16 calls at once, beside a grpcio service that only says OK"""
+    """one limit and 1,000 addresses, 16 calls at once, beside grpcio services that only say OK"""
     served = prepared_site()
     served.import_rules(rule("1000000/minute", edge=True))
-    with EdgeService(served) as ours, EmptyService(served) as empty:
-        stubs = ours.stub(), empty.stub()
+    services = {"ours": EdgeService(served)}
+    services |= {f"empty, on {kind}": EmptyService(served, kind) for kind in ("threads", "asyncio")}
+    with ExitStack() as running:
+        stubs = [running.enter_context(each).stub() for each in services.values()]
         stubs[0](call(described()))  # It loads the script.
         before = site.script_calls()
         rounds = [[calls_a_second(stub) for stub in stubs] for _ in range(ROUNDS)]
         assert site.script_calls() - before >= ROUNDS * CALLS
-        ours.output = empty.output = str
-    for name, figures in zip(("ours", "empty"), zip(*rounds, strict=True), strict=True):
+        for each in services.values():
+            each.output = str
+    for name, figures in zip(services, zip(*rounds, strict=True), strict=True):
         print(f"  {name}: {statistics.median(figures):,.0f} a second")
-    judge_at_least(statistics.median(a / b for a, b in rounds), "of the empty service's", 0.5)
+    ratio = statistics.median(ours / max(empty) for ours, *empty in rounds)
+    judge_at_least(ratio, "of the faster empty service's", 0.5)
 
 
 def cpu_seconds(server):

@@ -1,23 +1,38 @@
-"""A grpcio rate limit service that only says OK, on as many threads as ours."""
+"""A grpcio rate limit service that only says OK: on threads, or on an event loop."""
 
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 from envoy.service.ratelimit.v3 import rls_pb2, rls_pb2_grpc
 
-from ratelimit_app.envoy.service import THREADS
+Response = rls_pb2.RateLimitResponse
 
 
-class Empty(rls_pb2_grpc.RateLimitServiceServicer):
+class OnThreads(rls_pb2_grpc.RateLimitServiceServicer):
     def ShouldRateLimit(self, request, context):  # noqa: N802
-        return rls_pb2.RateLimitResponse(overall_code=rls_pb2.RateLimitResponse.OK)
+        return Response(overall_code=Response.OK)
+
+
+class OnLoop(rls_pb2_grpc.RateLimitServiceServicer):
+    async def ShouldRateLimit(self, request, context):  # noqa: N802
+        return Response(overall_code=Response.OK)
+
+
+async def serve(kind, port):
+    is_async = kind == "asyncio"
+    server = grpc.aio.server() if is_async else grpc.server(ThreadPoolExecutor(4))
+    servicer = OnLoop() if is_async else OnThreads()
+    rls_pb2_grpc.add_RateLimitServiceServicer_to_server(servicer, server)
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    if is_async:
+        await server.start()
+    else:
+        server.start()
+    print("Listening at loopback.", flush=True)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    server = grpc.server(ThreadPoolExecutor(THREADS))
-    rls_pb2_grpc.add_RateLimitServiceServicer_to_server(Empty(), server)
-    server.add_insecure_port(f"127.0.0.1:{sys.argv[1]}")
-    server.start()
-    print("Listening at loopback.", flush=True)
-    server.wait_for_termination()
+    asyncio.run(serve(*sys.argv[1:]))
