@@ -151,7 +151,8 @@ class RuleForm(VersionedForm):
             "adaptive": _("Tighten the limits while the server or Redis is under load."),
             "shed_load": _(
                 "While the site is overloaded, refuse the lowest tiers first, with 503. "
-                "There is no number to set, and such a rule needs no limit below."
+                "There is no number to set, and such a rule needs no limit below. "
+                "Put logins and health checks in “Except paths”: they are anonymous."
             ),
             "edge": _("The rate limit service of Envoy or Istio enforces it, and Django does not."),
             "unit": _(

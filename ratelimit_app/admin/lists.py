@@ -50,7 +50,7 @@ class RecordAdmin(_TimedList):
 
     @admin.display(description=_("Rule"), ordering="rule")
     def cause(self, record: models.Record) -> str:
-        return _("%s, because of overload") % record.rule if record.overload else record.rule
+        return _("%s (shed under overload)") % record.rule if record.overload else record.rule
 
     @admin.display(description=_("Client"), ordering="who")
     def client_link(self, record: models.Record) -> str:

@@ -49,24 +49,26 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             open_incident(
                 "redis_up", None, "Redis is back, and limits are shared again.", 0, options
             )
-    _check_overload(options)
+    shedding = _check_overload(options)
     for rule, figures in history.by_rule(history.since(_BLOCKS_WINDOW)).items():
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
-        if is_high and rule != DENY_LIST:
+        if is_high and rule != DENY_LIST and rule not in shedding:
             share = f"{figures['blocked'] / total:.0%} of its {total:,} requests"
             text = f"Rule {rule} blocked {share} in the last five minutes."
             open_incident("blocks", f"blocks {rule}", text, _BLOCKS_CALM, options)
     _check_quotas(now, options)
 
 
-def _check_overload(options: AlertSettings) -> None:
-    """An incident for each tier, so that there is a new alert when an overload reaches another."""
+def _check_overload(options: AlertSettings) -> set[str]:
+    """Returns the rules that have an incident, which explains a high block rate too."""
     for shedding in overloads.current():
-        for tier in shedding.tiers:
+        for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
             incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
             text = str(shedding._replace(tiers=[tier]))
             open_incident("overload", incident, text, _BLOCKS_CALM, options)
+    incidents = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
+    return {str(incident).split()[1] for incident in incidents.values_list("incident", flat=True)}
 
 
 def _check_quotas(now: float, options: AlertSettings) -> None:

@@ -139,13 +139,13 @@ def test_the_console_says_when_why_and_whom(mode, status, rule, client, admin_cl
     act = "is refusing" if mode == "enforce" else "is a shadow rule, and would refuse"
     text = f"requests wait over a second for a worker. Rule overload {act} anonymous callers"
     assert text in admin_client.get(DASHBOARD).text
-    assert "because of overload" in find(admin_client, "127.0.0.1").text
+    assert "shed under overload" in find(admin_client, "127.0.0.1").text
     assert ("may be refused" in command("explain", "GET", "/page/")) == (mode == "enforce")
     labels = f'cause="queue",mode="{mode}",rule="overload",tier="anonymous"'
     assert f"ratelimit_shedding{{{labels}}} 1.0" in admin_client.get("/metrics").text
     for _ in range(2):
-        alerts.check(AlertSettings())
-    assert text in Alert.objects.get(kind="overload").text
+        alerts.check(AlertSettings(block_share=0.01, min_requests=1))
+    assert text in Alert.objects.get().text
 
     with time_machine.travel(time.time() + 11):
         assert "ratelimit_overloaded 0.0" in admin_client.get("/metrics").text
