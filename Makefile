@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
-IN_PARALLEL = --numprocesses auto --dist worksteal
+IN_PARALLEL = --numprocesses auto --dist loadfile
 
 .PHONY: help demo demo-traffic test test-fast test-postgresql bench lint
 

@@ -4,9 +4,9 @@ import os
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from threading import Timer
 from typing import NamedTuple
 
 from tests.benchmarks import site
@@ -16,8 +16,16 @@ from tests.deployment.open_loop import Stream
 from tests.deployment.sites import Site, redis_caches, sqlite_databases
 from tests.deployment.web_servers import Gunicorn, GunicornOnUnixSocket, Nginx, Uvicorn
 
-CALM, FLOOD, AFTER = 6, 20, 10  # Seconds.
-SETTLING = 5
+SETTLING = 5  # Seconds.
+RULE = {"name": "overload", "paths": ["/limited/**"], "shed_load": True}
+
+
+class Course(NamedTuple):
+    """Seconds at 30% of capacity, at four times capacity, and at 30% again."""
+
+    calm: int
+    flood: int
+    after: int
 
 
 class Stack(NamedTuple):
@@ -79,14 +87,14 @@ def prepared_site():
     return served
 
 
-def crowd(stack, flooding):
-    """30% of capacity throughout, half of it pro; and `flooding` brings it to four times."""
+def crowd(stack, course, flooding):
+    """Half of the calm traffic is pro, and `flooding` sends the rest of the flood."""
     path, capacity = f"/limited/{stack.view}/", stack.capacity
     headers = {"pro": {"Authorization": "Token pro"}, "anonymous": {}}
-    end = CALM + FLOOD + AFTER
+    start, end = course.calm, course.calm + course.flood
     return [
-        *(Stream(name, 0.15 * capacity, 0, end, path, headers[name]) for name in headers),
-        Stream(flooding, 3.7 * capacity, CALM, CALM + FLOOD, path, headers[flooding]),
+        *(Stream(name, 0.15 * capacity, 0, sum(course), path, headers[name]) for name in headers),
+        Stream(flooding, 3.7 * capacity, start, end, path, headers[flooding]),
     ]
 
 
@@ -94,34 +102,20 @@ def p95(answers):
     return statistics.quantiles((each.seconds for each in answers), n=20)[-1]
 
 
-def figures(served, stack, flooding):
+def figures(served, stack, course, flooding):
     with serving(served, stack) as (server, _):
         server.flood(f"/limited/{stack.view}/", 8, at_once=2)  # Each worker loads the view.
-        answers = open_loop.send(server.port, crowd(stack, flooding))
-    if os.environ.get("TRACE"):
-        for s in range(CALM + FLOOD + AFTER):
-            own = [a for a in answers if s <= a.sent_at < s + 1]
-            print(
-                s,
-                [
-                    (
-                        n,
-                        sum(a.status == 200 for a in own if a.name == n),
-                        sum(a.status == 503 for a in own if a.name == n),
-                        round(max([a.seconds for a in own if a.name == n], default=0), 2),
-                    )
-                    for n in ("pro", "anonymous")
-                ],
-            )
-    calm = [each for each in answers if each.sent_at < CALM]
-    flood = [each for each in answers if CALM + SETTLING <= each.sent_at < CALM + FLOOD]
-    after = [each for each in answers if each.sent_at >= CALM + FLOOD + SETTLING]
+        answers = open_loop.send(server.port, crowd(stack, course, flooding))
+    start, end = course.calm, course.calm + course.flood
+    calm = [each for each in answers if each.sent_at < start]
+    flood = [each for each in answers if start + SETTLING <= each.sent_at < end]
+    after = [each for each in answers if each.sent_at >= end + SETTLING]
     top = [each for each in flood if each.name == "pro"]
     in_time = sum(each.status == 200 and each.seconds <= 1 for each in flood)
     return {
         "served": sum(each.status == 200 for each in top) / len(top),
         "p95": p95(top) / p95(calm),
-        "in time": in_time / (FLOOD - SETTLING) / stack.capacity,
+        "in time": in_time / (course.flood - SETTLING) / stack.capacity,
         "shed": sum(each.status == 503 for each in calm + after),
     }
 
@@ -129,51 +123,51 @@ def figures(served, stack, flooding):
 def overload():
     """an open-loop flood of four times capacity, judged from 5 s on"""
     served = prepared_site()
-    rule = {"name": "overload", "paths": ["/limited/**"], "limits": [{"rate": "unlimited"}]}
     for stack in STACKS:
-        if os.environ.get("STACK", "") not in stack.name:
-            continue
         print(f" {stack.name}")
-        if not os.environ.get("QUICK"):
-            served.import_rules(rule)
-            bare = figures(served, stack, "anonymous")
-            print(f"  without: {bare['served']:.0%} of pro served, {bare['in time']:.0%} in time")
-        served.import_rules(rule | {"shed_load": True, "limits": []})
-        found = figures(served, stack, "anonymous")
+        served.import_rules(RULE | {"shed_load": False, "limits": [{"rate": "unlimited"}]})
+        bare = figures(served, stack, Course(2, 8, 0), "anonymous")
+        print(f"  without: {bare['served']:.0%} of pro served, {bare['in time']:.0%} in time")
+        served.import_rules(RULE)
+        found = figures(served, stack, Course(8, 20, 8), "anonymous")
         judge_at_least(found["served"], "of pro's requests served", 0.99)
         judge(found["p95"], "times the calm p95, for pro", 3)
         judge_at_least(found["in time"], "of capacity answered within 1 s", 0.8)
-        if os.environ.get("QUICK") == "1":
-            print(found["shed"])
-            continue
-        alone = figures(served, stack, "pro")
+        alone = figures(served, stack, Course(3, 13, 8), "pro")
         judge_at_least(alone["in time"], "of capacity within 1 s, if pro is the flood", 0.7)
         judge(found["shed"] + alone["shed"], "requests shed before, and from 5 s after", 0)
 
 
 def false_alarms():
-    """at 30% of capacity: a slow route, a forged header and a pause of 3 s, one after the other"""
+    """at 30% of capacity: a slow route, a slow upload, a forged header, and a pause of 3 s"""
     served = prepared_site()
-    served.import_rules({"name": "overload", "paths": ["/limited/**"], "shed_load": True})
+    served.import_rules(RULE)
     for stack in STACKS:
-        if os.environ.get("STACK", "") not in stack.name:
-            continue
         path, rate = f"/limited/{stack.view}/", 0.3 * stack.capacity
         forged = {"X-Request-Start": f"t={time.time() - 20:.3f}"}
         streams = [
-            Stream("calm", rate, 0, 10, path),
-            Stream("slow", stack.capacity / 100, 2, 8, "/limited/slow/?seconds=2"),
-            Stream("forged", rate, 10, 15, path, forged),
-            Stream("calm", rate, 15, 25, path),
+            Stream("calm", rate, 0, 12, path),
+            Stream("slow", stack.capacity / 100, 1, 6, "/limited/slow/?seconds=2"),
+            Stream("forged", rate, 12, 16, path, forged),
+            Stream("calm", rate, 16, 24, path),
         ]
-        with serving(served, stack) as (front, workers):
-            Timer(17, pause, [workers, 3]).start()
+        with serving(served, stack) as (front, workers), ThreadPoolExecutor() as pool:
+            uploaded = pool.submit(upload_slowly, front, after=8, seconds=4)
+            pool.submit(pause, workers, after=17, seconds=3)
             answers = open_loop.send(front.port, streams)
-        shed = sum(each.status == 503 for each in answers)
-        judge(shed, f"of {len(answers)} requests shed: {stack.name}", 0)
+        shed = sum(each.status == 503 for each in answers) + (uploaded.result() != 200)
+        judge(shed, f"of {len(answers) + 1} requests shed: {stack.name}", 0)
 
 
-def pause(server, seconds):
+def upload_slowly(server, after, seconds):
+    time.sleep(after)
+    body = (time.sleep(1) or b"x" for _ in range(seconds))
+    headers = {"Content-Length": str(seconds)}
+    return server.client().post("/limited/upload/", content=body, headers=headers).status_code
+
+
+def pause(server, after, seconds):
+    time.sleep(after)
     os.killpg(server.process.pid, signal.SIGSTOP)
     time.sleep(seconds)
     os.killpg(server.process.pid, signal.SIGCONT)

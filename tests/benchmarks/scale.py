@@ -16,8 +16,9 @@ from django.db import transaction
 from django.test import Client
 
 from ratelimit_app import history, runtime
+from ratelimit_app.console import suggestions
 from ratelimit_app.core.rulefile import write_file
-from ratelimit_app.models import Count, Record
+from ratelimit_app.models import Count, Record, Traffic
 from tests.benchmarks import site
 from tests.benchmarks.site import OURS, Caller, rule
 from tests.benchmarks.timing import judge
@@ -52,6 +53,14 @@ def memory():
         judge(used / size, f"bytes of Redis for each of {size:,}", 170)
 
     through_a_million_clients(at_each_size=measure)
+    time.sleep(11)  # What has been learnt is saved every ten seconds.
+    active, began = runtime.current(), time.perf_counter()
+    [learnt] = suggestions.for_rule(active.snapshot.policy.rules["api"], active)
+    stored = sum(len(row.peaks) for row in Traffic.objects.all()) / 2**20
+    print(
+        f"  learnt: {learnt.clients:,} clients, {learnt.rate}; read in "
+        f"{time.perf_counter() - began:.2f} s from {stored:.1f} MiB of rows"
+    )
 
 
 def memory_in_an_outage():

@@ -104,6 +104,7 @@ def test_the_pages_are_accessible_and_fit_the_screen(demo, page, scheme, width):
         "rule/",
         "rule/add/?preset=login",
         "rule/1/change/",
+        "rule/5/change/?tier=pro&fill=50/minute",
         "rule/1/history/",
         "accessentry/add/",
         "record/",
@@ -195,3 +196,25 @@ def test_enter_in_the_note_neither_allows_nor_denies(page):
     expect(page.get_by_text("On the deny list")).to_be_visible()
     page.goto("/admin/")
     expect(page.locator("#recent-actions-module")).not_to_contain_text("Allow 198.51.100.201")
+
+
+def test_one_click_fills_in_a_learnt_rate_and_saving_applies_it(demo, page):
+    page.goto("rule/add/")
+    page.get_by_label("Name").fill("home")
+    page.get_by_label("Paths:", exact=True).fill("/")
+    page.get_by_label("Count per").fill("header:X-Visitor")
+    page.get_by_label("Rate", exact=True).first.fill("1000/hour")
+    page.get_by_role("button", name="Save and continue editing").click()
+    visitor = demo.client()
+    wait_until(lambda: "RateLimit" in visitor.get("/").headers)
+    for number in [*range(100)] * 2:
+        visitor.get("/", headers={"X-Visitor": str(number)})
+
+    link = page.get_by_role("link", name="Fill in 2/hour")
+    wait_until(lambda: page.reload() and link.count(), seconds=60)
+    link.click()
+    expect(page.locator("#rl-summary")).to_contain_text("2 at once")
+    assert visitor.get("/").headers["X-RateLimit-Limit"] == "1000"
+    page.get_by_role("button", name="Save and continue editing").click()
+    expect(page.locator("#rl-learnt")).to_contain_text("That is the limit now.")
+    wait_until(lambda: visitor.get("/").headers["X-RateLimit-Limit"] == "2")

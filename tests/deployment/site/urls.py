@@ -126,4 +126,5 @@ urlpatterns += [
     path("limited/slow/", waiting),
     path("limited/computing/", computing),
     path("limited/scarce/", scarce),
+    path("limited/upload/", lambda request: HttpResponse(request.body)),
 ]
