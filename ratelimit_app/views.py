@@ -78,5 +78,5 @@ class LimitsView(APIView):
 
 def _is_callers_own(rule: Rule) -> bool:
     """Not a counter that everyone shares, nor one that depends on which URL or body is sent."""
-    is_counting = rule.mode is Mode.ENFORCE and rule.shows_quota
+    is_counting = rule.mode is Mode.ENFORCE and rule.shows_quota and not rule.edge
     return is_counting and rule.owners <= {Owner.CALLER, Owner.CREDENTIAL}

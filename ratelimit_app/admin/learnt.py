@@ -10,8 +10,8 @@ from ratelimit_app.admin.sentences import length, tier_in_words
 from ratelimit_app.admin.summary import read
 from ratelimit_app.console import suggestions
 from ratelimit_app.console.suggestions import Suggestion
-from ratelimit_app.core.rates import ROUND_AMOUNTS, Rate, parse_rate
-from ratelimit_app.core.rules import Algorithm, Limit, Rule
+from ratelimit_app.core.rates import ROUND_AMOUNTS, UNLIMITED, Rate, parse_rate
+from ratelimit_app.core.rules import AUTHENTICATED, Algorithm, Limit, Rule
 from ratelimit_app.history.traffic import DAYS
 
 _BAR = 10  # Its width in the chart, which is 100 high.
@@ -100,6 +100,12 @@ class Filling:
         self.added = [(replaced.as_data() if replaced else {}) | filled]
         if rows and rows[0].tier != tier:  # With a row of its own, a tier loses those it shared.
             self.added += [row.as_data() | {"tier": tier} for row in rows if row is not replaced]
+        if tier == AUTHENTICATED and not (rows and rows[0].tier == tier):
+            # Tiers without rows would now get the new ones, which were not learnt from them.
+            own = {row.tier for row in rule.limits}
+            kept = [row.as_data() for row in rows] or [{"rate": UNLIMITED}]
+            others = models.Tier.objects.exclude(name__in=own).values_list("name", flat=True)
+            self.added += [row | {"tier": other} for other in others for row in kept]
 
 
 def _gives_way(row: Limit, rate: Rate) -> bool:

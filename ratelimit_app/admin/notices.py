@@ -55,10 +55,9 @@ def notices(request: HttpRequest) -> Iterator[str]:
             "share": load.share,
             "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
         }
-    if active.snapshot.policy.sheds:
-        yield from map(str, overloads.current())
-        if not queueing.is_visible(request):
-            yield _queue_time_advice()
+    yield from map(str, overloads.current())
+    if active.snapshot.policy.sheds and not queueing.is_visible(request):
+        yield _queue_time_advice()
     in_force = [rule for rule in rules if rule.mode is not Mode.OFF]
     yield from active.setup_watch.warnings(in_force)
     for rule in in_force:

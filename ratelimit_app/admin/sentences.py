@@ -127,10 +127,7 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _key_in_words(rule)
     yield from what_counts(rule)
     if rule.shed_load:
-        yield _(
-            "Anonymous callers go first, then those who are signed in, then the tiers from the "
-            "lowest rank up. Callers on the allow list, and staff in the admin, are never shed."
-        )
+        yield _("Callers on the allow list, and staff in the admin, are never shed.")
     if rule.unit != REQUESTS:
         yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.hosts:

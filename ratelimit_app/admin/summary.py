@@ -10,7 +10,7 @@ from ratelimit_app import models, runtime
 from ratelimit_app.admin import sentences
 from ratelimit_app.console.coverage import admin_login_warning, coverage_warnings, covered_routes
 from ratelimit_app.console.login_routes import wrong_fields
-from ratelimit_app.console.shedding import shedding_warnings
+from ratelimit_app.console.shedding import order_of_shedding, shedding_warnings
 from ratelimit_app.core.rules import Rule
 from ratelimit_app.core.validation import RuleError, Site
 from ratelimit_app.runtime.snapshot import read_stored
@@ -60,6 +60,7 @@ def summary(rule: Rule | str | None) -> SafeString:
             "rows": sentences.rows_in_words(rule),
             "remarks": list(sentences.remarks(rule)),
             "unlimited": sentences.unlimited_tiers(rule, tiers),
+            "shed_order": order_of_shedding() if rule.shed_load else (),
             "warnings": warnings(rule),
             "routes": routes[:_ROUTES_SHOWN],
             "more_routes": routes[_ROUTES_SHOWN:],

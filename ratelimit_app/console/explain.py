@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from django.http import HttpRequest, QueryDict
 from django.utils import translation
@@ -16,7 +16,7 @@ from ratelimit_app.core.callers import Caller
 from ratelimit_app.core.decision import Decision, Denial
 from ratelimit_app.core.hosts import host_name
 from ratelimit_app.core.keys import USER, is_account_field
-from ratelimit_app.core.paths import PathTree, pattern_segments
+from ratelimit_app.core.paths import PathTree, pattern_segments, readings_of
 from ratelimit_app.core.policy import Plan, Policy, View
 from ratelimit_app.core.rules import REQUESTS, Mode, Rule
 from ratelimit_app.enforcement import identity, routing, timing
@@ -69,7 +69,8 @@ class _Imagined(RequestSource):
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
         """The caller is complete already."""
         yield from ()
-        return self.verdict_on(self._subject.row)
+        is_at_edge = any(rule.edge for rule in plan.rules)  # The edge does not know who is staff.
+        return None if is_at_edge else self.verdict_on(self._subject.row)
 
 
 class _Target(NamedTuple):
@@ -108,7 +109,7 @@ def explain(
         other.add_to(caller, runtime)
 
     idle, source = idle_edge_rules(runtime), _Imagined(request, runtime, sender)
-    at_edge = policy.match(target.method, (request.path_info,), None, target.host, at_edge=True)
+    at_edge = policy.match_at_edge(target.method, quote(request.path_info, "/;"), target.host)
     plan = policy.plan((*(() if idle else at_edge.rules), *policy.match(*target).rules))
     # A client such as an organisation sends no requests itself: its users and keys do.
     unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
@@ -198,7 +199,8 @@ def _why(rule: Rule, target: _Target, caller: Caller, policy: Policy) -> str:
         tree: PathTree[str] = PathTree()
         for pattern in patterns:
             tree.add(pattern_segments(pattern, policy.languages), pattern)
-        return policy.find(tree, target.spellings)
+        readings = readings_of(quote(target.spellings[0], "/;")) if rule.edge else ()
+        return policy.find(tree, readings or target.spellings)
 
     matches = [_("path %s") % pattern for pattern in fitting(rule.paths)]
     matches += [_("view %s") % name for name in rule.views if name in target.view.names]

@@ -1,23 +1,28 @@
-"""What a rule that sheds load would refuse that its author may not have thought of."""
+"""Whom a rule that sheds load would refuse, for its author to check."""
 
 import re
+from itertools import groupby
 
 from django.utils.translation import gettext as _
 
 from ratelimit_app.console.coverage import Route, covered_routes, site_routes
 from ratelimit_app.console.login_routes import login_routes
-from ratelimit_app.core.rules import Rule
+from ratelimit_app.core.rules import ANONYMOUS, AUTHENTICATED, Rule
+from ratelimit_app.models import Tier
 
-_HEALTH_CHECK = re.compile(r"_?(health([-_]?check)?z?|ht|ping|up|read(yz?|iness)|live(z|ness))")
+_HEALTH_CHECK = re.compile(
+    r"_?(health([-_]?check)?z?|ht|ping|up|read(yz?|iness)|live(z|ness)|metrics)"
+)
 _MOST_NAMED = 5
 
 
 def health_checks(routes: list[Route] | None = None) -> list[str]:
-    """A guess, by the routes' last segments and names."""
+    """A guess, by the routes' last segments and names. Metrics count as one."""
     return [
         route.pattern
         for route in (site_routes() if routes is None else routes)
         if _HEALTH_CHECK.fullmatch(route.pattern.rstrip("/").rpartition("/")[2])
+        or getattr(route.match.func, "__module__", "") == "ratelimit_app.metrics"
         or _HEALTH_CHECK.fullmatch(route.name.rpartition(":")[2])
     ]
 
@@ -36,7 +41,7 @@ def shedding_warnings(rule: Rule) -> list[str]:
     if checks := health_checks(routes):
         text = _(
             "Rule “%(rule)s” sheds load, and covers what looks like a health check: %(paths)s. "
-            "If that is shed, a load balancer may take the server out. Add it to “Except paths”."
+            "If that is shed, the server seems to be down. Add it to “Except paths”."
         )
         warnings.append(text % {"rule": rule.name, "paths": ", ".join(checks[:_MOST_NAMED])})
     elif not rule.exclude:
@@ -46,3 +51,10 @@ def shedding_warnings(rule: Rule) -> list[str]:
         )
         warnings.append(text % rule.name)
     return warnings
+
+
+def order_of_shedding() -> list[list[str]]:
+    """Groups of tiers, from the first to be shed to the last."""
+    tiers = Tier.objects.order_by("rank", "name")
+    ranked = ([tier.name for tier in own] for _, own in groupby(tiers, lambda tier: tier.rank))
+    return [[ANONYMOUS], [AUTHENTICATED], *ranked]

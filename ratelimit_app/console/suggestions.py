@@ -1,5 +1,6 @@
 """The rate that a rule's recent traffic suggests, for each tier."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ def _suggestion(rule: Rule, tier: str, peaks: Peaks) -> Suggestion:
     clients = round(counts[-1])
     may_be_touched = int(clients * (1 - UNTOUCHED) + 1e-9)
     place = max(bisect_left(counts, may_be_touched + 1), _far_above(ranked, clients))
-    needed = ranked[place][0]
+    needed = max(ranked[place][0], _needed_by_sample(peaks.sample(), place / clients))
 
     spread = defaultdict[int, float](float)
     for peak, weight in ranked:
@@ -70,6 +71,16 @@ def _suggestion(rule: Rule, tier: str, peaks: Peaks) -> Suggestion:
         spread=dict(spread),
         far_above=[(name, peak) for name, peak in named if is_enough and _is_far(peak, needed)],
     )
+
+
+def _needed_by_sample(sample: list[int], share_set_aside: float) -> int:
+    """A slow, steady client may be dropped before it ranks among the busiest; a sampled one never.
+
+    A sample is coarse, so it counts only where it shows more busy clients than chance would.
+    """
+    expected = len(sample) * max(share_set_aside, 1 - UNTOUCHED)
+    place = math.ceil(expected + 2 * math.sqrt(expected))
+    return sample[place] if place < len(sample) else 0
 
 
 def _far_above(ranked: list[tuple[int, float]], clients: int) -> int:

@@ -1,5 +1,7 @@
 """Path patterns in a tree, so that a look-up costs the same for ten rules or ten thousand."""
 
+import posixpath
+import re
 from collections.abc import Collection
 from typing import Generic, TypeVar
 from urllib.parse import unquote
@@ -19,6 +21,15 @@ def pattern_segments(pattern: str, languages: Collection[str] = ()) -> list[str]
     if segments and segments[0] in languages and segments[1:2] not in (["*"], ["**"]):
         return segments[1:]
     return segments
+
+
+def readings_of(raw_path: str) -> set[str]:
+    """Django only decodes a path. Other servers also drop what follows ; or #, and resolve dots."""
+    readings = {unquote(raw_path), unquote(raw_path.partition("#")[0])}
+    for path in list(readings):
+        plain = re.sub(";[^/]*", "", path.replace("\\", "/"))
+        readings |= {posixpath.normpath(f"/{each.lstrip('/')}") for each in (path, plain)}
+    return readings
 
 
 class PathTree(Generic[T]):

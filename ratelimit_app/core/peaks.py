@@ -88,6 +88,11 @@ class Peaks:
         busiest = [(self.peak_of(client), 1.0) for client in ranked[:KEPT]]
         return busiest + [(self.peak_of(client), each) for client in others]
 
+    def sample(self) -> list[int]:
+        """The peaks of the sample alone, from the highest down."""
+        sampled = (client for client in self.closed if client < self.sampled_below)
+        return sorted(map(self.peak_of, sampled), reverse=True)
+
     def as_data(self) -> dict[str, Any]:
         return {
             "closed": list(self.closed.items()),

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from ratelimit_app.core.keys import Need
 from ratelimit_app.core.meters import Meter, meters_of
 from ratelimit_app.core.naming import Naming
-from ratelimit_app.core.paths import PathTree, pattern_segments, segments_of
+from ratelimit_app.core.paths import PathTree, pattern_segments, readings_of, segments_of
 from ratelimit_app.core.rules import (
     ANONYMOUS,
     AUTHENTICATED,
@@ -155,6 +155,12 @@ class Policy:
             and r not in excluding
         }
         return self.plan(tuple([rules[name] for name in sorted(rules)]))
+
+    def match_at_edge(self, method: str, raw_path: str, host: str) -> Plan:
+        """The edge cannot know how the upstream reads a path, so each reading's rules apply."""
+        plans = (self.match(method, (path,), None, host, True) for path in readings_of(raw_path))
+        rules = {rule.name: rule for plan in plans for rule in plan.rules}
+        return self.plan(tuple(rules[name] for name in sorted(rules)))
 
     def remember(self, request: tuple[str, str, str], plan: Plan) -> None:
         """Cache the plan of a method, path and host in `plans_by_path`."""

@@ -15,9 +15,11 @@ class _Route:
     mean: float
     crowd: int  # How few that is.
     learnt_at: float
-    samples: int = 1
+    samples: int = 1  # How many `mean` stands for.
+    requests: int = 1
 
     def learn(self, seconds: float, crowd: int, now: float, is_calm: bool) -> None:
+        self.requests += 1
         if is_calm and now - self.learnt_at > _FORGET_SECONDS:  # The site has become busier.
             self.crowd, self.learnt_at = 2 * self.crowd, now
         # Under overload, any more company would make the queue itself come to seem usual.
@@ -37,9 +39,15 @@ class UsualTimes:
 
     def learn(self, route: str, seconds: float, crowd: int, now: float, is_calm: bool) -> float:
         """Returns the route's usual time. `crowd` is how many were in flight, this one included."""
-        if known := self._routes.get(route):
-            known.learn(seconds, crowd, now, is_calm)
-            return known.mean
-        if len(self._routes) < _MAX_ROUTES:
-            self._routes[route] = _Route(seconds, crowd, now)
-        return seconds
+        own, overall = (self._learn(name, seconds, crowd, now, is_calm) for name in (route, ""))
+        # A route that has been seen only once or twice, and in a crowd, may have been held up.
+        is_doubtful = own.requests <= 2 and own.crowd > _ALIKE * overall.crowd
+        return min(own.mean, overall.mean) if is_doubtful else own.mean
+
+    def _learn(self, name: str, seconds: float, crowd: int, now: float, is_calm: bool) -> _Route:
+        if route := self._routes.pop(name, None):
+            route.learn(seconds, crowd, now, is_calm)
+        self._routes[name] = route = route or _Route(seconds, crowd, now)
+        if len(self._routes) > _MAX_ROUTES:
+            del self._routes[next(iter(self._routes))]  # The one that was used longest ago.
+        return route

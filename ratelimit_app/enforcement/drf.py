@@ -12,6 +12,7 @@ from django.http import HttpRequest
 from django.urls import ResolverMatch
 
 ViewFunction = Callable[..., Any]
+_KNOWN_AUTHENTICATION = ("rest_framework", "rest_framework_simplejwt", "oauth2_provider")
 
 # True while we run a view's authentication classes, which the view will run again.
 is_authenticating_early = ContextVar("ratelimit_early", default=False)
@@ -90,6 +91,15 @@ def will_run_throttle(view: Any) -> bool:
         and view.cls.check_throttles is APIView.check_throttles
         and isinstance(throttles, list | tuple)
         and any(map(is_ours, throttles))
+    )
+
+
+def has_only_known_authentication(view: Any) -> bool:
+    """Another class may read credentials that we do not see, and accept them only once."""
+    classes = setting_of(view, "authentication_classes")
+    return isinstance(classes, list | tuple) and all(
+        getattr(each, "__module__", "").partition(".")[0] in _KNOWN_AUTHENTICATION
+        for each in classes
     )
 
 

@@ -19,7 +19,7 @@ _WAITED, _BEGAN = "ratelimit_app.waited", "ratelimit_app.began"
 def waited(request: HttpRequest) -> float:
     """Call it as the request reaches us."""
     _listen()
-    if began := getattr(request, "scope", {}).get(_BEGAN):
+    if isinstance(scope := getattr(request, "scope", None), dict) and (began := scope.get(_BEGAN)):
         return runtime.current().queue_timer.since(began)
     return float(request.META.get(_WAITED, 0))
 

@@ -57,7 +57,7 @@ class RequestSource(RequestValues):
         super().__init__(request)
         self._runtime = runtime
         self.met_overload = runtime.engine.shedder.is_overloaded
-        if runtime.snapshot.policy.sheds:
+        if runtime.snapshot.policy.sheds or runtime.engine.shedder.is_in_use:
             self.waited = queueing.waited(request)
 
     def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:

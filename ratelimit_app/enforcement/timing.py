@@ -36,9 +36,12 @@ def has_throttle(request: HttpRequest) -> bool:
 
 
 def waits_for_throttle(plan: Plan, source: RequestSource) -> bool:
-    """A caller without credentials is shed before the view, and so before its transaction."""
-    is_shed_early = may_be_shed(plan, source) and not source.has_credentials()
-    return has_throttle(source.request) and not is_shed_early
+    """A caller who plainly has no credentials is shed before the view, and its transaction."""
+    match = source.request.resolver_match
+    if match is None or not has_throttle(source.request):
+        return False
+    is_anonymous = may_be_shed(plan, source) and not source.has_credentials()
+    return not (is_anonymous and drf.has_only_known_authentication(match.func))
 
 
 def guards_ahead(plan: Plan, engine: Engine, source: RequestSource) -> list[tuple[Rule, ...]]:

@@ -154,11 +154,14 @@ class Journal:
         """The entries worth saving: known accounts first, then the most frequent."""
         with self._lock:
             pending, self._pending = self._pending, {event: {} for event in _SAVED}
-        return [
-            entry
-            for event, entries in pending.items()
-            for entry in sorted(entries.values(), key=_importance, reverse=True)[: _SAVED[event]]
-        ]
+        taken = []
+        for event, entries in pending.items():
+            ranked = sorted(entries.values(), key=_importance, reverse=True)
+            # Pages and alerts know of an overload only from these, and a shed client is seldom top.
+            others = (entry for entry in ranked[_SAVED[event] :] if entry.block.overload)
+            shed = {(e.block.rule, e.block.tier, e.block.overload): e for e in others}
+            taken += [*ranked[: _SAVED[event]], *shed.values()]
+        return taken
 
     def merge(self, entries: list[Entry]) -> None:
         with self._lock:

@@ -42,6 +42,8 @@ class _Series:
             peaks.add(hashes[client], half, units)
         callers = {hashes[client]: caller for client, caller in self.callers.items()}
         peaks.names |= {c: name_of(callers[c], self.key) for c in peaks.busiest() if c in callers}
+        # If saves fail, use that has waited this long is reduced to peaks, so memory stays level.
+        peaks.merge(peaks.close(int(2 * (self.at - 3 * _SAVE_SECONDS)) // self.period))
         peaks.trim()
         self.units.clear()
         self.callers.clear()

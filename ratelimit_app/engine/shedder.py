@@ -36,6 +36,7 @@ class Shedder:
         self._in_flight: weakref.WeakSet[Passage] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._random = random.Random()
+        self.is_in_use = False  # Also by a rule that is written in code.
 
     @property
     def is_overloaded(self) -> bool:
@@ -44,6 +45,7 @@ class Shedder:
     def arrive(self, waited: float, level: int, may_shed: bool) -> str:
         """Returns the symptom of overload if this request must be shed."""
         with self._lock:
+            self.is_in_use = True
             overload, in_flight = self._overload, len(self._in_flight)
             overload.note_arrival(waited, in_flight, self._clock(), self._cpu_clock())
             overload.note_demand(level, 1)

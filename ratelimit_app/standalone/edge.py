@@ -1,11 +1,8 @@
 """Applies the `edge` rules to the requests that Envoy describes. It knows nothing of gRPC."""
 
-import posixpath
-import re
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from ratelimit_app.core.addresses import origin_of
 from ratelimit_app.core.callers import Caller
@@ -51,10 +48,7 @@ class _Described(Incoming):
         self._entries = entries
 
     def match(self, policy: Policy, host: str) -> Plan:
-        """We cannot know how the upstream reads the path, so the rules of each reading apply."""
-        plans = [policy.match(self.method, (p,), None, host, True) for p in _readings(self.path)]
-        rules = {rule.name: rule for plan in plans for rule in plan.rules}
-        return policy.plan(tuple(rules[name] for name in sorted(rules)))
+        return policy.match_at_edge(self.method, self.path, host)
 
     def _value_of_header(self, name: str) -> str:
         value = self._entries.get(_HEADER + name.lower(), "")
@@ -123,15 +117,6 @@ def _merged(descriptors: Iterable[Descriptor]) -> list[Descriptor]:
         else:
             requests.append(descriptor)
     return requests
-
-
-def _readings(target: str) -> set[str]:
-    """Django only decodes a path. Other servers also drop what follows ; or #, and resolve dots."""
-    readings = {unquote(target), unquote(target.partition("#")[0])}
-    for path in list(readings):
-        plain = re.sub(";[^/]*", "", path.replace("\\", "/"))
-        readings |= {posixpath.normpath(f"/{each.lstrip('/')}") for each in (path, plain)}
-    return readings
 
 
 def _times(hits: int, charges: list[Charge]) -> list[Charge]:

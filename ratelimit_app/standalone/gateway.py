@@ -59,14 +59,17 @@ class Incoming(Source):
         return self._header(name)
 
     def query(self, name: str) -> str | Unclear:
-        # Flask reads the first of repeated values and Starlette the last, so neither is trusted.
         pairs = parse_qsl(self._query, keep_blank_values=True)
-        values = {value for key, value in pairs if key == name}
-        return Unclear() if len(values) > 1 else "".join(values)
+        values = [value for key, value in pairs if key == name]
+        if len(set(values)) <= 1:
+            return values[0] if values else ""
+        # Flask reads the first of repeated values and Starlette the last, so both are charged.
+        return Unclear((values[0], values[-1]) if all(values) else ())
 
     def stand_in_route(self) -> str:
-        """We cannot see the service's routes, so paths that differ only in an id count as one."""
-        return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', self.path[:_MAX_ROUTE])}"
+        """We cannot see the service's routes, so we go by the path's start, without ids."""
+        start = "/".join(self.path[:_MAX_ROUTE].split("/")[:4])
+        return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', start)}"
 
     def has_credentials(self) -> bool:
         return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))

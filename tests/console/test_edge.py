@@ -64,5 +64,10 @@ def test_the_admin_warns_while_no_service_reports(on_redis, rule, admin_client):
     Exchange(runtime.current().engine.store.redis).report_edge()
     assert not is_warned()
     assert command("explain", "GET", "/another-service/").startswith("Refused by api")
+    assert command("explain", "GET", "/x/../another-service/").startswith("Refused by api")
+    rule("0/hour", edge=True)
+    as_staff = ("explain", "GET", "/admin/ratelimit_app/rule/", "--user", "admin")
+    assert command(*as_staff).startswith("Refused by api")
+    assert admin_client.get("/api/limits/").json()["limits"] == []
     [key] = on_redis.client.keys("*{site}edge")
     assert 50 < on_redis.client.ttl(key) <= 60

@@ -125,6 +125,37 @@ def test_it_is_within_a_step_of_replay(seed, clients, rule, tmp_path):
     assert max(sizes) <= 2 * KEPT
 
 
+def test_slow_and_steady_clients_count_among_many(rule):
+    rule("1/hour")
+    many = [(client % 1800, client) for client in range(20_000)] * 3
+    learn(many + [(at, 10**5 + n) for n in range(200) for at in range(900, 1800, 60)])
+    assert suggested()["anonymous"]["rate"] == "20/hour"
+
+
+def test_a_worker_that_cannot_save_keeps_level_memory(rule):
+    rule("1/second")
+    active = runtime.up_to_date()
+    learner, callers = Learner(active.snapshot), [Caller(origin_of(address(n))) for n in range(50)]
+    for second in range(1000):
+        for caller in callers:
+            learner.add(active.snapshot.policy.rules["api"], caller, 1, second)
+    [lesson] = learner.take(at_once=True)
+    assert len(lesson.peaks["halves"]) <= 50 * 32
+
+
+def test_filling_in_for_the_signed_in_leaves_other_tiers_as_they_are(rule, admin_client):
+    Tier.objects.create(name="pro")
+    rule("600/minute")
+    url = f"/admin/ratelimit_app/rule/{Rule.objects.get().pk}/change/"
+    page = admin_client.get(url, {"tier": "authenticated", "fill": "10/minute"})
+    forms = page.context["inline_admin_formsets"][0].formset.forms
+    assert [(form["tier"].value(), form["rate"].value()) for form in forms] == [
+        ("", "600/minute"),
+        ("authenticated", "10/minute"),
+        ("pro", "600/minute"),
+    ]
+
+
 @pytest.mark.parametrize("mode", ["enforce", "shadow"])
 def test_costs_units_and_statuses(mode, each_store, rule, client, admin_client):
     rule("1000/day", name="tokens", unit="tokens", paths=[], mode=mode)

@@ -117,6 +117,7 @@ def test_descriptors(site):
     site.import_rules(
         rule("10/hour", edge=True, exclude=["/limited/free/**"], lockout=["1h"]),
         rule("1/hour", name="host", edge=True, paths=["/h/"], hosts=["a.example"]),
+        rule("1/hour", name="account", edge=True, paths=["/q/"], key=["query:a"]),
         rule("1/hour", name="django-only", paths=["/other/"]),
     )
     with EdgeService(site) as service:
@@ -143,6 +144,9 @@ def test_descriptors(site):
         for path in ("/limited/free/", "/x?/limited/", "/%256cimited/", "/other/", "/h/"):
             assert left(described(path)) == (OK, None), path
         assert left(described("/h/", host="A.example:443")) == (OK, "0")
+
+        queries = ("a=1", "a=1&a=2", "a=2&a=1", "a=2")
+        assert [left(described(f"/q/?{each}"))[0] for each in queries] == [OK, OVER, OVER, OK]
 
         ada = described(user="7")
         assert left(ada, hits=4) == (OK, "6")

@@ -8,14 +8,19 @@ import pytest
 import time_machine
 from django.http import HttpResponse
 from django.urls import path
+from rest_framework.authentication import BaseAuthentication
 
+from ratelimit_app import runtime
 from ratelimit_app.conf import AlertSettings
 from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.decorators import limit
 from ratelimit_app.engine.queue_time import QueueTimer
-from ratelimit_app.history import alerts
+from ratelimit_app.history import alerts, overloads
+from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import AccessEntry, Alert, Rule, Tier
 from tests.helpers import command, find, grant, rule_form, save_preset, stats, without_middleware
 from tests.site.urls import urlpatterns
+from tests.site.views import Echo
 
 DASHBOARD = "/admin/ratelimit_app/dashboard/"
 
@@ -198,11 +203,60 @@ def test_the_form(admin_client, settings):
     assert "Being shed locks nobody out" in save(lockout="1m")
     page = save()
     assert "covers a login: /admin/login/" in page
-    assert "If it covers a health check" in page
+    assert "looks like a health check: /metrics" in page
+    assert "If it covers a health check" in save(name="narrow", paths="/page/")
+    for name in ("free", "pro"):
+        Tier.objects.create(name=name)
+    summary = admin_client.get("/admin/ratelimit_app/rule/add/?preset=overload").text
+    assert "anonymous; authenticated; free + pro (together" in summary
     assert "shed_load = true" in command("export")
 
     routes = [*urlpatterns, path("healthz", lambda request: HttpResponse())]
     settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": routes})
-    assert "looks like a health check: /healthz" in save(name="other")
+    assert "looks like a health check: /metrics, /healthz" in save(name="other")
     save_preset(admin_client, "overload")
-    assert {"/admin/login/", "/healthz"} < set(Rule.objects.get(name="overload").exclude)
+    assert {"/admin/login/", "/healthz", "/metrics"} < set(
+        Rule.objects.get(name="overload").exclude
+    )
+
+
+def test_a_signature_that_is_valid_once_is_checked_once(rule, member, client, overload, serve):
+    ada, seen = member("ada", "pro"), []
+
+    class OneTime(BaseAuthentication):
+        def authenticate(self, request):
+            if signature := request.headers.get("X-Signature"):
+                seen.append(signature)
+                return ada, None
+            return None
+
+    serve(Echo.as_view(authentication_classes=[OneTime]))
+    rule(shed_load=True)
+    overload("/")
+    assert client.get("/", headers={"X-Signature": "a"}, **after(2)).status_code == 200
+    assert seen == ["a"]
+    assert client.get("/", **after(2)).status_code == 503
+
+
+def test_it_shows_among_many_other_blocks(rule, client, overload):
+    rule("0/hour", name="shut", paths=["/hook/"])
+    rule(shed_load=True, exclude=["/hook/"])
+    overload()
+    for number in [*range(40)] * 2:
+        client.get("/hook/", REMOTE_ADDR=f"203.0.113.{number}")
+    assert client.get("/page/", **after(2)).status_code == 503
+    runtime.catch_up()
+    assert [each.tiers for each in overloads.current()] == [["anonymous"]]
+
+
+def test_a_decorator_sheds_too(db, client, overload, serve):
+    serve(limit("1000/hour", shed_load=True)(lambda request: HttpResponse()))
+    overload("/", headers={})
+    assert client.get("/", **after(2)).status_code == 503
+
+
+def test_a_site_may_use_the_name_scope(rule, rf):
+    rule(shed_load=True)
+    request = rf.get("/page/")
+    request.scope = "read"
+    assert RateLimitMiddleware(lambda request: HttpResponse())(request).status_code == 200

@@ -73,7 +73,7 @@ class Process:
     def finish(self, request):
         stream, sent_at, passage = request
         self.threads, self.connections = self.threads + 1, self.connections + 1
-        self.shedder.leave(passage, stream.route)
+        self.shedder.leave(passage, stream.route or f"never again {next(self.order)}")
         self.answers.append(Answer(stream.level, sent_at, self.now - sent_at))
 
     def shed(self, start=0, end=99):
@@ -173,6 +173,14 @@ def test_shedding_that_does_not_help_stops(seed, level):
     slower = (Stream(each, 1, 10, 90, seconds=2) for each in (level, PRO))
     process = Process(10_000, 10_000).run(seed, Stream(PRO, 2, 0, 10), *slower, spread=1)
     assert not process.shed(35)
+
+
+@each_seed
+def test_a_flood_is_seen_though_no_route_comes_twice(seed):
+    streams = (*CALM, Stream(ANONYMOUS, 3.7, 10, 25))
+    process = Process(10_000, 4).run(seed, *(each._replace(route="") for each in streams))
+    assert process.shed() == {ANONYMOUS}
+    assert process.share_in_time(15, 25) >= 0.8
 
 
 def test_a_request_whose_end_is_never_heard_of_does_not_stay_in_flight():
