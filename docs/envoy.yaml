@@ -1,5 +1,5 @@
 # Envoy in front of a site, with the rate limit service beside it. See edge.md.
-# To change: the three ports, the upstream's address, and the issuer and keys of your tokens.
+# To change: the three ports, the upstream's address, and the JWT filter.
 static_resources:
   listeners:
     - address:
@@ -75,6 +75,8 @@ static_resources:
                               end
                             end
                           end
+                  # Give your tokens' issuer, and save its public keys as jwks.json. If your
+                  # callers have no JWTs, delete this filter: all of them are then anonymous here.
                   - name: envoy.filters.http.jwt_authn
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication

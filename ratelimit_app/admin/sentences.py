@@ -6,7 +6,7 @@ from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.core.keys import GLOBAL, IP, USER
+from ratelimit_app.core.keys import GLOBAL, IP, USER, Need
 from ratelimit_app.core.rates import Period, Rate
 from ratelimit_app.core.rules import (
     ANONYMOUS,
@@ -126,6 +126,8 @@ def remarks(rule: Rule) -> Iterator[str]:
     if rule.limits:
         yield _key_in_words(rule)
     yield from what_counts(rule)
+    if rule.edge and rule.need is Need.USER:
+        yield _("The edge knows users and tiers only from JWTs. Other callers are anonymous there.")
     if rule.shed_load:
         yield _("Callers on the allow list, and staff in the admin, are never shed.")
     if rule.unit != REQUESTS:

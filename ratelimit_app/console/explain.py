@@ -242,7 +242,7 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if rule.unit != REQUESTS:
         remarks.append(_("It admits a request while any %s are left.") % rule.unit)
     if rule.edge:
-        remarks.append(_("The edge enforces it, for the user and tier that Envoy names."))
+        remarks.append(_("The edge enforces it. There, a caller without a JWT is anonymous."))
     if rule.shed_load:
         remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
     if override:

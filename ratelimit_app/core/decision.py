@@ -123,8 +123,13 @@ class Decision:
                 unit = "" if meter.rule.unit == REQUESTS else f" {meter.rule.unit}"
                 return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
         seconds = self.retry_after
-        cause = "The site is overloaded. " if any(r.overload for r in self.refusing) else ""
-        return f"{cause}Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
+        advice = f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
+        return f"{self.cause} {advice}".strip()
+
+    @property
+    def cause(self) -> str:
+        """Empty unless the caller must be told that its own requests are not the reason."""
+        return "The site is overloaded." if any(r.overload for r in self.refusing) else ""
 
     def problem(self) -> dict[str, Any]:
         """The refusal as an RFC 9457 problem."""

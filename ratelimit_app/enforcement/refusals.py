@@ -44,7 +44,8 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
         return PermissionDenied(decision.detail)
     # Given a wait, DRF would say that waiting helps.
     has_wait = decision.retry_after and not decision.hopeless
-    throttled = Throttled(decision.retry_after) if has_wait else Throttled(detail=decision.detail)
+    detail = (decision.cause or None) if has_wait else decision.detail
+    throttled = Throttled(decision.retry_after if has_wait else None, detail)
     throttled.status_code = decision.status
     return throttled
 

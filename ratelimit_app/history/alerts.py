@@ -83,7 +83,7 @@ def _check_quotas(now: float, options: AlertSettings) -> None:
         if meter.period.seconds >= DAY and lasts > 0 and incident not in known:
             known.add(incident)
             quota = f"{meter.amount:,}/{meter.period} in rule {record.rule}"
-            text = f"{record.who} has used {options.quota_share:.0%} of {quota}."
+            text = f"{record.who} has used at least {options.quota_share:.0%} of {quota}."
             if not open_incident("quota", incident, text, lasts, options):
                 return
 

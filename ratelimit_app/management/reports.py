@@ -44,13 +44,14 @@ def suggestions(found: list[Suggestion]) -> Iterator[str]:
     if not found:
         yield "Too little traffic: no request has been counted for this rule yet."
     for each in found:
-        head = f"{each.tier or 'everyone'}: clients: {each.clients:,}."
-        if each.rate:
-            yield f"{head} {each.rate} leaves {UNTOUCHED:.1%} of them alone."
-        else:
-            yield f"{head} Too little traffic: a suggestion needs {ENOUGH_CLIENTS} clients."
+        yield f"{each.tier or 'everyone'}: clients: {each.clients:,}."
         for name, peak in each.far_above:
             yield f"  Far above the rest: {name['who']}, with {peak:,}/{each.period}."
+        if each.rate:
+            whom = "the rest" if each.far_above else "them"
+            yield f"  {each.rate} leaves {UNTOUCHED:.1%} of {whom} alone."
+        else:
+            yield f"  Too little traffic: a suggestion needs {ENOUGH_CLIENTS} clients."
 
 
 def replay(report: dict[str, Any]) -> Iterator[str]:

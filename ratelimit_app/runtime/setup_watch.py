@@ -111,9 +111,9 @@ def _field_incident(rule: str, part: str) -> str:
 
 def _advice(route: str) -> str:
     return (
-        f"Requests to {printable(route)} carry credentials and succeed, but count as anonymous, by "
-        "address. If the view checks those credentials itself, add a subclass of "
+        f"Requests to {printable(route, 80)} carry credentials and succeed, but count as "
+        "anonymous, by address. If the view checks those credentials itself, add a subclass of "
         "ratelimit_app.clients.Users whose from_request returns their user, and name it in the "
         'settings: RATELIMIT = {"KEYS": {"user": "path.to.YourUsers"}}. For callers that are not '
-        "users, add a ClientKind."
+        "users, add a ClientKind. If the view is public, do nothing: this ends after an hour."
     )

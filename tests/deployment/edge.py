@@ -73,17 +73,20 @@ def call(*descriptors, hits=0):
 
 
 class Envoy(WebServer):
-    def __init__(self, upstream, *services):
+    def __init__(self, upstream, *services, has_jwts=True):
         super().__init__(upstream.site)
         text = (REPOSITORY / "docs/envoy.yaml").read_text()
         line = re.search(r".*port_value: 8081.*\n", text)[0]
         text = text.replace(line, "".join(line.replace("8081", str(s.port)) for s in services))
         for usual, port in ((10000, self.port), (8000, upstream.port)):
             text = text.replace(f"port_value: {usual} ", f"port_value: {port} ")
+        if not has_jwts:
+            text = re.sub(r"(?s)- name: envoy.filters.http.jwt_authn.*?(?=- name: envoy)", "", text)
         self.configuration = self.site.folder / f"envoy-{self.port}.yaml"
         self.configuration.write_text(text)
         key = {"kty": "oct", "alg": "HS256", "k": urlsafe_b64encode(JWT_KEY).decode().rstrip("=")}
-        (self.site.folder / "jwks.json").write_text(json.dumps({"keys": [key]}))
+        if has_jwts:
+            (self.site.folder / "jwks.json").write_text(json.dumps({"keys": [key]}))
 
     def command(self):
         options = ["--disable-hot-restart", "--concurrency", "1", "--log-level", "warn"]

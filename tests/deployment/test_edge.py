@@ -41,7 +41,7 @@ def test_two_services_are_exact_and_a_request_pays_once(site, in_front_of):
     )
     upstream = Gunicorn(site) if in_front_of == "django" else Flask(Service(site))
     with upstream, EdgeService(site) as one, EdgeService(site, "--name", "other") as other:
-        with Envoy(upstream, one, other) as envoy:
+        with Envoy(upstream, one, other, has_jwts=False) as envoy:
             first = envoy.client().get("/limited/sync/")
             with ThreadPoolExecutor(8) as pool:
                 rest = pool.map(lambda _: envoy.client().get("/limited/sync/"), range(299))

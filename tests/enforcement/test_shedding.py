@@ -65,6 +65,7 @@ def test_the_lowest_tier_is_shed_and_spends_nothing(
     waits = {int(each["Retry-After"]) for each in refusals}
     assert len(waits) > 3
     assert waits <= set(range(3, 16))
+    assert refusals[0].json()["detail"].startswith("The site is overloaded.")
     assert "X-RateLimit-Remaining" not in refusals[0]
     assert "no-store" in refusals[0]["Cache-Control"]
     assert client.get(url).headers["X-RateLimit-Remaining"] == str(left - 1)  # It has not waited.

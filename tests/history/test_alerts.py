@@ -44,7 +44,7 @@ def test_a_quota_that_runs_low_is_told_once(client, rule, member):
     for requests, kinds in [(8, []), (1, ["quota"]), (1, ["quota"])]:
         passed(client, "/api/items/", requests, headers=headers)
         assert check() == kinds
-    assert Alert.objects.get().text == "ada has used 90% of 10/day in rule api."
+    assert Alert.objects.get().text == "ada has used at least 90% of 10/day in rule api."
 
 
 def test_alerts_are_bounded(client, rule):
@@ -69,7 +69,7 @@ def test_every_way_of_sending(
     signals.alert_raised.connect(receiver)
     client.post("/hook/", {"email": "<!channel>"})
     check()
-    text = "<!channel> has used 90% of 1/day in rule api."
+    text = "<!channel> has used at least 90% of 1/day in rule api."
     assert caplog.messages == [f"Alert: {text}"]
     assert heard == [mail.body for mail in mailoutbox] == [text]
     assert webhook.received[0]["text"].startswith("&lt;!channel&gt; has used")

@@ -144,7 +144,10 @@ def _suggest(options: Options) -> Iterable[str]:
     rules = active.snapshot.policy.rules
     if not rules:
         raise CommandError("There are no rules.")
-    rule = rules[values.one_of(options["rule"], rules)]
+    try:
+        rule = rules[values.one_of(options["rule"], rules)]
+    except ValueError as error:
+        raise CommandError(f"The rule {error}") from None
     if not rule.learns_rates:
         raise CommandError("No rate is learnt for failed logins, or for a rule without limits.")
     found = suggestions.for_rule(rule, active)
