@@ -14,6 +14,7 @@ from ratelimit_app.core.rules import REQUESTS
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 _ROUND_UP = MICROSECONDS - 1
 _BEYOND_ANY_AMOUNT = 3 * MAX_AMOUNT
+OVERLOADED = "The site is overloaded."
 # Values of a reading's `short`, shared with the Lua script.
 STARTS_LOCK = 2
 DOUBTFUL = 3  # The counter may lack spends, so nothing was decided.
@@ -124,12 +125,11 @@ class Decision:
                 return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
         seconds = self.retry_after
         advice = f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
-        return f"{self.cause} {advice}".strip()
+        return f"{OVERLOADED} {advice}" if self.is_shed else advice
 
     @property
-    def cause(self) -> str:
-        """Empty unless the caller must be told that its own requests are not the reason."""
-        return "The site is overloaded." if any(r.overload for r in self.refusing) else ""
+    def is_shed(self) -> bool:
+        return any(reading.overload for reading in self.refusing)
 
     def problem(self) -> dict[str, Any]:
         """The refusal as an RFC 9457 problem."""

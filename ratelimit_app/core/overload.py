@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Callable, Iterable
 
 from ratelimit_app.core.symptoms import (
     LATE_SECONDS,
@@ -18,13 +19,16 @@ _WINDOWS_REMEMBERED = 20
 _LONG_WAIT_SECONDS = 1.0
 _BUSY = 0.6  # The share of one core, which is all that Python code can use.
 _FITS = 0.9  # Demand fits if it is below this share of what the process serves.
+_FEW = 0.25
 _IN_VAIN_SECONDS = 5
 
 
 class Overload:
     """One process's view of its own load. The caller must hold a lock."""
 
-    def __init__(self, now: float, cpu: float) -> None:
+    def __init__(self, now: float, cpu: float, starts: Callable[[], Iterable[float]]) -> None:
+        """`starts` gives the times at which the requests in flight began."""
+        self._starts = starts
         self.symptom: Symptom | None = None
         self._window = Window(now, cpu)
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
@@ -36,6 +40,7 @@ class Overload:
         self._began = now
         self._capacity = 0.0  # The most that has been served in a second.
         self._marginal = self._top = 0  # The highest level that does not fit; the highest seen.
+        self._nearly_fits = False
         self._last_relief = self._window
 
     def note_arrival(self, waited: float, in_flight: int, now: float, cpu: float) -> None:
@@ -79,7 +84,8 @@ class Overload:
         # The top level holds up nobody more important. But on a busy core, all slow each other.
         if level and level == self._top and not self._is_busy:
             return max(self._usual, 0.3)
-        return max(self._usual / 2, 0.01)
+        # Even demand that fits has peaks. Shedding those would keep the overload going for ever.
+        return max(self._usual / 2, 0.01) * (5 if self._nearly_fits else 1)
 
     def _wait_inside(self, in_flight: int) -> float:
         return max(0.0, in_flight / self._width - 1) * self._usual
@@ -105,7 +111,7 @@ class Overload:
             self._doubt_usual_times(recent)
             return
         long_wait = max(_LONG_WAIT_SECONDS, 3 * self._usual)
-        if self._queue.sees(window, long_wait):
+        if self._queue.sees(window, long_wait, self._starts()):
             self._begin(Symptom.QUEUE, self._queue.windows)
         elif self._slowdown.sees(window, rate, self._wait_inside(in_flight), long_wait):
             self._begin(Symptom.SLOWDOWN, WINDOWS_OF_SLOWDOWN)
@@ -136,7 +142,9 @@ class Overload:
         demand = sum((each.demand for each in windows), Counter[int]())
         fits = _is_clearly_below(demand.total(), self._capacity * sent_in)
         has_lasted = self._window.start - self._began > _WINDOWS_REMEMBERED * _WINDOW_SECONDS
-        if not demand or (has_lasted and (fits or not any(each.shed for each in windows))):
+        shed = sum(each.shed for each in windows)
+        self._nearly_fits = has_lasted and shed < _FEW * demand.total()
+        if not demand or (has_lasted and (fits or not shed)):
             self.symptom = None
             return
         self._top, requests = max(demand), 0
@@ -149,7 +157,8 @@ class Overload:
         """Shedding shortens a queue, but does nothing for work that has itself become slower."""
         last, served = windows[-1], sum(each.served for each in windows)
         tolerated = 2 * (self._usual + self._allowed_wait(self._marginal))
-        if sum(each.took - each.work for each in windows) <= tolerated * served:
+        is_on_time = sum(each.took - each.work for each in windows) <= tolerated * served
+        if is_on_time or any(each.is_busy for each in windows):  # A busy core is a real queue.
             self._last_relief = last
             return
         if last.in_flight < self._last_relief.in_flight:

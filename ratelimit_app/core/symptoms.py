@@ -6,8 +6,10 @@ connection. Requests are summed up in short windows, and a watch looks for a run
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from statistics import median_high
 
 LATE_SECONDS = 0.1
 _MOST = 0.75  # The share of a window's requests that must be late for the window to be.
@@ -15,6 +17,7 @@ _WINDOWS_OF_QUEUE = 10
 # Fewer, because a request that is in flight can no longer be shed, and so holds up all later ones.
 WINDOWS_OF_SLOWDOWN = 3
 _SETTLING_SECONDS = 3
+_MOST_EXPLAINED_SECONDS = 5
 
 
 class Symptom(StrEnum):
@@ -57,16 +60,22 @@ class QueueWatch:
 
     def __init__(self) -> None:
         self.windows = 0  # Late ones, in a row.
-        self._longest = 0.0
+        self._longest = self._explained = 0.0
 
-    def sees(self, window: Window, long_wait: float) -> bool:
+    def sees(self, window: Window, long_wait: float, starts: Iterable[float]) -> bool:
+        """`starts` are the times at which the requests in flight began."""
         if window.arrived_late <= _MOST * window.arrived:
-            self.windows, self._longest = 0, 0
+            self.windows, self._longest, self._explained = 0, 0, 0
             return False
         # After a pause the queue is long too, but its first wait is its longest.
         is_growing = window.wait > self._longest
         self.windows, self._longest = self.windows + 1, max(self._longest, window.wait)
-        return is_growing and self.windows >= _WINDOWS_OF_QUEUE and window.wait > long_wait
+        # A few slow requests can fill one worker for a while, which explains a wait that long.
+        held_up = median_high([window.end - start for start in starts] or [0.0])
+        if held_up > long_wait / 2:
+            self._explained = max(self._explained + window.seconds, held_up + long_wait / 2)
+        is_long = window.wait > max(long_wait, min(self._explained, _MOST_EXPLAINED_SECONDS))
+        return is_growing and is_long and self.windows >= _WINDOWS_OF_QUEUE
 
 
 @dataclass(slots=True)

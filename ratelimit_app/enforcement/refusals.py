@@ -11,7 +11,7 @@ from django.utils.http import escape_leading_slashes
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.core.decision import Decision, RateLimited
+from ratelimit_app.core.decision import OVERLOADED, Decision, RateLimited
 from ratelimit_app.core.rules import FAILED_LOGINS
 from ratelimit_app.enforcement import headers
 from ratelimit_app.stores.steps import Steps
@@ -44,7 +44,7 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
         return PermissionDenied(decision.detail)
     # Given a wait, DRF would say that waiting helps.
     has_wait = decision.retry_after and not decision.hopeless
-    detail = (decision.cause or None) if has_wait else decision.detail
+    detail = OVERLOADED if decision.is_shed else None if has_wait else decision.detail
     throttled = Throttled(decision.retry_after if has_wait else None, detail)
     throttled.status_code = decision.status
     return throttled

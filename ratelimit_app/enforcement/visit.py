@@ -30,13 +30,14 @@ from ratelimit_app.enforcement import (
     outcomes,
     responses,
     routing,
+    shed_callers,
     timing,
     unknown_callers,
 )
 from ratelimit_app.enforcement.logins import LoginAttempt
 from ratelimit_app.enforcement.refusals import refuse
 from ratelimit_app.enforcement.source import RequestSource
-from ratelimit_app.engine.pipeline import Terms, decide
+from ratelimit_app.engine.pipeline import Terms, decide, may_be_shed
 from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.runtime import current
 from ratelimit_app.runtime.process import Runtime
@@ -135,6 +136,10 @@ class Visit:
         """Just before the view: decide, unless DRF or Ninja will authenticate and then call us."""
         yield from self._follow_method()
         plan = self._plan()
+        if may_be_shed(plan, self._source):
+            yield from shed_callers.shed_again(plan, self._source, self.ticket, self.runtime)
+            if not self.ticket.decision.allowed:
+                return (yield from self._refusal())
         needs_user = timing.needs_user(plan, self.runtime.engine, self._source)
         if not plan.rules and not needs_user:
             return None
@@ -233,6 +238,8 @@ class Visit:
         if ticket.passage:
             is_served = response is not None and response.status_code < 500
             ticket.leave(f"{self._source.method} {route()}" if is_served else None)
+        elif self._source.met_overload and ticket.decision.is_shed:
+            shed_callers.remember(self._plan(), self._source, ticket, self.runtime)
         try:
             yield from self._count_outcome(response)
             if not ticket.decision.allowed and not ticket.caller.tier:

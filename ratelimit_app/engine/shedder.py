@@ -31,9 +31,9 @@ class Shedder:
         self, clock: Callable[[], float], cpu_clock: Callable[[], float] = time.process_time
     ) -> None:
         self._clock, self._cpu_clock = clock, cpu_clock
-        self._overload = Overload(clock(), cpu_clock())
         # Weak, so that a request whose end we never hear of is not counted for ever.
         self._in_flight: weakref.WeakSet[Passage] = weakref.WeakSet()
+        self._overload = Overload(clock(), cpu_clock(), lambda: (p.began for p in self._in_flight))
         self._lock = threading.Lock()
         self._random = random.Random()
         self.is_in_use = False  # Also by a rule that is written in code.

@@ -1,7 +1,7 @@
 """What a process keeps between requests, and the jobs that keep it current."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from django.db import Error, connections
 from ratelimit_app import history, signals
 from ratelimit_app.conf import read_config
 from ratelimit_app.core.billing import day_of
+from ratelimit_app.core.callers import Caller
 from ratelimit_app.engine import exits
 from ratelimit_app.engine.engine import Clock, Engine
 from ratelimit_app.engine.journal import LineBudget
@@ -66,6 +67,8 @@ class Runtime:
         # If the process may end without notice, counts are saved before each caller goes on.
         self.saves_at_once = not in_tests and not exits.gives_notice()
         self.refused_callers = RefusedCallers()
+        # See `enforcement/shed_callers.py`. Each is remembered until its time.
+        self.shed_callers: dict[Hashable, tuple[float, Caller]] = {}
         self.warnings = LineBudget()
         self._connections: list[database.OwnConnection] = []
         self._in_tests = in_tests

@@ -9,6 +9,7 @@ import time_machine
 from django.http import HttpResponse
 from django.urls import path
 from rest_framework.authentication import BaseAuthentication
+from rest_framework.authtoken.models import Token
 
 from ratelimit_app import runtime
 from ratelimit_app.conf import AlertSettings
@@ -261,3 +262,21 @@ def test_a_site_may_use_the_name_scope(rule, rf):
     request = rf.get("/page/")
     request.scope = "read"
     assert RateLimitMiddleware(lambda request: HttpResponse())(request).status_code == 200
+
+
+@pytest.mark.parametrize("url", ["/page/", "/api/echo/"])
+def test_a_user_who_was_just_shed_is_shed_again_without_sql(
+    url, rule, member, client, overload, django_assert_num_queries
+):
+    ada, bob = member("ada"), member("bob", "pro")
+    rule("1000/hour", shed_load=True)
+    overload(url, headers=ada.headers)
+    with django_assert_num_queries(0):
+        assert client.get(url, headers=ada.headers, **after(2)).status_code == 503
+    assert client.get(url, headers=bob.headers, **after(2)).status_code == 200
+
+    Token.objects.filter(user=ada).delete()  # What is remembered admits nobody as her.
+    admitted = client.get(url, headers=ada.headers)
+    assert admitted.status_code == 401 or admitted["X-RateLimit-Remaining"] == "999"
+    AccessEntry.objects.create(network="127.0.0.1", action="allow")
+    assert client.get(url, headers=ada.headers, **after(2)).status_code != 503

@@ -148,6 +148,23 @@ def test_a_few_slow_requests_shed_nobody(seed, shape, route):
 
 
 @each_seed
+def test_slow_requests_that_fill_one_worker_for_a_moment_shed_nobody(seed):
+    process = Process(4, 4)
+    for at in (10, 10.2, 10.4):
+        process.at(at, process.for_thread.append, (Stream(ANONYMOUS, 0, seconds=3), at))
+    assert not process.run(seed, Stream(ANONYMOUS, 0.6)).shed()
+
+
+@each_seed
+@pytest.mark.parametrize("shape", [(4, 4), (16, 4)], ids=str)
+def test_it_ends_though_the_process_was_never_seen_at_its_best(seed, shape):
+    heavy = Stream(ANONYMOUS, 0.3, 10, 20, seconds=1)
+    process = Process(*shape).run(seed, Stream(ANONYMOUS, 0.6, 0, 60), heavy)
+    assert process.shed(10, 20)
+    assert not process.shed(35)
+
+
+@each_seed
 @pytest.mark.parametrize("spread", [0.01, 0.3])
 def test_what_queues_for_nothing_sheds_nobody(seed, spread):
     ten_times_the_traffic = Stream(ANONYMOUS, 3, 10, 20)
