@@ -85,7 +85,9 @@ class Overload:
         if level and level == self._top and not self._is_busy:
             return max(self._usual, 0.3)
         # Even demand that fits has peaks. Shedding those would keep the overload going for ever.
-        return max(self._usual / 2, 0.01) * (5 if self._nearly_fits else 1)
+        if self._nearly_fits:
+            return max(2.5 * self._usual, 0.05)
+        return max(self._usual * (0.5 if self._is_busy else 0.75), 0.01)
 
     def _wait_inside(self, in_flight: int) -> float:
         return max(0.0, in_flight / self._width - 1) * self._usual

@@ -51,6 +51,10 @@ class Window:
         return self.start + self.seconds
 
     @property
+    def has_waited(self) -> bool:
+        return self.arrived_late > _MOST * self.arrived
+
+    @property
     def wait(self) -> float:
         return self.waited / self.arrived if self.arrived else 0
 
@@ -64,7 +68,7 @@ class QueueWatch:
 
     def sees(self, window: Window, long_wait: float, starts: Iterable[float]) -> bool:
         """`starts` are the times at which the requests in flight began."""
-        if window.arrived_late <= _MOST * window.arrived:
+        if not window.has_waited:
             self.windows, self._longest, self._explained = 0, 0, 0
             return False
         # After a pause the queue is long too, but its first wait is its longest.
@@ -100,8 +104,11 @@ class SlowdownWatch:
 
     def sees(self, window: Window, rate: float, wait_inside: float, long_wait: float) -> bool:
         """`rate` is the requests served a second, of late. A new one would wait `wait_inside`."""
+        wait = window.wait + wait_inside
+        is_longest, self._longest = wait > self._longest, max(wait, self._longest)
         if window.late_work < _MOST * window.work or not (window.served or window.is_busy):
-            self._calm_rate, self._longest, self._runs = rate, 0, []
+            self._calm_rate, self._runs = rate, []
+            self._longest = self._longest if window.has_waited else 0
             self._windows = self._busy_windows = 0
             return False
         for run in self._runs:
@@ -111,8 +118,6 @@ class SlowdownWatch:
             self._runs.append(_Growth(window))
         self._windows += 1
         self._busy_windows = self._busy_windows + 1 if window.is_busy else 0
-        wait = window.wait + wait_inside
-        is_longest, self._longest = wait > self._longest, max(wait, self._longest)
         if wait <= long_wait or self._windows < WINDOWS_OF_SLOWDOWN:
             return False
         if self._busy_windows >= WINDOWS_OF_SLOWDOWN:  # Then we see only a few of the arrivals.
