@@ -4,8 +4,8 @@ A transaction that has read fails at once on its first write, whatever the timeo
 connection is writing or (in WAL mode) has written since it began. So background jobs write only
 while the site has no transaction open.
 
-With a rollback journal, SQLite's exclusive lock tells us that. In WAL mode it does not, so there
-the site's transactions hold a shared lock on a second, empty database: the gate.
+SQLite's own locks cannot tell us that: even a failed try for one counts as writing for a moment.
+So the site's transactions hold a shared lock on a second, empty database: the gate.
 """
 
 import sqlite3
@@ -35,7 +35,7 @@ def between_site_transactions(alias: str) -> Iterator[None]:
     connection = connections[alias]
     connection.ensure_connection()
     with ExitStack() as stack:
-        if _is_wal(connection):
+        if _file_of(connection):
             _shut(stack.enter_context(closing(_open_gate(connection, _GATE_DRAIN_SECONDS))))
         _begin_without_queueing(alias, stack)
         yield
@@ -76,7 +76,7 @@ def _pass_through_gate(connection: Any, **kwargs: Any) -> None:
     if connection.vendor != "sqlite" or "set_autocommit" in vars(connection):
         return
     is_at_risk = connection.transaction_mode in (None, "DEFERRED") and connection.get_autocommit()
-    if is_at_risk and connection.alias == router.db_for_write(Rule) and _is_wal(connection):
+    if is_at_risk and connection.alias == router.db_for_write(Rule) and _file_of(connection):
         # `atomic` begins and ends through this method. Django sends no signal for either.
         connection.set_autocommit = _GatedAutocommit(connection)
 
@@ -100,12 +100,12 @@ class _GatedAutocommit:
 
 
 def _open_gate(connection: Any, timeout: float) -> sqlite3.Connection:
-    path = connection.connection.execute("PRAGMA database_list").fetchone()[2]
-    gate = f"{path}-ratelimit"
+    gate = f"{_file_of(connection)}-ratelimit"
     return sqlite3.connect(gate, timeout, isolation_level=None, check_same_thread=False)
 
 
-def _is_wal(connection: Any) -> bool:
+def _file_of(connection: Any) -> str:
+    """Empty for a database in memory."""
     with suppress(sqlite3.Error):
-        return bool(connection.connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal")
-    return False
+        return str(connection.connection.execute("PRAGMA database_list").fetchone()[2])
+    return ""

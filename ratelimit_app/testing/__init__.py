@@ -51,6 +51,8 @@ class Limits:
 
     def __enter__(self) -> Self:
         self._undo.callback(runtime.use_clock, runtime.use_clock(self._clock))
+        # Undone last, so the settings end as they began even if other overrides end out of order.
+        self._undo.enter_context(override_settings())
         self._set(STORE="memory")
         return self
 

@@ -3,11 +3,12 @@
 from datetime import timedelta
 
 import pytest
+from django.conf import settings
 from django.test import SimpleTestCase, TestCase, override_settings
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.decorators import limit
-from ratelimit_app.testing import RateLimitTestMixin
+from ratelimit_app.testing import Limits, RateLimitTestMixin
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.helpers import passed
 from tests.site import views
@@ -41,6 +42,12 @@ def test_decorators_follow_too_without_a_database(client, limits, serve):  # noq
     assert passed(client, "/", 2) == 1
     limits.off()
     assert passed(client, "/", 2) == 2
+
+
+def test_a_setting_that_a_test_changes_meanwhile_does_not_outlive_it():
+    with Limits() as own, override_settings(APPEND_SLASH=False):
+        own.off()
+    assert settings.APPEND_SLASH
 
 
 @override_settings(RATELIMIT={})
