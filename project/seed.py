@@ -10,8 +10,9 @@ from rest_framework.authtoken.models import Token
 
 from project import state
 from project.shop.models import Organisation, OrganisationKey, Product
-from ratelimit_app.console import presets, transfer
-from ratelimit_app.core import rulefile
+from ratelimit_app.admin import presets
+from ratelimit_app.management import transfer
+from ratelimit_app.rules import rulefile
 
 # Each customer's username, and the group that puts them in a tier.
 CUSTOMERS = {"free": "Free plan", "pro": "Pro plan", "enterprise": "Enterprise plan"}

@@ -7,15 +7,16 @@ from typing import Any, Unpack
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ratelimit_app.console import subjects
-from ratelimit_app.console import usage as console_usage
-from ratelimit_app.console.usage import UsageRow
-from ratelimit_app.core.decision import Decision, RateLimited
-from ratelimit_app.core.rules import MAX_QUEUE_SECONDS, REQUESTS
-from ratelimit_app.enforcement import inline, paying
-from ratelimit_app.enforcement.given_keys import checks_for
-from ratelimit_app.engine.check import Check
-from ratelimit_app.runtime import current, up_to_date
+from ratelimit_app.callers import subjects
+from ratelimit_app.features.usage import paying
+from ratelimit_app.features.usage import reading as console_usage
+from ratelimit_app.features.usage.reading import UsageRow
+from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.code.check import Check
+from ratelimit_app.frameworks.code.given_keys import checks_for
+from ratelimit_app.process.runtime import current, up_to_date
+from ratelimit_app.request.decision import Decision, RateLimited
+from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps, together
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ratelimit_app.core.rules import MAX_QUEUE_SECONDS
-from ratelimit_app.standalone.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.frameworks.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS
 
 
 class RateLimitMiddleware(Gateway):

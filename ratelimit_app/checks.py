@@ -6,9 +6,9 @@ from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core import checks
 
+from ratelimit_app.callers import tenants
 from ratelimit_app.conf import MIDDLEWARE, SettingsError, middleware_position, read_config
-from ratelimit_app.integrations import tenants
-from ratelimit_app.runtime.backend import check_store
+from ratelimit_app.process.backend import check_store
 
 # Middleware that must come before ours: its path, the check's level and id, and what goes wrong.
 _ABOVE = (

@@ -13,11 +13,11 @@ from django.db.models import Model, Q
 from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
+from ratelimit_app.callers.addresses import FORWARDED_FOR, Proxies, header_name
 from ratelimit_app.clients import ClientKind, Users
-from ratelimit_app.core import values
-from ratelimit_app.core.addresses import FORWARDED_FOR, Proxies, header_name
-from ratelimit_app.core.keys import KINDS, USER
-from ratelimit_app.engine.load import Thresholds
+from ratelimit_app.rules import values
+from ratelimit_app.rules.keys import KINDS, USER
+from ratelimit_app.rules.thresholds import Thresholds
 
 MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
 Hook = Callable[[HttpRequest], object]

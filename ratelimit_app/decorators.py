@@ -11,9 +11,11 @@ from asgiref.sync import iscoroutinefunction
 from django.conf import settings
 from django.http import HttpRequest
 
-from ratelimit_app.core.rules import Rule
-from ratelimit_app.enforcement import drf, inline, ninja, twins
-from ratelimit_app.enforcement.decorated import DecoratedCall
+from ratelimit_app.frameworks import drf, ninja
+from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.django import twins
+from ratelimit_app.frameworks.django.decorated import DecoratedCall
+from ratelimit_app.rules.rule import Rule
 
 V = TypeVar("V", bound=Callable[..., Any])
 RuleFinder = Callable[[Any], Rule | str | None]  # Given a method's `self`, or None for a function.

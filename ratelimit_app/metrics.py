@@ -12,10 +12,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ratelimit_app import history, runtime
-from ratelimit_app.history import overloads
-from ratelimit_app.models import Count
+from ratelimit_app.features.history import totals
+from ratelimit_app.features.history.models import Count
+from ratelimit_app.features.shedding import overloads
 from ratelimit_app.models.database import primary
+from ratelimit_app.process import runtime
 
 
 class RateLimitCollector(Collector):
@@ -29,7 +30,7 @@ class RateLimitCollector(Collector):
         requests = CounterMetricFamily(
             "ratelimit_requests", "Requests by rule and outcome.", labels=["rule", "outcome"]
         )
-        for rule, figures in history.by_rule(Count.objects.using(primary())).items():
+        for rule, figures in totals.by_rule(Count.objects.using(primary())).items():
             for outcome, count in figures.items():
                 requests.add_metric([rule, outcome], count)
         yield requests

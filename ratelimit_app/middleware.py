@@ -6,9 +6,8 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponse
 
-from ratelimit_app.core.decision import RateLimited
-from ratelimit_app.enforcement.refusals import answer
-from ratelimit_app.enforcement.visit import (
+from ratelimit_app.frameworks.django.refusals import answer
+from ratelimit_app.frameworks.django.visit import (
     ASYNC,
     SYNC,
     Visit,
@@ -16,7 +15,8 @@ from ratelimit_app.enforcement.visit import (
     leave_middleware,
     open_visit,
 )
-from ratelimit_app.runtime.backend import check_store
+from ratelimit_app.process.backend import check_store
+from ratelimit_app.request.decision import RateLimited
 
 
 class RateLimitMiddleware:

@@ -15,15 +15,16 @@ from rest_framework import throttling
 from rest_framework.settings import api_settings
 
 from ratelimit_app.conf import in_tests
-from ratelimit_app.core.decision import Decision
-from ratelimit_app.core.meters import MICROSECONDS
-from ratelimit_app.core.rates import Period, Rate
-from ratelimit_app.core.rules import Algorithm, Limit, Rule
-from ratelimit_app.enforcement import drf, inline
-from ratelimit_app.enforcement.refusals import as_exception
-from ratelimit_app.enforcement.visit import Visit
-from ratelimit_app.engine.pipeline import Terms
-from ratelimit_app.runtime import current
+from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.django.refusals import as_exception
+from ratelimit_app.frameworks.django.visit import Visit
+from ratelimit_app.process.runtime import current
+from ratelimit_app.request.decide import Terms
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.rules.meters import MICROSECONDS
+from ratelimit_app.rules.rates import Period, Rate
+from ratelimit_app.rules.rule import Algorithm, Limit, Rule
 from ratelimit_app.stores.steps import Steps
 
 if TYPE_CHECKING:  # DRF imports its default throttles while it imports its views.

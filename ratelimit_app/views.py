@@ -9,15 +9,16 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 from rest_framework.views import APIView
 
-from ratelimit_app.console import own_limits
-from ratelimit_app.console.own_limits import OwnLimit
-from ratelimit_app.core.keys import Owner
-from ratelimit_app.core.rules import Mode, Rule
-from ratelimit_app.enforcement import identity, routing
-from ratelimit_app.enforcement.source import RequestValues
-from ratelimit_app.enforcement.visit import Visit
-from ratelimit_app.engine.pipeline import Terms, decide
-from ratelimit_app.engine.ticket import Ticket
+from ratelimit_app.callers import identity
+from ratelimit_app.features.usage import own_limits
+from ratelimit_app.features.usage.own_limits import OwnLimit
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.incoming import RequestValues
+from ratelimit_app.frameworks.django.visit import Visit
+from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.keys import Owner
+from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
 from ratelimit_app.throttling import RuleThrottle, rules_of

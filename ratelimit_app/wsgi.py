@@ -5,9 +5,9 @@ from http import HTTPStatus
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from ratelimit_app.core.addresses import meta_key
-from ratelimit_app.engine.ticket import Ticket
-from ratelimit_app.standalone.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.callers.addresses import meta_key
+from ratelimit_app.frameworks.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.request.ticket import Ticket
 
 
 class RateLimitMiddleware(Gateway):

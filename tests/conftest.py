@@ -12,11 +12,11 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from rest_framework.authtoken.models import Token
 
-from ratelimit_app import runtime
-from ratelimit_app.console import transfer
-from ratelimit_app.core.rulefile import write_table
-from ratelimit_app.engine.engine import Clock
+from ratelimit_app.management import transfer
 from ratelimit_app.models import Tier
+from ratelimit_app.process import runtime
+from ratelimit_app.request.engine import Clock
+from ratelimit_app.rules.rulefile import write_table
 from ratelimit_app.testing import StillClock
 from tests.servers import RedisServer
 

@@ -4,8 +4,8 @@ from io import StringIO
 
 from django.core.management import call_command
 
-from ratelimit_app import runtime
 from ratelimit_app.conf import MIDDLEWARE
+from ratelimit_app.process import runtime
 
 OK, NO = 200, 429
 

@@ -3,13 +3,13 @@
 from django.contrib import admin
 
 from ratelimit_app import models
-from ratelimit_app.admin.access import AccessAdmin
 from ratelimit_app.admin.dashboard import DashboardAdmin
-from ratelimit_app.admin.lists import AlertAdmin, RecordAdmin
-from ratelimit_app.admin.overrides import OverrideAdmin
 from ratelimit_app.admin.rules import RuleAdmin
 from ratelimit_app.admin.tiers import TierAdmin
-from ratelimit_app.admin.usage import UsageAdmin
+from ratelimit_app.features.history.pages import AlertAdmin, RecordAdmin
+from ratelimit_app.features.lists.entry_page import AccessAdmin
+from ratelimit_app.features.lists.override_page import OverrideAdmin
+from ratelimit_app.features.usage.pages import UsageAdmin
 
 
 def register(site: admin.AdminSite) -> None:

@@ -14,11 +14,12 @@ from django.urls import reverse
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app import runtime
+from ratelimit_app.admin import unfold
 from ratelimit_app.admin.fields import UsersField
 from ratelimit_app.admin.notices import notices
-from ratelimit_app.integrations import tenants, unfold
-from ratelimit_app.runtime.process import Runtime
+from ratelimit_app.callers import tenants
+from ratelimit_app.process import runtime
+from ratelimit_app.process.site import Runtime
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

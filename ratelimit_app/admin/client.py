@@ -15,18 +15,21 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app import models
-from ratelimit_app.admin.access_form import check_entries, may_replace
 from ratelimit_app.admin.base import ConsoleAdmin
-from ratelimit_app.admin.overrides import GrantForm, ListingForm, in_words
 from ratelimit_app.admin.tiers import PlacingForm
-from ratelimit_app.admin.usage import charts
-from ratelimit_app.console import access, clients, membership, overrides, standing
-from ratelimit_app.console.subjects import Subject
-from ratelimit_app.core.callers import MAX_SHOWN, Caller
-from ratelimit_app.core.keys import USER
-from ratelimit_app.core.rules import Mode
-from ratelimit_app.engine.journal import NEAR
-from ratelimit_app.runtime.process import Runtime
+from ratelimit_app.callers import membership
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.history.journal import NEAR
+from ratelimit_app.features.lists import grants, listing
+from ratelimit_app.features.lists.entry_form import check_entries, may_replace
+from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
+from ratelimit_app.features.usage.pages import charts
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.rule import Mode
+from ratelimit_app.rules.text import MAX_SHOWN
 
 _PERMISSIONS = {
     "reset": "reset_client",
@@ -50,16 +53,16 @@ class ClientPage:
         runtime = self.admin.runtime_for(request)
         # Searches are posted, so that a key's value stays out of access logs.
         text = (request.POST.get("q") or request.GET.get("q") or "").strip()
-        found = clients.search(text, runtime) if text else []
+        found = search.search(text, runtime) if text else []
         if len(found) == 1:
             return redirect(self._url(found[0].query))
-        subject = None if text else clients.from_query(request.GET, runtime)
+        subject = None if text else search.from_query(request.GET, runtime)
         if subject is None:
             context: dict[str, Any] = {
                 "searched": text,
                 "found": [(each, self._url(each.query)) for each in found],
             }
-            if text and not found and (by_value := clients.of_value(text, runtime)):
+            if text and not found and (by_value := search.of_value(text, runtime)):
                 context["value_url"] = self._url(by_value.query)
             return self.admin.page(request, "search", _("Find a client"), context)
         return self._page(request, subject, runtime, GrantForm())
@@ -68,7 +71,7 @@ class ClientPage:
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         runtime, action = self.admin.runtime_for(request), request.POST.get("action", "")
-        subject = clients.from_query(request.GET, runtime)
+        subject = search.from_query(request.GET, runtime)
         if subject is None or action not in _PERMISSIONS:
             raise Http404
         if not request.user.has_perm(f"ratelimit_app.{_PERMISSIONS[action]}"):
@@ -107,7 +110,7 @@ class ClientPage:
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
             "overrides": [
-                (each, effect := overrides.effect(each, policy, granted), in_words(effect))
+                (each, effect := grants.effect(each, policy, granted), in_words(effect))
                 for each in granted
             ],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
@@ -213,9 +216,9 @@ class ClientPage:
         seconds = form.cleaned_data["seconds"]
         ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
         note = form.cleaned_data["note"]
-        entries = access.entries_for(action, [subject.origin.name], subject, note, ends)
+        entries = listing.entries_for(action, [subject.origin.name], subject, note, ends)
         check_entries(request, entries)
-        access.put(entries, may_replace(request))
+        listing.put(entries, may_replace(request))
         self._added(request, entries[0])
 
     def _grant(
@@ -223,15 +226,15 @@ class ClientPage:
     ) -> None:
         override, policy = form.instance, runtime.snapshot.policy
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
-        if not overrides.grant(override):
+        if not grants.grant(override):
             self.admin.message_user(request, _("Saved: %s") % override)
             return
         self._added(request, override)
         granted = _overrides_of(subject)
-        if not (own := overrides.effect(override, policy, granted)).changes:
+        if not (own := grants.effect(override, policy, granted)).changes:
             self.admin.message_user(request, in_words(own), messages.WARNING)
         for earlier in (each for each in granted if each != override):
-            if replaced_on := overrides.effect(earlier, policy, [override]).replaced_on:
+            if replaced_on := grants.effect(earlier, policy, [override]).replaced_on:
                 words = {"earlier": earlier, "rules": ", ".join(replaced_on)}
                 warning = _(
                     "On %(rules)s, this replaces “%(earlier)s”. Overrides do not add up; for both, "
@@ -266,5 +269,5 @@ def _blank_override(subject: Subject) -> models.Override:
 
 
 def _overrides_of(subject: Subject) -> list[models.Override]:
-    own = overrides.unexpired().filter(user=subject.user, client=subject.other_client)
+    own = grants.unexpired().filter(user=subject.user, client=subject.other_client)
     return [each for each in own if subject.clients & set(each.clients)]

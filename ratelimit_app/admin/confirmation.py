@@ -2,10 +2,11 @@
 
 from django.http import HttpRequest
 
-from ratelimit_app import models, runtime
+from ratelimit_app import models
 from ratelimit_app.admin.summary import read
-from ratelimit_app.core.rules import Rule
-from ratelimit_app.runtime.proxy_watch import refuses_by_address
+from ratelimit_app.process import runtime
+from ratelimit_app.process.proxy_watch import refuses_by_address
+from ratelimit_app.rules.rule import Rule
 
 _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
 

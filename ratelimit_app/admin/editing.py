@@ -11,10 +11,10 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
 from ratelimit_app.admin.base import BaseAdmin
-from ratelimit_app.core.callers import digest
-from ratelimit_app.core.clients import scoped
-from ratelimit_app.core.rules import MAX_LIMITS
-from ratelimit_app.integrations import tenants
+from ratelimit_app.callers import tenants
+from ratelimit_app.request.clients import scoped
+from ratelimit_app.rules.rule import MAX_LIMITS
+from ratelimit_app.rules.text import digest
 
 VERSION = "version"
 _ROWS = "limits"  # The prefix of a rule's limit rows in its form.

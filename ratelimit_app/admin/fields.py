@@ -11,11 +11,11 @@ from django.utils import timezone
 from django.utils.formats import date_format
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app import runtime
-from ratelimit_app.console import clients
-from ratelimit_app.core.rates import parse_period
-from ratelimit_app.enforcement import identity
-from ratelimit_app.runtime.kinds import valid_pk
+from ratelimit_app.callers import identity
+from ratelimit_app.callers.kinds import valid_pk
+from ratelimit_app.features.history import search
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.rates import parse_period
 
 _TEXT = {"class": "vTextField"}
 _METHOD_FIRST = re.compile(rf"(?i)\b({'|'.join(HTTPMethod.__members__)})\s+/")
@@ -90,7 +90,7 @@ class ClientField(forms.CharField):
 
     def clean(self, value: Any) -> Any:
         try:
-            return (text := super().clean(value)) and clients.one_client(text, runtime.up_to_date())
+            return (text := super().clean(value)) and search.one_client(text, runtime.up_to_date())
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 
@@ -163,7 +163,7 @@ def _local_time() -> str:
 
 def _user_named(name: str) -> Any:
     try:
-        if user := clients.named(name, None, runtime.current()).row:
+        if user := search.named(name, None, runtime.current()).row:
             return user
     except ValueError as error:
         problem = str(error)

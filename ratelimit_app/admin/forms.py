@@ -15,10 +15,10 @@ from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.conf import read_config
-from ratelimit_app.core.keys import KINDS
-from ratelimit_app.core.rules import BUILT_IN_TIERS, Rule
-from ratelimit_app.core.validation import RuleError, read_rule
-from ratelimit_app.runtime.snapshot import site_of
+from ratelimit_app.process.snapshot import site_of
+from ratelimit_app.rules.keys import KINDS
+from ratelimit_app.rules.rule import BUILT_IN_TIERS, Rule
+from ratelimit_app.rules.validation import RuleError, read_rule
 
 
 def show_problems(form: forms.BaseForm, error: RuleError) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 from django.http import HttpRequest
 
 from ratelimit_app import models
+from ratelimit_app.admin import presets
 from ratelimit_app.admin.base import TabularInline
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet
-from ratelimit_app.admin.learnt import Filling
-from ratelimit_app.console import presets
+from ratelimit_app.features.learning.pages import Filling
 
 
 def preset_rules(request: HttpRequest) -> list[dict[str, Any]]:

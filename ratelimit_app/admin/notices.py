@@ -8,15 +8,14 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from ratelimit_app import runtime
+from ratelimit_app.admin.evictions import recent_evictions
 from ratelimit_app.admin.summary import field_warnings
+from ratelimit_app.callers import tenants
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
-from ratelimit_app.console.edge import idle_edge_rules
-from ratelimit_app.console.evictions import recent_evictions
-from ratelimit_app.core.rules import Mode
-from ratelimit_app.enforcement import queueing
-from ratelimit_app.history import overloads
-from ratelimit_app.integrations import tenants
+from ratelimit_app.features.shedding import overloads, queueing
+from ratelimit_app.process import runtime
+from ratelimit_app.process.health import idle_edge_rules
+from ratelimit_app.rules.rule import Mode
 
 
 def notices(request: HttpRequest) -> Iterator[str]:

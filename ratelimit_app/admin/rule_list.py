@@ -11,15 +11,16 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from ratelimit_app import history, models
+from ratelimit_app import models
 from ratelimit_app.admin import confirmation, sentences
 from ratelimit_app.admin.editing import EditingAdmin
 from ratelimit_app.admin.notices import notices
 from ratelimit_app.admin.summary import read
-from ratelimit_app.console.coverage import admin_login_warning
-from ratelimit_app.console.transfer import difference
-from ratelimit_app.core.rates import DAY
-from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.features.history import totals
+from ratelimit_app.frameworks.django.coverage import admin_login_warning
+from ratelimit_app.management.transfer import difference
+from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.rule import Mode, Rule
 
 Rules = QuerySet[models.Rule]
 
@@ -48,7 +49,7 @@ class RuleListAdmin(EditingAdmin):
     actions = ["switch_on", "switch_off", "enforce"]
 
     def get_queryset(self, request: HttpRequest) -> Rules:
-        own = history.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
+        own = totals.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
         blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
         rules = super().get_queryset(request).prefetch_related("limits")
         return rules.annotate(blocked_today=Coalesce(blocked, 0))  # type: ignore[no-any-return]

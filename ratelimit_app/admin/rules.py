@@ -14,20 +14,21 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 from django.views.decorators.http import require_POST
 
-from ratelimit_app import models, runtime
-from ratelimit_app.admin import sentences
+from ratelimit_app import models
+from ratelimit_app.admin import presets, sentences
 from ratelimit_app.admin.editing import with_current_rows
-from ratelimit_app.admin.figures import PERIODS, Figures
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
-from ratelimit_app.admin.learnt import Filling, learnt
 from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules
 from ratelimit_app.admin.notices import notices, proxy_advice
 from ratelimit_app.admin.rule_list import RuleListAdmin
 from ratelimit_app.admin.summary import read, summary, warnings
-from ratelimit_app.console import presets, standing
-from ratelimit_app.console.transfer import difference, import_file
-from ratelimit_app.core.rulefile import write_file
-from ratelimit_app.core.rules import Mode, Rule
+from ratelimit_app.features.history import standing
+from ratelimit_app.features.history.figures import PERIODS, Figures
+from ratelimit_app.features.learning.pages import Filling, learnt
+from ratelimit_app.management.transfer import difference, import_file
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rulefile import write_file
 
 
 class RuleAdmin(RuleListAdmin):

@@ -6,9 +6,9 @@ from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.core.keys import GLOBAL, IP, USER, Need
-from ratelimit_app.core.rates import Period, Rate
-from ratelimit_app.core.rules import (
+from ratelimit_app.rules.keys import GLOBAL, IP, USER, Need
+from ratelimit_app.rules.rates import Period, Rate
+from ratelimit_app.rules.rule import (
     ANONYMOUS,
     AUTHENTICATED,
     BUILT_IN_TIERS,

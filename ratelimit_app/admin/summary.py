@@ -6,14 +6,19 @@ from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from ratelimit_app import models, runtime
+from ratelimit_app import models
 from ratelimit_app.admin import sentences
-from ratelimit_app.console.coverage import admin_login_warning, coverage_warnings, covered_routes
-from ratelimit_app.console.login_routes import wrong_fields
-from ratelimit_app.console.shedding import order_of_shedding, shedding_warnings
-from ratelimit_app.core.rules import Rule
-from ratelimit_app.core.validation import RuleError, Site
-from ratelimit_app.runtime.snapshot import read_stored
+from ratelimit_app.features.logins.login_routes import wrong_fields
+from ratelimit_app.features.shedding.advice import order_of_shedding, shedding_warnings
+from ratelimit_app.frameworks.django.coverage import (
+    admin_login_warning,
+    coverage_warnings,
+    covered_routes,
+)
+from ratelimit_app.process import runtime
+from ratelimit_app.process.snapshot import read_stored
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.validation import RuleError, Site
 
 _ROUTES_SHOWN = 12
 

@@ -15,13 +15,13 @@ from ratelimit_app import models
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import EditingAdmin, VersionedForm
 from ratelimit_app.admin.forms import check_name_is_new, show_problems
-from ratelimit_app.console import overrides
-from ratelimit_app.console.transfer import difference
-from ratelimit_app.core.clients import ClientId
-from ratelimit_app.core.keys import USER
-from ratelimit_app.core.validation import RuleError, read_tier
-from ratelimit_app.enforcement.identity import username_of
-from ratelimit_app.runtime.members import memberships
+from ratelimit_app.callers.identity import username_of
+from ratelimit_app.callers.members import memberships
+from ratelimit_app.features.lists import grants
+from ratelimit_app.management.transfer import difference
+from ratelimit_app.request.clients import ClientId
+from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.validation import RuleError, read_tier
 
 _MEMBERS_LISTED = 100
 
@@ -102,7 +102,7 @@ class TierAdmin(EditingAdmin):
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
         rules = models.Rule.objects.filter(limits__tier__in=[tier.name for tier in objs]).distinct()
-        granted = overrides.unexpired().filter(tier__in=[tier.name for tier in objs])
+        granted = grants.unexpired().filter(tier__in=[tier.name for tier in objs])
         using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
         using += [self._link(request, each, _("Override for %s") % each) for each in granted]
         return *rest, [*protected, *using]

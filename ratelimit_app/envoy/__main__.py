@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     sys.exit(f"{error}. Install django-ratelimit-app with its extra `envoy`.")
 
-from ratelimit_app.standalone.edge import Edge
+from ratelimit_app.frameworks.edge import Edge
 
 logger = logging.getLogger("ratelimit_app")
 

@@ -8,9 +8,9 @@ from envoy.service.ratelimit.v3 import rls_pb2
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from ratelimit_app.core.caching import NOT_STORED
-from ratelimit_app.core.decision import Decision, Rejection
-from ratelimit_app.standalone.edge import Descriptor, Edge
+from ratelimit_app.frameworks.caching import NOT_STORED
+from ratelimit_app.frameworks.edge import Descriptor, Edge
+from ratelimit_app.request.decision import Decision, Rejection
 
 SERVICE = rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"].full_name
 MAX_BYTES = 256 * 1024  # Envoy itself refuses headers over 60 KiB, unless it is told otherwise.

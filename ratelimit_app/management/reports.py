@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ratelimit_app.console.explain import Explanation
-from ratelimit_app.console.suggestions import ENOUGH_CLIENTS, Suggestion
-from ratelimit_app.core.rates import UNTOUCHED
+from ratelimit_app.features.learning.suggestions import ENOUGH_CLIENTS, Suggestion
+from ratelimit_app.management.explain import Explanation
+from ratelimit_app.rules.rates import UNTOUCHED
 
 
 def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:

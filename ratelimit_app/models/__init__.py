@@ -1,8 +1,16 @@
-from ratelimit_app.models.access import AccessEntry, Override
-from ratelimit_app.models.history import Alert, Change, Count, Dashboard, Record, Traffic
+from ratelimit_app.features.history.models import Alert, Count, Dashboard, Record
+from ratelimit_app.features.learning.models import Traffic
+from ratelimit_app.features.lists.models import AccessEntry, Override
+from ratelimit_app.features.usage.models import (
+    DailyUsage,
+    Doubt,
+    LedgerWriter,
+    Milestone,
+    Usage,
+    UsageReset,
+)
 from ratelimit_app.models.markers import Marker
-from ratelimit_app.models.rules import Limit, Member, Rule, Tier
-from ratelimit_app.models.usage import DailyUsage, Doubt, LedgerWriter, Milestone, Usage, UsageReset
+from ratelimit_app.models.rules import Change, Limit, Member, Rule, Tier
 
 __all__ = [
     "AccessEntry",

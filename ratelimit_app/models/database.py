@@ -9,8 +9,9 @@ from typing import Any
 from django.db import DataError, IntegrityError, connections, router, transaction
 from django.db.models import Model
 
-from ratelimit_app.engine.journal import LineBudget
-from ratelimit_app.models import Rule, sqlite
+from ratelimit_app.features.history.journal import LineBudget
+from ratelimit_app.models import sqlite
+from ratelimit_app.models.rules import Rule
 
 logger = logging.getLogger("ratelimit_app")
 

@@ -1,20 +1,22 @@
 """Rules and tiers can be renamed without losing their counters or their history."""
 
 import secrets
-from typing import Any, ClassVar
+from typing import Any
 
 from django.db import models, router, transaction
+from django.dispatch import Signal
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.core.values import MAX_NAME
-from ratelimit_app.models.history import Count, Record
 from ratelimit_app.models.markers import Watched
+from ratelimit_app.rules.values import MAX_NAME
+
+# Features that refer to rules and tiers by name follow these. The sender is the row's model.
+# Arguments: `row`, whose `last_name` is the name before, and `using`.
+renamed = Signal()
 
 
 class Renamable(Watched):
     """A row that counters, history and other rows refer to by its name."""
-
-    history_column: ClassVar[str]
 
     name = models.SlugField(_("name"), max_length=MAX_NAME, unique=True)
     # What stands for the row in its counters' names, if that is not `name`.
@@ -51,16 +53,4 @@ class Renamable(Watched):
             if stored and is_renamed:
                 self.counted_as, self.last_name = stored.counted_as or stored.name, stored.name
                 rows.filter(pk=self.pk).update(counted_as=self.counted_as, last_name=self.last_name)
-                self.follow_rename(stored.name, using)
-                self.claim_history(using)
-
-    def follow_rename(self, before: str, using: str) -> None:
-        """Update the rows that refer to this one by its name."""
-
-    def claim_history(self, using: str, **only: Any) -> None:
-        """Move the history that is saved under the last name to the present one."""
-        for model in (Count, Record):
-            rows = model.objects.using(using).filter(
-                **{self.history_column: self.last_name}, **only
-            )
-            rows.update(**{self.history_column: self.name})
+                renamed.send(type(self), row=self, using=using)

@@ -4,23 +4,20 @@ from typing import Any
 
 from django.conf import settings
 from django.db import models, router
+from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.core.callers import MAX_SHOWN
-from ratelimit_app.core.clients import MAX_CLIENT_ID
-from ratelimit_app.core.rules import REQUESTS, Algorithm, Mode, OnOutage
-from ratelimit_app.core.values import MAX_NAME, MAX_UNIT
-from ratelimit_app.models.access import Override
-from ratelimit_app.models.features import NEEDS_JSON
 from ratelimit_app.models.markers import Marker, Watched
-from ratelimit_app.models.names import Renamable
-from ratelimit_app.models.usage import Usage
+from ratelimit_app.models.names import Renamable, renamed
+from ratelimit_app.models.requirements import NEEDS_JSON
+from ratelimit_app.request.clients import MAX_CLIENT_ID
+from ratelimit_app.rules.rule import REQUESTS, Algorithm, Mode, OnOutage
+from ratelimit_app.rules.text import MAX_SHOWN
+from ratelimit_app.rules.values import MAX_NAME, MAX_UNIT
 
 
 class Tier(Renamable):
     """A named class of clients, such as a plan, that rules can give their own limits."""
-
-    history_column = "tier"
 
     rank = models.IntegerField(_("rank"), default=0)
     groups = models.ManyToManyField(
@@ -37,11 +34,6 @@ class Tier(Renamable):
         ordering = ["-rank", "name"]
         verbose_name = _("tier")
         verbose_name_plural = _("tiers")
-
-    def follow_rename(self, before: str, using: str) -> None:
-        # These refer to a tier by name, because the built-in tiers have no row.
-        for model in (Limit, Override, Usage):
-            model.objects.using(using).filter(tier=before).update(tier=self.name)
 
     def as_data(self) -> dict[str, Any]:
         groups = sorted(group.name for group in self.groups.all())
@@ -79,8 +71,6 @@ def _requests() -> str:
 
 class Rule(Renamable):
     """A stored rule: which requests it covers and who shares a counter. It has `Limit` rows."""
-
-    history_column = "rule"
 
     paths = models.JSONField(_("paths"), default=list, blank=True)
     views = models.JSONField(_("views"), default=list, blank=True)
@@ -135,13 +125,6 @@ class Rule(Renamable):
             kwargs["update_fields"] = [*kwargs["update_fields"], "last_mode"]
         super().save(**kwargs)
 
-    def follow_rename(self, before: str, using: str) -> None:
-        # Overrides refer to rules by name. With a relation, deleting an override's last rule would
-        # leave an empty list, which means "all rules".
-        for override in Override.objects.using(using).all():
-            override.rules = [self.name if name == before else name for name in override.rules]
-            override.save()
-
     def as_data(self, limits: "list[Limit] | None" = None) -> dict[str, Any]:
         rows = self.limits.all() if limits is None else limits
         return _without_defaults(self) | {"limits": [row.as_data() for row in rows]}
@@ -193,3 +176,24 @@ def _without_defaults(row: models.Model) -> dict[str, Any]:
         and not field.is_relation
         and (value := getattr(row, field.name)) != field.get_default()
     }
+
+
+class Change(models.Model):
+    """A change that a command made to a rule. The admin's log needs a user, so it is not used."""
+
+    rule = models.ForeignKey(Rule, models.CASCADE, related_name="changes")
+    at = models.DateTimeField(auto_now_add=True)
+    command = models.CharField(max_length=32)
+    text = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@receiver(renamed, sender=Tier)
+def _follow_tier(row: Tier, using: str, **kwargs: Any) -> None:
+    # A limit refers to its tier by name, because the built-in tiers have no row.
+    Limit.objects.using(using).filter(tier=row.last_name).update(tier=row.name)

@@ -17,7 +17,7 @@ from typing import Any
 from django.db import OperationalError, connections, router, transaction
 from django.db.backends.signals import connection_created
 
-from ratelimit_app.models import Rule
+from ratelimit_app.models.rules import Rule
 
 _TRIES = 100
 _GATE_TRIES = 5

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
-from ratelimit_app.core.decision import STARTS_LOCK
-from ratelimit_app.core.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.request.decision import STARTS_LOCK
+from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.stores.base import Call, Key, Op
 
 Triple = tuple[int, int, int]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import Meter
+from ratelimit_app.request.decision import Reading
+from ratelimit_app.rules.meters import Meter
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 Key = tuple[str, str]  # A client, and the name of a counter.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ratelimit_app.core.keys import Owner
+from ratelimit_app.rules.keys import Owner
 from ratelimit_app.stores.base import Call, Charge, Op, Reply
 from ratelimit_app.stores.steps import Steps, drive, together
 

@@ -10,10 +10,10 @@ from datetime import UTC
 
 from redis.exceptions import ClusterCrossSlotError, TryAgainError
 
-from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.core.rates import MAX_AMOUNT, Period
-from ratelimit_app.core.rules import OnOutage, Rule
+from ratelimit_app.request.decision import Reading
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.rates import MAX_AMOUNT, Period
+from ratelimit_app.rules.rule import OnOutage, Rule
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
 from ratelimit_app.stores.memory import MemoryStore

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ratelimit_app.core.decision import DOUBTFUL, Reading
+from ratelimit_app.request.decision import DOUBTFUL, Reading
 from ratelimit_app.stores.algorithms import COUNTERS, Counter, FixedWindow, Lock
 from ratelimit_app.stores.base import Call, Key, Op, Reply, wall_clock
 

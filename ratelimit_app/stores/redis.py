@@ -9,8 +9,8 @@ from typing import Any
 
 from redis.exceptions import InvalidResponse, NoScriptError
 
-from ratelimit_app.core.decision import Reading
-from ratelimit_app.core.meters import MICROSECONDS, Meter
+from ratelimit_app.request.decision import Reading
+from ratelimit_app.rules.meters import MICROSECONDS, Meter
 from ratelimit_app.stores.base import Call, Reply
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Command, Connections

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from ratelimit_app.core.decision import DOUBTFUL
+from ratelimit_app.request.decision import DOUBTFUL
 from ratelimit_app.stores.algorithms import COUNTERS, Spent
 from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
 from ratelimit_app.stores.memory import MemoryStore

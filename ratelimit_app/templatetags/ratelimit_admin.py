@@ -9,9 +9,9 @@ from django.utils.formats import date_format
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
-from ratelimit_app.console.clients import query_for
-from ratelimit_app.core.decision import Reading
-from ratelimit_app.models import Record
+from ratelimit_app.features.history.models import Record
+from ratelimit_app.features.history.search import query_for
+from ratelimit_app.request.decision import Reading
 
 register = template.Library()
 

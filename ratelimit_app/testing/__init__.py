@@ -10,11 +10,11 @@ from typing import Any, Self
 from django.conf import settings
 from django.test import override_settings
 
-from ratelimit_app import runtime
-from ratelimit_app.console import transfer
-from ratelimit_app.core.meters import MICROSECONDS
-from ratelimit_app.engine.engine import Clock
-from ratelimit_app.models import DailyUsage
+from ratelimit_app.features.usage.models import DailyUsage
+from ratelimit_app.management import transfer
+from ratelimit_app.process import runtime
+from ratelimit_app.request.engine import Clock
+from ratelimit_app.rules.meters import MICROSECONDS
 
 
 class StillClock(Clock):

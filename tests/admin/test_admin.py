@@ -2,9 +2,9 @@ import pytest
 from django.contrib.auth.models import Permission
 
 from ratelimit_app.admin.sentences import limit_in_words
-from ratelimit_app.console.coverage import covered_routes
-from ratelimit_app.core.validation import Site, read_rule
+from ratelimit_app.frameworks.django.coverage import covered_routes
 from ratelimit_app.models import Limit, Rule, Tier
+from ratelimit_app.rules.validation import Site, read_rule
 from tests.helpers import NO, OK, command, passed, rule_form
 
 RULES = "/admin/ratelimit_app/rule/"

@@ -15,10 +15,11 @@ from django.contrib.auth.models import User
 from django.db import transaction
 from django.test import Client
 
-from ratelimit_app import history, runtime
-from ratelimit_app.console import suggestions
-from ratelimit_app.core.rulefile import write_file
+from ratelimit_app.features.history import totals
+from ratelimit_app.features.learning import suggestions
 from ratelimit_app.models import Count, Record, Traffic
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.rulefile import write_file
 from tests.benchmarks import site
 from tests.benchmarks.site import OURS, Caller, rule
 from tests.benchmarks.timing import judge
@@ -79,7 +80,7 @@ def flood():
     through_a_million_clients(status=429)
     seconds = time.monotonic() - start
     time.sleep(2)
-    assert history.by_rule(Count.objects.all())["shut"]["blocked"] == SIZES[-1]
+    assert totals.by_rule(Count.objects.all())["shut"]["blocked"] == SIZES[-1]
     rows, keys = Record.objects.count(), site.redis.client.dbsize()
     print(f"  in {seconds:.0f} s: the total is exact, {rows} records, {keys} keys")
 
@@ -92,7 +93,7 @@ def dashboard():
     clients = {60: 100, 3600: 300, 86_400: 1000}
     with transaction.atomic():
         for span, length in lengths.items():
-            for start in (history.start_of(now - n * span, span) for n in range(length)):
+            for start in (totals.start_of(now - n * span, span) for n in range(length)):
                 when = {"start": start, "span": span}
                 Count.objects.bulk_create(
                     [Count(rule=f"r{n}", **when, **figures) for n in range(1000)]

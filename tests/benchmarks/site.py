@@ -53,9 +53,9 @@ def rule(*rates, **fields):
 
 def use_rules(*rules, others=1000, tiers=()):
     """Put these rules in force, among `others` that cover neighbouring paths."""
-    from ratelimit_app import runtime
-    from ratelimit_app.console import transfer
-    from ratelimit_app.core.rulefile import write_file
+    from ratelimit_app.management import transfer
+    from ratelimit_app.process import runtime
+    from ratelimit_app.rules.rulefile import write_file
 
     rest = [rule("9/s", name=f"r{n}", paths=[f"/api/other{n}/*/"]) for n in range(others)]
     transfer.import_file(write_file(tiers, [*rules, *rest]).encode(), prune=True)

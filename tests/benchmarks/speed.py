@@ -14,10 +14,10 @@ from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
 from rest_framework.throttling import UserRateThrottle
 
-from ratelimit_app import runtime
-from ratelimit_app.core.decision import Decision
-from ratelimit_app.engine.ticket import Ticket
 from ratelimit_app.models import AccessEntry
+from ratelimit_app.process import runtime
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.throttling import RuleThrottle
 from tests.benchmarks import peers, site, timing

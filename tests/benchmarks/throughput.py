@@ -4,9 +4,9 @@ import re
 import statistics
 import subprocess
 
-from ratelimit_app import runtime
-from ratelimit_app.core.addresses import origin_of
-from ratelimit_app.core.callers import Caller
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.process import runtime
+from ratelimit_app.request.caller import Caller
 from ratelimit_app.stores.base import Call, Op
 from tests.benchmarks import site
 from tests.deployment.sites import Site, redis_caches, sqlite_databases

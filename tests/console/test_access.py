@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from ratelimit_app.core.networks import read_networks
 from ratelimit_app.decorators import limit
+from ratelimit_app.features.lists.networks import read_networks
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.testing import Limits
 from tests.helpers import NO, OK, stats, statuses, without_middleware

@@ -14,9 +14,10 @@ from django.template.loader import render_to_string
 from django.test import Client
 from django.urls import path
 
-from ratelimit_app import history, runtime
 from ratelimit_app.decorators import limit
+from ratelimit_app.features.history import totals
 from ratelimit_app.models import AccessEntry, Record, Rule, Tier
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, act, command, find, passed, rule_form, statuses
 from tests.site import urls, views
 
@@ -58,7 +59,7 @@ def test_the_dashboards_figures(admin_client, busy, period):
     assert table(figures.rules) == {"api": (12, 2, 0), "login": (1, 1, 0), "trial": (2, 0, 12)}
     assert table(figures.tiers)["pro"] == (3, 2, 2)
     assert table(figures.routes)["item-detail"] == (9, 0, 8)
-    assert [sum(bar[name] for bar in figures.chart["bars"]) for name in history.FIGURES] == [
+    assert [sum(bar[name] for bar in figures.chart["bars"]) for name in totals.FIGURES] == [
         13,
         3,
         10,
@@ -296,9 +297,9 @@ def test_records_are_merged_and_then_pruned_with_the_history(client, busy):
     runtime.catch_up()
     passed(client, "/api/items/", 4, headers=busy.headers)
     runtime.catch_up()
-    history.roll_up(30, time.time() + 3 * 86_400)
+    totals.roll_up(30, time.time() + 3 * 86_400)
     assert [r.count for r in Record.objects.filter(event="blocked", who="ada")] == [6]
-    history.roll_up(30, time.time() + 32 * 86_400)
+    totals.roll_up(30, time.time() + 32 * 86_400)
     assert not Record.objects.exists()
 
 

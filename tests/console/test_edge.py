@@ -2,10 +2,10 @@
 
 import pytest
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
-from ratelimit_app.core.rulefile import RuleFileError
-from ratelimit_app.standalone.exchange import Exchange
+from ratelimit_app.process import runtime
+from ratelimit_app.process.exchange import Exchange
+from ratelimit_app.rules.rulefile import RuleFileError
 from tests.helpers import command, passed, rule_form
 
 WARNING = "These edge rules limit nothing"

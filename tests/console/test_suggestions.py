@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 import pytest
 from django.core.management import CommandError
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
-from ratelimit_app.core.addresses import origin_of
-from ratelimit_app.core.callers import Caller
-from ratelimit_app.core.peaks import KEPT
-from ratelimit_app.core.rates import DAY, ROUND_AMOUNTS, parse_rate
-from ratelimit_app.engine.learner import Learner
-from ratelimit_app.history import traffic
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.features.learning import traffic
+from ratelimit_app.features.learning.peaks import KEPT
+from ratelimit_app.features.learning.steps import Learner
 from ratelimit_app.models import Rule, Tier, Traffic
+from ratelimit_app.process import runtime
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.rules.rates import DAY, ROUND_AMOUNTS, parse_rate
 from tests.helpers import command, statuses
 
 

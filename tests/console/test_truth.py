@@ -10,9 +10,9 @@ from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
-from ratelimit_app import runtime
-from ratelimit_app.history import records
+from ratelimit_app.features.history import records
 from ratelimit_app.models import AccessEntry, Override, Record, Rule, Tier
+from ratelimit_app.process import runtime
 from tests.deployment.sites import redis_caches
 from tests.helpers import NO, OK, act, basic, command, find, grant, passed, rule_form, statuses
 from tests.servers import free_port

@@ -1,6 +1,6 @@
 import pytest
 
-from ratelimit_app.core.addresses import Proxies
+from ratelimit_app.callers.addresses import Proxies
 
 LAN = ["10.0.0.0/8"]
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimit_app.core.billing import BillingCalendar, Month
+from ratelimit_app.rules.calendar import BillingCalendar, Month
 
 
 def month(start, end):

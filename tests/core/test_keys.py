@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ratelimit_app import runtime
-from ratelimit_app.core.keys import KINDS, KeyKind, Need, Owner, key_part
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.keys import KINDS, KeyKind, Need, Owner, key_part
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import NO, OK, command
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ratelimit_app.core.rates import parse_rate
+from ratelimit_app.rules.rates import parse_rate
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_a_thousand_async_requests_at_once_are_no_outage(site):
     site.shell("""
         import asyncio, httpx
         from django.core.asgi import get_asgi_application
-        from ratelimit_app.runtime import current
+        from ratelimit_app.process.runtime import current
 
         async def main(asyncio=asyncio, httpx=httpx, app=get_asgi_application()):
             client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")

@@ -201,7 +201,8 @@ def test_a_script_that_cannot_save_logs_what_is_lost(site):
         from unittest.mock import patch
         from django.db import OperationalError
         from ratelimit_app.api import Limiter
-        patch("ratelimit_app.history.ledger.save", side_effect=OperationalError).start()
+        save = "ratelimit_app.features.usage.stored_ledger.save"
+        patch(save, side_effect=OperationalError).start()
         Limiter(rule="api").settle(7, 200)
     """
     command = [sys.executable, "-m", "django", "shell", "--command", textwrap.dedent(script)]

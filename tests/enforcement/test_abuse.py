@@ -7,8 +7,8 @@ from django.contrib.auth.models import Group
 from django.db import connection
 
 from ratelimit_app import signals
-from ratelimit_app.core.rulefile import RuleFileError
 from ratelimit_app.models import Rule, Tier
+from ratelimit_app.rules.rulefile import RuleFileError
 from ratelimit_app.testing import Limits
 from tests.helpers import (
     NO,

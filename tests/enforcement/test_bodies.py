@@ -11,9 +11,9 @@ from django.test import RequestFactory
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ratelimit_app.core.bodies import form_fields, json_fields
-from ratelimit_app.core.keys import field_text
+from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
 from ratelimit_app.middleware import RateLimitMiddleware
+from ratelimit_app.rules.keys import field_text
 from tests.helpers import NO, OK, stats
 from tests.site import views
 

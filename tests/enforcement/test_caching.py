@@ -9,8 +9,8 @@ from django.views.decorators.cache import cache_control, cache_page
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.conf import MIDDLEWARE
-from ratelimit_app.core.caching import may_be_shared
 from ratelimit_app.decorators import limit
+from ratelimit_app.frameworks.caching import may_be_shared
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.signals import request_blocked
 from tests.helpers import NO, OK, without_middleware

@@ -7,10 +7,10 @@ from django.contrib.auth import authenticate
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.http import HttpResponse
 
-from ratelimit_app import runtime
-from ratelimit_app.core.rulefile import RuleFileError
 from ratelimit_app.decorators import limit
 from ratelimit_app.models import Rule
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.rulefile import RuleFileError
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import NO, OK, basic, command, passed, rule_form, statuses
 

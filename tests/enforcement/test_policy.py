@@ -3,10 +3,10 @@
 import pytest
 from django.http import HttpResponse
 
-from ratelimit_app import runtime
-from ratelimit_app.core.rulefile import RuleFileError
-from ratelimit_app.core.rules import Algorithm
-from ratelimit_app.engine import leases
+from ratelimit_app.process import runtime
+from ratelimit_app.request import leases
+from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.rulefile import RuleFileError
 from tests.helpers import NO, OK, passed, stats, statuses, without_middleware
 from tests.servers import wait_until
 

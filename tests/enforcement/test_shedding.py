@@ -11,14 +11,15 @@ from django.urls import path
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.authtoken.models import Token
 
-from ratelimit_app import runtime
+from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.conf import AlertSettings
-from ratelimit_app.core.addresses import Proxies
 from ratelimit_app.decorators import limit
-from ratelimit_app.engine.queue_time import QueueTimer
-from ratelimit_app.history import alerts, overloads
+from ratelimit_app.features.history import alerts
+from ratelimit_app.features.shedding import overloads
+from ratelimit_app.features.shedding.queue_time import QueueTimer
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import AccessEntry, Alert, Rule, Tier
+from ratelimit_app.process import runtime
 from tests.helpers import command, find, grant, rule_form, save_preset, stats, without_middleware
 from tests.site.urls import urlpatterns
 from tests.site.views import Echo
@@ -180,7 +181,7 @@ def test_the_admin_says_what_to_add_where_the_server_gives_no_signal(
 def test_a_header_is_believed_only_by_a_process_that_has_been_busy(spelling, monkeypatch):
     clock = SimpleNamespace(now=1_800_000_000.0)
     ticks = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
-    monkeypatch.setattr("ratelimit_app.engine.queue_time.time", ticks)
+    monkeypatch.setattr("ratelimit_app.features.shedding.queue_time.time", ticks)
     timer, (prefix, per_second, digits) = QueueTimer(Proxies(["10.0.0.0/8"])), spelling
 
     def waited(claimed, idle=0.0, peer="10.0.0.1"):

@@ -5,7 +5,7 @@ from django.http import HttpResponse, StreamingHttpResponse
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
-from ratelimit_app.enforcement.visit import Stage, Visit
+from ratelimit_app.frameworks.django.visit import Stage, Visit
 from ratelimit_app.models import AccessEntry
 from tests.helpers import OK, command
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 from django.contrib.auth.models import AnonymousUser
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
-from ratelimit_app.core.callers import digest
-from ratelimit_app.core.rules import Algorithm
-from ratelimit_app.engine.tally import Outcome
-from ratelimit_app.history import chores
+from ratelimit_app.features.history.tally import Outcome
 from ratelimit_app.models import Count, Record, Rule, Tier
+from ratelimit_app.process import chores, runtime
+from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import NO, act, find, passed, stats

@@ -5,9 +5,10 @@ import time
 import pytest
 from redis import ConnectionPool
 
-from ratelimit_app.engine.engine import Engine
-from ratelimit_app.engine.load import Load, Thresholds
-from ratelimit_app.engine.machine import Machine
+from ratelimit_app.features.shedding.load import Load
+from ratelimit_app.features.shedding.machine import Machine
+from ratelimit_app.request.engine import Engine
+from ratelimit_app.rules.thresholds import Thresholds
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore

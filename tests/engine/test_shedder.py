@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ratelimit_app.engine.shedder import Shedder
+from ratelimit_app.features.shedding.shedder import Shedder
 
 ANONYMOUS, SIGNED_IN, PRO = 0, 1, 2
 CAPACITY = 40  # Four at once, of 100 ms each.

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from asgiref.sync import async_to_sync
 
-from ratelimit_app.engine.engine import Engine
+from ratelimit_app.request.engine import Engine
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.steps import drive, together

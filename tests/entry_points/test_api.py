@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from asgiref.sync import async_to_sync
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter, RateLimited
+from ratelimit_app.process import runtime
 from tests.helpers import passed
 
 pytestmark = pytest.mark.usefixtures("each_store")

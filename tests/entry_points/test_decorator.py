@@ -13,10 +13,11 @@ from rest_framework.decorators import api_view
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from ratelimit_app import api, runtime
-from ratelimit_app.core.callers import digest
+from ratelimit_app import api
 from ratelimit_app.decorators import limit
 from ratelimit_app.models import Rule
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.text import digest
 from tests.helpers import NO, OK, passed, stats, statuses, without_middleware
 from tests.site import views
 

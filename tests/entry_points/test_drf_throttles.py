@@ -9,8 +9,8 @@ from rest_framework import throttling as theirs
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from ratelimit_app import runtime
 from ratelimit_app import throttling as ours
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, passed, stats, statuses, without_middleware
 from tests.site.views import Echo
 

@@ -10,9 +10,9 @@ from ninja.security import APIKeyHeader, APIKeyQuery, HttpBasicAuth, HttpBearer
 from ninja.streaming import JSONL
 from rest_framework.authtoken.models import Token
 
-from ratelimit_app import runtime
 from ratelimit_app.decorators import limit
 from ratelimit_app.models import Record, Tier
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, basic, passed, statuses, without_middleware
 from tests.site import urls
 

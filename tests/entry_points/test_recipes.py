@@ -12,7 +12,7 @@ from django.utils.module_loading import import_string
 from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
 
-from ratelimit_app.core.rates import Period
+from ratelimit_app.rules.rates import Period
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.docs import DOCS, block, names_from
 from tests.helpers import passed

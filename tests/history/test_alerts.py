@@ -4,9 +4,10 @@ import django
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ratelimit_app import api, runtime, signals
-from ratelimit_app.history import alerts
+from ratelimit_app import api, signals
+from ratelimit_app.features.history import alerts
 from ratelimit_app.models import Alert
+from ratelimit_app.process import runtime
 from tests.helpers import OK, passed, stats
 from tests.servers import free_port
 

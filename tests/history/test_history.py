@@ -3,9 +3,9 @@ import time
 import pytest
 from django.db import connection
 
-from ratelimit_app import history, runtime
-from ratelimit_app.history import chores
+from ratelimit_app.features.history import totals
 from ratelimit_app.models import Count, Marker, Record
+from ratelimit_app.process import chores, runtime
 from tests.helpers import passed, stats
 
 pytestmark = pytest.mark.django_db
@@ -13,8 +13,8 @@ DAY = 86_400
 
 
 def record(seconds_ago, requests):
-    minute = history.start_of(time.time() - seconds_ago, 60)
-    history.save({(minute, "pro", "page", ("api",), (), ()): requests})
+    minute = totals.start_of(time.time() - seconds_ago, 60)
+    totals.save({(minute, "pro", "page", ("api",), (), ()): requests})
 
 
 def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
@@ -23,7 +23,7 @@ def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
     passed(client, "/page/", 2)
     passed(client, "/api/items/", 1, headers=member("ada", "pro").headers)
     runtime.catch_up()
-    found = history.totals(Count.objects.all(), "rule", "tier", "route")
+    found = totals.summed(Count.objects.all(), "rule", "tier", "route")
     assert {labels: (n["allowed"], n["blocked"]) for labels, n in found.items()} == {
         ("", "anonymous", "page"): (1, 1),
         ("", "pro", "item-list"): (1, 0),
@@ -41,7 +41,7 @@ def test_rolling_up_shrinks_history_and_changes_no_total():
     periods = ("10m", "1h", "3h", "24h", "2d", "7d")
     before = [stats("--since", period) for period in periods]
     for _ in range(2):
-        history.roll_up(30, time.time())
+        totals.roll_up(30, time.time())
         assert [stats("--since", period) for period in periods] == before
     assert before[-1] == {"api": (3 * 192, 0, 0)}
     assert Count.objects.filter(rule="api").count() < 60
@@ -50,11 +50,11 @@ def test_rolling_up_shrinks_history_and_changes_no_total():
 def test_old_history_is_pruned():
     record(32 * DAY, 5)
     record(29 * DAY, 7)
-    history.roll_up(30, time.time())
+    totals.roll_up(30, time.time())
     assert stats("--since", "60d") == {"api": (7, 0, 0)}
     record(33 * DAY, 1)
-    history.roll_up(30, time.time())
-    assert history.by_rule(Count.objects.all())["api"]["allowed"] == 13  # For Prometheus.
+    totals.roll_up(30, time.time())
+    assert totals.by_rule(Count.objects.all())["api"]["allowed"] == 13  # For Prometheus.
 
 
 def test_one_process_a_minute_rolls_up():

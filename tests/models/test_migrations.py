@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
-from ratelimit_app.core.callers import user_client
+from ratelimit_app.request.caller import user_client
 from tests.helpers import command, find, passed, stats
 
 APP = "ratelimit_app"

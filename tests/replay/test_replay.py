@@ -6,9 +6,9 @@ import time
 import pytest
 from django.core.management import CommandError
 
-from ratelimit_app.core.rulefile import write_file
+from ratelimit_app.features.replay.accesslog import parse_line
 from ratelimit_app.models import Count, Rule
-from ratelimit_app.replay.accesslog import parse_line
+from ratelimit_app.rules.rulefile import write_file
 from tests.helpers import command
 
 pytestmark = pytest.mark.django_db

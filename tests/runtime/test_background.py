@@ -12,12 +12,11 @@ from django.db import OperationalError, connection
 from django.db.models import F
 from redis import ConnectionPool
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
-from ratelimit_app.engine import leases
 from ratelimit_app.models import Alert, Count, Record, Rule
-from ratelimit_app.runtime import snapshot
-from ratelimit_app.standalone.exchange import Exchange
+from ratelimit_app.process import runtime, snapshot
+from ratelimit_app.process.exchange import Exchange
+from ratelimit_app.request import leases
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections

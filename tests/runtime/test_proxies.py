@@ -3,11 +3,11 @@
 import pytest
 from django.core import checks
 
-from ratelimit_app import runtime
-from ratelimit_app.core.addresses import Proxies
-from ratelimit_app.core.hidden_proxy import Arrival, Census
+from ratelimit_app.callers.addresses import Proxies
+from ratelimit_app.callers.hidden_proxy import Arrival, Census
 from ratelimit_app.models import Alert, Rule
-from ratelimit_app.runtime.proxy_watch import advice
+from ratelimit_app.process import runtime
+from ratelimit_app.process.proxy_watch import advice
 from tests.helpers import NO, OK, rule_form, without_middleware
 
 RULES = "/admin/ratelimit_app/rule/"

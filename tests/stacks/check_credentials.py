@@ -9,9 +9,9 @@ from oauth2_provider.models import AccessToken, Application
 from rest_framework_api_key.models import APIKey
 
 from project.shop.models import Organisation, OrganisationKey
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
 from ratelimit_app.models import Record, Tier
+from ratelimit_app.process import runtime
 from tests.helpers import (
     NO,
     OK,

@@ -6,7 +6,7 @@ import pytest
 from allauth.account.models import EmailAddress
 from django.test import Client
 
-from ratelimit_app.console.presets import PRESETS
+from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.models import Rule
 from tests.docs import block
 from tests.helpers import NO, save_preset

@@ -12,10 +12,10 @@ from django.test import RequestFactory
 
 from project.shop import models as shop
 from project.shop.models import Organisation, OrganisationKey
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.models import AccessEntry, Member, Override, Tier
+from ratelimit_app.process import runtime
 from tests.docs import block, names_from
 from tests.helpers import OK, act, command, find, passed
 

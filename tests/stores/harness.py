@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from redis import ConnectionPool
 
-from ratelimit_app.core.decision import Decision
-from ratelimit_app.core.policy import Plan
-from ratelimit_app.core.validation import Site, read_rule
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.rules.policy import Plan
+from ratelimit_app.rules.validation import Site, read_rule
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.memory import MemoryStore

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from redis.crc import key_slot
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, keep_rules_for_threads, passed, statuses
 from tests.servers import RedisCluster, wait_until
 

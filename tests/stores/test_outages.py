@@ -6,8 +6,9 @@ import logging
 import pytest
 from redis import ConnectionPool
 
-from ratelimit_app import runtime, signals
+from ratelimit_app import signals
 from ratelimit_app.api import Limiter
+from ratelimit_app.process import runtime
 from ratelimit_app.stores import redis as redis_store
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ratelimit_app.core.meters import Phase
-from ratelimit_app.core.rules import Algorithm
+from ratelimit_app.rules.meters import Phase
+from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.stores.base import Floor, Op
 from tests.stores.harness import SECOND, Bench, meters
 from tests.stores.model import Model, SettlingModel

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimit_app.core.addresses import origin_of
-from ratelimit_app.core.callers import Caller
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.request.caller import Caller
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ratelimit_app.core.meters import Phase
+from ratelimit_app.rules.meters import Phase
 from ratelimit_app.stores.base import Op
 from tests.stores.harness import SECOND, meters
 

@@ -12,9 +12,9 @@ import pytest
 from django.core.cache import caches
 from django.core.signals import request_finished
 
-from ratelimit_app import runtime
 from ratelimit_app.api import Limiter
-from ratelimit_app.core.rules import Algorithm
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import keep_rules_for_threads, passed, stats
 from tests.servers import RedisCluster, RedisServer, SentinelServer, free_port, wait_until

@@ -7,12 +7,13 @@ from django.core.cache import cache
 from django.db import OperationalError, connection
 from django.http import HttpResponse
 
-from ratelimit_app import api, runtime, signals
+from ratelimit_app import api, signals
 from ratelimit_app.api import Limiter
 from ratelimit_app.clients import Users
 from ratelimit_app.decorators import limit
-from ratelimit_app.history import ledger
+from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.models import AccessEntry, DailyUsage, Rule, Tier, Usage
+from ratelimit_app.process import runtime
 from tests.enforcement.test_usage_follows import spend_as_released
 from tests.helpers import NO, act, command, find, keep_rules_for_threads, passed, statuses
 
@@ -83,8 +84,10 @@ def test_a_rule_in_code_is_kept_too(ada):
 
 def test_a_save_that_is_retried_counts_once(use, ada, monkeypatch):
     use(1)
-    save = ledger.save
-    monkeypatch.setattr(ledger, "save", lambda *args, **kwargs: failing(save(*args, **kwargs)))
+    save = stored_ledger.save
+    monkeypatch.setattr(
+        stored_ledger, "save", lambda *args, **kwargs: failing(save(*args, **kwargs))
+    )
     use(3)
     monkeypatch.undo()
     assert billed(ada) == {"api": 4}
@@ -122,7 +125,7 @@ def test_old_months_are_pruned_whole(use, ada, go_to):
     for day in ("2031-03-10", "2031-04-02", "2031-04-20"):
         go_to(day)
         use(1)
-    ledger.prune(30, date(2031, 5, 10))
+    stored_ledger.prune(30, date(2031, 5, 10))
     assert [row.day.day for row in DailyUsage.objects.order_by("day")] == [2, 20]
     assert Usage.objects.get().used == 2
 
@@ -177,7 +180,7 @@ def test_an_estimate_is_billed_at_once_but_never_restored(client, rule, ada, set
 def test_without_the_database_it_admits_and_restores_later(use, monkeypatch):
     use(9)
     cache.clear()
-    monkeypatch.setattr(ledger, "answer", failing)
+    monkeypatch.setattr(stored_ledger, "answer", failing)
     assert use(3) == 3
     monkeypatch.undo()
     assert use(1) == 0
@@ -212,7 +215,7 @@ def test_spends_that_another_worker_saves_after_a_reset_stay_forgiven(use, ada, 
         use(6)
     elsewhere = keeper.ledger.take()
     Limiter(rule="api").reset(ada)
-    ledger.save("other", 1, elsewhere, keeps_doubts=False)
+    stored_ledger.save("other", 1, elsewhere, keeps_doubts=False)
     cache.clear()
     assert (use(11), billed(ada)) == (10, {"api": 17})
 

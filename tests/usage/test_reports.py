@@ -14,7 +14,7 @@ from django.urls import path
 
 from ratelimit_app import api
 from ratelimit_app.api import Limiter
-from ratelimit_app.console import usage
+from ratelimit_app.features.usage import reading
 from ratelimit_app.models import Rule
 from tests.docs import block, names_from
 from tests.helpers import NO, command, find
@@ -24,7 +24,7 @@ PAGE = "/admin/ratelimit_app/usage/"
 
 @pytest.fixture(autouse=True)
 def bob(on_redis, rule, ada, member, go_to, monkeypatch):
-    monkeypatch.setattr(usage, "_CHUNK", 1)
+    monkeypatch.setattr(reading, "_CHUNK", 1)
     rule("1000/month", {"tier": "pro", "rate": "unlimited"}, paths=["/none/"], unit="tokens")
     bob = member("=bob", "pro")
     for day, user, cost in (

@@ -9,8 +9,8 @@ from django.test import RequestFactory
 
 from ratelimit_app import api
 from ratelimit_app.api import Limiter, RateLimited
-from ratelimit_app.core.rulefile import RuleFileError
-from ratelimit_app.core.rules import Algorithm
+from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.rulefile import RuleFileError
 from tests.helpers import NO, OK, stats
 
 pytestmark = [

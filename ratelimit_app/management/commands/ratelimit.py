@@ -13,22 +13,24 @@ from django.db import Error
 from django.utils import timezone
 from django.utils.dateparse import parse_date
 
-from ratelimit_app import history, runtime
+from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.conf import Config, in_tests, read_config
-from ratelimit_app.console import access, clients, standing, suggestions, transfer, usage
-from ratelimit_app.console.explain import explain
-from ratelimit_app.core import rulefile, values
-from ratelimit_app.core.access import Verdict
-from ratelimit_app.core.addresses import Proxies
-from ratelimit_app.core.networks import read_networks
-from ratelimit_app.core.rates import parse_period
-from ratelimit_app.core.rules import Rule
-from ratelimit_app.core.validation import Site
-from ratelimit_app.management import reports
-from ratelimit_app.replay.logfile import LogFile
-from ratelimit_app.replay.replay import Replay
-from ratelimit_app.runtime import snapshot
-from ratelimit_app.runtime.publishing import publish_once
+from ratelimit_app.features.history import search, standing, totals
+from ratelimit_app.features.learning import suggestions
+from ratelimit_app.features.lists import listing
+from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.networks import read_networks
+from ratelimit_app.features.replay.logfile import LogFile
+from ratelimit_app.features.replay.replay import Replay
+from ratelimit_app.features.usage import reading
+from ratelimit_app.management import reports, transfer
+from ratelimit_app.management.explain import explain
+from ratelimit_app.process import runtime, snapshot
+from ratelimit_app.process.publishing import publish_once
+from ratelimit_app.rules import rulefile, values
+from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.validation import Site
 
 Options = dict[str, Any]
 
@@ -69,7 +71,7 @@ class Command(BaseCommand):
         command = add(_usage, "write what each client has used, as CSV")
         command.add_argument(
             "--period",
-            choices=[usage.CURRENT, usage.PREVIOUS],
+            choices=[reading.CURRENT, reading.PREVIOUS],
             help="each client's own billing month (default: current)",
         )
         command.add_argument("--since", metavar="DATE", help="the first day, as in 2027-01-31")
@@ -133,9 +135,9 @@ def _export(options: Options) -> Iterable[str]:
 
 
 def _stats(options: Options) -> Iterable[str]:
-    counted = history.by_rule(history.since(parse_period(options["since"]).seconds))
+    counted = totals.by_rule(totals.since(parse_period(options["since"]).seconds))
     names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
-    rules = {name: counted.get(name, dict.fromkeys(history.FIGURES, 0)) for name in sorted(names)}
+    rules = {name: counted.get(name, dict.fromkeys(totals.FIGURES, 0)) for name in sorted(names)}
     return [json.dumps({"rules": rules})] if options["json"] else reports.table(rules)
 
 
@@ -158,9 +160,9 @@ def _suggest(options: Options) -> Iterable[str]:
 
 
 def _usage(options: Options) -> Iterable[str]:
-    span = usage.Span.of(options["period"], _day(options["since"]), _day(options["until"]))
-    rows = usage.rows(runtime.up_to_date(), span)
-    return reports.json_list(rows) if options["json"] else usage.as_csv(rows)
+    span = reading.Span.of(options["period"], _day(options["since"]), _day(options["until"]))
+    rows = reading.rows(runtime.up_to_date(), span)
+    return reports.json_list(rows) if options["json"] else reading.as_csv(rows)
 
 
 def _day(text: str | None) -> date | None:
@@ -182,9 +184,9 @@ def _reset(options: Options) -> Iterable[str]:
     if active.config.store == "memory" and not in_tests():
         raise CommandError("Counters are in the server's own memory; reset them in the admin.")
     if options["client"]:
-        subject = clients.one_client(options["client"], active)
+        subject = search.one_client(options["client"], active)
     else:
-        subject = clients.named(options["user"], options["ip"], active)
+        subject = search.named(options["user"], options["ip"], active)
     standings = standing.of_subject(subject, active)
     if rule and rule not in {*active.snapshot.policy.rules, *(each.rule for each in standings)}:
         raise CommandError(f"There is no rule {rule!r}.")
@@ -199,11 +201,11 @@ def _reset(options: Options) -> Iterable[str]:
 def _allow(options: Options) -> Iterable[str]:
     networks, bad = read_networks(options["who"])
     client = (
-        clients.one_client(options["who"], runtime.up_to_date()) if bad or not networks else None
+        search.one_client(options["who"], runtime.up_to_date()) if bad or not networks else None
     )
     period = options["length"] and parse_period(options["length"])
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
-    access.put(access.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends))
+    listing.put(listing.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends))
     _publish()
     lasting = (
         f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"

@@ -1,0 +1,113 @@
+"""What a request's credentials prove. Nothing is believed until something has verified it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Model
+from django.http import HttpRequest
+
+from ratelimit_app.callers import api_keys, oauth
+from ratelimit_app.callers.verified import StillValid
+from ratelimit_app.frameworks import drf, ninja
+from ratelimit_app.models import database
+from ratelimit_app.process.site import Runtime
+
+_NOBODY = ("", "anon", "anonymous", "guest", "public")  # What optional authentication returns.
+_ID_CLAIMS = ("sub", "user_id", "client_id", "id")
+
+# A model, a secret, the function that verifies the secret, and the one that checks it later on.
+_Presented = tuple[Any, str, Callable[[], Any], StillValid]
+
+
+def proven(request: HttpRequest, runtime: Runtime) -> tuple[Any, Any]:
+    """The request's user and its credential. Either may be None. It may block."""
+    credential = vars(request).get("auth")  # DRF and Ninja set it once they have authenticated.
+    if credential is None and (api_keys.models() or oauth.token_model()):
+        credential = _verified(request, runtime)
+    if is_user(credential):
+        return credential, credential
+    return signed_in(request) or _user_of(credential, runtime), credential
+
+
+def holder_of(credential: Any, request: HttpRequest) -> Any:
+    """Whom a credential with no user stands for: a row, some text, or None if it does not say."""
+    if credential is None or isinstance(credential, Model):
+        return oauth.application_of(credential) or credential
+    match = request.resolver_match
+    if not (ninja.serves(request) or (match and drf.is_api_view(match.func))):
+        return None  # Other code has set `request.auth`, perhaps to something unverified.
+    read = credential.get if isinstance(credential, Mapping) else partial(_attribute, credential)
+    for value in (credential, *map(read, _ID_CLAIMS)):
+        if isinstance(value, str | int | UUID) and not isinstance(value, bool):
+            return None if str(value).lower() in _NOBODY else str(value)
+    return None
+
+
+def are_bad(request: HttpRequest, runtime: Runtime) -> bool:
+    """Whether the request has an API key or an access token, and none is valid. It may block."""
+    if vars(request).get("auth") is not None or not any(_presented(request)):
+        return False
+    return _verified(request, runtime) is None
+
+
+def signed_in(request: HttpRequest) -> Any:
+    user = getattr(request, "user", None)
+    try:
+        return user if getattr(user, "is_authenticated", False) else None
+    except Exception:  # The session's database or cache is down; a view without it still works.
+        return None
+
+
+def is_user(value: object) -> bool:
+    return getattr(value, "is_authenticated", False) is True
+
+
+def can_hold(value: object) -> bool:
+    """Whether credentials can stand for this with no code from the site."""
+    return is_user(value) or isinstance(value, api_keys.models()) or oauth.is_application(value)
+
+
+def _user_of(credential: Any, runtime: Runtime) -> Any:
+    """The user of a token. A key, an application or the like is a client, whoever owns it."""
+    if credential is None or runtime.kinds.id_of(credential):
+        return None
+    user = _attribute(credential, "user")
+    return user if is_user(user) else None
+
+
+def _attribute(credential: Any, name: str) -> Any:
+    with suppress(Exception):  # It may be a relation, and the database may be down.
+        return getattr(credential, name, None)
+    return None
+
+
+def _verified(request: HttpRequest, runtime: Runtime) -> Any:
+    """The credential that the view will verify, but will not tell us of."""
+
+    def verify_now(verify: Callable[[], Any]) -> Any:
+        if not runtime.database_answers:
+            return None
+        with database.in_request():
+            return verify()
+
+    with suppress(Exception):  # The view will meet the same failure, and answer for it.
+        for model, secret, verify, check in _presented(request):
+            if row := runtime.verified.get(model, secret, partial(verify_now, verify), check):
+                return row
+    return None
+
+
+def _presented(request: HttpRequest) -> Iterator[_Presented]:
+    match = request.resolver_match
+    view = match.func if match and drf.is_api_view(match.func) else None
+    if api_keys.models():
+        permissions = drf.setting_of(view, "permission_classes") if view else ()
+        listed = permissions if isinstance(permissions, list | tuple) else ()
+        for model, key in api_keys.presented(request, listed):
+            yield model, key, partial(api_keys.verify, model, key), api_keys.still_valid
+    # A DRF view has tried its own authentication classes.
+    if oauth.token_model() and view is None and (token := oauth.presented(request)):
+        yield oauth.token_model(), token, partial(oauth.verify, request), oauth.still_valid

@@ -1,0 +1,159 @@
+"""Whoever a console page is about."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from ratelimit_app.callers import credentials, hooks, identity, tenants
+from ratelimit_app.callers.addresses import Origin, origin_of
+from ratelimit_app.callers.members import is_site_user
+from ratelimit_app.clients import ClientKind
+from ratelimit_app.features.history.models import Record
+from ratelimit_app.models.database import primary
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import Caller, user_client, value_client
+from ratelimit_app.request.clients import ClientId, scoped
+from ratelimit_app.rules.keys import KeyPart, field_text
+from ratelimit_app.rules.policy import Policy
+from ratelimit_app.rules.text import printable
+
+
+@dataclass
+class Subject:
+    """A user or another kind of client, an address, or some other key's value."""
+
+    label: str
+    clients: set[str]
+    row: Any = None  # The user, organisation, API key and so on.
+    id: ClientId | None = None
+    origin: Origin = field(default_factory=lambda: origin_of(""))
+    username: str = ""  # As submitted to a login form; there need not be such a user.
+
+    @property
+    def user(self) -> Any:
+        """The row, if our foreign keys can refer to it."""
+        return self.row if self.id and is_site_user(self.id) else None
+
+    @property
+    def other_client(self) -> str:
+        """The id, if they cannot."""
+        return str(self.id) if self.id and not is_site_user(self.id) else ""
+
+    @property
+    def holds_credentials(self) -> bool:
+        return credentials.can_hold(self.row)
+
+    @property
+    def is_visible(self) -> bool:
+        """A tenant's staff see only that tenant's clients."""
+        return tenants.current() in ("", self.id and self.id.tenant)
+
+    @property
+    def query(self) -> dict[str, Any]:
+        """The query string for `from_query`. It holds no key's value, which may be secret."""
+        if self.id:
+            return {"user": self.id.id} if self.user else {"id": str(self.id)}
+        if self.origin.address:
+            return {"address": str(self.origin.address)}
+        return {"name": self.username} if self.username else {"client": sorted(self.clients)}
+
+    def clients_under(self, part: KeyPart) -> set[str]:
+        """The subject's names under a key that is just this part, if the part is a value."""
+        if self.username:
+            value = field_text(self.username) or ""
+            return {value_client(part.text, value)} if part.names_account else set()
+        # A digest does not say which part it came from. Under the wrong part, it reads as unused.
+        is_unknown = part.is_value and not self.id
+        return {client for client in self.clients if is_unknown and client.startswith("#")}
+
+    def records(self) -> QuerySet[Record]:
+        about = Q(client__in=self.clients)
+        if self.id:
+            with self.in_its_tenant():
+                about |= Q(owner=str(self.id)) | Q(user=identity.counted_as(self.row, self.id))
+            if email := _email_of(self.row):  # For sites whose login form takes it.
+                about |= Q(username=scoped(self.id.tenant, email))
+        if self.username:
+            about |= Q(username__in={self.username, field_text(self.username)})
+        if self.origin.address:
+            about |= Q(network=self.origin.name)
+        return Record.objects.using(primary()).filter(about)
+
+    @contextmanager
+    def in_its_tenant(self) -> Iterator[None]:
+        name = self.id.tenant if self.id else ""
+        with tenants.entered(tenants.find(name) if name else tenants.current()):
+            yield
+
+    def request(self) -> HttpRequest:
+        """A request from this subject, for the site's hooks to look at."""
+        with self.in_its_tenant():
+            request = hooks.bare_request(self.row)
+        request.META["REMOTE_ADDR"] = str(self.origin.address or "")
+        return request
+
+    def caller(self, runtime: Runtime, request: HttpRequest | None = None) -> Caller:
+        with self.in_its_tenant():
+            caller = Caller(self.origin, tenant=tenants.current())
+            identity.identify(request or self.request(), runtime, runtime.config.keys, caller)
+        self.add_to(caller, runtime)
+        return caller
+
+    def add_to(self, caller: Caller, runtime: Runtime) -> None:
+        """Make the subject the caller's client of its kind, whatever `from_request` has found."""
+        if credentials.is_user(self.row):
+            return  # For a user, the kinds' own answers are what a request gets.
+        with self.in_its_tenant():
+            for part in _parts_for(self.row, runtime):
+                identity.add_client(caller, part, self.row, runtime)
+                caller.lacks -= {part}
+
+
+def of_row(row: Any, runtime: Runtime) -> Subject:
+    """For a row of the current tenant, or of none."""
+    its_id = runtime.kinds.id_of(row)
+    assert its_id is not None
+    name = identity.name_of(row, its_id) or str(its_id)
+    clients = {user_client(identity.counted_as(row, its_id) or "")}
+    value = scoped(its_id.tenant, str(row.pk))
+    clients |= {value_client(part, value) for part in _parts_for(row, runtime)}
+    if not hasattr(row, "get_username"):
+        return Subject(name, clients, row, its_id)
+    clients |= _account_clients(name, runtime.snapshot.policy)
+    return Subject(name, clients, row, its_id, username=name)
+
+
+def of_address(text: str) -> Subject | None:
+    origin = origin_of(text.strip().removesuffix("/64"))
+    return Subject(origin.name, {origin.name}, origin=origin) if origin.address else None
+
+
+def of_name(name: str, policy: Policy) -> Subject:
+    name = printable(name)
+    return Subject(name, _account_clients(name, policy), username=name)
+
+
+def key_parts(policy: Policy) -> set[KeyPart]:
+    return {part for rule in policy.rules.values() for part in rule.parts}
+
+
+def _parts_for(row: Any, runtime: Runtime) -> list[str]:
+    """The names in `KEYS` of the kinds that the row is of."""
+    keys = runtime.config.keys.items()
+    return [
+        name for name, key in keys if isinstance(key, ClientKind) and isinstance(row, key.model)
+    ]
+
+
+def _email_of(row: Any) -> str | None:
+    has_email = hasattr(row, "get_email_field_name")
+    return field_text(getattr(row, row.get_email_field_name(), "")) if has_email else None
+
+
+def _account_clients(name: str, policy: Policy) -> set[str]:
+    value = field_text(name) or ""
+    return {value_client(p.text, value) for p in key_parts(policy) if p.names_account}

@@ -1,1 +1,0 @@
-"""What the admin and the commands ask and do."""

@@ -1,1 +1,0 @@
-"""One Django request, from its arrival to the close of its response."""

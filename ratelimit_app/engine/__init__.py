@@ -1,1 +1,0 @@
-"""Takes a caller through the stores and counts the outcome. No Django."""

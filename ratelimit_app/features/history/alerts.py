@@ -1,0 +1,135 @@
+"""Alerts: raised once for an incident across all workers, and sent off the request path."""
+
+import html
+import json
+import logging
+import time
+from collections.abc import Callable
+from urllib.request import Request, urlopen
+
+from django.core.mail import mail_admins
+from django.db import IntegrityError, transaction
+
+from ratelimit_app import signals
+from ratelimit_app.conf import AlertSettings
+from ratelimit_app.features.history import records, totals
+from ratelimit_app.features.history.journal import NEAR
+from ratelimit_app.features.history.models import Alert, Record
+from ratelimit_app.features.lists.entries import DENY_LIST
+from ratelimit_app.features.shedding import overloads
+from ratelimit_app.models.database import primary, writing
+from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.rates import DAY
+
+logger = logging.getLogger("ratelimit_app.alerts")
+
+MAX_AN_HOUR = 20  # The most alerts of each kind in an hour.
+_BLOCKS_WINDOW = 300
+_BLOCKS_CALM = 600  # A rule's incident ends after this many seconds without a high block rate.
+_REDIS_CALM = 4  # An outage's incident ends when no worker has reported it for this many seconds.
+_WEBHOOK_TIMEOUT = 5
+
+
+def report_outage(fault: str, options: AlertSettings) -> None:
+    text = f"Redis failed, so rules follow their outage setting. {fault}"
+    open_incident("redis_down", "redis", text, _REDIS_CALM, options)
+
+
+def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: True) -> None:
+    """Close ended incidents and raise new alerts. One worker runs this every few seconds."""
+    now = time.time()
+    over = Alert.objects.using(primary()).filter(incident__isnull=False, until__lt=now)
+    # Workers also stop reporting an outage when they restart, or have no requests.
+    if over.filter(kind="redis_down").exists() and not redis_answers():
+        over = over.exclude(kind="redis_down")
+    if over.exists():
+        with writing():
+            is_back = over.filter(kind="redis_down").update(incident=None)
+            over.update(incident=None)
+        if is_back:
+            open_incident(
+                "redis_up", None, "Redis is back, and limits are shared again.", 0, options
+            )
+    shedding = _check_overload(options)
+    for rule, figures in totals.by_rule(totals.since(_BLOCKS_WINDOW)).items():
+        total = figures["allowed"] + figures["blocked"]
+        is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
+        if is_high and rule != DENY_LIST and rule not in shedding:
+            share = f"{figures['blocked'] / total:.0%} of its {total:,} requests"
+            text = f"Rule {rule} blocked {share} in the last five minutes."
+            open_incident("blocks", f"blocks {rule}", text, _BLOCKS_CALM, options)
+    _check_quotas(now, options)
+
+
+def _check_overload(options: AlertSettings) -> set[str]:
+    """Returns the rules that have an incident, which explains a high block rate too."""
+    for shedding in overloads.current():
+        for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
+            incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
+            text = str(shedding._replace(tiers=[tier]))
+            open_incident("overload", incident, text, _BLOCKS_CALM, options)
+    incidents = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
+    return {str(incident).split()[1] for incident in incidents.values_list("incident", flat=True)}
+
+
+def _check_quotas(now: float, options: AlertSettings) -> None:
+    near = Record.objects.using(primary()).filter(event=NEAR, at__gt=now - 60)
+    incidents = Alert.objects.using(primary()).filter(kind="quota", incident__isnull=False)
+    known = set(incidents.values_list("incident", flat=True))
+    for record in near[:2000]:
+        (meter,) = records.meters_of(record)
+        incident = f"quota {meter.counter} {record.client}"
+        is_window = meter.kind is Kind.FIXED_WINDOW
+        lasts = record.until - now if is_window else meter.period.seconds
+        if meter.period.seconds >= DAY and lasts > 0 and incident not in known:
+            known.add(incident)
+            quota = f"{meter.amount:,}/{meter.period} in rule {record.rule}"
+            text = f"{record.who} has used at least {options.quota_share:.0%} of {quota}."
+            if not open_incident("quota", incident, text, lasts, options):
+                return
+
+
+def open_incident(
+    kind: str, incident: str | None, text: str, lasts: float, options: AlertSettings
+) -> bool:
+    """Open an incident, or extend it. Returns False if this kind has reached its hourly maximum."""
+    alerts, now = Alert.objects.using(primary()), time.time()
+    with writing():
+        if incident and alerts.filter(incident=incident).update(until=now + lasts):
+            return True
+        if alerts.filter(kind=kind, at__gt=now - 3600).count() >= MAX_AN_HOUR:
+            return False
+        try:
+            with transaction.atomic(primary()):
+                alert = alerts.create(
+                    kind=kind, incident=incident, text=text[:500], at=now, until=now + lasts
+                )
+        except IntegrityError:  # Another worker was first.
+            return True
+    _send(alert, options)
+    return True
+
+
+def _send(alert: Alert, options: AlertSettings) -> None:
+    logger.warning("Alert: %s", alert.text, extra={"ratelimit": {"kind": alert.kind}})
+    signals.alert_raised.send_robust(None, alert=alert)
+    for way, deliver in (("mail", _mail), ("webhook", _post)):
+        try:
+            deliver(alert, options)
+        except Exception as error:
+            # Log only the error's type: its text could contain the webhook's secret URL.
+            logger.error("An alert was not delivered (%s): %s", way, type(error).__name__)
+
+
+def _mail(alert: Alert, options: AlertSettings) -> None:
+    if options.mail_admins:
+        mail_admins(f"Rate limits: {alert.get_kind_display()}", alert.text)
+
+
+def _post(alert: Alert, options: AlertSettings) -> None:
+    if options.webhook:
+        # Escaped as Slack asks, so that a username cannot mention a channel or make a link.
+        message = {"text": html.escape(alert.text, quote=False), "mrkdwn": False}
+        headers = {"Content-Type": "application/json"}
+        request = Request(options.webhook, json.dumps(message).encode(), headers)
+        urlopen(request, timeout=_WEBHOOK_TIMEOUT).close()

@@ -1,0 +1,138 @@
+"""The figures of the dashboard, for a period and optionally for one rule, tier or route."""
+
+import csv
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from django.db.models import QuerySet, Sum
+from django.http import HttpResponse
+from django.utils.http import urlencode
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app import models
+from ratelimit_app.features.history import journal, records, standing, totals
+from ratelimit_app.features.history.chart import chart
+from ratelimit_app.management.spreadsheet import as_text
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.rules.text import printable
+
+PERIODS = {"1h": _("Hour"), "1d": _("Day"), "1w": _("Week"), "30d": _("Month")}
+_LISTED = 10
+_CHECKED = 100  # How many records are checked against Redis, to see which are still current.
+Row = dict[str, Any]
+
+
+class Figures:
+    """The dashboard's totals, tables and chart. Each is computed when it is first used."""
+
+    def __init__(self, query: Mapping[str, Any], runtime: Runtime) -> None:
+        self.period = query["period"] if query.get("period") in PERIODS else "1d"
+        labels = ("rule", "tier", "route")
+        self.only = {name: printable(query[name]) for name in labels if name in query}
+        self.only_query = urlencode(self.only)
+        self.query = urlencode({"period": self.period, **self.only})
+        self._seconds = parse_period(self.period).seconds
+        self._runtime = runtime
+        self._counts = totals.since(self._seconds).filter(**self.only)
+        self._all_rules = "rule" not in self.only
+        self._requests = self._counts.filter(rule="") if self._all_rules else self._counts
+        self._records = totals.since(self._seconds, models.Record).filter(**self.only)
+
+    @cached_property
+    def total(self) -> Row:
+        sums = {name: sum(row[name] for row in self.tiers) for name in totals.FIGURES}
+        return self._row("", sums, are_totals=self._all_rules)
+
+    @cached_property
+    def chart(self) -> dict[str, Any]:
+        return chart(self._requests, self._seconds, are_totals=self._all_rules)
+
+    @cached_property
+    def rules(self) -> list[Row]:
+        keys = dict(models.Rule.objects.values_list("name", "pk"))
+        counted, idle = totals.by_rule(self._counts), dict.fromkeys(totals.FIGURES, 0)
+        names = counted if self.only else {*keys, *counted}
+        return _ranked([self._row(n, counted.get(n, idle)) | {"pk": keys.get(n)} for n in names])
+
+    @cached_property
+    def tiers(self) -> list[Row]:
+        return self._by("tier")
+
+    @cached_property
+    def routes(self) -> list[Row]:
+        return self._by("route") if self._all_rules else []
+
+    @cached_property
+    def most_blocked(self) -> Row:
+        return self._top(journal.BLOCKED, _LISTED)
+
+    @cached_property
+    def most_shadowed(self) -> Row:
+        return self._top(journal.WOULD_BLOCK, _LISTED)
+
+    @cached_property
+    def recent(self) -> QuerySet[models.Record]:
+        return self._records.filter(event=journal.BLOCKED)[:_LISTED]
+
+    @cached_property
+    def lockouts(self) -> list[standing.Standing]:
+        return standing.lockouts(standing.locked_out(**self.only)[:_CHECKED], self._runtime)
+
+    @cached_property
+    def near(self) -> list[standing.Standing]:
+        # Check long-period quotas first, because they stay near their limit the longest.
+        near = self._current(journal.NEAR)
+        candidates = [*near.order_by("-until")[:_CHECKED], *near[:_CHECKED]]
+        return standing.near_limits(candidates, self._runtime)
+
+    def as_csv(self) -> HttpResponse:
+        disposition = f'attachment; filename="rate-limits-{self.period}.csv"'
+        response = HttpResponse("\ufeff", "text/csv; charset=utf-8")  # Excel needs the BOM.
+        response["Content-Disposition"] = disposition
+        writer = csv.writer(response)
+        writer.writerow(["by", "name", *totals.FIGURES])
+        tables = {
+            "total": [self.total],
+            "rule": self.rules,
+            "tier": self.tiers,
+            "route": self.routes,
+        }
+        for kind, rows in tables.items():
+            for row in rows:
+                writer.writerow([kind, as_text(row["name"]), *map(row.get, totals.FIGURES)])
+        top = self._top(journal.BLOCKED, 1000)
+        kind = "client (at least)" if top["is_approximate"] else "client"
+        writer.writerows([kind, as_text(r.who), "", r.count, ""] for r in top["clients"])
+        return response
+
+    def _by(self, label: str) -> list[Row]:
+        rows = totals.summed(self._requests, label).items()
+        are_totals = self._all_rules
+        return _ranked([self._row(name, f, are_totals) for (name,), f in rows if any(f.values())])
+
+    def _row(self, name: str, figures: dict[str, int], are_totals: bool = False) -> Row:
+        requests = sum(figures.values()) - (figures["would_block"] if are_totals else 0)
+        share = 100 * figures["blocked"] / requests if requests else 0
+        return {"name": name, "requests": requests, "share": share, **figures}
+
+    def _top(self, event: str, limit: int) -> Row:
+        own = self._records.filter(event=event)
+        recorded = own.aggregate(total=Sum("count"))["total"] or 0
+        rows = [self.total] if self.only.keys() & {"rule", "route"} else self.rules
+        is_approximate = recorded < sum(row[event] for row in rows)
+        top = records.top_clients(own, limit + 1, of_one_rule=not self._all_rules)
+        return {
+            "event": event,
+            "clients": top[:limit],
+            "has_more": len(top) > limit,
+            "is_approximate": is_approximate,
+        }
+
+    def _current(self, event: str) -> QuerySet[models.Record]:
+        return models.Record.objects.filter(event=event, **self.only)
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (-row["blocked"], -row["requests"], row["name"]))

@@ -1,0 +1,66 @@
+"""The full lists of blocks and of alerts."""
+
+from datetime import datetime
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app import models
+from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.features.history import totals
+from ratelimit_app.features.history.figures import PERIODS
+from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
+
+
+class _TimedList(ConsoleAdmin):
+    """The base of the read-only lists that have a "When" column."""
+
+    list_display_links = None
+    show_full_result_count = False
+
+    @admin.display(description=_("When"), ordering="at")
+    def when(self, row: Any) -> datetime:
+        return moment(row.at)
+
+
+class PeriodFilter(admin.SimpleListFilter):
+    """The dashboard's periods."""
+
+    title = _("period")
+    parameter_name = "period"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return PERIODS.items()
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if (period := self.value()) not in PERIODS:
+            return queryset
+        return queryset.filter(start__gte=totals.beginning(parse_period(period or "").seconds))
+
+
+class RecordAdmin(_TimedList):
+    """The list of recorded events: blocks, lockouts and clients near a limit."""
+
+    list_display = ["when", "event", "client_link", "cause", "count", "method", "route", "address"]
+    list_filter = [PeriodFilter, "event", "rule", "tier"]
+    search_fields = ["who", "username", "address", "route"]
+
+    @admin.display(description=_("Rule"), ordering="rule")
+    def cause(self, record: models.Record) -> str:
+        return _("%s (shed under overload)") % record.rule if record.overload else record.rule
+
+    @admin.display(description=_("Client"), ordering="who")
+    def client_link(self, record: models.Record) -> str:
+        page = self.url_of("dashboard_client")
+        return format_html('<a href="{}?{}">{}</a>', page, client_query(record), record.who)
+
+
+class AlertAdmin(_TimedList):
+    """The list of alerts."""
+
+    list_display = ["when", "kind", "text"]
+    list_filter = ["kind"]

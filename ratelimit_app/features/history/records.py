@@ -1,0 +1,98 @@
+"""Saves the journal's entries as `Record` rows, and limits how many rows are kept."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC
+
+from django.db import DatabaseError
+from django.db.models import F, Max, QuerySet, Sum
+
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.features.history.journal import LOCKED_OUT, NEAR, Entry
+from ratelimit_app.features.history.models import Record
+from ratelimit_app.models.database import BAD_VALUE, insert
+from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.rates import DAY, Period
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.text import printable
+
+_LENGTHS = {field.name: field.max_length or 0 for field in Record._meta.fields}
+# For each span in seconds, how many clients are kept for each kind of event.
+_KEPT = {60: 100, 3600: 300, DAY: 1000}
+_KEPT_LOCKS = 2000
+
+
+def save(entries: Iterable[Entry]) -> None:
+    # Entries contain text from clients, which the database may reject. A rejected entry must not
+    # stop the other entries, or the counts, from being saved.
+    insert([_record(entry) for entry in entries], (DatabaseError, *BAD_VALUE))
+
+
+def _record(entry: Entry) -> Record:
+    texts = entry.block._asdict()
+    until = entry.at + texts.pop("retry_after")
+    texts["network"] = origin_of(str(texts["address"])).name
+    return Record(
+        start=int(entry.at) // 60 * 60,
+        at=entry.at,
+        until=until,
+        count=entry.count,
+        repeats=entry.repeats,
+        meters=entry.meters,
+        counted_as=entry.counted_as,
+        **{name: printable(str(text), _LENGTHS[name]) for name, text in texts.items()},
+    )
+
+
+def meters_of(record: Record) -> list[Meter]:
+    """The meters as they were when recorded. Their rule has a `source` if it is defined in code."""
+    source = record.meters[0][-1] if record.meters else ""
+    rule = Rule(record.rule, lockout=(Period(1, "second"),), source=source)
+    return [
+        Meter(rule, name, counter, Kind(kind), amount, burst, Period(*period), UTC, 1, Phase.TEST)
+        for name, counter, kind, amount, burst, *period, _ in record.meters
+    ]
+
+
+def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
+    """Merge into one row for each event, client and route in a span, and keep the top rows."""
+    stretches: dict[tuple[int, str], dict[tuple[str, ...], Record]] = defaultdict(dict)
+    for record in sorted(records, key=lambda record: -record.at):
+        limit = record.meters[0][0] if record.event == NEAR else record.rule
+        own = stretches[record.start, record.event]
+        # Pages filter by route and tier, and find an address's blocks by the names that it had.
+        names = (record.client, record.user, record.username)
+        key = (limit, *names, record.route, record.tier, record.overload)
+        if (latest := own.setdefault(key, record)) is not record:
+            latest.count += record.count
+            latest.repeats += record.repeats
+    kept = []
+    for (_, event), own in stretches.items():
+        most = _KEPT_LOCKS if event == LOCKED_OUT else _KEPT[span]
+        by_count = sorted(own.values(), key=lambda r: (r.until > now, r.count), reverse=True)
+        if event != LOCKED_OUT:
+            by_count.sort(key=lambda record: -record.count)
+        # Half of the places go to the highest counts. For the other half, known users come first.
+        kept += by_count[: most // 2] + sorted(by_count[most // 2 :], key=_is_unknown)[: most // 2]
+    return kept
+
+
+def _is_unknown(record: Record) -> bool:
+    return not record.user
+
+
+def top_clients(records: QuerySet[Record], limit: int, of_one_rule: bool) -> list[Record]:
+    """Each client's latest record, with `count` as its number of requests."""
+    requests = F("count") if of_one_rule else F("count") - F("repeats")
+    totals = list(
+        records.order_by()
+        .values_list("client")
+        .annotate(total=Sum(requests), last=Max("at"))
+        .order_by("-total")[:limit]
+    )
+    clients, times = [row[0] for row in totals], [row[2] for row in totals]
+    latest = {record.client: record for record in records.filter(client__in=clients, at__in=times)}
+    top = [(latest[client], total) for client, total, _ in totals if client in latest]
+    for record, total in top:
+        record.count = int(total)
+    return [record for record, _ in top]

@@ -1,0 +1,205 @@
+"""Finding a client from what a person knows of it."""
+
+import re
+from contextlib import suppress
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from django.apps import apps
+from django.contrib.auth import get_user_model
+from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.db.models import Q
+from django.utils.translation import gettext as _
+
+from ratelimit_app.callers import api_keys, identity, tenants
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.callers.subjects import Subject, key_parts, of_address, of_name, of_row
+from ratelimit_app.features.history import standing
+from ratelimit_app.features.history.models import Record
+from ratelimit_app.models.database import primary
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import opaque_name, user_client, value_client
+from ratelimit_app.request.clients import ClientId, scoped
+from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.text import printable
+
+_CLIENT = re.compile(r"[\w#*:./-]{1,32}", re.ASCII)
+_SCHEME = re.compile(r"(?i)^(authorization:\s*)?(token|bearer|api-key)\s+(?=\S{20,}$)")
+_MOST_FOUND = 20
+
+
+def of_id(text: str, runtime: Runtime) -> Subject | None:
+    """By an id such as `organisation:7`."""
+    wanted = ClientId.parse(text)
+    tenant = tenants.find(wanted.tenant) if wanted.tenant else tenants.current()
+    if wanted.kind not in runtime.kinds.by_name or not wanted.id or tenant is None:
+        return None
+    with tenants.entered(tenant):
+        rows = runtime.kinds.fetch(wanted.kind, [wanted.id]).values()
+        return next((of_row(row, runtime) for row in rows), None)
+
+
+def named(user: str | None, address: str | None, runtime: Runtime) -> Subject:
+    """The one subject that was asked for, or a ValueError that says why there is none."""
+    if user is None:
+        if subject := of_address(address or ""):
+            return subject
+        raise ValueError(_("“%s” is not an address.") % address)
+    tenant, name = _split_tenant(user.strip())
+    with tenants.entered(tenant):
+        users = [of_row(row, runtime) for row in _users(name)]
+    if len(users) > 1:
+        raise ValueError(_("Several users match “%s”.") % user)
+    subject = users[0] if users else of_name(user.strip(), runtime.snapshot.policy)
+    if not subject.is_visible or not (users or subject.records().filter(user="").exists()):
+        raise ValueError(_("There is no user “%s”.") % user)
+    return subject
+
+
+def one_client(text: str, runtime: Runtime) -> Subject:
+    """The same for a client of any kind, by its id or its whole name."""
+    found = [each for each in _rows_matching(text.strip(), runtime, "iexact") if each.is_visible]
+    if len(found) > 1:
+        ids = ", ".join(str(each.id) for each in found)
+        words = {"text": text, "ids": ids}
+        raise ValueError(_("Several clients match “%(text)s”. Give one of: %(ids)s.") % words)
+    if not found:
+        words = {"text": printable(text), "kinds": ", ".join(runtime.kinds.by_name)}
+        message = _(
+            "There is no client “%(text)s”. Give a name, or KIND:ID with one of: %(kinds)s."
+        )
+        raise ValueError(message % words)
+    return found[0]
+
+
+def search(text: str, runtime: Runtime) -> list[Subject]:
+    return [subject for subject in _search(text.strip(), runtime) if subject.is_visible]
+
+
+def from_query(query: Any, runtime: Runtime) -> Subject | None:
+    subject = _from_query(query, runtime)
+    return subject if subject and subject.is_visible else None
+
+
+def query_for(record: Record) -> dict[str, str]:
+    """The client page that a record's name leads to."""
+    # The name, or the counter, serves if the client has been deleted.
+    is_named = record.username and record.username in record.who
+    otherwise = {"name": record.username} if is_named else {"client": record.client}
+    if record.owner:
+        return {"id": record.owner, **otherwise}
+    if record.user.startswith("#"):  # A credential that stands for no row.
+        return {"client": record.client}
+    if record.user and is_named:
+        return {"user": record.user, **otherwise}
+    if not is_named and record.address and record.client == origin_of(record.address).name:
+        return {"address": record.address}
+    return otherwise
+
+
+def _search(text: str, runtime: Runtime) -> list[Subject]:
+    policy = runtime.snapshot.policy
+    if address := of_address(text):
+        return [address]
+    secret = _SCHEME.sub("", text)
+    if found := _rows_matching(secret, runtime, "iexact") or _holders_of_token(secret, runtime):
+        return found
+    if (by_name := of_name(text, policy)).records().filter(user="").exists():
+        return [by_name]
+
+    # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
+    printed = Q(who=printable(text))
+    printed |= Q(client=opaque_name(user_client(text)))
+    if re.fullmatch(r"#[\w-]{4,16}", text, re.ASCII):
+        printed |= Q(client__startswith=text)
+    known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
+    if clients := set(known[:_MOST_FOUND]):
+        return [_of_clients(clients)]
+    by_value = of_value(text, runtime)
+    if by_value and any(
+        each.is_used for each in standing.read(standing.of_subject(by_value, runtime), runtime)
+    ):
+        return [by_value]
+    return _rows_matching(text, runtime, "icontains")
+
+
+def of_value(text: str, runtime: Runtime) -> Subject | None:
+    """The text as the value of any of the rules' keys, whether or not a client has sent it."""
+    policy = runtime.snapshot.policy
+    parts = [p for p in key_parts(policy) if p.is_value and p.text not in policy.naming.kinds]
+    values = {part.text: part.kind.normalise(text) for part in parts}
+    clients = {value_client(part, value) for part, value in values.items() if value}
+    return _of_clients(clients) if clients and not tenants.current() else None
+
+
+def _from_query(query: Any, runtime: Runtime) -> Subject | None:
+    its_id = query.get("id") or f"{USER}:{query.get('user', '')}"
+    if subject := of_id(its_id, runtime):
+        return subject
+    if address := query.get("address"):
+        return of_address(address)
+    if name := query.get("name"):
+        tenant, own = _split_tenant(name)
+        with tenants.entered(tenant):
+            users = [of_row(u, runtime) for u in _users(own) if identity.username_of(u) == own]
+            return (
+                users[0]
+                if users
+                else of_name(scoped(tenants.current(), own), runtime.snapshot.policy)
+            )
+    clients = {client for client in query.getlist("client") if _CLIENT.fullmatch(client)}
+    return _of_clients(clients) if clients else None
+
+
+def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
+    """Users, and the clients of each kind in whose `search_fields` the lookup finds the text."""
+    if subject := of_id(text, runtime):
+        return [subject]
+    tenant, text = _split_tenant(text)
+    if not text or not text.isprintable():
+        return []
+    with tenants.entered(tenant):
+        rows = _users(text, lookup)
+        for name, kind in runtime.kinds.by_name.items():
+            if fields := [Q((f"{field}__{lookup}", text)) for field in kind.search_fields]:
+                matching = runtime.kinds.rows(name).filter(reduce(or_, fields))
+                rows += matching.distinct()[:_MOST_FOUND]
+        rows += filter(None, (api_keys.verify(model, text) for model in api_keys.models()))
+        return [of_row(row, runtime) for row in dict.fromkeys(rows)]
+
+
+def _holders_of_token(key: str, runtime: Runtime) -> list[Subject]:
+    if not (apps.is_installed("rest_framework.authtoken") and re.fullmatch("[0-9a-f]{40}", key)):
+        return []
+    tokens = apps.get_model("authtoken", "Token").objects.filter(key=key)
+    return [of_row(token.user, runtime) for token in tokens]
+
+
+def _split_tenant(text: str) -> tuple[Any, str]:
+    """`acme/ada` is ada in the tenant acme. A name without one is in the current tenant."""
+    name, slash, rest = text.partition("/")
+    tenant = tenants.find(name) if slash else None
+    return (tenant, rest) if tenant else (tenants.current(), text)
+
+
+def _users(text: str, lookup: str = "iexact") -> list[Any]:
+    """By username or e-mail. The exact username wins over other spellings."""
+    model = get_user_model()
+    users = model._default_manager.all()
+    if not text or not text.isprintable():
+        return []
+    with suppress(ValueError, ValidationError):  # A username need not be text.
+        if exact := list(users.filter(**{model.USERNAME_FIELD: text})):
+            return exact
+    alike = Q(**{f"{model.USERNAME_FIELD}__{lookup}": text})
+    with suppress(FieldDoesNotExist):
+        alike |= Q(
+            **{f"{model._meta.get_field(model.get_email_field_name()).name}__{lookup}": text}
+        )
+    return list(users.filter(alike)[:_MOST_FOUND])
+
+
+def _of_clients(clients: set[str]) -> Subject:
+    known = Record.objects.using(primary()).filter(client__in=clients).first()
+    return Subject(known.who if known else _("A key’s value"), clients)

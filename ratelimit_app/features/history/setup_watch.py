@@ -1,0 +1,119 @@
+"""Notices, from traffic, rules that do not count what their author meant them to."""
+
+import time
+from collections import Counter
+from typing import TypeVar
+
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from ratelimit_app.callers import signs
+from ratelimit_app.conf import Config
+from ratelimit_app.features.history import alerts
+from ratelimit_app.features.history.models import Alert
+from ratelimit_app.models.database import primary, writing
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.rule import ANONYMOUS, Rule
+from ratelimit_app.rules.text import digest, printable
+
+T = TypeVar("T")
+
+_EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
+_EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
+_MAX_NOTED = 1000
+
+
+class SetupWatch:
+    """Requests add evidence; a background job judges it and raises the alerts."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        # The hooks are in the incidents' names, so that adding one ends the warning.
+        self._hooks = digest(f"{sorted(config.keys)} {bool(config.users)} {bool(config.tier)}", 6)
+        self._anonymous: Counter[str] = Counter()  # By route.
+        self._missing: Counter[tuple[str, str]] = Counter()  # By rule and field.
+        self._seen: set[tuple[str, str]] = set()
+        self._newly_seen: set[tuple[str, str]] = set()
+
+    def note_anonymous(self, request: HttpRequest, ticket: Ticket, route: str) -> None:
+        """For a request that has succeeded, and in which no client was found."""
+        has_credentials = vars(request).get("auth") is not None or signs.tokens(request)
+        wants_client = any(USER in rule.key or rule.has_tiers for rule in ticket.rules)
+        if has_credentials and wants_client and len(self._anonymous) < _MAX_NOTED:
+            self._anonymous[route] += 1
+
+    def note_fields(self, rules: tuple[Rule, ...], ticket: Ticket) -> None:
+        """For a request with a body, given the rules that cover it."""
+        caller = ticket.caller
+        parts = [(r, p.text) for r in rules for p in r.needed_parts if p.kind.reads_body]
+        parts = [(rule, part) for rule, part in parts if part in caller.values]
+        has_any = any(caller.values[part] for _, part in parts)
+        for rule, part in parts:
+            if caller.values[part] and (rule.name, part) not in self._seen:
+                self._seen.add((rule.name, part))
+                self._newly_seen.add((rule.name, part))
+            # A form may take one of several fields, with an `only_with` rule for each.
+            elif not caller.values[part] and not (has_any and part in rule.only_with):
+                self._missing[rule.name, part] += 1
+
+    def judge(self) -> None:
+        options = self._config.alerts
+        for route in _with_evidence(self._anonymous):
+            incident = f"anonymous {self._hooks} {digest(route)}"
+            alerts.open_incident("anonymous", incident, _advice(route), _EVIDENT_SECONDS, options)
+        for rule, part in set(_with_evidence(self._missing)) - self._seen:
+            text = (
+                f"Rule {rule} reads {part}, but the requests that it covers do not have that "
+                "field. Name the field that the form or the client really sends."
+            )
+            alerts.open_incident(
+                "field", _field_incident(rule, part), text, _EVIDENT_SECONDS, options
+            )
+
+        seen, self._newly_seen = self._newly_seen, set()
+        disproved = _open().filter(incident__in=[_field_incident(*each) for each in seen])
+        if seen and disproved.exists():
+            with writing():
+                disproved.update(until=0, incident=None)
+
+    def warnings(self, rules: list[Rule]) -> list[str]:
+        """The findings that still stand, whichever worker has made them."""
+        fields = {_field_incident(r.name, part.text) for r in rules for part in r.needed_parts}
+        found = _open().filter(kind__in=("anonymous", "field")).values_list("incident", "text")
+        return [
+            text
+            for incident, text in found
+            if incident in fields or str(incident).startswith(f"anonymous {self._hooks} ")
+        ]
+
+
+def is_unidentified(ticket: Ticket) -> bool:
+    caller = ticket.caller
+    return caller.tier == ANONYMOUS and caller.user is None and not any(caller.clients.values())
+
+
+def _with_evidence(counts: Counter[T]) -> list[T]:
+    """Takes them out of `counts`."""
+    enough = [subject for subject, times in list(counts.items()) if times >= _EVIDENCE]
+    for subject in enough:
+        del counts[subject]
+    return enough
+
+
+def _open() -> QuerySet[Alert]:
+    return Alert.objects.using(primary()).filter(incident__isnull=False, until__gt=time.time())
+
+
+def _field_incident(rule: str, part: str) -> str:
+    return f"field {rule} {digest(part)}"
+
+
+def _advice(route: str) -> str:
+    return (
+        f"Requests to {printable(route, 80)} carry credentials and succeed, but count as "
+        "anonymous, by address. If the view checks those credentials itself, add a subclass of "
+        "ratelimit_app.clients.Users whose from_request returns their user, and name it in the "
+        'settings: RATELIMIT = {"KEYS": {"user": "path.to.YourUsers"}}. For callers that are not '
+        "users, add a ClientKind. If the view is public, do nothing: this ends after an hour."
+    )

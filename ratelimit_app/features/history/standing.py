@@ -1,0 +1,216 @@
+"""Where a client stands with each limit right now, and freeing it."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from django.db.models import QuerySet
+
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import records
+from ratelimit_app.features.history.journal import LOCKED_OUT, near
+from ratelimit_app.features.history.models import Record
+from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import EVERYONE, Caller
+from ratelimit_app.request.clients import Client, ClientId
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.rules.keys import GLOBAL, IP, ROUTE, USER, Owner
+from ratelimit_app.rules.meters import Kind, Meter
+from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.steps import together
+
+_MAX_RECORDS = 2000
+
+
+@dataclass
+class Standing:
+    """One client's counters under one rule."""
+
+    rule: str
+    client: str
+    who: str
+    meters: list[Meter]
+    is_shared: bool = False  # Other clients use it too, so a reset leaves it alone.
+    is_anothers: bool = False  # It is the own counter of some other client.
+    is_waived: bool = False  # The client is on the allow list, so the counter does not hold it.
+    record: Record | None = None
+    owner: Client | None = None
+    tier: str = ""
+    decision: Decision = field(default_factory=lambda: Decision([]))
+
+    @property
+    def counted_as(self) -> str:
+        """The client's part of the counters' keys."""
+        return (self.record and self.record.counted_as) or self.client
+
+    @property
+    def is_locked(self) -> bool:
+        """Otherwise, a lock in `decision` is one that the next request would start."""
+        return any(not lock.starts_lock for lock in self.decision.locks)
+
+    @property
+    def is_used(self) -> bool:
+        return any(r.remaining < r.meter.capacity for r in self.decision.readings)
+
+
+def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
+    charges = runtime.engine.charges(runtime.snapshot.policy.plan((rule,)), caller)
+    meters = [meter for meter, _ in charges]
+    client, who = caller.client(rule.key), caller.describe(rule.key)
+    owner, tier = caller.owner(rule.key), caller.tier_under(rule.key)
+    return Standing(rule.name, client, who, meters, owner=owner, tier=tier)
+
+
+def of_record(record: Record, runtime: Runtime) -> Standing:
+    rule, meters = runtime.snapshot.policy.rules.get(record.rule), records.meters_of(record)
+    if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
+        caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
+        if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
+            caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", record.tier)
+        caller.known_clients = {rule.key: record.client} if rule else None
+        meters = of_caller(rule, caller, runtime).meters if rule else []
+    return Standing(record.rule, record.client, record.who, meters, record=record)
+
+
+def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
+    """The counters that can be worked out from the rules, and those that records name."""
+    caller, found = subject.caller(runtime), {}
+    known = {part for part, value in caller.values.items() if value}
+    known |= {USER} if subject.id else {IP, USER} if subject.origin.address else set()
+    for rule in runtime.snapshot.policy.rules.values():
+        if rule.mode is not Mode.OFF and known.issuperset(rule.key):
+            standing = of_caller(rule, caller, runtime)
+            found[rule.name, standing.client] = standing
+        elif rule.mode is not Mode.OFF and len(rule.key) == 1:
+            for client in subject.clients_under(rule.parts[0]):
+                keyed = replace(caller, known_clients={rule.key: client})
+                found[rule.name, client] = replace(
+                    of_caller(rule, keyed, runtime), who=subject.label
+                )
+    own_id = caller.user if subject.id else None
+    # A record in which the subject was verified says more than one that only has its name.
+    for record in sorted(subject.records()[:_MAX_RECORDS], key=lambda r: r.user != own_id):
+        earlier = found.get((record.rule, record.client))
+        if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
+            found[record.rule, record.client] = of_record(record, runtime)
+    is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
+    for standing in found.values():
+        stored = runtime.snapshot.policy.rules.get(standing.rule)
+        standing.is_shared = not _is_own(standing, stored, subject, own_id)
+        standing.is_anothers = standing.is_shared and _is_anothers(stored, subject)
+        acts_first = stored and subject.id and stored.acts_before_authentication
+        standing.is_waived = is_allowed and not acts_first and not standing.is_anothers
+    return [standing for standing in found.values() if standing.meters]
+
+
+def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
+    listed, now = runtime.snapshot.access, runtime.engine.clock.time()
+    verdicts = {
+        listed.of_clients(caller.listed_as(), now),
+        listed.of_address(caller.origin.address, now),
+    }
+    return Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
+
+
+def _is_own(standing: Standing, rule: Rule | None, subject: Subject, own_id: str | None) -> bool:
+    record = standing.record
+    owner = record.owner if record else standing.owner and str(standing.owner.id)
+    if standing.client in subject.clients or (subject.id and owner == str(subject.id)):
+        return True
+    if rule is None:
+        return standing.client != EVERYONE
+    if subject.origin.address:  # Not the counter of a user who happened to be at this address.
+        return Owner.CALLER in rule.owners and (IP in rule.key or not (record and record.user))
+    # Anyone can type a name into a login form, so that alone does not make an address its own.
+    names_account = any(part.names_account for part in rule.parts)
+    is_verified = record is None or record.user == own_id
+    return Owner.CALLER in rule.owners and (names_account or is_verified)
+
+
+def _is_anothers(rule: Rule | None, subject: Subject) -> bool:
+    """For an address: users, accounts and keys that were seen there, and that hold up only them."""
+    is_common = rule is None or set(rule.key) <= {GLOBAL, ROUTE}
+    return bool(subject.origin.address) and not is_common
+
+
+def read(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
+    """Fill in every `decision`, in one round trip. Shadow rules are shown as if enforced."""
+    listed = [standing for standing in standings if standing.meters]
+    looks = [
+        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters], Op.FORESEE)
+        for each in listed
+    ]
+    for standing, decision in zip(listed, runtime.engine.drive(together(looks)), strict=True):
+        standing.decision = decision
+    return listed
+
+
+def _shown(meter: Meter) -> Meter:
+    return meter.but(rule=meter.rule.as_enforced) if meter.shadow else meter
+
+
+def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = False) -> int:
+    """Empty the counters, and return how many held anything."""
+    used = [each for each in read(standings, runtime) if each.is_used]
+    used = [each for each in used if each.is_locked or not only_locks]
+    _require_redis(runtime)
+    # Slots stand for requests that really are in flight, so they stay.
+    charges = [
+        [(m, each.counted_as) for m in each.meters if m.kind is not Kind.SLOTS] for each in used
+    ]
+    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
+    _mark_lifted(used)
+    return len(used)
+
+
+def lift_lockouts(rule: str, runtime: Runtime) -> int:
+    """End all of a rule's lockouts, and leave what the clients have used."""
+    locked = [each for each in lockouts(locked_out(rule=rule), runtime) if each.is_locked]
+    _require_redis(runtime)
+    locks = [[(m, each.counted_as) for m in each.meters if m.kind is Kind.LOCK] for each in locked]
+    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in locks]))
+    _mark_lifted(locked)
+    return len(locked)
+
+
+def locked_out(**only: str) -> QuerySet[Record]:
+    """The records of lockouts that may still last."""
+    return Record.objects.filter(event=LOCKED_OUT, until__gt=time.time(), **only)
+
+
+def _require_redis(runtime: Runtime) -> None:
+    if fault := runtime.engine.store.fault:
+        raise ValueError(f"Redis is not answering, so nothing was changed: {fault}")
+
+
+def _mark_lifted(standings: Iterable[Standing]) -> None:
+    for each in standings:
+        Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client).update(until=0)
+
+
+def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
+    """The enforced counters that a reset has left alone, and that go on refusing the subject."""
+    shared = [s for s in standings if s.is_shared and not (s.is_anothers or s.is_waived)]
+    return [
+        each for each in read(shared, runtime) if not each.decision and not each.meters[0].shadow
+    ]
+
+
+def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
+    """Of these records, those whose client is still refused: by the lock, or by the limit."""
+    return [each for each in read(_distinct(scope, runtime), runtime) if not each.decision]
+
+
+def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
+    share, found = runtime.config.alerts.quota_share, read(_distinct(scope, runtime), runtime)
+    for each in found:
+        each.decision.readings = near(each.decision.readings, share)
+    return [each for each in found if each.decision.readings and not each.is_locked]
+
+
+def _distinct(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
+    latest = {(record.rule, record.client): record for record in reversed(list(scope))}
+    return [of_record(record, runtime) for record in reversed(latest.values())]

@@ -1,0 +1,76 @@
+"""What is learnt from traffic, in the database. Workers insert rows, and one of them merges."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ratelimit_app.features.learning.models import Traffic
+from ratelimit_app.features.learning.peaks import Peaks
+from ratelimit_app.features.learning.steps import Lesson
+from ratelimit_app.models.database import insert, primary, writing
+from ratelimit_app.rules.rates import DAY
+
+DAYS = 7
+_LATEST_SAVE_SECONDS = 120  # After this long, every worker's part of a moment is taken to be in.
+_ROWS_AT_ONCE = 500
+
+
+def save(lessons: Iterable[Lesson]) -> None:
+    insert([Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in lessons])
+
+
+def read(series: str, now: float) -> dict[tuple[str, int], Peaks]:
+    """The last days' peaks, by the tier's first name and the period."""
+    rows = Traffic.objects.using(primary()).filter(series=series, at__gte=_first_day(now, DAYS))
+    found: defaultdict[tuple[str, int], Peaks] = defaultdict(Peaks)
+    for row in rows.iterator(chunk_size=20):
+        found[row.tier, row.period].merge(_peaks_of(row))
+    return found
+
+
+def roll_up(history_days: int, now: float) -> None:
+    """Move the peaks of periods that are over into one row for each day."""
+    rows = Traffic.objects.using(primary())
+    subjects = rows.filter(is_closed=False).values("series", "tier", "period").distinct()
+    for subject in list(subjects):
+        with writing():
+            _merge(dict(subject), now)
+    # Rows name a few clients, so they are kept no longer than the history.
+    if (old := rows.filter(at__lt=_first_day(now, min(DAYS, history_days)))).exists():
+        with writing():
+            old.delete()
+
+
+def _merge(subject: dict[str, object], now: float) -> None:
+    rows = Traffic.objects.using(primary()).filter(**subject)
+    peaks, merged, at, period = Peaks(), [], 0, 1
+    # Locked, in case a slow merge is still running when another worker has the next turn.
+    for row in rows.filter(is_closed=False).select_for_update().iterator(chunk_size=20):
+        peaks.merge(_peaks_of(row))
+        merged.append(row.pk)
+        at, period = max(at, row.at), row.period
+    if not merged:
+        return
+    for start in range(0, len(merged), _ROWS_AT_ONCE):
+        rows.filter(pk__in=merged[start : start + _ROWS_AT_ONCE]).delete()
+    peaks.trim()
+    rest = peaks.close(int(2 * (now - _LATEST_SAVE_SECONDS)) // period)
+    if rest.halves:
+        rows.create(**subject, at=at, peaks=json.dumps(rest.as_data()))
+
+    midnight = {"is_closed": True, "at": at // DAY * DAY}
+    day = rows.filter(**midnight).first() or Traffic(**subject, **midnight)
+    whole = _peaks_of(day) if day.pk else Peaks()
+    whole.merge(peaks)
+    whole.trim()
+    if (text := json.dumps(whole.as_data())) != day.peaks:
+        day.peaks = text
+        day.save(using=primary())
+
+
+def _peaks_of(row: Traffic) -> Peaks:
+    return Peaks.from_data(json.loads(row.peaks))
+
+
+def _first_day(now: float, days: int) -> int:
+    return (int(now) // DAY - days) * DAY

@@ -1,0 +1,81 @@
+"""The allow and deny list: callers that are never limited, and callers that are always refused."""
+
+import math
+from collections.abc import Iterable
+from enum import StrEnum
+from functools import lru_cache
+from ipaddress import ip_network
+
+from ratelimit_app.callers.addresses import Address
+from ratelimit_app.features.lists.networks import unmapped
+from ratelimit_app.request.clients import ClientId
+
+DENY_LIST = "(deny list)"  # Stands in for a rule's name in history. No rule can be called this.
+MAX_ENTRIES = 100_000
+
+
+class Verdict(StrEnum):
+    """What a list entry does to a caller: allow or deny."""
+
+    ALLOW = "allow"
+    DENY = "deny"
+
+
+# For one client or network: each entry's verdict and the Unix time at which it ends, oldest first.
+Ends = list[tuple[Verdict, float]]
+
+
+class AccessList:
+    """The allow and deny list in memory, indexed by client and by network.
+
+    Looking up an address costs one dictionary access for each prefix length in use.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[str, str, str | None, float | None]] = []
+        self.users: dict[str, Ends] = {}  # By a user's primary key, or by any other client's id.
+        self.kinds: set[str] = set()  # Of those other clients.
+        self.denies_clients_until = 0.0
+        self.networks: dict[int, dict[int, dict[int, Ends]]] = {}  # By version, host bits, prefix.
+
+    def add(self, verdict: str, network: str, user: str | None, ends: float | None) -> None:
+        """Of the entries in force for one target, the one that was added last wins."""
+        if user is not None:
+            own = self.users.setdefault(user, [])
+            if verdict == Verdict.DENY:
+                self.denies_clients_until = max(self.denies_clients_until, ends or math.inf)
+            if (client := ClientId.parse(user)).id:
+                self.kinds.add(client.kind)
+        else:
+            version, host_bits, prefix = _numbers(network)
+            sizes = self.networks.setdefault(version, {})
+            if host_bits not in sizes:
+                sizes = self.networks[version] = dict(sorted({**sizes, host_bits: {}}.items()))
+            own = sizes[host_bits].setdefault(prefix, [])
+        own.append((Verdict(verdict), ends or math.inf))
+        self.entries.append((verdict, network, user, ends))
+
+    def of_address(self, address: Address | None, now: float) -> Verdict | None:
+        if address is None:
+            return None
+        number = int(address)
+        for host_bits, prefixes in self.networks.get(address.version, {}).items():
+            if (own := prefixes.get(number >> host_bits)) and (verdict := _in_force(own, now)):
+                return verdict
+        return None
+
+    def of_clients(self, names: Iterable[str | None], now: float) -> Verdict | None:
+        """For one caller's user, organisation and so on. Deny wins."""
+        found = {_in_force(self.users[name], now) for name in names if name in self.users}
+        return next((v for v in (Verdict.DENY, Verdict.ALLOW) if v in found), None)
+
+
+def _in_force(ends: Ends, now: float) -> Verdict | None:
+    return next((verdict for verdict, until in reversed(ends) if until > now), None)
+
+
+@lru_cache(maxsize=MAX_ENTRIES)  # Each edit reloads the list, and parsing is the slow part.
+def _numbers(text: str) -> tuple[int, int, int]:
+    network = unmapped(ip_network(text, strict=False))
+    host_bits = network.max_prefixlen - network.prefixlen
+    return network.version, host_bits, int(network.network_address) >> host_bits

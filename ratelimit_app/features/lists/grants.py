@@ -1,0 +1,104 @@
+"""What an override really changes."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from ratelimit_app.features.lists.models import Override
+from ratelimit_app.models.database import primary
+from ratelimit_app.models.markers import Marker
+from ratelimit_app.request.clients import ClientId
+from ratelimit_app.rules.keys import GLOBAL, IP, USER
+from ratelimit_app.rules.policy import Policy
+from ratelimit_app.rules.rule import Mode, Rule
+
+_SAME_CLICK = timedelta(seconds=10)
+
+
+class Effect(NamedTuple):
+    """The names of the rules on which an override applies, and on which a newer one does."""
+
+    changes: list[str]
+    replaced_on: list[str]
+
+
+def unexpired() -> QuerySet[Override]:
+    return Override.objects.using(primary()).filter(ends__gt=timezone.now())
+
+
+def effect(override: Override, policy: Policy, others: Sequence[Override]) -> Effect:
+    """`others` are unexpired overrides of any clients."""
+    newer = [each for each in others if each.pk > override.pk and _have_one_client(each, override)]
+    reached = [rule for rule in policy.rules.values() if _reaches(override, rule, policy)]
+    replaced = [rule for rule in reached if any(_reaches(each, rule, policy) for each in newer)]
+    changed = [r for r in reached if r not in replaced and not obstacle(override, r, policy)]
+    return Effect([rule.name for rule in changed], [rule.name for rule in replaced])
+
+
+def obstacle(override: Override, rule: Rule, policy: Policy) -> str | None:
+    """Why the override can change nothing under a rule that it names."""
+    if rule.mode is Mode.OFF:
+        return _("It is off.")
+    names_account = any(part.names_account for part in rule.parts)
+    if _is_for_known_client(override) and rule.acts_before_authentication and not names_account:
+        return _("It acts before the caller is known. Grant the override to the address instead.")
+    is_for_value = not _is_for_known_client(override) and _is_for_value(override)
+    if is_for_value and not any(part.is_value or part.text == USER for part in rule.parts):
+        return _("Its key does not have this value.")
+    if override.multiplier == 1 and not (rule.has_tiers or rule.shed_load):
+        return _("It has the same limits for every tier. Give a multiplier instead.")
+    rows = rule.limits_for(override.tier) if policy.tier_named(override.tier) else rule.limits
+    if not override.tier and not any(
+        row.concurrent or (row.rate and row.rate.amount) for row in rows
+    ):
+        return _("It has no amount to multiply.")
+    return None
+
+
+def grant(override: Override) -> bool:
+    """Save it, unless the same has just been saved, as by a double click."""
+    with transaction.atomic(primary()):
+        Marker.revise(Marker.OVERRIDES)  # Its row lock makes the second click wait for the first.
+        own = unexpired().filter(who=override.who).order_by("-pk")
+        latest = next((each for each in own if _have_one_client(each, override)), None)
+        if (
+            latest
+            and _terms(latest) == _terms(override)
+            and abs(latest.ends - override.ends) < _SAME_CLICK
+        ):
+            return False
+        override.save()
+    return True
+
+
+def _terms(override: Override) -> tuple[object, ...]:
+    return override.multiplier, override.tier, sorted(override.rules), override.note
+
+
+def _have_one_client(one: Override, other: Override) -> bool:
+    return not set(one.clients).isdisjoint(other.clients)
+
+
+def _is_for_known_client(override: Override) -> bool:
+    return override.user_id is not None or bool(override.client)
+
+
+def _is_for_value(override: Override) -> bool:
+    return all(client.startswith("#") for client in override.clients)
+
+
+def _reaches(override: Override, rule: Rule, policy: Policy) -> bool:
+    """What `core.overrides.Override.applies` would find, as far as is known without a request."""
+    if override.rules or rule.protects_login or GLOBAL in rule.key:
+        return rule.name in override.rules
+    if _is_for_known_client(override):
+        kind = ClientId.parse(override.client).kind if override.client else USER
+        return kind in rule.key or (USER in rule.key and kind not in policy.naming.kinds)
+    if _is_for_value(override):
+        return any(part.is_value or part.text == USER for part in rule.parts)
+    return IP in rule.key or USER in rule.key

@@ -1,0 +1,63 @@
+"""Temporary exceptions to the rules, for one client."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.clients import ClientId
+from ratelimit_app.rules.keys import IP, USER
+from ratelimit_app.rules.policy import Plan
+from ratelimit_app.rules.rule import Rule
+
+
+@dataclass(frozen=True)
+class Override:
+    """Another tier or a multiplier for one client, until a given time."""
+
+    clients: Collection[str]  # The names under which the client is counted, and its id if any.
+    ends: float
+    multiplier: float = 1
+    tier: str = ""
+    rules: Collection[str] = ()  # If empty, it applies to the client's own limits.
+    for_user: bool = False  # Or for another client that is known only after authentication.
+
+    def applies(self, rule: Rule, caller: Caller) -> bool:
+        if self.rules:
+            return rule.name in self.rules
+        own = {caller.public_name(rule.key), *(caller.public_name((part,)) for part in rule.key)}
+        return not rule.protects_login and not own.isdisjoint(self.clients)
+
+
+class Overrides:
+    """The overrides in force, indexed by client."""
+
+    def __init__(self, overrides: Iterable[Override] = ()) -> None:
+        """Where several apply to a rule, the last one given does."""
+        self.all = list(overrides)
+        self.by_client: dict[str, list[tuple[int, Override]]] = {}
+        self.rules_that_need_user: set[str] = set()
+        self.kinds: set[str] = set()  # Those of clients with an override on rules that it names.
+        for order, override in enumerate(self.all):
+            for client in override.clients:
+                self.by_client.setdefault(client, []).append((order, override))
+            if override.for_user:
+                self.rules_that_need_user.update(override.rules)
+            if override.for_user and override.rules:
+                self.kinds.update(ClientId.parse(c).kind for c in override.clients if ":" in c)
+
+    def of(self, plan: Plan, caller: Caller, now: float) -> dict[Rule, Override]:
+        keys = {
+            (USER,),
+            (IP,),
+            *((part,) for part in plan.key_parts),
+            *(r.key for r in plan.rules),
+        }
+        names = [*map(caller.public_name, keys), *caller.client_ids()]
+        found = dict(pair for name in names for pair in self.by_client.get(name, ()))
+        return {
+            rule: override
+            for _, override in sorted(found.items())
+            if override.ends > now
+            for rule in plan.rules
+            if override.applies(rule, caller)
+        }

@@ -1,0 +1,88 @@
+"""The site's login routes, and the field that names the account on each."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from django.contrib.auth import get_user_model
+
+from ratelimit_app.callers import allauth
+from ratelimit_app.frameworks.django.coverage import Route, covered_routes, site_routes
+from ratelimit_app.rules.keys import is_account_field
+from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
+
+_LOGIN_VIEWS = {"LoginView", "ObtainAuthToken", "TokenObtainPairView", "TokenObtainSlidingView"}
+_OAUTH_TOKEN_VIEW = "oauth2_provider.views.base.TokenView"
+
+
+class LoginRoute(NamedTuple):
+    """A route that checks passwords."""
+
+    path: str
+    fields: list[str]  # A client sends one of them.
+    is_sure: bool = True  # False if the fields are a guess.
+    checks_secrets: bool = False  # It answers a wrong client secret with 401, and sends no signal.
+
+    @property
+    def always_has_field(self) -> bool:
+        return self.is_sure and len(self.fields) == 1
+
+
+def login_routes(routes: list[Route] | None = None) -> list[LoginRoute]:
+    found = filter(None, map(_as_login, site_routes() if routes is None else routes))
+    return list({route.path: route for route in reversed(list(found))}.values())[::-1]
+
+
+def wrong_fields(rule: Rule) -> list[LoginRoute]:
+    """The login routes that a rule covers, and whose forms have none of the fields in its key."""
+    names = {part.name for part in rule.body_parts}
+    if rule.count != FAILED_LOGINS or not names:
+        return []
+    covered = login_routes(covered_routes(rule))
+    return [route for route in covered if route.is_sure and names.isdisjoint(route.fields)]
+
+
+def _as_login(route: Route) -> LoginRoute | None:
+    view = route.match.func
+    view_class = getattr(view, "view_class", object)
+    ancestors = view_class.__mro__
+    path = route.pattern
+    if any(f"{cls.__module__}.{cls.__name__}" == _OAUTH_TOKEN_VIEW for cls in ancestors):
+        # Only the password grant has a username.
+        return LoginRoute(path, ["username"], is_sure=False, checks_secrets=True)
+    if fields := allauth.login_fields(view_class):
+        return LoginRoute(path, fields)
+    if route.match.url_name != "login" and _LOGIN_VIEWS.isdisjoint(c.__name__ for c in ancestors):
+        return None
+    if site := getattr(view, "__self__", None):  # An admin site's own login.
+        return LoginRoute(path, _account_fields(getattr(site, "login_form", None)) or ["username"])
+
+    declared = _declared_form(view_class, getattr(view, "view_initkwargs", {}))
+    if fields := _account_fields(declared):
+        # dj-rest-auth declares both, but leaves to allauth's settings which it reads.
+        allowed = allauth.login_methods() if len(fields) > 1 else None
+        return LoginRoute(path, [name for name in fields if name in (allowed or fields)] or fields)
+    if _field_names(declared):
+        return None  # It takes no password, as a social login does not.
+    guesses = dict.fromkeys([get_user_model().USERNAME_FIELD, "username", "email"])
+    return LoginRoute(path, list(guesses), is_sure=False)
+
+
+def _declared_form(view_class: Any, arguments: dict[str, Any]) -> Any:
+    """The class of the view's form or serializer."""
+    for method in ("get_form_class", "get_serializer_class"):
+        with suppress(Exception):  # It may need a request.
+            return getattr(view_class(**arguments), method)()
+    return arguments.get("serializer_class", getattr(view_class, "serializer_class", None))
+
+
+def _field_names(form_class: Any) -> list[str]:
+    with suppress(Exception):
+        return list(form_class().fields)
+    return list(getattr(form_class, "base_fields", ()))
+
+
+def _account_fields(form_class: Any) -> list[str]:
+    names = _field_names(form_class)
+    own = get_user_model().USERNAME_FIELD
+    has_password = any("passw" in name.lower() for name in names)
+    return [name for name in names if has_password and (name == own or is_account_field(name))]

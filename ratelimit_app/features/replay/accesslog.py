@@ -1,0 +1,96 @@
+"""Lines of an nginx, Apache or gunicorn access log, in the common or combined format."""
+
+import re
+from datetime import datetime, timedelta, timezone
+from functools import lru_cache
+from itertools import takewhile
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from ratelimit_app.callers.addresses import origin_of
+
+_QUOTED = r'[^"\\]*(?:\\.[^"\\]*)*'
+_LINE = re.compile(
+    r"(?P<head>.*?) \[(?P<time>\d\d/[^\]]{23})\] "
+    r'"(?P<method>[A-Z]+) (?P<target>\S+)(?: [^"]*)?" (?P<status>[1-5]\d\d)\b(?: \S+)?'
+    rf'(?: "(?P<referer>{_QUOTED})" "(?P<agent>{_QUOTED})"(?: "(?P<forwarded>{_QUOTED})")?)?'
+)
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+
+
+class Hit(NamedTuple):
+    """One request, as parsed from a line of the log."""
+
+    at: int
+    peer: str
+    forwarded: str  # X-Forwarded-For, which nginx's default format adds to the line.
+    user: str
+    method: str
+    path: str
+    query: str
+    status: int
+    referer: str
+    agent: str
+    is_list: bool = False  # The line has a forwarded list where the peer should be.
+
+
+class _Head(NamedTuple):
+    """What a line says before its time."""
+
+    peer: str
+    user: str
+    forwarded: str = ""
+    is_list: bool = False
+
+
+def parse_line(line: str) -> Hit | None:
+    if not (found := _LINE.match(line)):
+        return None
+    start, time, method, target, status, referer, agent, forwarded = found.groups("-")
+    if (head := _head(start[:1000])) is None:  # Cut, because it becomes a cache key.
+        return None
+    try:
+        at = _unix_time(time)
+        if target.startswith("/"):
+            path, _, query = target.partition("?")
+        else:  # A whole URL, as sent to a proxy.
+            path, query = urlsplit(target)[2:4]
+    except ValueError:
+        return None
+    forwarded, user, referer, agent = (
+        "" if text in ("-", '""') else text
+        for text in (head.forwarded or forwarded, head.user, referer, agent)
+    )
+    request = (method, unquote(path), query, int(status), referer, agent)
+    return Hit(at, head.peer, forwarded, user, *request, head.is_list)
+
+
+@lru_cache(maxsize=16_384)
+def _head(text: str) -> _Head | None:
+    """The peer, "-" and the user come last. A host name, syslog and the like may go before them."""
+    words = text.split(" ")
+    if len(words) < 3:
+        return None
+    dashes = [n for n, word in enumerate(words[1:-1]) if word == "-"] or [0]
+    # From the left, because a client chooses its username, and could put an address in it.
+    place = next((n for n in dashes if _address_in(words[n])), dashes[0])
+    earlier = list(takewhile(bool, map(_address_in, reversed(words[:place]))))[::-1]
+    *listed, peer = ",".join([*earlier, _address_in(words[place]) or words[place]]).split(",")
+    is_list = "," in words[place] or bool(earlier and words[place - 1].endswith(","))
+    return _Head(peer, " ".join(words[place + 2 :]), ",".join(listed), is_list)
+
+
+def _address_in(word: str) -> str:
+    """The word's address or addresses, without a file's name that grep has put before them."""
+    pieces = word[-500:].strip('",').split(":")
+    endings = (":".join(pieces[n:]) for n in range(min(len(pieces), 3)))
+    return next((text for text in endings if origin_of(text.partition(",")[0]).address), "")
+
+
+@lru_cache(maxsize=1024)
+def _unix_time(text: str) -> int:
+    """Parse a log's timestamp. `strptime` is not used: its month names depend on the locale."""
+    day, month, year, hour, minute, second, zone = re.split("[/: ]", text)
+    offset = timedelta(hours=int(zone[1:3]), minutes=int(zone[3:])) * (-1 if zone[0] == "-" else 1)
+    parts = int(year), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), int(second)
+    return int(datetime(*parts, tzinfo=timezone(offset)).timestamp())

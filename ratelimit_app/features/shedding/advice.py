@@ -1,0 +1,60 @@
+"""Whom a rule that sheds load would refuse, for its author to check."""
+
+import re
+from itertools import groupby
+
+from django.utils.translation import gettext as _
+
+from ratelimit_app.features.logins.login_routes import login_routes
+from ratelimit_app.frameworks.django.coverage import Route, covered_routes, site_routes
+from ratelimit_app.models.rules import Tier
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, Rule
+
+_HEALTH_CHECK = re.compile(
+    r"_?(health([-_]?check)?z?|ht|ping|up|read(yz?|iness)|live(z|ness)|metrics)"
+)
+_MOST_NAMED = 5
+
+
+def health_checks(routes: list[Route] | None = None) -> list[str]:
+    """A guess, by the routes' last segments and names. Metrics count as one."""
+    return [
+        route.pattern
+        for route in (site_routes() if routes is None else routes)
+        if _HEALTH_CHECK.fullmatch(route.pattern.rstrip("/").rpartition("/")[2])
+        or getattr(route.match.func, "__module__", "") == "ratelimit_app.metrics"
+        or _HEALTH_CHECK.fullmatch(route.name.rpartition(":")[2])
+    ]
+
+
+def shedding_warnings(rule: Rule) -> list[str]:
+    """Logins and health checks are anonymous, and so are shed first."""
+    if not rule.shed_load:
+        return []
+    routes, warnings = covered_routes(rule), []
+    if logins := [route.path for route in login_routes(routes)]:
+        text = _(
+            "Rule “%(rule)s” sheds load, and covers a login: %(paths)s. A login is anonymous, so "
+            "under overload customers cannot sign in. Add it to “Except paths”."
+        )
+        warnings.append(text % {"rule": rule.name, "paths": ", ".join(logins[:_MOST_NAMED])})
+    if checks := health_checks(routes):
+        text = _(
+            "Rule “%(rule)s” sheds load, and covers what looks like a health check: %(paths)s. "
+            "If that is shed, the server seems to be down. Add it to “Except paths”."
+        )
+        warnings.append(text % {"rule": rule.name, "paths": ", ".join(checks[:_MOST_NAMED])})
+    elif not rule.exclude:
+        text = _(
+            "Rule “%s” sheds load. If it covers a health check, add that path to “Except paths”: "
+            "health checks are anonymous, and would be shed first."
+        )
+        warnings.append(text % rule.name)
+    return warnings
+
+
+def order_of_shedding() -> list[list[str]]:
+    """Groups of tiers, from the first to be shed to the last."""
+    tiers = Tier.objects.order_by("rank", "name")
+    ranked = ([tier.name for tier in own] for _, own in groupby(tiers, lambda tier: tier.rank))
+    return [[ANONYMOUS], [AUTHENTICATED], *ranked]

@@ -1,0 +1,178 @@
+"""Whether a process is overloaded, and whom it must refuse. It is told the time."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+
+from ratelimit_app.features.shedding.symptoms import (
+    LATE_SECONDS,
+    WINDOWS_OF_SLOWDOWN,
+    QueueWatch,
+    SlowdownWatch,
+    Symptom,
+    Window,
+)
+from ratelimit_app.features.shedding.usual_times import UsualTimes
+
+_WINDOW_SECONDS = 0.1
+_WINDOWS_REMEMBERED = 20
+_LONG_WAIT_SECONDS = 1.0
+_BUSY = 0.6  # The share of one core, which is all that Python code can use.
+_FITS = 0.9  # Demand fits if it is below this share of what the process serves.
+_FEW = 0.25
+_IN_VAIN_SECONDS = 5
+
+
+class Overload:
+    """One process's view of its own load. The caller must hold a lock."""
+
+    def __init__(self, now: float, cpu: float, starts: Callable[[], Iterable[float]]) -> None:
+        """`starts` gives the times at which the requests in flight began."""
+        self._starts = starts
+        self.symptom: Symptom | None = None
+        self._window = Window(now, cpu)
+        self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
+        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
+        self._times = UsualTimes()
+        self._usual = 0.0  # The mean usual time of recent requests.
+        self._width = 1.0  # How many requests the process really works on at once.
+        # These describe the present overload.
+        self._began = now
+        self._capacity = 0.0  # The most that has been served in a second.
+        self._marginal = self._top = 0  # The highest level that does not fit; the highest seen.
+        self._nearly_fits = False
+        self._last_relief = self._window
+
+    def note_arrival(self, waited: float, in_flight: int, now: float, cpu: float) -> None:
+        """`cpu` is the processor time that the process has used so far."""
+        self._turn(in_flight, now, cpu)
+        window = self._window
+        window.arrived += 1
+        window.waited += waited
+        window.arrived_late += waited > LATE_SECONDS
+
+    def note_demand(self, level: int, requests: int) -> None:
+        self._window.demand[level] += requests
+
+    def note_served(self, route: str, seconds: float, crowds: tuple[int, int], now: float) -> None:
+        """`crowds` are the numbers of requests in flight as this one began, and as it ended."""
+        # Only for a core does a request compete with those that come after it.
+        crowd = max(crowds) if self._is_busy else crowds[0]
+        usual = self._times.learn(route, seconds, crowd, now, is_calm=self.symptom is None)
+        window = self._window
+        window.served += 1
+        window.took += seconds
+        window.work += usual
+        if seconds - usual > max(usual, LATE_SECONDS):
+            window.late_work += usual
+
+    def must_shed(self, level: int, waited: float, in_flight: int) -> bool:
+        """Only a request that has itself waited, or would have to, is ever shed."""
+        if self.symptom is None or level > self._marginal:
+            return False
+        is_shed = waited + self._wait_inside(in_flight) > self._allowed_wait(level)
+        self._window.shed += is_shed
+        return is_shed
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._windows) and self._windows[-1].is_busy
+
+    def _allowed_wait(self, level: int) -> float:
+        if level < self._marginal:
+            return self._usual / 8
+        # The top level holds up nobody more important. But on a busy core, all slow each other.
+        if level and level == self._top and not self._is_busy:
+            return max(self._usual, 0.3)
+        # Even demand that fits has peaks. Shedding those would keep the overload going for ever.
+        if self._nearly_fits:
+            return max(2.5 * self._usual, 0.05)
+        return max(self._usual * (0.5 if self._is_busy else 0.75), 0.01)
+
+    def _wait_inside(self, in_flight: int) -> float:
+        return max(0.0, in_flight / self._width - 1) * self._usual
+
+    def _turn(self, in_flight: int, now: float, cpu: float) -> None:
+        """Close the window, if it is long enough, and draw the conclusions."""
+        window = self._window
+        seconds = now - window.start
+        window.is_busy = cpu - window.cpu_at_start > _BUSY * seconds
+        # Requests that are only waiting, as for a slow service, are no evidence yet.
+        is_telling = window.served or window.is_busy or not in_flight or self.symptom
+        if seconds < _WINDOW_SECONDS or not is_telling:
+            return
+        window.seconds, window.in_flight = seconds, in_flight
+        self._windows.append(window)
+        self._window = Window(now, cpu)
+
+        since = now - _WINDOWS_REMEMBERED * max(_WINDOW_SECONDS, self._usual)
+        recent = [each for each in self._windows if each.end > since]
+        rate = self._measure(recent)
+        if self.symptom:
+            self._weigh_demand(recent, rate)
+            self._doubt_usual_times(recent)
+            return
+        long_wait = max(_LONG_WAIT_SECONDS, 3 * self._usual)
+        if self._queue.sees(window, long_wait, self._starts()):
+            self._begin(Symptom.QUEUE, self._queue.windows)
+        elif self._slowdown.sees(window, rate, self._wait_inside(in_flight), long_wait):
+            self._begin(Symptom.SLOWDOWN, WINDOWS_OF_SLOWDOWN)
+
+    def _measure(self, windows: list[Window]) -> float:
+        """Returns how many requests were served in a second."""
+        served, seconds = sum(w.served for w in windows), sum(w.seconds for w in windows)
+        if served:
+            work = sum(each.work for each in windows)
+            self._usual, self._width = work / served, max(1.0, work / seconds)
+        return served / seconds
+
+    def _begin(self, symptom: Symptom, late_windows: int) -> None:
+        # The calm before says nothing of what the process can serve.
+        evidence = list(self._windows)[-late_windows:]
+        self._windows = deque(evidence, maxlen=_WINDOWS_REMEMBERED)
+        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
+        self.symptom, self._capacity, self._began = symptom, 0, self._window.start
+        self._last_relief = evidence[-1]
+        self._weigh_demand(evidence, self._measure(evidence))
+
+    def _weigh_demand(self, windows: list[Window], rate: float) -> None:
+        """End the overload, or find the highest level that does not fit with those above it."""
+        self._capacity = max(self._capacity, rate)
+        seconds = sum(each.seconds for each in windows)
+        # While the server's queue grows, we see requests more slowly than they were sent.
+        sent_in = max(seconds - (windows[-1].wait - windows[0].wait), seconds / 10)
+        demand = sum((each.demand for each in windows), Counter[int]())
+        fits = _is_clearly_below(demand.total(), self._capacity * sent_in)
+        has_lasted = self._window.start - self._began > _WINDOWS_REMEMBERED * _WINDOW_SECONDS
+        shed = sum(each.shed for each in windows)
+        self._nearly_fits = has_lasted and shed < _FEW * demand.total()
+        if not demand or (has_lasted and (fits or not shed)):
+            self.symptom = None
+            return
+        self._top, requests = max(demand), 0
+        for level in sorted(demand, reverse=True):
+            self._marginal, requests = level, requests + demand[level]
+            if requests > _FITS * rate * sent_in:
+                break
+
+    def _doubt_usual_times(self, windows: list[Window]) -> None:
+        """Shedding shortens a queue, but does nothing for work that has itself become slower."""
+        last, served = windows[-1], sum(each.served for each in windows)
+        tolerated = 2 * (self._usual + self._allowed_wait(self._marginal))
+        is_on_time = sum(each.took - each.work for each in windows) <= tolerated * served
+        if is_on_time or any(each.is_busy for each in windows):  # A busy core is a real queue.
+            self._last_relief = last
+            return
+        if last.in_flight < self._last_relief.in_flight:
+            self._last_relief = last
+        # While a queue drains, the process serves as much as ever.
+        seconds = last.end - windows[0].start
+        serves_less = _is_clearly_below(served, 0.7 * self._capacity * seconds)
+        is_stuck = last.end - self._last_relief.end > max(_IN_VAIN_SECONDS, 10 * self._usual)
+        if serves_less or is_stuck:
+            self._times, self.symptom = UsualTimes(), None
+
+
+def _is_clearly_below(requests: int, bound: float) -> bool:
+    """By more than chance would make a count of requests vary."""
+    return requests < min(_FITS * bound, bound - 2 * math.sqrt(requests))

@@ -1,0 +1,69 @@
+"""How long a WSGI request has waited for a worker, in a queue that only the server can see."""
+
+import re
+import socket
+import struct
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ratelimit_app.callers.addresses import Proxies
+
+_META_KEY = "HTTP_X_REQUEST_START"
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's `struct tcp_info`; milliseconds ago.
+_HANDOVER_SECONDS = 0.05
+_PROOF_SECONDS = 1
+_UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})")  # In seconds, or any finer unit.
+
+
+class QueueTimer:
+    """Call `begin` as each request reaches the process, and `end` as it leaves."""
+
+    def __init__(self, proxies: Proxies) -> None:
+        self._proxies = proxies
+        self._last_end = self._last_free = float("-inf")
+        self._quickest = float("inf")
+
+    def begin(self, environ: Mapping[str, Any]) -> float:
+        """The request's wait in seconds; 0 if it cannot be known."""
+        now = time.monotonic()
+        if now - self._last_end > _HANDOVER_SECONDS:
+            self._last_free = now
+        if (waited := _by_socket(environ)) is not None:
+            return waited
+        # A proxy may pass on a client's forged header, or have a wrong clock. In a real queue, each
+        # request begins as another ends, so the process has been busy without a break.
+        claimed = _by_header(environ, self._proxies) or 0
+        return claimed if now - self._last_free >= min(claimed, _PROOF_SECONDS) else 0
+
+    def since(self, began: float) -> float:
+        """Under ASGI, a busy process delays each step of a request on its way to us."""
+        seconds = time.monotonic() - began
+        self._quickest = min(self._quickest, seconds)
+        return seconds - self._quickest
+
+    def end(self) -> None:
+        self._last_end = time.monotonic()
+
+
+def can_be_known(environ: Mapping[str, Any], proxies: Proxies) -> bool:
+    return _by_socket(environ) is not None or _by_header(environ, proxies) is not None
+
+
+def _by_socket(environ: Mapping[str, Any]) -> float | None:
+    """Since the request's last byte came, so a slow upload does not count."""
+    if sys.platform == "linux" and (connection := environ.get("gunicorn.socket")):
+        with suppress(OSError):  # It is a Unix socket.
+            size = _LAST_DATA_RECEIVED.size
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
+            return int(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
+    return None
+
+
+def _by_header(environ: Mapping[str, Any], proxies: Proxies) -> float | None:
+    found = _UNIX_TIME.fullmatch(environ.get(_META_KEY, "").strip())
+    if not found or not proxies.trusts(environ.get("REMOTE_ADDR") or ""):
+        return None
+    return max(0.0, time.time() - float(f"{found[1]}.{found[2]}"))

@@ -1,0 +1,157 @@
+"""A request's own cost: what the view charges before its work, and settles after it."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ratelimit_app.request.decision import Decision, Reading
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.rule import REQUESTS, Rule
+from ratelimit_app.stores.base import Call, Charge, Op, Reply
+from ratelimit_app.stores.steps import Steps
+
+
+def valid_cost(cost: Any, may_be_refused: bool = False) -> int:
+    """With `may_be_refused`, an absurd cost is left for the limits to refuse."""
+    if isinstance(cost, bool) or not hasattr(cost, "__index__") or cost < 0:
+        raise ValueError(f"A cost is a whole number from 0 up, not {cost!r:.40}.")
+    if cost > MAX_AMOUNT and not may_be_refused:
+        raise ValueError(f"A cost is at most {MAX_AMOUNT:,}. For more, use a larger unit.")
+    # A larger cost can never fit either, and might overflow the script's numbers.
+    return min(operator.index(cost), MAX_AMOUNT + 1)
+
+
+def rules_in(ticket: Ticket, unit: str) -> list[Rule]:
+    """The rules of this unit that have been applied to the request, or that only bill it."""
+    rules = dict.fromkeys((*ticket.rules, *(ticket.bill.lines if ticket.bill else ())))
+    return [
+        rule
+        for rule in rules
+        if rule.unit == unit and not rule.is_guard and rule.name not in ticket.decision.shadowed_by
+    ]
+
+
+def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
+    """Spend what is missing for the request to have paid `cost` to each rate, if that fits."""
+    for rule in _asked_of(ticket, unit):
+        ticket.note_asked(rule, max(cost, ticket.asked.get(rule, rule.cost_on_admission)))
+    rules = rules_in(ticket, unit)
+    whole = [(r.meter.but(cost=cost, phase=Phase.BOTH), r.client) for r in _rates(ticket, rules)]
+    rest = _still_to_pay(ticket, whole)
+    if rest:
+        before, kept = ticket.decision, ticket.kept
+        if unit != REQUESTS:  # The work for which earlier charges were made has been done.
+            ticket.keep(ticket.totals)
+        yield from ticket.charge_in_turn(rest, max_wait)
+        if not ticket.decision.allowed:
+            return (yield from _refusal(ticket, whole, before))
+        ticket.kept = kept
+    for rule in rules if ticket.decision.allowed else ():
+        if cost > ticket.paid(rule):
+            ticket.note_paid(rule, valid_cost(cost), ticket.now)
+    return _in_unit(ticket.decision, unit)
+
+
+def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
+    """Make `cost` what the request has paid to each rate, even past the limit.
+
+    It is a single step, so a request that is cancelled meanwhile has still settled.
+    """
+    for rule in _asked_of(ticket, unit):
+        ticket.note_asked(rule, cost)
+    rules = rules_in(ticket, unit)
+    changes = [
+        (
+            (r.meter, r.client),
+            r.meter.countable(cost) - r.meter.countable(ticket.paid(r.meter.rule)),
+        )
+        for r in _rates(ticket, rules)
+    ]
+    ticket.keep(rules)
+    for rule in rules:
+        ticket.note_paid(rule, cost, ticket.engine.clock.time())
+    if not any(units for _, units in changes):
+        return _in_unit(Decision(_as_served(ticket.readings), ticket.decision.now), unit)
+
+    less = {(client, meter.counter): -units for (meter, client), units in changes if units < 0}
+    return (yield from pay_difference(ticket, changes, ticket.refund_calls(less)))
+
+
+def pay_difference(
+    ticket: Ticket, changes: Sequence[tuple[Charge, int]], refunds: list[Call]
+) -> Steps[Decision]:
+    """Make the refunds, spend the changes that are above zero, and read what is then left."""
+    more = [(m.but(cost=units, phase=Phase.SPEND), c) for (m, c), units in changes if units > 0]
+    usual = [(_usual(meter), client) for (meter, client), _ in changes]
+    calls = [*refunds, *([Call(Op.SPEND, more)] if more else []), Call(Op.LOOK, usual)]
+    replies: list[Reply] = yield calls
+    if more:
+        ticket.receipts += (replies[-2],)
+    left, now = _as_served(replies[-1].readings), replies[-1].now
+    if ticket.decision.allowed:
+        ticket.take_up(left)
+        ticket.decision = Decision(ticket.readings, now)
+    if ticket.bill:
+        ticket.bill.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
+    return Decision(left, now)
+
+
+def _asked_of(ticket: Ticket, unit: str) -> list[Rule]:
+    return [rule for rule in ticket.rules if rule.unit == unit and not rule.is_guard]
+
+
+def _rates(ticket: Ticket, rules: Sequence[Rule]) -> list[Reading]:
+    """A throttle with a clock of its own is left out."""
+    timed = {r.meter.rule for each in ticket.receipts if each.has_own_clock for r in each.readings}
+    return [
+        reading
+        for reading in ticket.readings
+        if (meter := reading.meter).rule in rules
+        and meter.rule not in timed
+        and meter.kind not in (Kind.SLOTS, Kind.LOCK)
+    ]
+
+
+def _still_to_pay(ticket: Ticket, whole: Sequence[Charge]) -> list[Charge]:
+    rest = []
+    for meter, client in whole:
+        paid = ticket.paid(meter.rule)
+        if meter.can_never_fit:
+            rest.append((meter, client))
+        elif meter.cost > paid:
+            # In a leaky bucket, a request that has paid has its turn; the rest delays those behind.
+            phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET and paid else Phase.BOTH
+            rest.append((meter.but(cost=meter.cost - paid, phase=phase), client))
+    if not rest or any(meter.can_never_fit for meter, _ in rest):  # Such a cost starts no lockout.
+        return rest
+    rules = {meter.rule for meter, _ in rest}
+    locks = (r for r in ticket.readings if r.meter.kind is Kind.LOCK and r.meter.rule in rules)
+    return [(lock.meter, lock.client) for lock in locks] + rest
+
+
+def _refusal(ticket: Ticket, whole: Sequence[Charge], before: Decision) -> Steps[Decision]:
+    refusal = ticket.decision
+    if not refusal.locks:  # A retry will need the whole cost, not only what was missing.
+        afresh = yield from ticket.engine.look(whole)
+        refusal = refusal if afresh.allowed else afresh
+    # Once the response has begun, the request stays admitted.
+    ticket.decision = before if ticket.is_recorded else refusal
+    ticket.readings = before.everything if ticket.is_recorded else ticket.readings
+    return refusal
+
+
+def _usual(meter: Meter) -> Meter:
+    return meter.but(cost=meter.rule.cost, phase=Phase.TEST)
+
+
+def _as_served(readings: Sequence[Reading]) -> list[Reading]:
+    return [replace(reading, short=0) for reading in readings]
+
+
+def _in_unit(decision: Decision, unit: str) -> Decision:
+    own = [reading for reading in decision.everything if reading.meter.rule.unit == unit]
+    is_whole = not decision.allowed or len(own) == len(decision.everything)
+    return decision if is_whole else Decision(own, decision.now)

@@ -1,0 +1,47 @@
+"""Tells the site when a client has passed a share of a quota."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from ratelimit_app import signals
+from ratelimit_app.callers import tenants
+from ratelimit_app.callers.kinds import Kinds
+from ratelimit_app.features.usage.models import Milestone
+from ratelimit_app.models.database import as_the_sites, primary, writing
+from ratelimit_app.request.clients import ClientId
+
+_AT_A_TIME = 100
+
+
+class Quota(NamedTuple):
+    """What `quota_reached` tells of."""
+
+    owner: str  # The client's id.
+    rule: str
+    unit: str
+    share: float  # 0.9 or 1.0.
+    limit: int
+    renews_at: datetime | None  # None unless the quota is a fixed window.
+
+
+def announce(kinds: Kinds) -> bool:
+    """Send the signals that no worker has sent yet. Returns whether more are waiting."""
+    waiting = Milestone.objects.using(primary()).filter(is_announced=False)
+    rows = list(waiting.order_by("key")[:_AT_A_TIME])
+    for row in rows:
+        details = {name: row.details[name] for name in Quota._fields}
+        renews_at = details["renews_at"] and datetime.fromtimestamp(details["renews_at"], UTC)
+        quota = Quota(**details)._replace(renews_at=renews_at)
+        client_id = ClientId.parse(quota.owner)
+        client = _row(client_id, kinds)
+        with writing():
+            is_ours = waiting.filter(key=row.key).update(is_announced=True)
+        if is_ours:
+            with tenants.entered(client_id.tenant):
+                signals.quota_reached.send_robust(None, client=client, quota=quota)
+    return len(rows) == _AT_A_TIME
+
+
+def _row(client: ClientId, kinds: Kinds) -> Any:
+    row = kinds.fetch_all([client]).get(client)
+    return row and as_the_sites(row)

@@ -1,0 +1,92 @@
+"""A caller's limits and usage, as `LimitsView` reports them."""
+
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Any
+
+from django.db.models import Sum
+
+from ratelimit_app.features.usage.models import DailyUsage, Usage
+from ratelimit_app.models.database import primary
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decision import Decision, Reading
+from ratelimit_app.rules.calendar import BillingCalendar, Month, day_of, midnight
+from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.policy import Plan
+from ratelimit_app.rules.rule import Rule
+
+
+@dataclass
+class OwnLimit:
+    """One limit; or, where the caller has none under a rule, what it has used this month."""
+
+    name: str
+    unit: str
+    used: int
+    renews_at: datetime | None
+    limit: int | None = None
+    period: int | None = None
+    burst: int | None = None
+    remaining: int | None = None
+    more_in: int | None = None
+
+
+def report(plan: Plan, caller: Caller, decision: Decision, runtime: Runtime) -> list[OwnLimit]:
+    limited = {reading.meter.rule for reading in decision.readings}
+    unlimited = [
+        _without_limit(rule, book.name, caller, runtime)
+        for rule, book in plan.books.items()
+        if rule not in limited
+        and caller.billed_as(rule.key)
+        and caller.lacks.isdisjoint(rule.only_with)
+    ]
+    return [_limit(reading, decision.now) for reading in decision.readings] + unlimited
+
+
+def _limit(reading: Reading, now: int) -> OwnLimit:
+    meter, used = reading.meter, max(0, reading.meter.capacity - reading.remaining)
+    seconds, renews_at = meter.period.seconds, None
+    if edges := meter.edges(now / MICROSECONDS):
+        renews_at = edges[1] // MICROSECONDS
+    elif meter.kind is Kind.FIXED_WINDOW:
+        renews_at = (now // MICROSECONDS // seconds + 1) * seconds
+    if meter.ledger and not reading.remaining:  # A store does not say how far over the limit.
+        days = _days(
+            reading.client, meter.ledger, meter.rule, day_of(edges[0] / MICROSECONDS, meter.zone)
+        )
+        used = max(used, days.aggregate(total=Sum("counted"))["total"] or 0)
+    return OwnLimit(
+        name=meter.name,
+        unit=meter.rule.unit,
+        used=int(used),
+        renews_at=_moment(renews_at),
+        limit=meter.amount,
+        period=None if meter.kind is Kind.SLOTS else seconds,
+        burst=meter.capacity,
+        remaining=reading.remaining,
+        more_in=reading.seconds,
+    )
+
+
+def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime) -> OwnLimit:
+    zone, client, owner = (
+        runtime.snapshot.policy.zone,
+        caller.client(rule.key),
+        caller.owner(rule.key),
+    )
+    months = Usage.objects.using(primary()).filter(client=client).order_by("-start")
+    last = months.values_list("start", "end").first()
+    calendar = BillingCalendar((owner and owner.billing_day) or 1, last and Month(*last))
+    month = calendar.month_of(day_of(runtime.engine.clock.time(), zone))
+    used = _days(client, in_ledger, rule, month.start).aggregate(total=Sum("used"))["total"]
+    return OwnLimit(rule.name, rule.unit, int(used or 0), _moment(midnight(month.end, zone)))
+
+
+def _days(client: str, in_ledger: str, rule: Rule, since: date) -> Any:
+    days = DailyUsage.objects.using(primary())
+    return days.filter(client=client, rule=in_ledger, unit=rule.unit, day__gte=since)
+
+
+def _moment(unix_time: int | None) -> datetime | None:
+    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)

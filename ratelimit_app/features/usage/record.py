@@ -1,0 +1,156 @@
+"""What one request adds to the ledger."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import date, tzinfo
+from functools import lru_cache
+
+from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, Milestone
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decision import Reading
+from ratelimit_app.rules.calendar import day_of
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.policy import Plan
+from ratelimit_app.rules.rates import DAY, MONTH
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.base import Charge
+
+MILESTONES = (0.9, 1.0)  # Shares of a quota.
+_QUARTER_HOUR = 900  # In every time zone, a day starts on one.
+
+
+@dataclass(slots=True)
+class _Line:
+    """What the request has paid to one rule."""
+
+    account: Account
+    customer: Customer
+    uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
+    era: int | None
+    by_day: dict[date, int] = field(default_factory=dict)
+
+
+class Bill:
+    """The ledger gets each payment as it is made, and is told at `close` that they are final."""
+
+    def __init__(self, ledger: Ledger, zone: tzinfo) -> None:
+        self.lines: dict[Rule, _Line] = {}
+        self._ledger = ledger
+        self._zone = zone
+        self._readings: Sequence[Reading] = ()
+        self._now = 0.0
+        self._is_closed = False
+
+    def open(self, plan: Plan, caller: Caller, charges: Sequence[Charge], now: float) -> None:
+        """Start a line for each rule that the ledger covers. `charges` are those that were paid."""
+        known = [rule.identity for rule in self.lines]
+        for rule, book in plan.books.items():
+            if (owner := caller.billed_as(rule.key)) is None or rule.identity in known:
+                continue
+            meters = tuple(meter for meter, _ in charges if meter.rule is rule)
+            quota, counted = _quota_and_counters(meters)
+            client = caller.clients.get(rule.key[0])
+            tier, day = caller.tier_under(rule.key), client.billing_day if client else None
+            self.lines[rule] = _Line(
+                Account(caller.client(rule.key), book.name, rule.unit),
+                Customer(str(owner), tier, day, quota, book.counters),
+                book.counters - counted,
+                self._ledger.era,
+            )
+            if rule.spends_on_admission:
+                self.set(rule, rule.cost, now)
+
+    def total(self, rule: Rule) -> int:
+        return sum(self.lines[rule].by_day.values())
+
+    def set(self, rule: Rule, total: int, now: float) -> None:
+        """Make this the request's whole cost. A refund comes off the days that were billed."""
+        if (line := self.lines.get(rule)) is None:
+            return
+        more = total - sum(line.by_day.values())
+        if more > 0:
+            self._add(line, _day(int(now) // _QUARTER_HOUR, self._zone), more)
+        for day in sorted(line.by_day, reverse=True) if more < 0 else ():
+            refund = min(-more, line.by_day[day])
+            self._add(line, day, -refund)
+            more += refund
+
+    def correct(self, units: int, before: Sequence[Reading], now: float) -> None:
+        """Bill only this difference to what an earlier call has paid. It may be negative."""
+        day = _day(int(now) // _QUARTER_HOUR, self._zone)
+        for rule, line in self.lines.items():
+            self._add(line, day, units - self.total(rule))
+            own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
+            if own and all(r.remaining and not r.outage for r in own):
+                # A counter cannot refund more than it holds, so nor may what it is restored to.
+                held = max(r.meter.capacity - r.remaining for r in own)
+                self._ledger.add(line.account, day, line.customer, 0, max(0, -units - held))
+
+    def note(self, readings: Sequence[Reading], now: float) -> None:
+        """How the client's quotas stand after the latest payment."""
+        self._readings, self._now = readings, now
+        if self._is_closed:
+            self._conclude()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            for line in self.lines.values():
+                for day, units in line.by_day.items():
+                    self._ledger.add(line.account, day, line.customer, 0, units)
+            self._conclude()
+
+    def _add(self, line: _Line, day: date, units: int) -> None:
+        line.by_day[day] = line.by_day.get(day, 0) + units
+        self._ledger.add(line.account, day, line.customer, units, units * self._is_closed)
+
+    def _conclude(self) -> None:
+        era = self._ledger.era
+        for line in self.lines.values():
+            is_safe = era is not None and era == line.era
+            if line.by_day and (missed := line.uncounted if is_safe else line.customer.counters):
+                self._ledger.doubt(line.account.client, missed)
+        for reading in self._readings:
+            meter = reading.meter
+            is_near = (
+                reading.remaining * 10 <= meter.capacity or reading.remaining < meter.rule.cost
+            )
+            if is_near and meter.rule in self.lines and _is_quota(meter) and not reading.short:
+                self._note_milestones(reading)
+
+    def _note_milestones(self, reading: Reading) -> None:
+        meter, rule = reading.meter, reading.meter.rule
+        if self.total(rule) <= 0 or reading.outage:
+            return
+        seconds = meter.period.seconds
+        edges = meter.edges(self._now)
+        ends = edges[1] / MICROSECONDS if edges else (self._now // seconds + 1) * seconds
+        renews_at = ends if meter.kind is Kind.FIXED_WINDOW else None
+        size = "" if rule.adaptive else meter.capacity  # A larger plan has milestones of its own.
+        for share in MILESTONES if reading.remaining < rule.cost else MILESTONES[:1]:
+            key = f"{reading.client} {meter.counter} {size} {share} {ends:.0f}"
+            if not self._ledger.has_passed(key):
+                owner = self.lines[rule].customer.owner
+                words = (owner, rule.name, rule.unit, share, meter.capacity)
+                self._ledger.note(Milestone(key, *words, renews_at, ends))
+
+
+def _is_quota(meter: Meter) -> bool:
+    return meter.period.seconds >= DAY and meter.kind not in (Kind.LOCK, Kind.LEAKY_BUCKET)
+
+
+@lru_cache(maxsize=4096)
+def _quota_and_counters(meters: tuple[Meter, ...]) -> tuple[tuple[int, int] | None, frozenset[str]]:
+    counters = frozenset(meter.counter for meter in meters)
+    longest = max(filter(_is_quota, meters), key=lambda meter: meter.period.seconds, default=None)
+    if longest is None:
+        return None, counters
+    return (
+        longest.amount,
+        0 if longest.period == MONTH else longest.period.seconds // DAY,
+    ), counters
+
+
+@lru_cache(maxsize=16)
+def _day(quarter_hour: int, zone: tzinfo) -> date:
+    return day_of(quarter_hour * _QUARTER_HOUR, zone)

@@ -1,0 +1,140 @@
+"""Raises calendar quotas to the ledger's figures, wherever Redis may have lost or missed spends."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import date, timedelta
+from functools import partial
+from typing import NamedTuple
+
+from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
+from ratelimit_app.request.decision import DOUBTFUL
+from ratelimit_app.rules.calendar import Month, day_of
+from ratelimit_app.rules.meters import MICROSECONDS, Meter
+from ratelimit_app.stores.base import Call, Charge, Floor, Key, Op, Reply
+from ratelimit_app.stores.steps import Steps
+
+_WARY_SECONDS = 3  # Long enough for every worker to have told Redis what it has missed.
+_LONGEST_MONTH = timedelta(days=62)  # The one in which a billing day changes.
+_MAX_REMEMBERED = 100_000
+
+
+class Question(NamedTuple):
+    """What is asked of the ledger."""
+
+    accounts: frozenset[Account]
+    since: date
+    months_of: frozenset[str]  # Clients.
+
+
+class Answer(NamedTuple):
+    """What the ledger says. It may say more than was asked."""
+
+    counted: Mapping[Account, Mapping[date, int]]
+    last_months: Mapping[str, Month]
+
+
+LookUp = Callable[[Question], Answer | None]  # It may block. None if the database is slow or down.
+
+
+class Restorer:
+    """Stands between a request and the store, for the calls that have calendar quotas."""
+
+    def __init__(self, ledger: Ledger, look_up: LookUp, clock: Callable[[], float]) -> None:
+        self._ledger = ledger
+        self._look_up = look_up
+        self._clock = clock
+        self.forget()
+
+    def forget(self) -> None:
+        self._months: dict[str, Month] = {}  # Each client's running billing month.
+        self._era: int | None = -1
+        self._wary_until = 0.0
+        self._checked: set[Key] = set()
+
+    def ask(self, call: Call) -> Steps[Reply]:
+        own = [charge for charge in call.charges if charge[0].needs_ledger]
+        floors: Mapping[Key, Floor] | None = {}
+        if call.op is Op.RESET:
+            for account in {_account(meter, client) for meter, client in own if meter.ledger}:
+                self._ledger.reset(account)
+            yield from self._floors(own)  # This waits for the reset to be saved.
+            floors = None
+        elif self._needs_look_up(own):
+            floors = yield from self._floors(own)
+        reply: Reply = yield self._with_months(call, floors)
+        if any(reading.short == DOUBTFUL for reading in reply.readings):
+            reply = yield self._with_months(call, (yield from self._floors(own)))
+        return reply
+
+    def _needs_look_up(self, charges: Sequence[Charge]) -> bool:
+        """Redis says when it has lost a counter. These are doubts that it cannot know of yet."""
+        if (era := self._ledger.era) != self._era:  # Start-up, or an outage has begun or ended.
+            self._era, self._checked = era, set()
+            self._wary_until = time.monotonic() + _WARY_SECONDS
+        is_wary = era is None or time.monotonic() < self._wary_until
+        for meter, client in charges:
+            key = (client, meter.counter)
+            if meter.calendar and not self._running_month(meter, client):
+                return True
+            if meter.ledger and is_wary and key not in self._checked:
+                return True
+            if meter.ledger and era is not None and key in self._ledger.unsaved.doubts:
+                return True
+        return False
+
+    def _floors(self, charges: Sequence[Charge]) -> Steps[dict[Key, Floor] | None]:
+        """None if the ledger does not answer. The call then goes on, and the doubt remains."""
+        now = self._clock()
+        starts = (day_of(m.edges(now)[0] / MICROSECONDS, m.zone) for m, _ in charges)
+        months_of = frozenset(client for meter, client in charges if meter.calendar)
+        question = Question(
+            frozenset(_account(meter, client) for meter, client in charges if meter.ledger),
+            min(starts) - _LONGEST_MONTH * bool(months_of),
+            months_of,
+        )
+        answer: Answer | None = yield partial(self._look_up, question)
+        if answer is None:
+            return None
+
+        if max(len(self._months), len(self._checked)) >= _MAX_REMEMBERED:
+            self._months, self._checked = {}, set()
+        floors = {}
+        for meter, client in charges:
+            if meter.calendar:
+                self._note_month(meter, client, answer.last_months.get(client), now)
+            if meter.ledger:
+                start, end, _ = self._in_its_month(meter, client).edges(now)
+                first, last = (day_of(edge / MICROSECONDS, meter.zone) for edge in (start, end))
+                days = answer.counted.get(_account(meter, client), {})
+                used = sum(units for day, units in days.items() if first <= day < last)
+                floors[client, meter.counter] = Floor(max(0, used), start, end)
+        self._checked.update(floors)
+        return floors
+
+    def _note_month(self, meter: Meter, client: str, last: Month | None, now: float) -> None:
+        assert meter.calendar
+        today = day_of(now, meter.zone)
+        self._months[client] = month = meter.calendar._replace(last=last).month_of(today)
+        if month != last:  # An entry under no rule fixes the month, whether or not it is used.
+            customer = Customer("", "", meter.calendar.day, None, frozenset())
+            self._ledger.add(Account(client, "", ""), today, customer, 0, 0)
+
+    def _running_month(self, meter: Meter, client: str) -> Month | None:
+        month = self._months.get(client)
+        return month if month and day_of(self._clock(), meter.zone) < month.end else None
+
+    def _in_its_month(self, meter: Meter, client: str) -> Meter:
+        if not meter.calendar or (month := self._months.get(client)) == meter.calendar.last:
+            return meter
+        return meter.but(calendar=meter.calendar._replace(last=month))
+
+    def _with_months(self, call: Call, floors: Mapping[Key, Floor] | None) -> Call:
+        call.floors = floors
+        if not self._months:
+            return call
+        return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
+
+
+def _account(meter: Meter, client: str) -> Account:
+    return Account(client, meter.ledger, meter.rule.unit)

@@ -1,0 +1,174 @@
+"""The keys that code gives a `Limiter`, as the callers that requests would be."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.db import Error
+from django.db.models import Model
+
+from ratelimit_app.callers import credentials, hooks, identity, tenants
+from ratelimit_app.callers.addresses import Origin, origin_of
+from ratelimit_app.callers.kinds import valid_pk
+from ratelimit_app.clients import ClientKind
+from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.code.check import Check
+from ratelimit_app.frameworks.django.incoming import RequestSource
+from ratelimit_app.models import database
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import Caller, user_client
+from ratelimit_app.rules.keys import GLOBAL, IP, USER, key_part
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.steps import Steps
+
+Values = dict[str, Any]  # By key part.
+
+
+def checks_for(
+    rule: Rule | None, keys: Sequence[object], tier: str, runtime: Runtime
+) -> Steps[list[Check]]:
+    """Raises ValueError for a key that cannot stand for a client of this rule."""
+    policy = runtime.snapshot.policy
+    if rule is None:
+        return [Check(runtime.engine, policy.plan(()), Caller(origin_of(""))) for _ in keys]
+    if tier and rule.has_tiers and not policy.tier_named(tier):
+        hooks.warn_once(f"Code names the tier {tier[:64]!r}, which is not a tier in the admin.")
+    finder = _Finder(rule, tier and (policy.tier_named(tier) or tier), runtime)
+    find = partial(finder.checks, keys)
+    return (yield find) if any(map(finder.may_block, keys)) else find()
+
+
+class _Finder:
+    """Finds callers for one rule."""
+
+    def __init__(self, rule: Rule, tier: str, runtime: Runtime) -> None:
+        self._rule, self._tier, self._runtime = rule, tier, runtime
+        self._kinds = {
+            part: kind
+            for part in rule.key
+            if isinstance(kind := runtime.config.keys.get(part), ClientKind)
+        }
+        # On an inline limiter, text and numbers are opaque. On an admin rule they are primary keys.
+        self._takes_pks = not rule.source and (USER in rule.key or bool(self._kinds))
+
+    def may_block(self, key: object) -> bool:
+        values = self._values(key).values()
+        names_rows = self._takes_pks or not all(isinstance(v, str | int) for v in values)
+        return names_rows or tenants.are_in_use()
+
+    def checks(self, keys: Sequence[object]) -> list[Check]:
+        given = {n: self._values(key) for n, key in enumerate(keys) if not _is_request(key)}
+        for part in (USER, *self._kinds) if self._takes_pks else ():
+            self._load(part, [values for values in given.values() if _is_plain(values.get(part))])
+        return [
+            self._check(self._caller(given[n])) if n in given else self._check_of_request(key)
+            for n, key in enumerate(keys)
+        ]
+
+    def _values(self, key: object) -> Values:
+        return dict(key) if isinstance(key, Mapping) else dict.fromkeys(self._rule.key, key)
+
+    def _check(self, caller: Caller, source: RequestSource | None = None) -> Check:
+        rule = _apart(self._rule, caller.is_opaque)
+        plan = self._runtime.snapshot.policy.plan((rule,))
+        caller.chosen_tier = self._tier
+        caller.tier = self._tier or caller.tier
+        if self._takes_pks and plan.books and not (source or caller.billed_as(rule.key)):
+            hooks.warn_once(
+                f"Rate limit {rule.name!r} was given a key that is no client or primary key. "
+                "It is limited, but nobody is billed."
+            )
+        return Check(self._runtime.engine, plan, caller, source)
+
+    def _check_of_request(self, request: Any) -> Check:
+        source = RequestSource(drf.django_request(request), self._runtime)
+        source.api_view = drf.view_of(request)
+        return self._check(identity.unidentified(source.request, self._runtime), source)
+
+    def _load(self, part: str, given: list[Values]) -> None:
+        """Put each primary key's row in its place, and find their tiers together."""
+        runtime, config = self._runtime, self._runtime.config
+        kind = self._kinds.get(part) or config.users
+        model = kind.model if kind else get_user_model()
+        pks = [(values, valid_pk(model, values[part])) for values in given]
+        wanted = {pk for _, pk in pks if pk is not None}
+        rows = {pk: model(pk=pk) for pk in wanted}  # Enough, unless the site's code looks at it.
+        with suppress(Error), database.in_request():
+            if rows and (kind or config.tier) and runtime.database_answers:
+                rows = model._base_manager.using(database.alias_for(model)).in_bulk(wanted)
+            ids = filter(None, map(runtime.kinds.id_of, rows.values()))
+            unknown = [each for each in ids if not runtime.members.remembered(each)]
+            if len(unknown) > 1 and runtime.snapshot.policy.tiers and runtime.database_answers:
+                runtime.members.look_up(unknown, runtime.snapshot.policy.tiers)
+        for values, pk in pks:
+            values[part] = rows.get(pk, values[part])
+
+    def _caller(self, values: Values) -> Caller:
+        if any(getattr(value, "is_anonymous", False) is True for value in values.values()):
+            raise ValueError("An anonymous user is no key. Pass the request, or its address.")
+        caller = Caller(origin_of(""), tenant=tenants.current())
+        holders = (value for part, value in values.items() if self._is_holder(part, value))
+        if (holder := next(holders, None)) is not None:
+            asked = {*self._rule.key, *self._rule.only_with}
+            identity.identify(hooks.bare_request(holder), self._runtime, asked, caller)
+            # Where a request would fall back on its address, each holder has a counter instead.
+            caller.origin = Origin(None, user_client(caller.user or ""))
+        for part, value in values.items():
+            if value is not holder or part in self._kinds:
+                self._add(caller, part, value, is_holder=value is holder)
+            elif key_part(part).kind.read:
+                own = identity.username_of(holder) if key_part(part).names_account else ""
+                caller.values[part] = key_part(part).kind.normalise(own or caller.user)
+        return caller
+
+    def _is_holder(self, part: str, value: object) -> bool:
+        """Whether a request could be authenticated as this."""
+        if _is_plain(value):
+            return False
+        if self._rule.source and part == USER and self._runtime.kinds.id_of(value):
+            return True
+        return credentials.can_hold(value)
+
+    def _add(self, caller: Caller, part: str, value: Any, is_holder: bool) -> None:
+        kind = self._kinds.get(part)
+        if kind and isinstance(value, kind.model):
+            identity.add_client(caller, part, value, self._runtime)
+            caller.lacks -= {part}
+        elif is_holder or part == GLOBAL:
+            return
+        elif isinstance(value, Model) and (kind or part not in self._runtime.config.keys):
+            wanted = f"a {kind.model.__name__}" if kind else part
+            raise ValueError(
+                f"Rate limit {self._rule.name!r} counts per {wanted}, "
+                f"so a {value.__class__.__name__} is not a key for it."
+            )
+        elif part == USER:
+            caller.user, caller.is_opaque = str(value), True
+        elif part == IP and origin_of(str(value)).address:
+            caller.origin = origin_of(str(value))
+        else:
+            plain = value.pk if isinstance(value, Model) else value
+            caller.values[part] = key_part(part).kind.normalise(plain)
+            caller.clients.pop(part, None)
+            caller.lacks -= {part}
+
+
+@lru_cache(maxsize=1024)
+def _apart(rule: Rule, is_opaque: bool) -> Rule:
+    """An inline limiter counts the number 7 apart from user 7. Release 0.1 did not."""
+    if not rule.source or USER not in rule.key:
+        return rule
+    source = f"{rule.source} {'key' if is_opaque else 'client'}"
+    return replace(rule, source=source, former_source=rule.source)
+
+
+def _is_request(key: object) -> bool:
+    return drf.is_request_type(type(key))
+
+
+def _is_plain(value: object) -> bool:
+    """Text, a number or a UUID: anything but None, a row or a user."""
+    return not (value is None or isinstance(value, Model) or hasattr(value, "is_authenticated"))

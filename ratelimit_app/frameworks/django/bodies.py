@@ -1,0 +1,186 @@
+"""Reads fields from a request's body, and leaves the body whole for the view.
+
+Django has no public way to do that: `request.body` refuses large uploads, and `request.POST`
+spoils `body` and the upload handlers. So the private state of a request's body is used, here only.
+"""
+
+import codecs
+import copy
+import json
+import os
+import shutil
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from io import BytesIO
+from itertools import chain, dropwhile
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
+
+from django.conf import settings
+from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadHandler
+from django.http.multipartparser import MultiPartParser
+from django.utils.datastructures import MultiValueDict
+
+from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
+from ratelimit_app.rules.keys import Unclear
+
+# Parsing can take forty times a body's size in memory, so a larger body is scanned instead.
+MAX_PARSED_BYTES = 64 * 1024
+_JSON_LEAD = "\ufeff \t\r\n"
+_CHUNK_BYTES = 32 * 1024
+_MAX_HELD_BYTES = 1024 * 1024  # The rest waits for the view in a temporary file.
+
+
+class _SkipFiles(FileUploadHandler):
+    """An upload handler that keeps nothing."""
+
+    def receive_data_chunk(self, raw_data: bytes, start: int) -> None:
+        return None
+
+    def file_complete(self, file_size: int) -> None:
+        return None
+
+
+def is_large(request: Any) -> bool:
+    stream = getattr(request, "_stream", None)
+    if hasattr(request, "_body"):
+        return len(request._body) > MAX_PARSED_BYTES
+    if stream and not request._read_started and stream.seekable():
+        size = stream.seek(0, os.SEEK_END)  # Under ASGI, a body need not state its length.
+        stream.seek(0)
+        return bool(size > MAX_PARSED_BYTES)
+    with suppress(ValueError):
+        return int(request.META.get("CONTENT_LENGTH") or 0) > MAX_PARSED_BYTES
+    return False
+
+
+def fields(request: Any, names: Collection[str], api_view: Any = None) -> dict[str, object]:
+    """The named fields, as the view might read them.
+
+    A view may parse its body as JSON whatever its stated type, so one body can hold two values.
+    """
+    found = []
+    readings, is_exhaustive = _readings(request, names, api_view)
+    for reading in readings:
+        with suppress(Exception):  # The view will meet the same error, and answer for it.
+            if isinstance(body := reading(), Mapping):
+                found.append(body)
+    return {name: _field(name, found, is_exhaustive) for name in names}
+
+
+def _field(name: str, bodies: list[Mapping[str, object]], is_exhaustive: bool) -> object:
+    values = [value for body in bodies if (value := body.get(name)) not in (None, "")]
+    if values:
+        return values[0] if len(values) == 1 else Unclear(tuple(values))
+    # A form's last value is the usual one, but a view can ask for them all.
+    has_earlier = any(isinstance(b, MultiValueDict) and any(b.getlist(name)) for b in bodies)
+    return None if bodies and is_exhaustive and not has_earlier else Unclear()
+
+
+def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list[Any], bool]:
+    """Functions that each read the body in one way that the view might.
+
+    Also whether a field that none of them finds is sure to be missing.
+    """
+    match = routing.resolved(request)
+    is_api_view = bool(match and drf.is_api_view(match.func))
+    if getattr(request, "_read_started", True) and not hasattr(request, "_body"):
+        # The site has consumed the body, so all that is left is what it parsed.
+        return [partial(_parsed_form, request), lambda: api_view.request.data], True
+    if is_large(request):
+        encoding = request.encoding if is_api_view else None
+        scans = [partial(_scan_form, request, names), partial(_scan_json, request, names, encoding)]
+        return scans, False
+
+    with suppress(Exception), _stream_of(request) as stream:
+        if not (body := stream.read()):
+            return [dict], True
+
+        def as_its_type() -> Any:
+            twin = _unread_copy(request, body)
+            return drf.instance_of(match, twin)[1].data if match and is_api_view else _form(twin)
+
+        return [as_its_type, partial(json.loads, body)], True
+    return [], False
+
+
+def _form(twin: Any) -> Any:
+    twin.method = "POST"  # Django parses only a POST's form, but a view can parse any.
+    _ = twin.POST
+    return _parsed_form(twin)
+
+
+def _parsed_form(request: Any) -> Any:
+    """None if the body is not a form."""
+    if request.content_type not in ("multipart/form-data", "application/x-www-form-urlencoded"):
+        return None
+    form = request._post.copy()
+    form.update(request._files)
+    return form
+
+
+def _unread_copy(request: Any, body: bytes) -> Any:
+    _text_encoding(request.encoding)
+    twin = copy.copy(request)
+    for name in ("_post", "_files"):
+        vars(twin).pop(name, None)
+    twin._body, twin._stream, twin._read_started = body, BytesIO(body), False
+    twin.upload_handlers = [MemoryFileUploadHandler(twin)]  # The site's own must run only once.
+    return twin
+
+
+def _scan_form(request: Any, names: Collection[str]) -> Mapping[str, object]:
+    encoding = _text_encoding(request.encoding)
+    with _stream_of(request) as stream:
+        if request.content_type == "multipart/form-data":
+            return MultiPartParser(request.META, stream, [_SkipFiles()], encoding).parse()[0]
+        if request.content_type == "application/x-www-form-urlencoded":
+            most = settings.DATA_UPLOAD_MAX_NUMBER_FIELDS or float("inf")
+            return form_fields(_text(stream, encoding), names, encoding, most)
+    return {}
+
+
+def _scan_json(request: Any, names: Collection[str], encoding: str | None) -> dict[str, object]:
+    if request.content_type == "multipart/form-data":
+        return {}
+    with _stream_of(request) as stream:
+        encoding = _text_encoding(encoding or json.detect_encoding(stream.read(4)))
+        stream.seek(0)
+        chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), _text(stream, encoding))
+        first = next(chunks, "").lstrip(_JSON_LEAD)
+        return json_fields(chain([first], chunks), names) if first.startswith("{") else {}
+
+
+def _text_encoding(name: str | None) -> str:
+    """Raises LookupError for a charset such as bz2, which could unpack to any size."""
+    "".encode(name := name or settings.DEFAULT_CHARSET)
+    return name
+
+
+def _text(stream: IO[bytes], encoding: str) -> Iterator[str]:
+    return codecs.iterdecode(iter(partial(stream.read, _CHUNK_BYTES), b""), encoding, "replace")
+
+
+@contextmanager
+def _stream_of(request: Any) -> Iterator[Any]:
+    """The body from its start. Afterwards, the request reads from the start again."""
+    if hasattr(request, "_body"):
+        yield BytesIO(request._body)
+        return
+    if not request._stream.seekable():
+        source, request._stream = request._stream, SpooledTemporaryFile(_MAX_HELD_BYTES)  # noqa: SIM115
+        weakref.finalize(request, request._stream.close)
+        if "wsgi.input" in request.META:  # For a view that passes the request on to a WSGI app.
+            request.META["wsgi.input"] = request._stream
+        try:
+            shutil.copyfileobj(source, request._stream)
+        finally:
+            request._stream.seek(0)
+    try:
+        yield request._stream
+    finally:
+        request._stream.seek(0)

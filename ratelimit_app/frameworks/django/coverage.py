@@ -1,0 +1,176 @@
+"""Which of the site's own routes a rule covers."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+from django.conf import settings
+from django.urls import LocalePrefixPattern, ResolverMatch, URLPattern, URLResolver, get_resolver
+from django.utils.regex_helper import normalize
+from django.utils.translation import gettext as _
+
+from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.process.snapshot import language_prefixes
+from ratelimit_app.rules.paths import PathTree, pattern_segments, segments_of
+from ratelimit_app.rules.rule import Mode, Rule
+
+_MOST_CHECKED = 50  # Of a rule's paths, views and scopes, one by one.
+_VARIABLE = re.compile(r"%\((\w+)\)s")
+_NAMED_GROUP = re.compile(r"\(\?P<(\w+)>((?:\\.|\[[^\]]+\]|[^()\[\\])*)\)")
+
+
+@dataclass
+class Route:
+    """One URL pattern of the site, in a form that can be compared with a rule's paths."""
+
+    template: str  # With variables as %(name)s.
+    variables: dict[str, str]  # Each variable's regular expression, if it is a simple one.
+    match: ResolverMatch
+
+    @property
+    def path(self) -> str:
+        return "/" + _VARIABLE.sub(r"<\1>", self.template)
+
+    @property
+    def pattern(self) -> str:
+        """The route as a rule's path."""
+        segments = self.template.split("/")
+        return "/" + "/".join("*" if _VARIABLE.search(each) else each for each in segments)
+
+    @property
+    def name(self) -> str:
+        return self.match.view_name if self.match.url_name else ""
+
+    def overlaps(self, pattern: list[str]) -> bool:
+        """Whether some path fits both this route and the pattern."""
+        own = segments_of(self.template)
+        for segment, wanted in zip(own, pattern, strict=False):
+            regex = self._regex(segment)
+            if wanted == "**" or re.fullmatch(regex, "any/rest"):
+                return True
+            if wanted != "*" and not re.fullmatch(regex, wanted):
+                return False
+        return len(pattern) == len(own) or pattern[len(own) :] == ["**"]
+
+    def _regex(self, segment: str) -> str:
+        pieces = _VARIABLE.split(segment)  # Literal text and variable names alternate.
+        return "".join(
+            f"(?:{self.variables.get(piece, '[^/]+')})" if position % 2 else re.escape(piece)
+            for position, piece in enumerate(pieces)
+        )
+
+
+def site_routes() -> list[Route]:
+    has_urls = getattr(settings, "ROOT_URLCONF", None)
+    return list(_routes(get_resolver().url_patterns, ())) if has_urls else []
+
+
+def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
+    if rule.edge:  # Its paths may be another service's.
+        return []
+    routes = routes or site_routes()
+    if not rule.covers_requests:
+        warning = _(
+            "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
+        )
+        return [warning % rule.name]
+    if not covered_routes(rule, routes):
+        warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
+        return [warning % rule.name + _suggestion(rule.paths, routes)]
+    text = _(
+        "In rule “%(rule)s”, %(target)s covers none of this site’s routes, so it limits nothing."
+    )
+    bare = replace(rule, paths=(), views=(), scopes=(), exclude=())
+    alone = {path: replace(bare, paths=(path,)) for path in rule.paths}
+    alone |= {view: replace(bare, views=(view,)) for view in rule.views}
+    alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
+    return [
+        text % {"rule": rule.name, "target": target} + _suggestion(each.paths, routes)
+        for target, each in islice(alone.items(), _MOST_CHECKED)
+        if len(alone) > 1 and not covered_routes(each, routes)
+    ]
+
+
+def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+    logins = [
+        r
+        for r in routes or site_routes()
+        if r.match.app_names[-1:] == ["admin"] and r.match.url_name == "login"
+    ]
+    if rule.mode is not Mode.ENFORCE or not logins or not covered_routes(rule, logins):
+        return ""
+    return _(
+        "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
+        "“manage.py ratelimit allow ADDRESS” or “manage.py ratelimit disable %(rule)s”."
+    ) % {"rule": rule.name}
+
+
+def _suggestion(paths: Iterable[str], routes: list[Route]) -> str:
+    known = [route.pattern for route in routes]
+    close = (found for path in paths for found in get_close_matches(path, known, 1, 0.8))
+    return _(" Did you mean %s?") % first if (first := next(close, None)) else ""
+
+
+def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]:
+    languages = language_prefixes()
+    patterns = [pattern_segments(pattern, languages) for pattern in rule.paths]
+    excluded: PathTree[str] = PathTree()
+    for pattern in rule.exclude:
+        excluded.add(pattern_segments(pattern, languages), pattern)
+    return [
+        route
+        for route in (site_routes() if routes is None else routes)
+        if (any(map(route.overlaps, patterns)) or _is_named(route, rule))
+        and not excluded.find(segments_of(route.template))
+    ]
+
+
+def _is_named(route: Route, rule: Rule) -> bool:
+    if not rule.views and not rule.scopes:
+        return False
+    methods = rule.methods or ("GET", "POST", "PUT", "PATCH", "DELETE")
+    views = (routing.view_of(route.match, method) for method in methods)
+    return any({*view.names} & {*rule.views} or {*view.scopes} & {*rule.scopes} for view in views)
+
+
+def _routes(
+    entries: Iterable[URLPattern | URLResolver], parents: tuple[URLResolver, ...]
+) -> Iterator[Route]:
+    for entry in entries:
+        if isinstance(entry, URLResolver):
+            yield from _routes(entry.url_patterns, (*parents, entry))
+        elif getattr(entry.callback, "__name__", "") != "catch_all_view":
+            route = _route(entry, parents)
+            # A format suffix is another spelling of a route that is listed already.
+            if not (drf.is_api_view(entry.callback) and "%(format)s" in route.template):
+                yield route
+
+
+def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
+    patterns: list[Any] = [*(parent.pattern for parent in parents), entry.pattern]
+    patterns = [pattern for pattern in patterns if not isinstance(pattern, LocalePrefixPattern)]
+    return Route(
+        "".join(_template(pattern.regex.pattern) for pattern in patterns),
+        dict(
+            group for pattern in patterns for group in _NAMED_GROUP.findall(pattern.regex.pattern)
+        ),
+        ResolverMatch(
+            entry.callback,
+            (),
+            {},
+            entry.name,
+            [parent.app_name for parent in parents],
+            [parent.namespace for parent in parents],
+        ),
+    )
+
+
+def _template(regex: str) -> str:
+    try:
+        return normalize(regex)[0][0]
+    except (ValueError, NotImplementedError):  # Django cannot reverse this one either.
+        return "%(any)s"

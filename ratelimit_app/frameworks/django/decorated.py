@@ -1,0 +1,137 @@
+"""One call of a view that has `@limit`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from django.db import connections
+from django.http import HttpResponse, HttpResponseBase
+
+from ratelimit_app.frameworks import drf, ninja
+from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.refusals import answer, as_exception
+from ratelimit_app.frameworks.django.visit import ASYNC, SYNC, Visit
+from ratelimit_app.request.decide import Terms
+from ratelimit_app.request.decision import RateLimited
+from ratelimit_app.rules.keys import Need
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.steps import Steps
+
+
+class DecoratedCall:
+    """Applies a rule, calls the view, and answers for the visit if nothing further out will.
+
+    With no rule it only answers. That is how a Ninja operation's response gets its headers.
+    """
+
+    def __init__(
+        self, rule: Rule | str | None, request: Any, view: Callable[[], Any], returns_data: bool
+    ) -> None:
+        self._rule, self._request, self._view = rule, request, view
+        self._returns_data = returns_data  # It is the function of a Ninja operation.
+        self._was_stopped = False
+        self._waits_for_ninja = False
+
+    def run(self) -> Any:
+        visit, must_answer = self._enter()
+        drive, response = visit.runtime.engine.drive, None
+        try:
+            drive(self._decide(visit, SYNC))
+            response = self._call_view()
+            if self._waits_for_ninja:  # Its authentication has failed.
+                drive(self._decide(visit, SYNC))
+        except RateLimited as refusal:
+            response = drive(self._refuse(visit, refusal))
+        finally:
+            if self._was_stopped:  # Only now, because the refusal's page may run queries.
+                _roll_back_request()
+            if must_answer:
+                drive(visit.answer(_if_response(response), self._was_stopped))
+        return response
+
+    async def arun(self) -> Any:
+        visit, must_answer = self._enter()
+        drive, response = visit.runtime.engine.adrive, None
+        try:
+            await drive(self._decide(visit, ASYNC))
+            response = await self._view()
+            if self._waits_for_ninja:
+                await drive(self._decide(visit, ASYNC))
+        except RateLimited as refusal:
+            response = await drive(self._refuse(visit, refusal))
+        finally:
+            if must_answer:
+                await drive(visit.answer(_if_response(response)))
+        return response
+
+    def _call_view(self) -> Any:
+        try:
+            return self._view()
+        except RateLimited:
+            self._was_stopped = True
+            raise
+
+    def _enter(self) -> tuple[Visit, bool]:
+        visit, must_answer = Visit.join_or_begin(self._request)
+        if api_view := drf.view_of(self._request):
+            visit.enter_api_view(api_view)
+            if must_answer and drf.is_dispatching(api_view):
+                visit.answer_after(api_view)
+                return visit, False
+        return visit, must_answer
+
+    def _decide(self, visit: Visit, terms: Terms) -> Steps[None]:
+        if self._rule is None:
+            return
+        yield from visit.wait_for_rules()
+        policy, rules = visit.runtime.snapshot.policy, []
+        rule = inline.in_force(policy, self._rule) if visit.runtime.config.enabled else None
+        if rule and routing.is_narrowed_to(rule, visit.request):
+            rules.append(_apart_from(visit.ticket.rules, rule))
+        may_wait = not self._waits_for_ninja and any(r.need is Need.USER for r in rules)
+        later = partial(self._decide_in_ninja, visit)
+        self._waits_for_ninja = may_wait and ninja.after_authentication(visit.request, later)
+        if self._waits_for_ninja:
+            return
+        yield from visit.apply(tuple(rules), terms)
+        if not visit.ticket.decision.allowed:
+            raise as_exception(visit.ticket.decision, self._request is not visit.request)
+
+    def _decide_in_ninja(self, visit: Visit, is_async: bool) -> Steps[None]:
+        """A refusal passes through Ninja as an exception, and is caught around the operation."""
+        return self._decide(visit, ASYNC if is_async else SYNC)
+
+    def _refuse(self, visit: Visit, refusal: RateLimited) -> Steps[HttpResponse]:
+        if self._returns_data and not visit.ticket.decision.allowed:
+            raise ninja.as_exception(refusal.decision)
+        return answer(visit.request, refusal)
+
+
+def _roll_back_request() -> None:
+    """A view that was stopped half-way must not commit what it has written so far.
+
+    Django would see to that, but the decorator catches the exception inside the transaction.
+    """
+    for connection in connections.all(initialized_only=True):
+        if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
+            connection.set_rollback(True)
+
+
+def _apart_from(applied: Sequence[Rule], rule: Rule) -> Rule:
+    """Stacked limits with the same period, such as a shadow one over a real one, count apart."""
+    for other in applied if rule.source else ():
+        if other.identity == rule.identity and other.as_data() != rule.as_data():
+            rule = _stacked(rule)
+    return rule
+
+
+@lru_cache(maxsize=1024)
+def _stacked(rule: Rule) -> Rule:
+    return replace(rule, source=f"{rule.source} stacked")
+
+
+def _if_response(returned: object) -> HttpResponseBase | None:
+    """A Ninja operation, for one, returns plain data."""
+    return returned if isinstance(returned, HttpResponseBase) else None

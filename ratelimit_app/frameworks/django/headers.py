@@ -1,0 +1,63 @@
+"""Puts quota headers on a response, and keeps them and refusals out of caches.
+
+`cache_page`, `cache_control` and outer middleware mark a response as cacheable after we have
+handled it. So its `headers` object becomes one of a subclass that notices when they do.
+"""
+
+from typing import Any
+
+from django.http import HttpResponseBase
+from django.http.response import ResponseHeaders
+
+from ratelimit_app.frameworks.caching import (
+    CACHING_HEADERS,
+    NOT_STORED,
+    QUOTA_HEADERS,
+    may_be_shared,
+)
+from ratelimit_app.request.decision import Decision
+
+
+class _QuotaHeaders(ResponseHeaders):
+    """Headers that lose the caller's quota once a shared cache may store the response."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if name.lower() in CACHING_HEADERS and may_be_shared(self):
+            for quota_header in QUOTA_HEADERS:
+                self.pop(quota_header)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Django's cache pickles a response, and gives the copy to other callers."""
+        kept = {name: value for name, value in self.items() if name.lower() not in QUOTA_HEADERS}
+        return ResponseHeaders, (kept,)
+
+
+class _RefusalHeaders(_QuotaHeaders):
+    """Headers that forbid every cache to store the response, whatever is set later."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.lower() not in CACHING_HEADERS:
+            ResponseHeaders.__setitem__(self, name, value)
+        else:
+            ResponseHeaders.__setitem__(self, "Cache-Control", NOT_STORED["Cache-Control"])
+
+
+def add_to(response: HttpResponseBase, decision: Decision) -> None:
+    headers = response.headers
+    if not decision.allowed:
+        _set(headers, NOT_STORED | decision.headers(), _RefusalHeaders)
+        for name in CACHING_HEADERS.intersection(map(str.lower, headers)) - {"cache-control"}:
+            del headers[name]
+    elif type(headers) is _RefusalHeaders:
+        return  # A `Limiter` in the view has refused, and its headers say why.
+    elif decision.readings and not may_be_shared(headers):
+        _set(headers, decision.headers(), _QuotaHeaders)
+
+
+def _set(headers: ResponseHeaders, ours: dict[str, str], kind: type[_QuotaHeaders]) -> None:
+    for name, value in ours.items():
+        headers[name] = value
+    # In place, so that a reference to `response.headers` that the site holds stays valid.
+    if type(headers) in (ResponseHeaders, _QuotaHeaders):
+        headers.__class__ = kind

@@ -1,0 +1,81 @@
+"""The response to a refused request."""
+
+import logging
+from datetime import timedelta
+from functools import partial
+
+from django.http import HttpRequest, HttpResponse
+from django.template import TemplateDoesNotExist, loader
+from django.utils import timezone
+from django.utils.http import escape_leading_slashes
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ratelimit_app.frameworks.django import headers
+from ratelimit_app.request.decision import OVERLOADED, Decision, RateLimited
+from ratelimit_app.rules.rule import FAILED_LOGINS
+from ratelimit_app.stores.steps import Steps
+
+logger = logging.getLogger("ratelimit_app")
+
+
+def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
+    """Without its headers, which are added as the request ends."""
+    prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
+    if prefers_html and (page := (yield partial(_page, request, decision))):
+        return HttpResponse(page, status=decision.status)
+    return HttpResponse(decision.body(), "application/problem+json", decision.status)
+
+
+def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:
+    """For a view that was stopped, perhaps by a limit other than the request's own."""
+    response = yield from refuse(request, refusal.decision)
+    headers.add_to(response, refusal.decision)
+    return response
+
+
+def as_exception(decision: Decision, in_api_view: bool) -> Exception:
+    """A refusal that stops a view. DRF's goes to the site's exception handler."""
+    if not in_api_view:
+        return RateLimited(decision)
+    from rest_framework.exceptions import PermissionDenied, Throttled
+
+    if decision.status == 403:
+        return PermissionDenied(decision.detail)
+    # Given a wait, DRF would say that waiting helps.
+    has_wait = decision.retry_after and not decision.hopeless
+    detail = OVERLOADED if decision.is_shed else None if has_wait else decision.detail
+    throttled = Throttled(decision.retry_after if has_wait else None, detail)
+    throttled.status_code = decision.status
+    return throttled
+
+
+def wait_in_words(seconds: int) -> str:
+    """Rounded up, so that it is never too short."""
+    minutes = -(-seconds // 60)
+    hours = -(-minutes // 60)
+    if seconds <= 120:
+        return ngettext("%d second", "%d seconds", seconds) % seconds
+    if minutes <= 120:
+        return _("%d minutes") % minutes
+    return _("%d hours") % hours if hours <= 48 else _("%d days") % -(-hours // 24)
+
+
+def _page(request: HttpRequest, decision: Decision) -> str | None:
+    is_login = any(reading.meter.rule.count == FAILED_LOGINS for reading in decision.refusing)
+    context = {
+        "decision": decision,
+        "retry_after": decision.retry_after,
+        "wait": wait_in_words(decision.retry_after),
+        # For a site's own template. `timeuntil` rounds down, so this is a minute later.
+        "retry_at": timezone.now() + timedelta(seconds=decision.retry_after + 59),
+        # A path that starts with two slashes would link to another host.
+        "login_url": escape_leading_slashes(request.get_full_path()) if is_login else "",
+    }
+    try:
+        return loader.render_to_string(f"ratelimit_app/{decision.status}.html", context, request)
+    except TemplateDoesNotExist:  # An API site need not configure templates.
+        return None
+    except Exception:
+        logger.exception("The page for a refusal failed to render, so JSON was sent.")
+        return None

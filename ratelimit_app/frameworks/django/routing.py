@@ -1,0 +1,156 @@
+"""What the URLconf says of a request."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+from django.conf import settings
+from django.conf.urls.i18n import is_language_prefix_patterns_used
+from django.core.exceptions import DisallowedHost
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.http import HttpRequest, HttpResponseBase
+from django.urls import Resolver404, ResolverMatch, resolve
+from django.utils.encoding import escape_uri_path
+from django.utils.translation import get_language
+
+from ratelimit_app.conf import middleware_position
+from ratelimit_app.frameworks import drf
+from ratelimit_app.rules.hosts import host_name
+from ratelimit_app.rules.policy import Plan, Policy, View
+from ratelimit_app.rules.rule import Rule
+
+_METHOD_HEADERS = ("HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
+_MAX_CACHED_PATH = 200
+
+
+def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | None:
+    if path is None and request.resolver_match:
+        return request.resolver_match
+    path = path or request.path_info
+    look_up = _resolve_cached if len(path) <= _MAX_CACHED_PATH else _resolve
+    return look_up(path, getattr(request, "urlconf", None), get_language())
+
+
+def _resolve(path: str, urlconf: Any, language: str | None) -> ResolverMatch | None:
+    try:
+        return resolve(path, urlconf)
+    except Resolver404:
+        return None
+
+
+_resolve_cached = lru_cache(maxsize=1024)(_resolve)
+
+
+def plan_for_path(request: HttpRequest, policy: Policy) -> Plan:
+    """The rules that cover a request by its path alone. The answer is cached."""
+    method, path = request.method or "", request.path_info
+    host = host_of(request) if policy.names_hosts else ""
+    if plan := policy.plans_by_path.get((method, path, host)):
+        return plan
+    plan = policy.match(method, spellings(request), host=host)
+    # What a format suffix means depends on the URLconf, and a request may have its own.
+    if not hasattr(request, "urlconf"):
+        policy.remember((method, path, host), plan)
+    return plan
+
+
+def plan_for_view(request: HttpRequest, policy: Policy, api_view: Any = None) -> Plan:
+    """All the rules that cover a request: by its path, its view's name and its DRF scopes."""
+    if not policy.covers_views:
+        return plan_for_path(request, policy)
+    view = view_of(resolved(request), request.method or "")
+    if api_view:
+        view = view._replace(scopes=view.scopes + drf.live_scopes_of(api_view))
+    host = host_of(request) if policy.names_hosts else ""
+    return policy.match(request.method or "", spellings(request), view, host)
+
+
+def is_narrowed_to(rule: Rule, request: HttpRequest) -> bool:
+    """For a rule that code names: whether its methods and hosts include this request's."""
+    is_its_host = not rule.hosts or rule.covers_host(host_of(request))
+    return is_its_host and rule.covers_method(request.method or "")
+
+
+def host_of(request: HttpRequest) -> str:
+    try:
+        return host_name(request.get_host())
+    except (DisallowedHost, KeyError):  # Django refuses a host only where something asks for it.
+        return host_name(request.META.get("HTTP_HOST", ""))
+
+
+def may_change_method(request: HttpRequest) -> bool:
+    """Whether the client asks for a POST to be taken for another method."""
+    return request.method == "POST" and any(name in request.META for name in _METHOD_HEADERS)
+
+
+def spellings(request: HttpRequest) -> tuple[str, ...]:
+    """The path, and the path without its DRF format suffix if that is what it ends in."""
+    path = request.path_info
+    if "." not in path:
+        return (path,)
+    stem, _, suffix = path.rstrip("/").rpartition(".")
+    match = "/" not in suffix and resolved(request)
+    return (path, stem) if match and drf.has_format_suffix(match, suffix) else (path,)
+
+
+def view_of(match: ResolverMatch | None, method: str) -> View:
+    if match is None:
+        return View()
+    by_app = ":".join([*match.app_names, match.url_name or ""])
+    return View((match.view_name, by_app), drf.scopes_of(match.func, method))
+
+
+def route_of(match: ResolverMatch | None) -> str:
+    """The name under which a view is counted: its URL name, or else its pattern."""
+    if match is None:
+        return ""
+    return match.view_name if match.url_name else f"/{match.route}"
+
+
+def may_be_own_admin(path: str) -> bool:
+    """A quick test, for before the URL is resolved."""
+    return "/ratelimit_app" in path or "/jsi18n/" in path
+
+
+def is_own_admin(match: ResolverMatch | None) -> bool:
+    if match is None or "admin" not in match.app_names:
+        return False
+    if match.url_name == "app_list":
+        return match.kwargs.get("app_label") == "ratelimit_app"
+    # Every admin page loads `jsi18n`, and its scripts fail without.
+    return (match.url_name or "").startswith(("ratelimit_app_", "jsi18n"))
+
+
+def redirects_to_same_view(request: HttpRequest, response: HttpResponseBase) -> bool:
+    """Whether Django sends the client to the same path with a slash or a language added."""
+    status = response.status_code
+    if status == 301 and response.get("Location", "").partition("?")[0] == (
+        f"{escape_uri_path(request.path)}/"
+    ):
+        return True
+    # The middleware that redirects usually stands above ours, so we see the 404 that it replaces.
+    return status in (302, 404) and will_be_redirected(request)
+
+
+def will_be_redirected(request: HttpRequest) -> bool:
+    """Whether no view has this path, but Django's middleware will find one that nearly has."""
+    if resolved(request):
+        return False
+    path = request.path_info
+    adds_slash = settings.APPEND_SLASH and not path.endswith("/")
+    paths = [f"{path}/"] if adds_slash and _installed("common.CommonMiddleware") else []
+    urlconf = getattr(request, "urlconf", settings.ROOT_URLCONF)
+    if _installed("locale.LocaleMiddleware") and all(is_language_prefix_patterns_used(urlconf)):
+        paths += [f"/{get_language()}{path}", f"/{get_language()}{path}{'/' * adds_slash}"]
+    return any(resolved(request, other) for other in paths)
+
+
+@cache
+def _installed(middleware: str) -> bool:
+    return middleware_position(f"django.middleware.{middleware}") is not None
+
+
+@receiver(setting_changed)
+def _forget(**kwargs: Any) -> None:
+    _resolve_cached.cache_clear()
+    _installed.cache_clear()

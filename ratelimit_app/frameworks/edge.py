@@ -1,0 +1,130 @@
+"""Applies the `edge` rules to the requests that Envoy describes. It knows nothing of gRPC."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.frameworks.code.check import adjusted
+from ratelimit_app.frameworks.gateway import Gateway, Incoming
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.policy import Plan, Policy
+from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.values import shown
+from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.steps import Steps
+
+_NEEDED = frozenset(["path", "method", "remote_address"])
+_KNOWN = _NEEDED | {"host", "user", "tier"}
+_HEADER = "header:"
+_ONE_HIT = Terms(max_wait=0)
+
+
+class Descriptor(NamedTuple):
+    """What Envoy says of one request."""
+
+    entries: dict[str, str]  # Their keys are in lower case.
+    hits: int
+
+
+class _Described(Incoming):
+    """A request that is known only by its descriptor."""
+
+    def __init__(self, edge: "Edge", entries: dict[str, str]) -> None:
+        path, _, query = entries["path"].partition("?")
+        super().__init__(
+            edge,
+            entries,
+            method=entries.get("method", ""),
+            path=path,
+            query=query,
+            peer=entries.get("remote_address", ""),
+            header=self._value_of_header,
+        )
+        self._entries = entries
+
+    def match(self, policy: Policy, host: str) -> Plan:
+        return policy.match_at_edge(self.method, self.path, host)
+
+    def _value_of_header(self, name: str) -> str:
+        value = self._entries.get(_HEADER + name.lower(), "")
+        return value or (self._entries.get("host", "") if name.lower() == "host" else "")
+
+    def has_credentials(self) -> bool:
+        return bool(self._entries.get("user"))
+
+    def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
+        yield from ()
+        self.name(caller, self._entries.get("user") or None, self._entries.get("tier"))
+
+
+class Edge(Gateway):
+    """The gateway of the Envoy service. It wraps no application."""
+
+    at_edge = True
+
+    def decide(self, descriptors: Iterable[Descriptor]) -> Steps[Decision]:
+        """One answer for all of a call's descriptors: if one is refused, none spends."""
+        engine = self.follower.engine
+        policy = engine.rulebook.policy
+        tickets: list[tuple[Ticket, str]] = []
+        for entries, hits in self._usable(_merged(descriptors)):
+            request = _Described(self, entries)
+            ticket = Ticket(engine, Caller(origin_of(request.peer[:80])))
+            terms = _ONE_HIT if hits == 1 else Terms(max_wait=0, adjust=partial(_times, hits))
+            yield from decide(ticket, request.plan(policy), request, terms)
+            for rule in ticket.rules if hits != 1 else ():
+                ticket.note_asked(rule, min(hits * rule.cost, MAX_AMOUNT))
+            if not ticket.decision.allowed:
+                for earlier, _ in tickets:
+                    yield from earlier.cancel()
+                ticket.record(request.method, self.route)
+                return ticket.decision
+            tickets.append((ticket, request.method))
+        for ticket, method in tickets:
+            ticket.record(method, self.route)
+        if len(tickets) == 1:
+            return tickets[0][0].decision
+        latest = {r.meter.name: r for ticket, _ in tickets for r in ticket.decision.readings}
+        now = max((ticket.decision.now for ticket, _ in tickets), default=0)
+        return Decision(list(latest.values()), now)
+
+    def _usable(self, descriptors: list[Descriptor]) -> list[Descriptor]:
+        warn = self.follower.warn_once
+        for entries, _ in descriptors:
+            for key in entries.keys() - _KNOWN:
+                if not key.startswith(_HEADER):
+                    warn(f"A descriptor has the entry {shown(key)}, which is unknown and ignored.")
+            if lacking := _NEEDED - entries.keys():
+                outcome = "is admitted" if "path" in lacking else "may be limited wrongly"
+                warn(f"A descriptor without {', '.join(sorted(lacking))} {outcome}.")
+        return [each for each in descriptors if "path" in each.entries]
+
+
+def _merged(descriptors: Iterable[Descriptor]) -> list[Descriptor]:
+    """Descriptors that do not contradict each other are of one request, which pays once."""
+    requests: list[Descriptor] = []
+    for descriptor in descriptors:
+        for place, (entries, hits) in enumerate(requests):
+            if all(entries.get(key, value) == value for key, value in descriptor.entries.items()):
+                more = max(hits, descriptor.hits)
+                requests[place] = Descriptor(entries | descriptor.entries, more)
+                break
+        else:
+            requests.append(descriptor)
+    return requests
+
+
+def _times(hits: int, charges: list[Charge]) -> list[Charge]:
+    """With no hits, the limits are tested, and nothing is spent."""
+
+    def changed(meter: Meter) -> Meter:
+        cost = min(hits * meter.cost, MAX_AMOUNT + 1)
+        return meter.but(cost=cost) if hits else meter.but(phase=Phase.TEST)
+
+    charges = [(m if m.kind is Kind.LOCK else changed(m), client) for m, client in charges]
+    return adjusted(charges, None, with_slots=False, may_lock=True) if hits else charges

@@ -1,0 +1,225 @@
+"""What the WSGI and ASGI wrappers share: the path of a request to a service without Django."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis import ConnectionPool
+from redis.connection import parse_url
+from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLConnection
+
+from ratelimit_app.callers.addresses import FORWARDED_FOR, Proxies
+from ratelimit_app.features.shedding.queue_time import QueueTimer
+from ratelimit_app.frameworks.caching import NOT_STORED, QUOTA_HEADERS, may_be_shared
+from ratelimit_app.process.follower import Follower
+from ratelimit_app.request import settlement
+from ratelimit_app.request.caller import CREDENTIAL_HEADERS, Caller
+from ratelimit_app.request.decide import Source, Terms, decide
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.hosts import host_name
+from ratelimit_app.rules.keys import USER, Unclear
+from ratelimit_app.rules.policy import Plan, Policy
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
+from ratelimit_app.stores.cluster import ClusterConnections
+from ratelimit_app.stores.connections import Connections, own_options
+from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.steps import Steps
+
+_SEGMENT_WITH_DIGIT = re.compile(r"(?<=/)[^/0-9]*[0-9][^/]*")
+_MAX_ROUTE = 100
+
+
+class Incoming(Source):
+    """A WSGI or ASGI request. `raw` is its environ or scope; `path` is below the mount point."""
+
+    def __init__(
+        self,
+        gateway: "Gateway",
+        raw: Any,
+        *,
+        method: str,
+        path: str,
+        query: str,
+        peer: str,
+        header: Callable[[str], str],
+        waited: float = 0,
+    ) -> None:
+        # Frameworks read the method in upper case, whatever the client has sent.
+        self.method, self.path, self.peer = method.upper(), path, peer
+        self._gateway, self._raw, self._query, self._header = gateway, raw, query, header
+        self.waited = waited
+        self.met_overload = gateway.follower.engine.shedder.is_overloaded
+
+    def header(self, name: str) -> str:
+        return self._header(name)
+
+    def query(self, name: str) -> str | Unclear:
+        pairs = parse_qsl(self._query, keep_blank_values=True)
+        values = [value for key, value in pairs if key == name]
+        if len(set(values)) <= 1:
+            return values[0] if values else ""
+        # Flask reads the first of repeated values and Starlette the last, so both are charged.
+        return Unclear((values[0], values[-1]) if all(values) else ())
+
+    def stand_in_route(self) -> str:
+        """We cannot see the service's routes, so we go by the path's start, without ids."""
+        start = "/".join(self.path[:_MAX_ROUTE].split("/")[:4])
+        return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', start)}"
+
+    def has_credentials(self) -> bool:
+        return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
+
+    def plan(self, policy: Policy) -> Plan:
+        host = host_name(self.header("Host")) if policy.names_hosts else ""
+        if (plan := policy.plans_by_path.get(request := (self.method, self.path, host))) is None:
+            policy.remember(request, plan := self.match(policy, host))
+        return plan
+
+    def match(self, policy: Policy, host: str) -> Plan:
+        return policy.match(self.method, (self.path,), host=host)
+
+    def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
+        identify, warn = self._gateway.identify, self._gateway.follower.warn_once
+        try:
+            identity = (yield partial(identify, self._raw)) if identify else None
+        except Exception as error:  # As on a bad token.
+            warn(f"`identify` raised {type(error).__name__}; the caller is anonymous.")
+            caller.tier = ANONYMOUS
+            return
+        if identity is None or (isinstance(identity, tuple | list) and len(identity) == 2):
+            self.name(caller, *(identity or (None, None)))
+        else:
+            problem = f"returned a {type(identity).__name__}, and not (user_id, tier)"
+            warn(f"`identify` {problem}; the caller is anonymous.")
+            caller.tier = ANONYMOUS
+
+    def name(self, caller: Caller, user: object, tier: object) -> None:
+        caller.user = None if user is None else str(user)
+        if user is None:
+            caller.lacks |= {USER}
+        built_in = ANONYMOUS if user is None else AUTHENTICATED
+        named = self._gateway.follower.rulebook.policy.tier_named(str(tier)) if tier else None
+        caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
+
+
+class Gateway:
+    """The base of the WSGI and ASGI wrappers.
+
+    `redis_url` and `key_prefix` are those of the Django site's cache. `identify` takes the WSGI
+    environ or ASGI scope, and returns `(user_id, tier)` or None. `name` is the service's route
+    on the dashboard. `sentinels` and `sentinel_kwargs` are as in the cache's options. The rest
+    are as in `RATELIMIT`.
+    """
+
+    at_edge = False
+
+    def __init__(
+        self,
+        app: Any,
+        redis_url: str,
+        *,
+        identify: Callable[[Any], Any] | None = None,
+        name: str = "service",
+        key_prefix: str = "",
+        cluster: bool = False,
+        sentinels: Sequence[tuple[str, int]] = (),
+        sentinel_kwargs: Mapping[str, Any] | None = None,
+        trusted_proxies: int | Iterable[str] | None = None,
+        address_header: str = FORWARDED_FOR,
+        timeout: float = 0.25,
+    ) -> None:
+        if type(timeout) not in (int, float) or timeout <= 0:
+            raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
+        self.app = app
+        self.identify = identify
+        self.route = f"({name})"
+        self._proxies = Proxies(trusted_proxies, address_header)
+        self.queue_timer = QueueTimer(self._proxies)
+        if sentinels and cluster:
+            raise ValueError("Redis has either Sentinel or Cluster, not both.")
+        pool = (
+            _sentinel_pool(
+                redis_url, sentinels, {**(sentinel_kwargs or {}), **own_options(timeout)}
+            )
+            if sentinels
+            else ConnectionPool.from_url(redis_url)
+        )
+        self._redis: Callable[[], RedisStore] = lambda: RedisStore(
+            (ClusterConnections if cluster else Connections)(pool, timeout),
+            key_prefix,
+        )
+        self._followers: dict[int, Follower] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def follower(self) -> Follower:
+        """One for each process, made at its first request and so after any fork."""
+        pid = os.getpid()
+        if pid not in self._followers:
+            with self._lock:
+                if pid not in self._followers:
+                    self._followers = {pid: Follower(self._redis(), self.at_edge)}
+        return self._followers[pid]
+
+    def ticket_for(self, request: Incoming) -> Ticket:
+        origin = self._proxies.client(request.peer, request.header(self._proxies.header))
+        return Ticket(self.follower.engine, Caller(origin))
+
+    def arrive(self, request: Incoming, ticket: Ticket, max_wait: float | None) -> Steps[Decision]:
+        follower = self.follower
+        if not follower.ready:
+            yield follower.get_ready
+        plan = request.plan(follower.rulebook.policy)
+        yield from decide(ticket, plan, request, Terms(max_wait=max_wait))
+        if not ticket.decision.allowed:
+            ticket.record(request.method, self.route)
+            self.queue_timer.end()
+        return ticket.decision
+
+    def answer(self, request: Incoming, ticket: Ticket, status: int, location: str) -> Steps[None]:
+        """The application has begun its response."""
+        if ticket.passage:
+            ticket.leave(request.stand_in_route() if status < 500 else None)
+        self.queue_timer.end()
+        if status in (301, 307, 308) and _only_slash_differs(request.path, location):
+            yield from ticket.cancel()  # The client pays when it follows the redirect.
+        else:
+            yield from settlement.count_status(ticket, (status,))
+        ticket.record(request.method, self.route)
+
+
+def _sentinel_pool(
+    url: str, sentinels: Sequence[tuple[str, int]], options: dict[str, Any]
+) -> ConnectionPool:
+    """The URL's host is the name under which Sentinel knows the primary."""
+    if not all(isinstance(each, tuple | list) and len(each) == 2 for each in sentinels):
+        raise ValueError(f"sentinels is a list of (host, port), not {sentinels!r}.")
+    parts, manager = urlsplit(url), Sentinel(sentinels, sentinel_kwargs=options)
+    name = parts.netloc.rpartition("@")[2].partition(":")[0]  # `hostname` is in lower case.
+    tls = {"connection_class": SentinelManagedSSLConnection} if parts.scheme == "rediss" else {}
+    return SentinelConnectionPool(name, manager, **parse_url(url) | tls)
+
+
+def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tuple[str, str]]:
+    ours = decision.headers()
+    joined: dict[str, str] = {}
+    for name, value in headers:  # A header may be repeated.
+        joined[name] = f"{joined[name]}, {value}" if name in joined else value
+    if not ours or may_be_shared(joined):
+        return list(headers)
+    return [*(pair for pair in headers if pair[0].lower() not in QUOTA_HEADERS), *ours.items()]
+
+
+def refusal_headers(decision: Decision) -> list[tuple[str, str]]:
+    own = {"Content-Type": "application/problem+json", "Content-Length": str(len(decision.body()))}
+    return list((own | NOT_STORED | decision.headers()).items())
+
+
+def _only_slash_differs(path: str, location: str) -> bool:
+    other = path.removesuffix("/") if path.endswith("/") else f"{path}/"
+    return bool(other) and unquote(urlsplit(location).path).endswith(other)

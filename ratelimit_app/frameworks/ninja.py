@@ -1,0 +1,103 @@
+"""django-ninja. It is imported only if the site has imported it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from importlib import import_module
+from typing import Any, NoReturn
+
+from django.http import HttpRequest, HttpResponse
+from django.urls import ResolverMatch
+
+from ratelimit_app.process.runtime import current
+from ratelimit_app.request.decision import Decision, RateLimited
+from ratelimit_app.stores.steps import Steps
+
+Decide = Callable[[bool], Steps[HttpResponse | None]]  # Given whether the operation is async.
+
+_WAITING = "ratelimit_after_authentication"  # The request's attribute for what is to be decided.
+
+
+def is_in_use() -> bool:
+    return "ninja.operation" in sys.modules  # Plain "ninja" may be the build tool.
+
+
+def around_operation(function: Any, decorator: Callable[[Any], Any]) -> Any:
+    """If `function` becomes an operation, decorate all of that, from request to response."""
+    return import_module("ninja.decorators").decorate_view(decorator)(function)
+
+
+def serves(request: HttpRequest) -> bool:
+    """Whether the request has gone to Ninja. Its test client resolves no real URL."""
+    match = request.resolver_match
+    return not isinstance(match, ResolverMatch) or str(
+        getattr(match.func, "__module__", "")
+    ).startswith("ninja.")
+
+
+def after_authentication(request: HttpRequest, decide: Decide) -> bool:
+    """Have `decide` run if Ninja's authentication succeeds. A response from it stops the operation.
+
+    Returns False, and does nothing, if no such authentication lies ahead of this request.
+    """
+    if "auth" in vars(request) or not getattr(_operation_of(request), "auth_callbacks", None):
+        return False
+    vars(request).setdefault(_WAITING, []).append(decide)
+    return True
+
+
+def let_refusals_through(request: HttpRequest) -> None:
+    """Ninja would answer `RateLimited` with 500, under `DEBUG` or a handler for all exceptions."""
+    if operation := _operation_of(request):
+        operation.api._exception_handlers.setdefault(RateLimited, _raise)
+
+
+def _raise(request: HttpRequest, error: Exception) -> NoReturn:
+    raise error
+
+
+def _operation_of(request: HttpRequest) -> Any:
+    match = request.resolver_match
+    if not is_in_use() or not isinstance(match, ResolverMatch) or not serves(request):
+        return None
+    operations = _watched_operations(match.func) if inspect.isfunction(match.func) else ()
+    return next((each for each in operations if request.method in each.methods), None)
+
+
+@lru_cache(maxsize=4096)
+def _watched_operations(view: Any) -> Sequence[Any]:
+    """Ninja has no hook after authentication that async code can wait in, so this adds one."""
+    with suppress(AttributeError, KeyError):  # A release with other insides is decided earlier.
+        operations: list[Any] = (
+            inspect.getclosurevars(inspect.unwrap(view)).nonlocals["self"].operations
+        )
+        for operation in operations:
+            operation._run_checks = _then_decide(operation._run_checks)
+        return operations
+    return ()
+
+
+def _then_decide(run_checks: Any) -> Any:
+    def checks(request: HttpRequest) -> Any:
+        return run_checks(request) or current().engine.drive(_decide(request, is_async=False))
+
+    async def async_checks(request: HttpRequest) -> Any:
+        error = await run_checks(request)
+        return error or await current().engine.adrive(_decide(request, is_async=True))
+
+    return async_checks if inspect.iscoroutinefunction(run_checks) else checks
+
+
+def _decide(request: HttpRequest, is_async: bool) -> Steps[HttpResponse | None]:
+    for decide in vars(request).pop(_WAITING, ()):
+        if (refusal := (yield from decide(is_async))) is not None:
+            return refusal  # type: ignore[no-any-return]
+    return None
+
+
+def as_exception(decision: Decision) -> Exception:
+    """Ninja may paginate whatever an operation returns, so a refusal must be raised."""
+    error: Exception = import_module("ninja.errors").HttpError(decision.status, decision.detail)
+    return error

@@ -1,1 +1,0 @@
-"""One module for each third-party package. None imports its package unless the site has it."""

@@ -1,0 +1,286 @@
+"""Which rules a request would meet, and why. It is the real pipeline, with spending off."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+from django.http import HttpRequest, QueryDict
+from django.utils import translation
+from django.utils.translation import gettext as _
+
+from ratelimit_app.callers import identity, membership
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.shedding import overloads
+from ratelimit_app.frameworks.django import routing, timing
+from ratelimit_app.frameworks.django.incoming import RequestSource
+from ratelimit_app.process.health import idle_edge_rules
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.decision import Decision, Denial
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.hosts import host_name
+from ratelimit_app.rules.keys import USER, is_account_field
+from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of
+from ratelimit_app.rules.policy import Plan, Policy, View
+from ratelimit_app.rules.rule import REQUESTS, Mode, Rule
+from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.steps import Steps
+
+
+@dataclass
+class Finding:
+    """One rule, and why it applies to the request or does not."""
+
+    rule: Rule
+    reason: str
+    standing: "standing.Standing | None" = None  # Only if the rule applies.
+
+
+@dataclass
+class Explanation:
+    """What would become of a request, and the part that each rule has in it."""
+
+    route: str
+    address: str  # With a remark, if it was not given.
+    tier: str
+    tier_reason: str
+    outcome: str
+    decision: Decision
+    applying: list[Finding]
+    others: list[Finding]
+
+
+class _Imagined(RequestSource):
+    """A request that nobody has sent. Its body is the login form of the person asked about."""
+
+    def __init__(self, request: HttpRequest, runtime: Runtime, subject: Subject) -> None:
+        super().__init__(request, runtime)
+        self._subject = subject
+
+    def field(self, name: str) -> object:
+        username = identity.username_of(self._subject.row) or self._subject.username
+        return username if is_account_field(name) else None
+
+    def has_credentials(self) -> bool:
+        return self._subject.row is not None
+
+    def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
+        """The caller is complete already."""
+        yield from ()
+        is_at_edge = any(rule.edge for rule in plan.rules)  # The edge does not know who is staff.
+        return None if is_at_edge else self.verdict_on(self._subject.row)
+
+
+class _Target(NamedTuple):
+    """What a request is for, as rules match it."""
+
+    method: str
+    spellings: tuple[str, ...]
+    view: View
+    host: str
+
+
+class _Foreseen(NamedTuple):
+    """What a request would be told."""
+
+    decision: Decision
+    is_exempt: bool
+    callers: dict[Rule, Caller]  # As much of the caller as is known when each rule is applied.
+
+
+def explain(
+    method: str, url: str, user: str, address: str, client: str, runtime: Runtime
+) -> Explanation:
+    """Raises ValueError for an unknown user or client, or an address that is not valid."""
+    policy = runtime.snapshot.policy
+    other = search.one_client(client, runtime) if client else None
+    holder = search.named(user, None, runtime) if user else None
+    holder = holder or (other if other and other.holds_credentials else None)
+    address, remark = (address, "") if address else _likely_address(holder or other)
+    sender = search.named(None, address, runtime)
+    sender = replace(holder, origin=sender.origin) if holder else sender
+    if not (sender.is_visible or other):
+        raise ValueError(_("Give one of this tenant’s users or clients."))
+    request, target = _request_for(sender, method, url)
+    caller = sender.caller(runtime, request)
+    if other:
+        other.add_to(caller, runtime)
+
+    idle, source = idle_edge_rules(runtime), _Imagined(request, runtime, sender)
+    at_edge = policy.match_at_edge(target.method, quote(request.path_info, "/;"), target.host)
+    plan = policy.plan((*(() if idle else at_edge.rules), *policy.match(*target).rules))
+    # A client such as an organisation sends no requests itself: its users and keys do.
+    unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
+    plan = policy.plan(tuple(rule for rule in plan.rules if rule not in unasked))
+    foreseen = _foresee(plan, caller, source, runtime)
+    applying = [
+        Finding(
+            rule,
+            _why(rule, target, as_known, policy) + _remarks(rule, as_known, caller, runtime),
+            standing.of_caller(rule, as_known, runtime),
+        )
+        for rule, as_known in foreseen.callers.items()
+        if as_known.lacks.isdisjoint(rule.only_with)
+    ]
+    standing.read([finding.standing for finding in applying if finding.standing], runtime)
+    reasons = dict.fromkeys(unasked, _("It counts per user or API key, and none was given."))
+    for rule in at_edge.rules if idle else ():
+        reasons[rule] = _("It is for the edge, and no Envoy service has reported for a minute.")
+    others = [
+        Finding(
+            rule,
+            reasons.get(rule) or _why(rule, target, foreseen.callers.get(rule, caller), policy),
+        )
+        for rule in policy.rules.values()
+        if not any(finding.rule is rule for finding in applying)
+    ]
+
+    about = other if other and not user else sender
+    tier = membership.tier_of(about, caller)
+    is_operator = source.verdict_on(sender.row) is Verdict.ALLOW
+    outcome = _outcome(foreseen, bool(applying), is_operator, runtime)
+    if foreseen.decision.allowed and not (foreseen.is_exempt or source.is_never_shed(sender.row)):
+        outcome = _outcome_of_overload(applying, caller, runtime) or outcome
+    return Explanation(
+        route=source.route(),
+        address=f"{sender.origin.address}{remark}",
+        tier=tier,
+        tier_reason=membership.tier_reason(about, tier, runtime),
+        outcome=outcome,
+        decision=foreseen.decision,
+        applying=applying,
+        others=others,
+    )
+
+
+def _foresee(plan: Plan, caller: Caller, source: _Imagined, runtime: Runtime) -> _Foreseen:
+    """Take the rules in the order in which a request meets them, up to the first refusal."""
+    engine, policy = runtime.engine, runtime.snapshot.policy
+    unknown = Caller(caller.origin, tenant=caller.tenant)
+    groups = [(guards, unknown) for guards in timing.guards_ahead(plan, engine, source)]
+    callers = dict.fromkeys(plan.rules, caller) | {r: unknown for own, _ in groups for r in own}
+    if at_edge := tuple(rule for rule in plan.rules if rule.edge):
+        groups.insert(0, (at_edge, caller))
+    groups.append((tuple(r for r in plan.rules if callers[r] is caller and not r.edge), caller))
+    refusal = None
+    for rules, as_known in groups:  # All of them, so that each has read its key's values.
+        ticket, terms = Ticket(engine, as_known), Terms(Op.FORESEE, may_identify=as_known is caller)
+        ticket.rules = tuple(r for r in plan.rules if as_known is caller and r not in rules)
+        decision = engine.drive(decide(ticket, policy.plan(rules), source, terms))
+        refusal = decision if refusal is None and not decision.allowed else refusal
+    return _Foreseen(decision if refusal is None else refusal, ticket.is_exempt, callers)
+
+
+def _likely_address(subject: Subject | None) -> tuple[str, str]:
+    if subject and (own := subject.records().exclude(address="")).exists():
+        # Anyone can type a name into a login form, so a verified request says more.
+        record = own.exclude(user="").first() or own[0]
+        return record.address, _(" (none was given; this is where the client was last recorded)")
+    return "127.0.0.1", _(" (none was given, so limits by address may not be this caller’s)")
+
+
+def _request_for(sender: Subject, method: str, url: str) -> tuple[HttpRequest, _Target]:
+    request, parts = sender.request(), urlsplit(url.strip())
+    request.method = method = method.strip().upper()
+    request.GET, request.META["HTTP_HOST"] = QueryDict(parts.query), parts.netloc
+    request.path = request.path_info = "/" + unquote(parts.path).removeprefix("/")
+    with translation.override(
+        translation.get_language_from_path(request.path_info) or translation.get_language()
+    ):
+        request.resolver_match = match = routing.resolved(request)
+    view, host = routing.view_of(match, method), host_name(parts.netloc)
+    return request, _Target(method, routing.spellings(request), view, host)
+
+
+def _why(rule: Rule, target: _Target, caller: Caller, policy: Policy) -> str:
+    def fitting(patterns: tuple[str, ...]) -> list[str]:
+        tree: PathTree[str] = PathTree()
+        for pattern in patterns:
+            tree.add(pattern_segments(pattern, policy.languages), pattern)
+        readings = readings_of(quote(target.spellings[0], "/;")) if rule.edge else ()
+        return policy.find(tree, readings or target.spellings)
+
+    matches = [_("path %s") % pattern for pattern in fitting(rule.paths)]
+    matches += [_("view %s") % name for name in rule.views if name in target.view.names]
+    matches += [_("scope %s") % name for name in rule.scopes if name in target.view.scopes]
+    if not rule.covers_requests:
+        return _("It applies only where code names it.")
+    if not matches:
+        return _("None of its paths, views or scopes match.")
+    if excluded := fitting(rule.exclude):
+        return _("It excludes %s.") % excluded[0]
+    if not rule.covers_method(target.method):
+        return _("It is only for %s.") % ", ".join(rule.methods)
+    if not rule.covers_host(target.host):
+        advice = "" if target.host else _(" To ask about a host, give a whole URL.")
+        return _("It is only for %s.") % ", ".join(rule.hosts) + advice
+    if rule.mode is Mode.OFF:
+        return _("It is off.")
+    if lacking := [part for part in rule.only_with if part in caller.lacks]:
+        return _("It is only for requests with %s.") % ", ".join(lacking)
+    shadow = _(" As a shadow rule it refuses nobody.") if rule.mode is Mode.SHADOW else ""
+    return _("Its %s matches.") % matches[0] + shadow
+
+
+def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str:
+    """`caller` is what the rule knows of the `whole` caller."""
+    remarks = [
+        _("No %s was given, so the address stands in for it.") % part.text
+        for part in rule.parts
+        if part.is_value and not caller.values.get(part.text)
+    ]
+    if caller is not whole and whole.user:
+        remarks.append(_("It acts before the caller is known, even for one on the allow list."))
+    plan = runtime.snapshot.policy.plan((rule,))
+    override = runtime.snapshot.overrides.of(plan, caller, runtime.engine.clock.time()).get(rule)
+    owner = caller.owner(rule.key)
+    if owner and owner is not caller.clients.get(USER):
+        words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
+        remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
+    if rule.unit != REQUESTS:
+        remarks.append(_("It admits a request while any %s are left.") % rule.unit)
+    if rule.edge:
+        remarks.append(_("The edge enforces it. There, a caller without a JWT is anonymous."))
+    if rule.shed_load:
+        remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
+    if override:
+        words = {
+            "tier": override.tier or caller.tier_under(rule.key),
+            "multiplier": override.multiplier,
+        }
+        remarks.append(_("An override gives the limits of %(tier)s, ×%(multiplier)g.") % words)
+    return "".join(f" {remark}" for remark in remarks)
+
+
+def _outcome(foreseen: _Foreseen, has_rules: bool, is_operator: bool, runtime: Runtime) -> str:
+    decision, is_exempt = foreseen.decision, foreseen.is_exempt and foreseen.decision.allowed
+    if not runtime.config.enabled:
+        return _("Admitted: rate limits are switched off in the settings.")
+    if isinstance(decision, Denial):
+        return _("Refused with 403: the caller is on the deny list.")
+    if is_exempt and is_operator:
+        return _("Admitted without limit: staff are never limited on the rate limiter’s pages.")
+    if is_exempt:
+        return _("Admitted without limit: the caller is on the allow list.")
+    if has_rules and runtime.engine.store.fault:
+        return _("Not known: Redis is down, and each process follows the rules’ outage settings.")
+    if decision.allowed:
+        return _("Admitted.")
+    words = {"rules": ", ".join(decision.blocked_by), "seconds": decision.retry_after}
+    starts_lock = any(lock.starts_lock and not lock.meter.shadow for lock in decision.locks)
+    lockout = _(" The request itself starts that lockout.") if starts_lock else ""
+    return _("Refused by %(rules)s, for another %(seconds)d seconds.") % words + lockout
+
+
+def _outcome_of_overload(applying: list[Finding], caller: Caller, runtime: Runtime) -> str:
+    policy = runtime.snapshot.policy
+    plan = policy.plan(tuple(each.rule for each in applying if each.rule.shed_load))
+    for shedding in overloads.current() if plan.rules and runtime.config.enabled else ():
+        if shedding.rule in plan.names and not shedding.is_shadow:
+            highest = max(map(policy.level_of, shedding.tiers))
+            if runtime.engine.level(plan, caller) <= highest:
+                return _("Within its limits, but it may be refused. %s") % str(shedding)
+    return ""

@@ -1,1 +1,0 @@
-"""What rules would have done to the requests in an access log."""

@@ -1,0 +1,141 @@
+"""The caller of a request, and the client that a rule's key makes of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from ratelimit_app.callers.addresses import Origin
+from ratelimit_app.request.clients import CREDENTIAL, Client, ClientId, scoped
+from ratelimit_app.rules.keys import GLOBAL, IP, ROUTE, USER, key_part
+from ratelimit_app.rules.text import digest, printable
+
+EVERYONE = "*"
+CREDENTIAL_HEADERS = (
+    "Authorization",
+    "Api-Key",
+    "X-Api-Key",
+    "X-Api-Token",
+    "X-Auth-Token",
+    "X-Access-Token",
+)
+
+
+@dataclass(slots=True)
+class Caller:
+    """Who sent a request, as far as that is known. Each rule's key makes a client of it."""
+
+    origin: Origin
+    user: str | None = None  # A user's primary key, or what stands for another holder's.
+    username: str = ""
+    tier: str = ""  # Empty when no rule needed to know.
+    values: dict[str, str | None] = field(default_factory=dict)  # By key part.
+    # By key part: `user`, and each kind that was asked. None if the request has no such client.
+    clients: dict[str, Client | None] = field(default_factory=dict)
+    lacks: frozenset[str] = frozenset()  # Key parts that the request plainly does not have.
+    other_readings: tuple[tuple[str, str], ...] = ()  # A part, and another value that it may have.
+    chosen_tier: str = ""  # Code has asked for this tier's rows, whatever the client's tier is.
+    tenant: str = ""
+    is_opaque: bool = False  # `user` is text that code has given. It names nobody, and is secret.
+    # For a caller rebuilt from a record, whose values were never stored.
+    known_clients: dict[tuple[str, ...], str] | None = None
+
+    def client(self, key: tuple[str, ...]) -> str:
+        """A short name for whoever shares a counter with this caller under `key`."""
+        if self.known_clients and key in self.known_clients:
+            return self.known_clients[key]
+        if len(key) == 1:
+            return self._part(key[0])
+        return "#" + digest(" ".join(self._part(part) for part in sorted(key)))
+
+    def public_name(self, key: tuple[str, ...]) -> str:
+        """`client`, as records and overrides have it. An opaque 7 must not pass for user 7."""
+        client = self.client(key)
+        return opaque_name(client) if self.is_opaque and USER in key else client
+
+    def owner(self, key: tuple[str, ...]) -> Client | None:
+        """The client of the first kind in the key."""
+        for part in key:
+            if part == USER or part in self.clients:
+                return self.clients.get(part)
+        return None
+
+    def tier_under(self, key: tuple[str, ...]) -> str:
+        owner = self.owner(key) if self.clients else None
+        return self.chosen_tier or (owner.tier if owner else self.tier)
+
+    def billed_as(self, key: tuple[str, ...]) -> ClientId | None:
+        """Who is billed under a key of one part. None for an address, or for code's opaque key."""
+        if owner := self.clients.get(key[0]):
+            return owner.id
+        if key[0] == USER and self.user is not None and not self.is_opaque:
+            return ClientId(CREDENTIAL, self.user)
+        return None
+
+    def client_ids(self) -> list[str]:
+        return [str(client.id) for client in self.clients.values() if client]
+
+    def listed_as(self) -> list[str | None]:
+        """Each name under which the allow and deny list could have this caller."""
+        return [self.user, *self.client_ids()]
+
+    def as_otherwise_read(self, key: tuple[str, ...]) -> Iterator["Caller"]:
+        """This caller with each other value that the view might read for a part of the key."""
+        for part, value in self.other_readings:
+            if part in key:
+                yield replace(self, values={**self.values, part: value})
+
+    def describe(self, key: tuple[str, ...]) -> str:
+        """The client in words, for people. A value that could be secret is only a fingerprint."""
+        return " + ".join(dict.fromkeys(self._described(part) for part in key))
+
+    def account(self) -> str:
+        """The username that a login form submitted, or else the caller's own."""
+        submitted = (value for part, value in self.values.items() if key_part(part).names_account)
+        name = next(filter(None, submitted), None)
+        return printable(scoped(self.tenant, name) if name else self.username)
+
+    def _described(self, part: str) -> str:
+        client, value = self._part(part), self.values.get(part)
+        if part == GLOBAL:
+            return "everyone"
+        if part == USER and self.is_opaque:
+            return f"key {fingerprint(opaque_name(client))}"
+        if part == USER and self.user is not None:
+            return printable(self.username or self.user)
+        if known := self.clients.get(part):
+            return printable(known.name or str(known.id))
+        if value and key_part(part).names_account:
+            return printable(scoped(self.tenant, value))
+        if value and not key_part(part).kind.is_secret:
+            return printable(value)
+        return f"{part} {fingerprint(client)}" if value else client
+
+    def _part(self, part: str) -> str:
+        if part == IP:
+            return self.origin.name
+        if part == GLOBAL:
+            return EVERYONE
+        if part == USER and self.user is not None:
+            return user_client(self.user)
+        if value := self.values.get(part):
+            # A kind's value has its tenant already, if its model belongs to one.
+            is_tenants = self.tenant and part != ROUTE and part not in self.clients
+            return value_client(part, scoped(self.tenant, value) if is_tenants else value)
+        return self.origin.name
+
+
+def fingerprint(client: str) -> str:
+    return client[:7]
+
+
+def user_client(user: str) -> str:
+    is_plain = len(user) <= 18 and user.isascii() and user.isdigit()
+    return f"u{user}" if is_plain else value_client("user", user)
+
+
+def opaque_name(client: str) -> str:
+    return value_client("key", client)
+
+
+def value_client(part: str, value: str) -> str:
+    """Values are hashed: they can be secret, huge or full of odd bytes."""
+    return "#" + digest(f"{part}={value}")

@@ -1,0 +1,220 @@
+"""What the limits said of one request, and how that is told to the client."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from ratelimit_app.features.lists.entries import DENY_LIST
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.rule import REQUESTS
+
+_PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
+_ROUND_UP = MICROSECONDS - 1
+_BEYOND_ANY_AMOUNT = 3 * MAX_AMOUNT
+OVERLOADED = "The site is overloaded."
+# Values of a reading's `short`, shared with the Lua script.
+STARTS_LOCK = 2
+DOUBTFUL = 3  # The counter may lack spends, so nothing was decided.
+
+
+@dataclass(slots=True)
+class Reading:
+    """One meter's answer for one client."""
+
+    meter: Meter
+    client: str
+    short: int  # Above 0 if the cost does not fit. See also `STARTS_LOCK` and `DOUBTFUL`.
+    remaining: int
+    wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
+    outage: bool = False  # Refused without a counter, because Redis is down.
+    refunded: int = 0  # Of the meter's cost.
+    overload: str = ""  # Refused without a counter, to shed load. It holds the `Symptom`.
+
+    @property
+    def seconds(self) -> int:
+        return (self.wait + _ROUND_UP) // MICROSECONDS
+
+    @property
+    def starts_lock(self) -> bool:
+        return self.short == STARTS_LOCK
+
+
+class Decision:
+    """The answer to every check. It is true when the request may go ahead."""
+
+    def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
+        self.everything = self.readings = readings  # `readings` leaves out locks and shadow rules.
+        self.now = now
+        self.allowed = True
+        self.status = 200
+        self.refusing: tuple[Reading, ...] = ()
+        self.shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
+        self.locks: tuple[Reading, ...] = ()
+        self.longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
+        self.blocked_by: tuple[str, ...] = ()  # Rule names.
+        self.shadowed_by: tuple[str, ...] = ()
+        for reading in readings:
+            if reading.short or reading.meter.is_hidden:
+                self._sort_out()
+                break
+
+    def _sort_out(self) -> None:
+        limits = [reading for reading in self.everything if reading.meter.kind is not Kind.LOCK]
+        self.locks = tuple(r for r in self.everything if r.short and r.meter.kind is Kind.LOCK)
+        for lock in self.locks:
+            _lock_out(
+                lock, [reading for reading in limits if reading.meter.rule is lock.meter.rule]
+            )
+        self.readings = [reading for reading in limits if not reading.meter.shadow]
+        self.refusing = tuple(reading for reading in self.readings if reading.short)
+        self.shadowed = tuple(r for r in limits if r.short and r.meter.shadow)
+        by_wait = sorted(self.refusing + self.shadowed, key=lambda reading: reading.wait)
+        self.longest_waits = tuple({reading.meter.rule: reading for reading in by_wait}.values())
+        self.blocked_by, self.shadowed_by = _names(self.refusing), _names(self.shadowed)
+        if self.refusing:
+            is_our_fault = all(
+                r.outage or r.overload or r.meter.rule.is_breaker for r in self.refusing
+            )
+            self.allowed, self.status = False, 503 if is_our_fault else 429
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+    def __repr__(self) -> str:
+        state = f"remaining={self.remaining}" if self else f"retry_after={self.retry_after}"
+        return f"<Decision allowed={self.allowed} {state}>"
+
+    @property
+    def remaining(self) -> int | None:
+        """Units left of the tightest limit; None when nothing limits the caller."""
+        return tightest.remaining if (tightest := _tightest(self.readings)) else None
+
+    @property
+    def limit(self) -> int | None:
+        """The most that the tightest limit admits at once."""
+        return tightest.meter.capacity if (tightest := _tightest(self.readings)) else None
+
+    @property
+    def retry_after(self) -> int:
+        """Whole seconds until a retry is admitted; 0 when allowed."""
+        return max((max(1, reading.seconds) for reading in self.refusing), default=0)
+
+    @property
+    def violated(self) -> list[str]:
+        return [reading.meter.name for reading in self.refusing]
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether no wait will help."""
+        return any(reading.meter.can_never_fit for reading in self.refusing)
+
+    @property
+    def detail(self) -> str:
+        for meter in (reading.meter for reading in self.refusing):
+            if meter.amount == 0:
+                return "This limit admits no requests."
+            if meter.can_never_fit:
+                limit = f"{meter.name} admits at most {meter.largest_cost} at once"
+                outlook = (
+                    " just now. Ask" if meter.rule.adaptive else ". Waiting will not help; ask"
+                )
+                unit = "" if meter.rule.unit == REQUESTS else f" {meter.rule.unit}"
+                return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
+        seconds = self.retry_after
+        advice = f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
+        return f"{OVERLOADED} {advice}" if self.is_shed else advice
+
+    @property
+    def is_shed(self) -> bool:
+        return any(reading.overload for reading in self.refusing)
+
+    def problem(self) -> dict[str, Any]:
+        """The refusal as an RFC 9457 problem."""
+        kind = "quota-exceeded" if self.status == 429 else "temporary-reduced-capacity"
+        return {
+            "type": f"{_PROBLEM_TYPES}{kind}",
+            "title": HTTPStatus(self.status).phrase,
+            "status": self.status,
+            "detail": self.detail,
+            "retry_after": self.retry_after,
+            "violated-policies": self.violated,
+        }
+
+    def body(self) -> bytes:
+        return json.dumps(self.problem()).encode()
+
+    def headers(self) -> dict[str, str]:
+        headers = {}
+        shown = [reading for reading in self.readings if reading.meter.rule.shows_quota]
+        tightest = _tightest(shown)
+        # Where no counter was read, nothing is known of what is left.
+        if tightest and not (tightest.outage or tightest.overload):
+            states = [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in shown]
+            headers = {
+                "RateLimit-Policy": ", ".join([reading.meter.policy for reading in shown]),
+                "RateLimit": ", ".join(states),
+                "X-RateLimit-Limit": str(tightest.meter.capacity),
+                "X-RateLimit-Remaining": str(tightest.remaining),
+                "X-RateLimit-Reset": str((self.now + tightest.wait + _ROUND_UP) // MICROSECONDS),
+            }
+        if self.refusing:
+            headers["Retry-After"] = str(self.retry_after)
+        return headers
+
+
+NO_LIMITS = Decision(())
+
+
+class Rejection(Decision):
+    """A refusal that involves no counter, so no wait ends it."""
+
+    detail = ""
+
+    def __init__(self, status: int, rules: tuple[str, ...], detail: str) -> None:
+        super().__init__(())
+        self.allowed, self.status, self.blocked_by, self.detail = False, status, rules, detail
+
+    def problem(self) -> dict[str, Any]:
+        title = HTTPStatus(self.status).phrase
+        return {"type": "about:blank", "title": title, "status": self.status, "detail": self.detail}
+
+
+class Denial(Rejection):
+    """The refusal of a caller on the deny list."""
+
+    def __init__(self) -> None:
+        super().__init__(403, (DENY_LIST,), "Access is denied.")
+
+
+class RateLimited(Exception):
+    """Raised for a refusal that must stop the code that asked."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision.detail)
+        self.decision = decision
+
+
+def _tightest(readings: Sequence[Reading]) -> Reading | None:
+    """The limit that holds the client back longest, or else has fewest requests left."""
+    tightest, least = None, 0
+    for reading in readings:
+        left = -1 if reading.short else reading.remaining // reading.meter.cost
+        if left > 0 and reading.meter.rule.unit != REQUESTS:
+            left += _BEYOND_ANY_AMOUNT  # Nobody knows how many requests that is.
+        if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
+            tightest, least = reading, left
+    return tightest
+
+
+def _lock_out(lock: Reading, own: list[Reading]) -> None:
+    """Show a locked rule's limits as used up, until both the lock and the limit allow more."""
+    lock.wait = max([lock.wait, *(reading.wait for reading in own if reading.short)])
+    for reading in own:
+        reading.short, reading.remaining, reading.wait = 1, 0, lock.wait
+
+
+def _names(readings: Sequence[Reading]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reading.meter.rule.name for reading in readings))

@@ -1,0 +1,50 @@
+"""Renews the concurrency slots of long requests, which would otherwise expire."""
+
+import time
+from collections import deque
+from dataclasses import replace
+
+from ratelimit_app.rules.meters import LEASE, Phase
+from ratelimit_app.stores.background import Background
+from ratelimit_app.stores.base import Call, Op, Store
+
+RENEW_SECONDS = LEASE.seconds / 4
+
+
+class Leases:
+    """The slots that this process's requests hold."""
+
+    def __init__(self, store: Store, background: Background) -> None:
+        self._store = store
+        self._held: dict[str, list[Call]] = {}  # By holder: the calls that release its slots.
+        self._to_release: deque[str] = deque()
+        self._renewed_at = time.monotonic()
+        self.job = background.add("slots", self._release_and_renew, RENEW_SECONDS / 2)
+
+    def hold(self, release: Call) -> None:
+        self._held.setdefault(release.holder, []).append(release)
+        self.job.start()
+
+    def stop_renewing(self, holder: str) -> list[Call]:
+        """Returns the calls that release the slots, for the caller to make."""
+        return self._held.pop(holder, [])
+
+    def release_soon(self, holder: str) -> None:
+        """Have the job release the slots. This is safe on an event loop and in a finalizer."""
+        if holder in self._held:
+            self._to_release.append(holder)
+            self.job.wake()
+
+    def _release_and_renew(self) -> None:
+        while self._to_release:
+            releases = self.stop_renewing(self._to_release.popleft())
+            self._store.run([call for call in releases if call.charges])
+        if time.monotonic() - self._renewed_at >= RENEW_SECONDS:
+            held = [call for own in list(self._held.values()) for call in own]
+            self._store.run([_renewal(call) for call in held if call.charges])
+            self._renewed_at = time.monotonic()
+
+
+def _renewal(release: Call) -> Call:
+    charges = [(meter.but(phase=Phase.SPEND), client) for meter, client in release.charges]
+    return replace(release, op=Op.SPEND, charges=charges)

@@ -1,0 +1,192 @@
+"""A meter is one limit row of one rule, in the form that stores and headers use."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import tzinfo
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+from ratelimit_app.rules.calendar import BillingCalendar, day_of, midnight
+from ratelimit_app.rules.naming import Naming
+from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_LOG_AMOUNT, MAX_SECONDS, MONTH, Period, Rate
+from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
+
+MICROSECONDS = 1_000_000
+# An overdraft is forgiven beyond what this time pays off. The number is shared with the Lua script.
+LONGEST_OVERDRAFT = 10 * MAX_SECONDS * MICROSECONDS
+LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker that was killed.
+_QUIET = Period(1, "day")  # How long after a lock its step is remembered.
+
+
+class Kind(IntEnum):
+    """How a store counts. The numbers, like `Phase`'s, are shared with the Lua script."""
+
+    CLOSED = 0  # An amount of zero: there is nothing to count.
+    TOKEN_BUCKET = 1
+    FIXED_WINDOW = 2
+    SLIDING_WINDOW = 3
+    SLIDING_LOG = 4
+    LEAKY_BUCKET = 5
+    SLOTS = 6
+    LOCK = 7  # A rule's lockout. In a call, it comes before the rule's other meters.
+
+
+class Phase(IntEnum):
+    """Which halves of a decision a meter takes part in: testing, spending, or both."""
+
+    BOTH = 0
+    TEST = 1  # Can refuse, and spends nothing.
+    SPEND = 2  # Spends, and cannot refuse. For a slot, renews the lease.
+    WATCH = 3  # For a lock: refuses while one lasts, and starts none.
+
+
+@dataclass(eq=False)
+class Meter:
+    """One limit, ready for a store to count. It is never changed; `but` makes a variant."""
+
+    rule: Rule
+    name: str  # The limit's name in headers.
+    counter: str  # The last part of the counter's key.
+    kind: Kind
+    amount: int
+    burst: int
+    period: Period
+    zone: tzinfo
+    cost: int = 1
+    phase: Phase = Phase.BOTH
+    spans_tiers: bool = False  # Rows of other tiers use the same counter.
+    former_counters: tuple[str, ...] = ()  # What a client has used of these is carried over.
+    ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
+    calendar: BillingCalendar | None = None  # For a monthly quota, if clients have billing days.
+
+    def __post_init__(self) -> None:
+        is_leaky = self.kind is Kind.LEAKY_BUCKET
+        self.shadow = self.rule.mode is Mode.SHADOW
+        self.is_hidden = self.shadow or self.kind is Kind.LOCK  # Headers leave it out.
+        self.spends = self.phase in (Phase.BOTH, Phase.SPEND)
+        self.queues = is_leaky and self.burst > 0 and not self.shadow
+        # A number for the rule, whose meters spend together or not at all.
+        self.group = zlib.crc32(self.rule.name.encode())
+        self.largest_cost = self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
+        self.can_never_fit = self.cost > self.largest_cost
+        # The most that one client can send at once.
+        self.capacity = self.burst + self.cost if is_leaky else self.largest_cost
+        # The most use of a token bucket that counts. What a larger row has admitted must be paid
+        # off before this row writes over it, but that may take one period at most.
+        self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
+        self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
+        self.needs_ledger = bool(self.ledger or self.calendar)
+        self.policy = self._policy()
+
+    def _policy(self) -> str:
+        """This meter's item in `RateLimit-Policy`."""
+        item = f'"{self.name}";q={self.amount}'
+        if self.kind is Kind.SLOTS:
+            return f'{item};qu="concurrent-requests"'
+        item += f";w={self.period.seconds}"
+        if self.rule.unit != REQUESTS:
+            item += f';rl-unit="{self.rule.unit}"'
+        return item if self.capacity == self.amount else f"{item};rl-burst={self.capacity}"
+
+    @property
+    def rate(self) -> str:
+        if self.kind is Kind.SLOTS:
+            return f"{self.amount} at once"
+        unit = "" if self.rule.unit == REQUESTS else f" {self.rule.unit}"
+        return f"{self.amount}{unit}/{self.period}"
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """For a lock: the length of each step, in microseconds."""
+        lockout = self.rule.lockout if self.kind is Kind.LOCK else ()
+        return tuple(step.seconds * MICROSECONDS for step in lockout)
+
+    def edges(self, moment: float) -> tuple[int, ...]:
+        """For a calendar window: its start, its end and the next one's end, in microseconds.
+
+        A store picks the first edge after its own time, so the clocks may differ by a day.
+        """
+        if not self.follows_calendar:
+            return ()
+        if self.calendar is None:
+            return tuple(self.period.edge(moment, self.zone, n) * MICROSECONDS for n in range(3))
+        month = self.calendar.month_of(day_of(moment, self.zone))
+        days = (*month, self.calendar.after(month).end)
+        return tuple(midnight(day, self.zone) * MICROSECONDS for day in days)
+
+    def nearest_edge(self, moment: int) -> int:
+        """Stores count in windows of average length when an overdraft lasts several windows."""
+        return min(self.edges(moment / MICROSECONDS), key=lambda edge: abs(edge - moment))
+
+    def countable(self, units: int) -> int:
+        """A log stores each unit. More than it could ever admit would change no wait."""
+        is_log = self.kind is Kind.SLIDING_LOG
+        return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
+
+    def for_client(self, ledger: str, billing_day: int | None) -> "Meter":
+        """This meter for an identified client, whose calendar quotas the ledger can restore."""
+        if not self.follows_calendar:
+            return self
+        has_day = billing_day and self.period == MONTH
+        return replace(
+            self, ledger=ledger, calendar=BillingCalendar(billing_day or 1) if has_day else None
+        )
+
+    def scaled(self, factor: float) -> "Meter":
+        """This meter with its amounts multiplied. One request always still fits."""
+        if factor == 1 or self.kind in (Kind.CLOSED, Kind.LOCK):
+            return self
+
+        def scale(size: int, least: int) -> int:
+            return max(min(size, least), min(int(size * factor + 1e-6), MAX_AMOUNT))
+
+        least_burst = 0 if self.kind is Kind.LEAKY_BUCKET else self.cost
+        return self.but(amount=scale(self.amount, self.cost), burst=scale(self.burst, least_burst))
+
+    def but(self, **changes: Any) -> "Meter":
+        """A copy with some fields changed, which reads the same counter."""
+        return _variant(self, **changes)
+
+
+# Cached, because the stores' own caches go by a meter's identity.
+_variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
+
+
+def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[Meter]:
+    limits = rule.limits_for(tier)
+    if rule.lockout and not all(limit.unlimited for limit in limits):
+        counter = naming.lock(rule)
+        # Attempts in flight can fill a login rule, so only a failure starts its lock.
+        phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
+        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
+    for limit in limits:
+        if limit.unlimited:
+            continue
+        rate = limit.rate or Rate(limit.concurrent or 0, LEASE)
+        kind = Kind[limit.algorithm.name] if limit.algorithm else Kind.SLOTS
+        usual_burst = 0 if kind is Kind.LEAKY_BUCKET else rate.amount
+        yield Meter(
+            rule=rule,
+            name=_policy_name(rule, limit, limits),
+            counter=naming.counter(rule, limit),
+            kind=kind if rate.amount else Kind.CLOSED,
+            amount=rate.amount,
+            burst=usual_burst if limit.burst is None else limit.burst,
+            period=rate.period,
+            zone=zone,
+            cost=1 if kind is Kind.SLOTS else rule.cost,
+            phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
+            spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
+            former_counters=naming.former_counters(rule, limit) if rate.amount else (),
+        )
+
+
+def _policy_name(rule: Rule, limit: Limit, limits: tuple[Limit, ...]) -> str:
+    """The shortest of `api`, `api.1m` and `api.1m.token_bucket` that is unique for the caller."""
+    if len(limits) == 1:
+        return rule.name
+    periods = [row.counter.partition(".")[0] for row in limits]
+    period = limit.counter.partition(".")[0]
+    return f"{rule.name}.{period if periods.count(period) == 1 else limit.counter}"

@@ -1,0 +1,269 @@
+"""The one rule that every entry point applies, and its limit rows."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from ratelimit_app.rules import hosts
+from ratelimit_app.rules.keys import USER, KeyPart, Need, Owner, key_part
+from ratelimit_app.rules.rates import DAY, UNLIMITED, Period, Rate
+
+ANONYMOUS = "anonymous"
+AUTHENTICATED = "authenticated"
+BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
+
+REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
+
+MAX_LIMITS = 100
+MAX_QUEUE_SECONDS = 30
+# A sync request that waits its turn holds a worker thread.
+MAX_SYNC_WAIT_SECONDS = 2
+MAX_SYNC_WAITERS = 4
+
+
+class Mode(StrEnum):
+    """Whether a rule refuses requests, only counts those that it would refuse, or is off."""
+
+    ENFORCE = "enforce"
+    SHADOW = "shadow"
+    OFF = "off"
+
+
+class OnOutage(StrEnum):
+    """What a rule does while Redis is down."""
+
+    LOCAL = "local"
+    ALLOW = "allow"
+    DENY = "deny"
+
+
+class Algorithm(StrEnum):
+    """How a rate is counted."""
+
+    TOKEN_BUCKET = "token_bucket"
+    FIXED_WINDOW = "fixed_window"
+    SLIDING_WINDOW = "sliding_window"
+    SLIDING_LOG = "sliding_log"
+    LEAKY_BUCKET = "leaky_bucket"
+
+    @classmethod
+    def default_for(cls, rate: Rate) -> "Algorithm":
+        """From a day up a rate is a quota, which people expect to reset with the calendar."""
+        return cls.FIXED_WINDOW if rate.period.seconds >= DAY else cls.TOKEN_BUCKET
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One row of a rule: a rate or a concurrency limit, for one tier."""
+
+    tier: str = ""
+    rate: Rate | None = None
+    chosen_algorithm: Algorithm | None = None
+    burst: int | None = None
+    concurrent: int | None = None
+
+    @property
+    def unlimited(self) -> bool:
+        return self.rate is None and self.concurrent is None
+
+    @property
+    def algorithm(self) -> Algorithm | None:
+        return self.chosen_algorithm or (Algorithm.default_for(self.rate) if self.rate else None)
+
+    @property
+    def queues(self) -> bool:
+        return self.algorithm is Algorithm.LEAKY_BUCKET and bool(self.burst)
+
+    @property
+    def counter(self) -> str:
+        """What tells this row's counter from others. Never the amount: edits keep usage."""
+        if self.rate:
+            return f"{self.rate.period.label}.{self.algorithm}"
+        return "concurrent" if self.concurrent else UNLIMITED
+
+    def as_data(self) -> dict[str, Any]:
+        data = {
+            "tier": self.tier or None,
+            "rate": None if self.concurrent else str(self.rate or UNLIMITED),
+            "algorithm": self.chosen_algorithm and self.chosen_algorithm.value,
+            "burst": self.burst,
+            "concurrent": self.concurrent,
+        }
+        return {name: value for name, value in data.items() if value is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Which requests are limited, who shares a counter, and the limits for each tier."""
+
+    name: str
+    paths: tuple[str, ...] = ()
+    views: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    only_with: tuple[str, ...] = ()
+    key: tuple[str, ...] = (USER,)
+    mode: Mode = Mode.ENFORCE
+    unit: str = REQUESTS
+    cost: int = 1
+    count: str | tuple[str, ...] = REQUESTS  # Or FAILED_LOGINS, or statuses such as 401 and 5xx.
+    lockout: tuple[Period, ...] = ()
+    headers: bool | None = None  # See `shows_quota`.
+    adaptive: bool = False
+    shed_load: bool = False
+    edge: bool = False  # The Envoy service enforces it, and nothing else does.
+    on_outage: OnOutage = OnOutage.LOCAL
+    limits: tuple[Limit, ...] = ()
+    source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
+    former_source: str = ""  # Quotas in progress under this source are carried over.
+
+    @cached_property
+    def parts(self) -> tuple[KeyPart, ...]:
+        return tuple(map(key_part, self.key))
+
+    @cached_property
+    def needed_parts(self) -> tuple[KeyPart, ...]:
+        """Those of the key, and those that decide whether the rule applies."""
+        return tuple(map(key_part, dict.fromkeys(self.key + self.only_with)))
+
+    @cached_property
+    def body_parts(self) -> tuple[KeyPart, ...]:
+        return tuple(part for part in self.parts if part.kind.reads_body)
+
+    @cached_property
+    def owners(self) -> frozenset[Owner]:
+        return frozenset(part.kind.owner for part in self.parts)
+
+    @cached_property
+    def need(self) -> Need:
+        # Without limits, the key only says whose tier counts, which matters only under overload.
+        parts = self.needed_parts if self.limits else map(key_part, self.only_with)
+        needs = (part.kind.need for part in parts)
+        return Need.USER if self.has_tiers else max(needs, default=Need.ADDRESS)
+
+    @cached_property
+    def has_tiers(self) -> bool:
+        return any(limit.tier for limit in self.limits)
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """A request pays once for each identity. Editing an admin rule's limits keeps it."""
+        counters = tuple(limit.counter for limit in self.limits) if self.source else ()
+        return self.source, self.name, self.key, self.unit, counters
+
+    @cached_property
+    def covers_requests(self) -> bool:
+        """False for a rule that applies only where code names it."""
+        return bool(self.paths or self.views or self.scopes)
+
+    @cached_property
+    def needs_response(self) -> bool:
+        """A throttle never sees the response, so it cannot apply such a rule alone."""
+        return self.is_guard or any(limit.concurrent for limit in self.limits)
+
+    @cached_property
+    def is_guard(self) -> bool:
+        """Whether it counts outcomes, such as failures. It is checked before authentication."""
+        return self.count != REQUESTS
+
+    @cached_property
+    def acts_before_authentication(self) -> bool:
+        return self.is_guard and self.need < Need.USER
+
+    @cached_property
+    def spends_on_admission(self) -> bool:
+        """Otherwise it only tests then, and spends once a status or the view says how much."""
+        return not self.statuses and self.unit == REQUESTS
+
+    @cached_property
+    def cost_on_admission(self) -> int:
+        return self.cost if self.spends_on_admission else 0
+
+    @cached_property
+    def refuses_large_bodies(self) -> bool:
+        """A login's body is small, and a guesser must not make us read a large one."""
+        return bool(self.body_parts) and self.count == FAILED_LOGINS and self.mode is Mode.ENFORCE
+
+    @cached_property
+    def statuses(self) -> tuple[str, ...]:
+        return self.count if isinstance(self.count, tuple) else ()
+
+    @cached_property
+    def is_breaker(self) -> bool:
+        """Whether it counts nothing but the site's own errors. Its refusals are then 503s."""
+        return bool(self.statuses) and all(status[0] == "5" for status in self.statuses)
+
+    @cached_property
+    def counts_only_failures(self) -> bool:
+        return self.is_guard and all(status[0] in "45" for status in self.statuses)
+
+    @cached_property
+    def shows_quota(self) -> bool:
+        """By default, a guesser is not told how many tries remain."""
+        return not self.counts_only_failures if self.headers is None else self.headers
+
+    @cached_property
+    def protects_login(self) -> bool:
+        """A generous guess. It only stops an override from raising the rule unless it is named."""
+        words = " ".join((self.name, *self.paths, *self.views)).lower()
+        return self.is_guard or "login" in words or bool(self.body_parts)
+
+    @cached_property
+    def learns_rates(self) -> bool:
+        """How many wrong passwords to allow is a choice of risk, which traffic cannot make."""
+        return bool(self.limits) and not self.source and self.count != FAILED_LOGINS
+
+    @cached_property
+    def as_enforced(self) -> "Rule":
+        return replace(self, mode=Mode.ENFORCE)
+
+    def counts_status(self, status: int) -> bool:
+        return str(status) in self.statuses or f"{status // 100}xx" in self.statuses
+
+    def covers_method(self, method: str) -> bool:
+        methods = self.methods
+        return not methods or method in methods or (method == "HEAD" and "GET" in methods)
+
+    def covers_host(self, host: str) -> bool:
+        return not self.hosts or hosts.matches(host, self.hosts)
+
+    def limits_for(self, tier: str) -> tuple[Limit, ...]:
+        """The rows that a caller in `tier` is held to. With none, the caller is unlimited."""
+        fallbacks = (tier, "") if tier in (ANONYMOUS, "") else (tier, AUTHENTICATED, "")
+        for name in fallbacks:
+            if rows := tuple(limit for limit in self.limits if limit.tier == name):
+                return rows
+        return ()
+
+    def learnt_period(self, tier: str) -> Period:
+        """The tier's shortest period, or else the rule's; a day at most, as a week is kept."""
+        for rows in (self.limits_for(tier), self.limits):
+            if periods := [row.rate.period.seconds for row in rows if row.rate]:
+                return Period.of(min(*periods, DAY))
+        return Period(1, "minute")
+
+    def as_data(self) -> dict[str, Any]:
+        """The rule as a file holds it: plain values in their usual spelling, without defaults."""
+        defaults = vars(Rule(""))
+        data = {name: getattr(self, name) for name in defaults if name != "limits"}
+        return {name: _plain(value) for name, value in data.items() if value != defaults[name]} | {
+            "limits": [limit.as_data() for limit in self.limits]
+        }
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [item.label if isinstance(item, Period) else item for item in value]
+    return value.value if isinstance(value, StrEnum) else value
+
+
+@dataclass(frozen=True)
+class Tier:
+    """A class of callers, such as a paid plan, that rules can give their own limits."""
+
+    name: str
+    groups: tuple[str, ...] = ()
+    rank: int = 0

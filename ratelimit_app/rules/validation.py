@@ -1,0 +1,176 @@
+"""From plain data to rules and tiers. The admin, `import` and the snapshot all use this."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ratelimit_app.rules import values
+from ratelimit_app.rules.conflicts import Problem, limit_conflicts, rule_conflicts
+from ratelimit_app.rules.keys import GLOBAL, IP, KINDS, ROUTE
+from ratelimit_app.rules.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
+from ratelimit_app.rules.rule import (
+    BUILT_IN_TIERS,
+    FAILED_LOGINS,
+    MAX_LIMITS,
+    REQUESTS,
+    Algorithm,
+    Limit,
+    Mode,
+    OnOutage,
+    Rule,
+    Tier,
+)
+
+Readers = Mapping[str, Callable[[Any], Any]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a rule may refer to on this site."""
+
+    tiers: Collection[str] = ()
+    keys: Collection[str] = ()
+    has_middleware: bool = True
+
+
+class RuleError(ValueError):
+    """All the problems of a rule or tier that is not valid."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(" ".join(map(str, problems)))
+        self.problems = problems
+
+
+def read_tier(data: Mapping[str, Any]) -> Tier:
+    readers: Readers = {
+        "name": _tier_name,
+        "groups": lambda value: values.many(value, values.text),
+        "rank": lambda value: values.whole(value, -MAX_AMOUNT),
+    }
+    fields, problems = _read({"name": "", **data}, readers)
+    if problems:
+        raise RuleError(problems)
+    return Tier(**fields)
+
+
+def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
+    readers: Readers = {
+        "name": values.slug,
+        "paths": lambda value: values.many(value, values.path_pattern),
+        "views": lambda value: values.many(value, values.view_name),
+        "scopes": lambda value: values.many(value, values.view_name),
+        "exclude": lambda value: values.many(value, values.path_pattern),
+        "methods": values.methods,
+        "hosts": lambda value: values.many(value, values.host_pattern),
+        "only_with": lambda value: values.many(value, lambda part: _condition(part, site)),
+        "key": lambda value: _key(value, site),
+        "mode": lambda value: Mode(values.one_of(value, list(Mode))),
+        "unit": values.unit,
+        "cost": lambda value: values.whole(value, 1),
+        "count": _count,
+        "lockout": lambda value: tuple(parse_period(str(step)) for step in values.items(value)),
+        "headers": lambda value: None if value is None else values.yes_or_no(value),
+        "adaptive": values.yes_or_no,
+        "shed_load": values.yes_or_no,
+        "edge": values.yes_or_no,
+        "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
+        "limits": _rows,
+    }
+    fields, problems = _read({"name": "", "limits": [], **data}, readers)
+    limits = []
+    for row, row_data in enumerate(fields.pop("limits", ())):
+        limit, row_problems = _read_limit(row_data, site)
+        limits.append(limit)
+        problems += [problem._replace(row=row) for problem in row_problems]
+    if problems:
+        raise RuleError(problems)
+    rule = Rule(**fields, limits=tuple(limits))
+    if problems := list(rule_conflicts(rule, site.has_middleware)):
+        raise RuleError(problems)
+    return rule
+
+
+def _read(data: Mapping[str, Any], readers: Readers) -> tuple[dict[str, Any], list[Problem]]:
+    fields, problems = {}, []
+    for name, value in data.items():
+        try:
+            known_name = values.one_of(name, readers)
+            fields[known_name] = readers[known_name](value)
+        except ValueError as error:
+            problems.append(Problem(name if name in readers else "field", str(error)))
+    return fields, problems
+
+
+def _tier_name(value: object) -> str:
+    name = values.slug(value)
+    if name.lower() in BUILT_IN_TIERS:
+        raise ValueError(f"{name!r} is built in; use it in limits without defining it.")
+    return name
+
+
+def _key(value: object, site: Site) -> tuple[str, ...]:
+    parts = values.many(value, lambda part: _key_part(part, site))
+    if not parts:
+        raise ValueError("Say who shares a counter: user, ip or global, for example.")
+    if GLOBAL in parts and len(parts) > 1:
+        raise ValueError("'global' is one counter for everyone, so it combines with nothing.")
+    return parts
+
+
+def _condition(value: object, site: Site) -> str:
+    if (part := _key_part(value, site)) in (IP, GLOBAL, ROUTE):
+        raise ValueError(f"{part!r} tells no requests apart. Name a part such as query:q, or user.")
+    return part
+
+
+def _key_part(value: object, site: Site) -> str:
+    word, colon, name = (piece.strip() for piece in values.text(value).partition(":"))
+    named = {kind.name: kind for kind in KINDS.values() if kind.takes_name}
+    if not colon and word.lower() not in named:
+        return values.one_of(word, [*(each for each in KINDS if each not in named), *site.keys])
+    kind = named[values.one_of(word, named)]
+    if kind.name == "header" and "_" in name:  # As Django's `META` spells it.
+        name = name.removeprefix("HTTP_").replace("_", "-")
+    if not re.fullmatch(kind.name_pattern, name):
+        examples = ", ".join(each.example for each in named.values())
+        raise ValueError(f"{values.shown(value)} needs a name as in: {examples}.")
+    if not kind.may_name_password and re.search("passw|pwd", name, re.IGNORECASE):
+        raise ValueError(f"{values.shown(value)} would put a password into a key.")
+    return f"{kind.name}:{name}"
+
+
+def _count(value: object) -> str | tuple[str, ...]:
+    words = values.items(value) or [REQUESTS]
+    with suppress(ValueError):
+        return values.one_of(" ".join(map(str, words)), (REQUESTS, FAILED_LOGINS))
+    return values.many(words, values.status)
+
+
+def _rows(value: object) -> list[Any]:
+    rows = values.items(value)
+    if len(rows) > MAX_LIMITS:
+        raise ValueError(f"A rule can have {MAX_LIMITS} limits at most.")
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')
+    return rows
+
+
+def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Problem]]:
+    readers: Readers = {
+        "tier": lambda value: (
+            values.text(value) and values.one_of(value, [*BUILT_IN_TIERS, *site.tiers])
+        ),
+        "rate": lambda value: parse_rate(values.text(str(value))),
+        "algorithm": lambda value: Algorithm(values.one_of(value, list(Algorithm))),
+        "burst": lambda value: values.whole(value, 0),
+        "concurrent": lambda value: values.whole(value, 1),
+    }
+    fields, problems = _read(data, readers)
+    limit = Limit(chosen_algorithm=fields.pop("algorithm", None), **fields)
+    if not problems and ("rate" in fields) == ("concurrent" in fields):
+        choices = f"such as 100/minute or {UNLIMITED}, or else a concurrent number; one to a row"
+        problems.append(Problem("rate", f"Give a rate, {choices}."))
+    return limit, problems or list(limit_conflicts(limit))

@@ -1,0 +1,162 @@
+"""Parsers for single values of a rule. Each returns the normalised value or raises ValueError."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection
+from http import HTTPMethod
+from typing import TypeVar
+
+from ratelimit_app.rules.hosts import MAX_HOST, host_name
+from ratelimit_app.rules.rates import MAX_AMOUNT
+
+T = TypeVar("T")
+
+MAX_NAME = 64
+MAX_UNIT = 32
+MAX_TEXT = 500
+MAX_ITEMS = 1000
+_ALL = ("all", "any", "*")
+_METHODS = (*HTTPMethod.__members__, "QUERY")
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{shown(value)} must be text, in quotes.")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"{shown(value)} is over {MAX_TEXT} characters.")
+    if "\0" in value:
+        raise ValueError(f"{shown(value)} holds a NUL character.")
+    return value.strip()
+
+
+def slug(value: object) -> str:
+    name = text(value)
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", name):
+        raise ValueError(
+            f"{shown(value)} is not a name: use up to {MAX_NAME} letters, digits, - and _."
+        )
+    return name
+
+
+def unit(value: object) -> str:
+    word = text(value).lower() or "requests"
+    if not re.fullmatch(rf"[a-z][a-z0-9_-]{{0,{MAX_UNIT - 1}}}", word):
+        raise ValueError(
+            f"{shown(value)} is not a unit. Give one word, such as requests or tokens."
+        )
+    return "requests" if word == "request" else word
+
+
+def whole(value: object, least: int) -> int:
+    number = value
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}", value.strip()):
+        number = int(value)
+    if type(number) is not int or not least <= number <= MAX_AMOUNT:
+        raise ValueError(f"{shown(value)} must be a whole number from {least:,} to {MAX_AMOUNT:,}.")
+    return number
+
+
+def yes_or_no(value: object) -> bool:
+    return value if isinstance(value, bool) else one_of(str(value), ("true", "false")) == "true"
+
+
+def one_of(value: object, known: Collection[str]) -> str:
+    """The word in `known` that matches `value`, ignoring case and the kind of word separator."""
+    word = text(value)
+    if word in known:
+        return word
+    alike = [name for name in known if _folded(name) == _folded(word)]
+    if len(alike) == 1:
+        return alike[0]
+    close = difflib.get_close_matches(word, known, n=1)
+    hint = f"Did you mean {str(close[0])!r}?" if close else f"Choose from: {', '.join(known)}."
+    raise ValueError(f"{shown(value)} is unknown. {hint}")
+
+
+def many(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
+    """A list without repeats; a lone value counts as a list of one."""
+    return tuple(dict.fromkeys(map(read, items(value))))
+
+
+def items(value: object) -> list[object]:
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    if len(listed) > MAX_ITEMS:
+        raise ValueError(f"The list is over {MAX_ITEMS:,} entries long.")
+    return listed
+
+
+def methods(value: object) -> tuple[str, ...]:
+    """An empty list stands for all."""
+    words = [word for item in items(value) for word in re.split(r"[\s,;/|]+", text(item)) if word]
+    named = many([w for w in words if w.lower() not in _ALL], lambda word: one_of(word, _METHODS))
+    return named if not any(word.lower() in _ALL for word in words) else ()
+
+
+def status(value: object) -> str:
+    word = str(value).strip().lower()
+    if not re.fullmatch(r"[1-5](?:[0-9]{2}|xx)", word):
+        choices = "requests, failed_logins, or statuses such as 401 and 5xx"
+        raise ValueError(f"{shown(value)} cannot be counted. Give one of {choices}.")
+    return word
+
+
+def view_name(value: object) -> str:
+    name = text(value)
+    if not name or re.search("[/*,]", name):
+        raise ValueError(
+            f"{shown(value)} is not one exact name, such as order-list or admin:login. "
+            "Addresses and wildcards belong in paths."
+        )
+    return name
+
+
+def host_pattern(value: object) -> str:
+    typed = host_name(re.sub(r"(?i)^https?://|/\Z", "", text(value)))
+    name = typed.removeprefix("*.")
+    if name.startswith("."):
+        raise ValueError(f"For {shown(value)}, give both {name[1:]} and *{name}.")
+    try:
+        name = name.encode("idna").decode()  # Browsers send a name outside ASCII in this form.
+    except UnicodeError:
+        name = ""
+    if len(name) > MAX_HOST or not re.fullmatch(r"[\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\]", name):
+        raise ValueError(
+            f"{shown(value)} is not a host name. Examples: api.example.com, *.example.com. "
+            "A path belongs in paths."
+        )
+    return f"*.{name}" if typed.startswith("*.") else name
+
+
+def path_pattern(value: object) -> str:
+    pattern = text(value)
+    segments = pattern.strip("/").split("/")
+    if not pattern:
+        problem = "is empty; /** covers the whole site"
+    elif "://" in pattern:
+        problem = "is a full URL; give only its path, such as /api/**"
+    elif re.search(r"[\^$<>{}\[\]\\|]|\.[*+]", pattern):
+        problem = (
+            "looks like a regular expression or a route; use * for one segment, ** for the rest"
+        )
+    elif re.search("[?#]", pattern):
+        problem = "has a query or fragment; only the path is matched"
+    elif re.search(r"[,\s]\s*/", pattern):
+        problem = "looks like several paths; give each by itself"
+    elif "//" in pattern:
+        problem = "has an empty segment"
+    elif any("*" in segment and segment not in ("*", "**") for segment in segments):
+        problem = "has * inside a segment; * stands for a whole segment, as in /users/*/"
+    elif "**" in segments[:-1]:
+        problem = "has ** before its end; ** stands for the rest of the path, as in /api/**"
+    else:
+        return pattern if pattern.startswith("/") else f"/{pattern}"
+    raise ValueError(f"{shown(value)} {problem}.")
+
+
+def shown(value: object) -> str:
+    quoted = repr(value)
+    return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
+
+
+def _folded(word: str) -> str:
+    return re.sub("[ -]", "_", word.lower())

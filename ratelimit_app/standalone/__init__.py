@@ -1,1 +1,0 @@
-"""Limits for services without Django. Nothing from here down imports Django."""
