@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from django.core.exceptions import ImproperlyConfigured
 
 from ratelimit_app.callers import subjects
-from ratelimit_app.features.usage import paying
+from ratelimit_app.features.usage import costs, paying
 from ratelimit_app.features.usage import reading as console_usage
 from ratelimit_app.features.usage.reading import UsageRow
 from ratelimit_app.frameworks.code import inline
@@ -170,7 +170,7 @@ class Limiter:
 
     def _settle(self, key: object, cost: int, reserved: int, tier: str) -> Steps[Decision]:
         check = yield from self._check(key, tier)
-        decision = yield from check.settle(cost, reserved)
+        decision = yield from costs.settle_later(check, cost, reserved)
         yield from current().save_if_need_be()
         return decision
 
@@ -185,11 +185,11 @@ class Limiter:
         runtime = current()
         if not runtime.ready:
             yield runtime.get_ready
-        policy = runtime.snapshot.policy
-        rule = inline.in_force(policy, self._rule) if runtime.config.enabled else None
+        rulebook = runtime.rulebook
+        rule = inline.in_force(rulebook, self._rule) if runtime.config.enabled else None
         return (yield from checks_for(rule, list(keys), tier, runtime))
 
 
 def _release(check: Check) -> Steps[None]:
-    yield from check.ticket.release()
+    yield from check.ticket.close()
     yield from current().save_if_need_be()

@@ -12,12 +12,10 @@ class RateLimitConfig(AppConfig):
     def ready(self) -> None:
         from ratelimit_app import checks  # noqa: F401
         from ratelimit_app.callers import tenant_rows
-        from ratelimit_app.features.logins import login_signals
         from ratelimit_app.models import sqlite
         from ratelimit_app.process import edits, shutdown
 
         edits.watch()
-        login_signals.watch()
         shutdown.watch()
         sqlite.watch()
         tenant_rows.watch()

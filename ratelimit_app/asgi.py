@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ratelimit_app.frameworks.gateway import Gateway, Incoming, refusal_headers, with_ours
-from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS
+from ratelimit_app.frameworks.gateway import Gateway, ServiceRequest, refusal_headers, with_ours
+from ratelimit_app.request.decide import ASYNC
 
 
 class RateLimitMiddleware(Gateway):
@@ -21,7 +21,7 @@ class RateLimitMiddleware(Gateway):
             await self.app(scope, receive, send)
 
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
-        request = Incoming(
+        request = ServiceRequest(
             self,
             scope,
             method=scope["method"],
@@ -42,12 +42,12 @@ class RateLimitMiddleware(Gateway):
                     (name.decode("latin-1"), value.decode("latin-1")) for name, value in headers
                 ]
                 message = {**message, "headers": _encoded(with_ours(decoded, ticket.decision))}
-            elif not message.get("more_body"):
-                await drive(ticket.release())  # Before the client can send its next request.
+            elif ticket.slot_id and not message.get("more_body"):
+                await drive(ticket.close())  # Before the client can send its next request.
             await send(message)
 
         try:
-            decision = await drive(self.arrive(request, ticket, MAX_QUEUE_SECONDS))
+            decision = await drive(self.arrive(request, ticket, ASYNC))
             if decision.allowed:
                 await self.app(scope, receive, send_with_limits if ticket.rules else send)
                 return
@@ -55,13 +55,14 @@ class RateLimitMiddleware(Gateway):
             await send(
                 {"type": "http.response.start", "status": decision.status, "headers": headers}
             )
-            await send({"type": "http.response.body", "body": decision.body()})
+            await send({"type": "http.response.body", "body": decision.as_refusal[0]})
         except Exception:
             await drive(self.answer(request, ticket, 500, ""))
             raise
         finally:
             ticket.record(request.method, self.route)  # If the client left before any response.
-            await drive(ticket.release())
+            if ticket.slot_id:
+                await drive(ticket.close())
 
     async def _until_shutdown(self, receive: Any) -> Any:
         message = await receive()

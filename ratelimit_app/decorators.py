@@ -11,6 +11,7 @@ from asgiref.sync import iscoroutinefunction
 from django.conf import settings
 from django.http import HttpRequest
 
+from ratelimit_app.callers.ninja import has_ninja, is_ninja_request
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django import twins
@@ -61,7 +62,7 @@ class _Decorator:
                 return own_rule()
             return self._for_method(type(instance), name)
 
-        if bound_to is None and ninja.is_in_use():
+        if bound_to is None and has_ninja():
             return _limited_for_ninja(view, rule_for)
         return _limited(view, rule_for)
 
@@ -103,7 +104,7 @@ def _limited_for_ninja(view: Any, rule_for: RuleFinder) -> Any:
         is_operation = True
         return _limited(run, lambda instance: None)
 
-    limited = _limited(view, rule_for, lambda request: is_operation and ninja.serves(request))
+    limited = _limited(view, rule_for, lambda request: is_operation and is_ninja_request(request))
     # Ninja would look up hints that are text among this module's names, and not the view's.
     with suppress(Exception):  # A hint may name something that exists only for type checkers.
         limited.__signature__ = inspect.signature(view, eval_str=True)

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from ratelimit_app.features.history import totals
 from ratelimit_app.features.history.models import Count
 from ratelimit_app.features.shedding import overloads
+from ratelimit_app.features.shedding.steps import Shedding
 from ratelimit_app.models.database import primary
 from ratelimit_app.process import runtime
 
@@ -43,7 +44,7 @@ class RateLimitCollector(Collector):
         yield GaugeMetricFamily(
             "ratelimit_load_share",
             "Share of each adaptive limit that is available, 0 to 1.",
-            engine.load.share,
+            runtime.current().feature(Shedding).load.share,
         )
         yield from _overload()
 

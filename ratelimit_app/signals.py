@@ -5,7 +5,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from ratelimit_app.features.history.journal import LineBudget
+from ratelimit_app.request.log import LineBudget
 
 _failures = LineBudget()
 

@@ -18,6 +18,7 @@ from ratelimit_app.conf import in_tests
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django.refusals import as_exception
+from ratelimit_app.frameworks.django.serve import join_or_begin, visit_of
 from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.decide import Terms
@@ -25,7 +26,6 @@ from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.meters import MICROSECONDS
 from ratelimit_app.rules.rates import Period, Rate
 from ratelimit_app.rules.rule import Algorithm, Limit, Rule
-from ratelimit_app.stores.steps import Steps
 
 if TYPE_CHECKING:  # DRF imports its default throttles while it imports its views.
     from rest_framework.request import Request
@@ -41,12 +41,12 @@ class Throttle(throttling.BaseThrottle):
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
         request.user  # noqa: B018  A view may have put off authentication.
-        visit, must_answer = Visit.join_or_begin(request)
+        visit, must_answer = join_or_begin(request)
         if must_answer and drf.is_dispatching(view):
             visit.answer_after(view)
             must_answer = False
         try:
-            visit.runtime.engine.drive(self._decide(request, view, visit, is_alone=must_answer))
+            self._decide(request, view, visit, is_alone=must_answer)
         finally:
             if must_answer:  # A test, or a site's own code, has called the throttle directly.
                 visit.runtime.engine.drive(visit.answer(None))
@@ -55,24 +55,25 @@ class Throttle(throttling.BaseThrottle):
             raise as_exception(self._decision, in_api_view=True)
         return self._decision.allowed
 
-    def _decide(
-        self, request: "Request", view: "APIView", visit: Visit, is_alone: bool
-    ) -> Steps[None]:
-        deciding: list[Any] = [self]
-        if visit.enter_api_view(view) and not is_alone and hasattr(view, "get_throttles"):
-            throttles = view.get_throttles()
-            deciding += filter(drf.is_ours, throttles)
-            if not all(isinstance(throttle, Throttle) for throttle in throttles):
-                _refund_if_throttled(view, visit)
-        with_rules = any(isinstance(throttle, RuleThrottle) for throttle in deciding)
-        together = [throttle for throttle in deciding if not _has_own_timer(throttle)]
-        own = rules_of(together, request, view)
+    def _decide(self, request: "Request", view: "APIView", visit: Visit, is_alone: bool) -> None:
+        is_first, visit.api_view = view is not visit.api_view, view
+        asks_view = is_first and not is_alone and hasattr(view, "get_throttles")
+        with_rules, has_others, together = False, False, []
+        for throttle in (self, *(view.get_throttles() if asks_view else ())):
+            has_others |= not isinstance(throttle, Throttle)
+            if throttle is self or type(throttle) is RuleThrottle or drf.is_ours(throttle):
+                with_rules |= isinstance(throttle, RuleThrottle)
+                if isinstance(throttle, SimpleRateThrottle) and not _has_own_timer(throttle):
+                    together.append(throttle)
+        if has_others:
+            _refund_if_throttled(view, visit)
+        own = rules_of(together, request, view) if together else {}
         if own and in_tests():  # Tests expect `cache.clear()` to reset DRF's throttles at once.
             visit.runtime.engine.refusal_cache.clear()
-        yield from visit.throttle(with_rules, own)
+        visit.throttle(with_rules, own)
         if isinstance(self, SimpleRateThrottle) and _has_own_timer(self):
             now = round(self.timer() * MICROSECONDS)
-            yield from visit.throttle(False, rules_of([self], request, view), Terms(now=now))
+            visit.throttle(False, rules_of([self], request, view), Terms(now=now))
 
     def wait(self) -> float | None:
         return None if self._decision is None else self._decision.retry_after
@@ -91,7 +92,7 @@ class SimpleRateThrottle(Throttle, throttling.SimpleRateThrottle):
     def get_ident(self, request: "Request") -> str:
         if api_settings.NUM_PROXIES is not None:
             return super().get_ident(request)
-        return Visit.of(request).ticket.caller.origin.name
+        return visit_of(request).ticket.caller.origin.name
 
     def rule_and_key(self, request: "Request", view: "APIView") -> tuple[Rule, str] | None:
         if self.rate is None or (key := self.get_cache_key(request, view)) is None:

@@ -14,8 +14,9 @@ from ratelimit_app.features.usage import own_limits
 from ratelimit_app.features.usage.own_limits import OwnLimit
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.incoming import RequestValues
+from ratelimit_app.frameworks.django.serve import visit_of
 from ratelimit_app.frameworks.django.visit import Visit
-from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.decide import SYNC, decide
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Owner
 from ratelimit_app.rules.rule import Mode, Rule
@@ -56,25 +57,26 @@ class LimitsView(APIView):
     throttle_classes = [RuleThrottle]
 
     def get(self, request: Request) -> Response:
-        visit = Visit.of(request)
+        visit = visit_of(request)
         report = visit.runtime.engine.drive(self._report(request, visit))
         return Response(self.serializer_class(report).data)
 
     def _report(self, request: Request, visit: Visit) -> Steps[dict[str, Any]]:
         runtime = visit.runtime
-        policy = runtime.snapshot.policy
+        rulebook = runtime.rulebook
         defaults: Any = api_settings.DEFAULT_THROTTLE_CLASSES
         throttles = rules_of([throttle() for throttle in defaults], request, self)
         host = routing.host_of(visit.request)
-        own = (r for r in policy.rules.values() if _is_callers_own(r) and r.covers_host(host))
+        own = (r for r in rulebook.rules.values() if _is_callers_own(r) and r.covers_host(host))
         rules = (*own, *throttles)
-        plan = policy.plan(rules if runtime.config.enabled else ())
+        route = runtime.engine.routes.of(rules if runtime.config.enabled else (), is_request=False)
         caller = identity.unidentified(visit.request, runtime)
         caller.values = {rule.key[0]: key for rule, key in throttles.items()}
-        identity.identify(visit.request, runtime, plan.key_parts, caller)
-        ticket, source = Ticket(runtime.engine, caller), RequestValues(visit.request)
-        decision = yield from decide(ticket, plan, source, Terms(Op.LOOK, uses_lists=False))
-        return {"tier": caller.tier, "limits": own_limits.report(plan, caller, decision, runtime)}
+        identity.identify(visit.request, runtime, route.key_parts, caller)
+        ticket = Ticket(runtime.engine, caller, Op.LOOK)
+        yield from decide(ticket, route, RequestValues(visit.request), SYNC)
+        limits = own_limits.report(route, caller, ticket.decision, runtime)
+        return {"tier": caller.tier, "limits": limits}
 
 
 def _is_callers_own(rule: Rule) -> bool:

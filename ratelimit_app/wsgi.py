@@ -6,7 +6,8 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from ratelimit_app.callers.addresses import meta_key
-from ratelimit_app.frameworks.gateway import Gateway, Incoming, refusal_headers, with_ours
+from ratelimit_app.frameworks.gateway import Gateway, ServiceRequest, refusal_headers, with_ours
+from ratelimit_app.request.decide import SYNC
 from ratelimit_app.request.ticket import Ticket
 
 
@@ -14,7 +15,16 @@ class RateLimitMiddleware(Gateway):
     """Wraps a WSGI application. `Gateway` describes the arguments."""
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = Incoming(
+        if (watch := self.follower.server_watch) is None:
+            return self._serve(environ, start_response)
+        watch.begin(environ)
+        try:
+            return self._serve(environ, start_response)
+        finally:
+            watch.end()
+
+    def _serve(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request = ServiceRequest(
             self,
             environ,
             method=environ["REQUEST_METHOD"],
@@ -22,19 +32,16 @@ class RateLimitMiddleware(Gateway):
             query=environ.get("QUERY_STRING", ""),
             peer=environ.get("REMOTE_ADDR") or "",
             header=lambda name: environ.get(meta_key(name), ""),
-            waited=self.queue_timer.begin(environ) if self.follower.rulebook.policy.sheds else 0,
         )
         ticket = self.ticket_for(request)
         drive = ticket.engine.drive
-        decision = drive(self.arrive(request, ticket, max_wait=None))
+        decision = drive(self.arrive(request, ticket, SYNC))
         if not decision.allowed:
             status = HTTPStatus(decision.status)
             start_response(f"{status.value} {status.phrase}", refusal_headers(decision))
-            return [decision.body()]
+            return [decision.as_refusal[0]]
         if not ticket.rules:
-            untouched: Iterable[bytes] = self.app(environ, start_response)
-            self.queue_timer.end()
-            return untouched
+            return self.app(environ, start_response)  # type: ignore[no-any-return]
 
         def start(status: str, headers: list[tuple[str, str]], *exc_info: Any) -> Any:
             location = next((value for name, value in headers if name.lower() == "location"), "")
@@ -45,9 +52,9 @@ class RateLimitMiddleware(Gateway):
             body: Iterable[bytes] = self.app(environ, start)
         except BaseException:
             drive(self.answer(request, ticket, 500, ""))
-            drive(ticket.release())
+            drive(ticket.close())
             raise
-        return _Releasing(body, ticket) if ticket.may_hold_slots else body
+        return _Releasing(body, ticket) if ticket.slot_id else body
 
 
 class _Releasing:
@@ -61,6 +68,6 @@ class _Releasing:
         return iter(self._body)
 
     def close(self) -> None:
-        self._ticket.engine.drive(self._ticket.release())
+        self._ticket.engine.drive(self._ticket.close())
         if close := getattr(self._body, "close", None):
             close()

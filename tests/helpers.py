@@ -1,5 +1,6 @@
 import json
 from base64 import b64encode
+from contextlib import contextmanager
 from io import StringIO
 
 from django.core.management import call_command
@@ -79,3 +80,18 @@ def save_preset(admin_client, name, **changes):
     rows = [form.initial for form in page["inline_admin_formsets"][0].formset]
     response = admin_client.post(url, rule_form(*rows, **fields | changes) | {"_save": ""})
     assert response.status_code == 302, response.context["errors"]
+
+
+@contextmanager
+def commands_sent(redis):
+    """After the block, the list holds the words of each command that clients have sent in it."""
+    commands = []
+    with redis.client.monitor() as monitor:
+        redis.client.echo("start")
+        while monitor.next_command()["command"] != "ECHO start":
+            pass
+        yield commands
+        redis.client.echo("end")
+        while (seen := monitor.next_command())["command"] != "ECHO end":
+            if seen["client_type"] != "lua":
+                commands.append(seen["command"].split(" "))

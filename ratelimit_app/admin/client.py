@@ -19,13 +19,14 @@ from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import membership
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history import search, standing
-from ratelimit_app.features.history.journal import NEAR
+from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.lists import grants, listing
 from ratelimit_app.features.lists.entry_form import check_entries, may_replace
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
+from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.usage.pages import charts
 from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.blocks import NEAR
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import Mode
@@ -103,20 +104,20 @@ class ClientPage:
         if subject.id and not subject.holds_credentials:  # Most sites never count it as `user`.
             unused = [each for each in unused if USER not in each.meters[0].rule.key]
         is_caller = bool(subject.id or subject.origin.address)
-        granted, policy = _overrides_of(subject), runtime.snapshot.policy
+        granted, rulebook = _overrides_of(subject), runtime.rulebook
         context = {
             **self._about(subject, caller, runtime),
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
             "overrides": [
-                (each, effect := grants.effect(each, policy, granted), in_words(effect))
+                (each, effect := grants.effect(each, rulebook, granted), in_words(effect))
                 for each in granted
             ],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
             "is_locked": any(each.is_locked and not each.is_shared for each in used),
-            "records": subject.records().exclude(event=NEAR)[:20],
+            "records": records.about(subject).exclude(event=NEAR)[:20],
             "charts": charts(subject, runtime),
             "grant": grant,
             "listing": ListingForm(auto_id="listing_%s"),
@@ -125,11 +126,11 @@ class ClientPage:
 
     def _about(self, subject: Subject, caller: Caller, runtime: Runtime) -> dict[str, Any]:
         """The client's tier, the other clients that its requests belong to, and its listing."""
-        listed, now = runtime.snapshot.access, runtime.engine.clock.time()
+        listed, now = runtime.feature(Lists).access, runtime.engine.clock.time()
         others = {c.id: c for c in caller.clients.values() if c and c.id != subject.id}.values()
         verdict, rules = (
             standing.verdict_on(caller, runtime),
-            runtime.snapshot.policy.rules.values(),
+            runtime.rulebook.rules.values(),
         )
         tier = membership.tier_of(subject, caller)
         can_place = subject.id and not membership.decided_by_code(subject, runtime)
@@ -137,7 +138,7 @@ class ClientPage:
         return {
             "tier": tier,
             "tier_reason": membership.tier_reason(subject, tier, runtime),
-            "placing": placing if can_place and runtime.snapshot.policy.tiers else None,
+            "placing": placing if can_place and runtime.rulebook.tiers else None,
             "related": [
                 (
                     runtime.kinds.by_name[each.id.kind].model._meta.verbose_name,
@@ -224,17 +225,17 @@ class ClientPage:
     def _grant(
         self, request: HttpRequest, subject: Subject, form: GrantForm, runtime: Runtime
     ) -> None:
-        override, policy = form.instance, runtime.snapshot.policy
+        override, rulebook = form.instance, runtime.rulebook
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
         if not grants.grant(override):
             self.admin.message_user(request, _("Saved: %s") % override)
             return
         self._added(request, override)
         granted = _overrides_of(subject)
-        if not (own := grants.effect(override, policy, granted)).changes:
+        if not (own := grants.effect(override, rulebook, granted)).changes:
             self.admin.message_user(request, in_words(own), messages.WARNING)
         for earlier in (each for each in granted if each != override):
-            if replaced_on := grants.effect(earlier, policy, [override]).replaced_on:
+            if replaced_on := grants.effect(earlier, rulebook, [override]).replaced_on:
                 words = {"earlier": earlier, "rules": ", ".join(replaced_on)}
                 warning = _(
                     "On %(rules)s, this replaces “%(earlier)s”. Overrides do not add up; for both, "

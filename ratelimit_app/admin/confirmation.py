@@ -1,12 +1,14 @@
-"""Asks for confirmation before a rule is enforced by address, if a hidden proxy was detected."""
+"""Asks for confirmation before a rule is enforced by address, if there is a hidden proxy."""
 
+from django.conf import settings
 from django.http import HttpRequest
 
 from ratelimit_app import models
 from ratelimit_app.admin.summary import read
+from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.process import runtime
-from ratelimit_app.process.proxy_watch import refuses_by_address
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.keys import IP, USER
+from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
 
 _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
 
@@ -21,5 +23,20 @@ def proxy_warning(request: HttpRequest, rule: Rule, pk: int | None) -> str | Non
     is_in_force = isinstance(before, Rule) and refuses_by_address(before)
     if is_in_force and all(getattr(before, name) == getattr(rule, name) for name in _REACH):
         return None
-    runtime.catch_up()
-    return runtime.current().proxy_watch.warning(request)
+    return advice_on_proxy(request)
+
+
+def advice_on_proxy(request: HttpRequest) -> str | None:
+    """The admin's own request comes through the same proxies as those of the site's clients."""
+    config = runtime.current().config
+    arrival = Arrival(request.META, config.proxies)
+    is_hidden = config.enabled and arrival.shows_proxy(is_development=settings.DEBUG)
+    return advice(arrival.finding()) if is_hidden else None
+
+
+def refuses_by_address(rule: Rule) -> bool:
+    """Whether a hidden proxy would make this rule refuse clients for what others have sent."""
+    if rule.mode is not Mode.ENFORCE or rule.edge:  # Envoy names the client at the edge.
+        return False
+    limits_anonymous = not all(limit.unlimited for limit in rule.limits_for(ANONYMOUS))
+    return IP in rule.key or (USER in rule.key and limits_anonymous)

@@ -12,10 +12,9 @@ from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin, has_other_clients
 from ratelimit_app.admin.client import ClientPage
 from ratelimit_app.callers import tenants
-from ratelimit_app.callers.hidden_proxy import Arrival
+from ratelimit_app.callers.hidden_proxy import NGINX_LINE, Arrival
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.management.explain import explain
-from ratelimit_app.process.proxy_watch import NGINX_LINE
 from ratelimit_app.rules.text import printable
 
 _RULES_LISTED = 25

@@ -8,14 +8,13 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
+from ratelimit_app import features
+from ratelimit_app.admin.confirmation import advice_on_proxy
 from ratelimit_app.admin.evictions import recent_evictions
-from ratelimit_app.admin.summary import field_warnings
 from ratelimit_app.callers import tenants
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
-from ratelimit_app.features.shedding import overloads, queueing
 from ratelimit_app.process import runtime
 from ratelimit_app.process.health import idle_edge_rules
-from ratelimit_app.rules.rule import Mode
 
 
 def notices(request: HttpRequest) -> Iterator[str]:
@@ -25,7 +24,7 @@ def notices(request: HttpRequest) -> Iterator[str]:
     active = runtime.current()
     if not active.config.enabled:
         yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')
-    rules = active.snapshot.policy.rules.values()
+    rules = active.rulebook.rules.values()
     idle = [rule.name for rule in rules if rule.needs_response and rule.covers_requests]
     if idle and middleware_position(MIDDLEWARE) is None:
         yield _("These rules need RateLimitMiddleware, which is missing: %s") % ", ".join(idle)
@@ -43,39 +42,10 @@ def notices(request: HttpRequest) -> Iterator[str]:
             "the ledger, but other counters start again. Give Redis more memory, or give the rate "
             "limiter a Redis of its own."
         ) % {"count": evicted}
-    if (load := active.engine.load).share < 1 and active.snapshot.policy.adaptive:
-        causes = {
-            "cpu": _("CPU use is %.0f%%"),
-            "memory": _("memory use is %.0f%%"),
-            "redis": _("Redis takes %.0f ms"),
-            "LOAD": _("the LOAD function says %.2f"),
-        }
-        yield _("Adaptive rules are at ×%(share)g on this server: %(causes)s.") % {
-            "share": load.share,
-            "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
-        }
-    yield from map(str, overloads.current())
-    if active.snapshot.policy.sheds and not queueing.is_visible(request):
-        yield _queue_time_advice()
-    in_force = [rule for rule in rules if rule.mode is not Mode.OFF]
-    yield from active.setup_watch.warnings(in_force)
-    for rule in in_force:
-        yield from field_warnings(rule)
-    if warning := active.proxy_watch.warning(request):
+    for feature_notices in features.functions("pages", "notices"):
+        yield from feature_notices(request, active)
+    if warning := advice_on_proxy(request):
         yield proxy_advice(warning, request)
-
-
-def _queue_time_advice() -> SafeString:
-    problem = _(
-        "A rule sheds load, but this server does not say how long requests wait for a worker, so "
-        "most overloads will go unseen. Either run gunicorn on a TCP port on Linux, or set "
-        "TRUSTED_PROXIES and have the proxy send the time. For nginx, add:"
-    )
-    line = 'proxy_set_header X-Request-Start "t=${msec}";'
-    if_uwsgi = _("With uwsgi_pass, add this instead:")
-    other = 'uwsgi_param HTTP_X_REQUEST_START "t=${msec}";'
-    code = '{} <code class="rl-line">{}</code>'
-    return format_html_join(" ", code, ((problem, line), (if_uwsgi, other)))
 
 
 def proxy_advice(warning: str, request: HttpRequest) -> SafeString:

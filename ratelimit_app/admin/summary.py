@@ -4,11 +4,10 @@ from typing import Any
 
 from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
-from django.utils.translation import gettext as _
 
 from ratelimit_app import models
 from ratelimit_app.admin import sentences
-from ratelimit_app.features.logins.login_routes import wrong_fields
+from ratelimit_app.features.logins.pages import field_warnings
 from ratelimit_app.features.shedding.advice import order_of_shedding, shedding_warnings
 from ratelimit_app.frameworks.django.coverage import (
     admin_login_warning,
@@ -30,24 +29,6 @@ def read(row: models.Rule | dict[str, Any]) -> Rule | str:
         return read_stored(data, Site(keys=list(runtime.current().config.keys)))
     except RuleError as error:
         return str(error)
-
-
-def field_warnings(rule: Rule) -> list[str]:
-    text = _(
-        "Rule “%(rule)s” counts per %(key)s, but the login at %(path)s names the account in "
-        "%(fields)s. Give that route a rule with that key, as the preset “Protect login” does."
-    )
-    key = ", ".join(part.text for part in rule.body_parts)
-    return [
-        text
-        % {
-            "rule": rule.name,
-            "key": key,
-            "path": route.path,
-            "fields": " or ".join(f"field:{name}" for name in route.fields),
-        }
-        for route in wrong_fields(rule)
-    ]
 
 
 def warnings(rule: Rule) -> list[str]:

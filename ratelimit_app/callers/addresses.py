@@ -3,11 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import ip_address, ip_network
 
-Address = IPv4Address | IPv6Address
-UNKNOWN = "unknown"
+from ratelimit_app.request.caller import Address, Origin
+
 FORWARDED_FOR = "X-Forwarded-For"
+CREDENTIAL_HEADERS = (
+    "Authorization",
+    "Api-Key",
+    "X-Api-Key",
+    "X-Api-Token",
+    "X-Auth-Token",
+    "X-Access-Token",
+)
+
 _FORWARDED_PAIR = re.compile(r'(?:^|;)\s*(\w+)=("[^"]*"|[^;]*)')
 
 
@@ -23,20 +32,6 @@ def parse_address(text: str) -> Address | None:
     except ValueError:
         return None
     return getattr(address, "ipv4_mapped", None) or address
-
-
-class Origin:
-    """A client's address, and the name that it is counted under."""
-
-    __slots__ = ("address", "name")
-
-    def __init__(self, address: Address | None, otherwise: str = UNKNOWN) -> None:
-        self.address = address
-        if isinstance(address, IPv6Address):
-            # One subscriber gets a whole /64, so a single address means nothing.
-            self.name = f"{IPv6Address(int(address) >> 64 << 64)}/64"
-        else:
-            self.name = str(address or otherwise)
 
 
 @lru_cache(maxsize=8192)

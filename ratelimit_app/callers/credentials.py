@@ -8,12 +8,14 @@ from uuid import UUID
 
 from django.db.models import Model
 from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
 
-from ratelimit_app.callers import api_keys, oauth
+from ratelimit_app.callers import api_keys, drf, oauth, signs
+from ratelimit_app.callers.directory import Directory
+from ratelimit_app.callers.ninja import is_ninja_request
 from ratelimit_app.callers.verified import StillValid
-from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.models import database
-from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.events import Credentials
 
 _NOBODY = ("", "anon", "anonymous", "guest", "public")  # What optional authentication returns.
 _ID_CLAIMS = ("sub", "user_id", "client_id", "id")
@@ -22,14 +24,14 @@ _ID_CLAIMS = ("sub", "user_id", "client_id", "id")
 _Presented = tuple[Any, str, Callable[[], Any], StillValid]
 
 
-def proven(request: HttpRequest, runtime: Runtime) -> tuple[Any, Any]:
+def proven(request: HttpRequest, directory: Directory) -> tuple[Any, Any]:
     """The request's user and its credential. Either may be None. It may block."""
     credential = vars(request).get("auth")  # DRF and Ninja set it once they have authenticated.
     if credential is None and (api_keys.models() or oauth.token_model()):
-        credential = _verified(request, runtime)
+        credential = _verified(request, directory)
     if is_user(credential):
         return credential, credential
-    return signed_in(request) or _user_of(credential, runtime), credential
+    return signed_in(request) or _user_of(credential, directory), credential
 
 
 def holder_of(credential: Any, request: HttpRequest) -> Any:
@@ -37,7 +39,7 @@ def holder_of(credential: Any, request: HttpRequest) -> Any:
     if credential is None or isinstance(credential, Model):
         return oauth.application_of(credential) or credential
     match = request.resolver_match
-    if not (ninja.serves(request) or (match and drf.is_api_view(match.func))):
+    if not (is_ninja_request(request) or (match and drf.is_api_view(match.func))):
         return None  # Other code has set `request.auth`, perhaps to something unverified.
     read = credential.get if isinstance(credential, Mapping) else partial(_attribute, credential)
     for value in (credential, *map(read, _ID_CLAIMS)):
@@ -46,11 +48,11 @@ def holder_of(credential: Any, request: HttpRequest) -> Any:
     return None
 
 
-def are_bad(request: HttpRequest, runtime: Runtime) -> bool:
+def are_bad(request: HttpRequest, directory: Directory) -> bool:
     """Whether the request has an API key or an access token, and none is valid. It may block."""
     if vars(request).get("auth") is not None or not any(_presented(request)):
         return False
-    return _verified(request, runtime) is None
+    return _verified(request, directory) is None
 
 
 def signed_in(request: HttpRequest) -> Any:
@@ -59,6 +61,23 @@ def signed_in(request: HttpRequest) -> Any:
         return user if getattr(user, "is_authenticated", False) else None
     except Exception:  # The session's database or cache is down; a view without it still works.
         return None
+
+
+def already_signed_in(request: HttpRequest) -> Any:
+    """The user that DRF, Ninja or the view has found. Unlike `signed_in`, it runs no query."""
+    found = map(vars(request).get, ("auth", "user", "_cached_user"))
+    return next((u for u in found if type(u) is not SimpleLazyObject and is_user(u)), None)
+
+
+def shown(request: HttpRequest) -> Credentials:
+    """What a request that counts as anonymous has had to show."""
+    state = vars(request)
+    if "auth" not in state:
+        return Credentials.UNCHECKED if signs.tokens(request) else Credentials.NONE
+    is_nobody = state["auth"] is None or (
+        type(state["auth"]) is str and state["auth"].lower() in _NOBODY
+    )
+    return Credentials.NONE if is_nobody else Credentials.VERIFIED
 
 
 def is_user(value: object) -> bool:
@@ -70,9 +89,9 @@ def can_hold(value: object) -> bool:
     return is_user(value) or isinstance(value, api_keys.models()) or oauth.is_application(value)
 
 
-def _user_of(credential: Any, runtime: Runtime) -> Any:
+def _user_of(credential: Any, directory: Directory) -> Any:
     """The user of a token. A key, an application or the like is a client, whoever owns it."""
-    if credential is None or runtime.kinds.id_of(credential):
+    if credential is None or directory.kinds.id_of(credential):
         return None
     user = _attribute(credential, "user")
     return user if is_user(user) else None
@@ -84,18 +103,18 @@ def _attribute(credential: Any, name: str) -> Any:
     return None
 
 
-def _verified(request: HttpRequest, runtime: Runtime) -> Any:
+def _verified(request: HttpRequest, directory: Directory) -> Any:
     """The credential that the view will verify, but will not tell us of."""
 
     def verify_now(verify: Callable[[], Any]) -> Any:
-        if not runtime.database_answers:
+        if not directory.database_answers:
             return None
         with database.in_request():
             return verify()
 
     with suppress(Exception):  # The view will meet the same failure, and answer for it.
         for model, secret, verify, check in _presented(request):
-            if row := runtime.verified.get(model, secret, partial(verify_now, verify), check):
+            if row := directory.verified.get(model, secret, partial(verify_now, verify), check):
                 return row
     return None
 

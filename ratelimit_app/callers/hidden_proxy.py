@@ -1,25 +1,35 @@
-"""Notices a proxy that the settings do not trust, by its effect: many clients count as one.
+"""Tells from one request whether the site is behind a proxy that the settings do not trust.
 
-Clients can forge all that is looked at here. So it only ever leads to advice, never to trust.
+A client can forge all that is looked at here. So it only ever leads to advice, never to trust.
 """
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+import logging
+import re
+from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from ratelimit_app.callers.addresses import FORWARDED_FOR, Proxies, hops_in, meta_key, origin_of
+from ratelimit_app.callers.addresses import (
+    FORWARDED_FOR,
+    Proxies,
+    hops_in,
+    meta_key,
+    origin_of,
+    parse_address,
+)
+from ratelimit_app.request.caller import UNKNOWN
+from ratelimit_app.rules.hosts import host_name, matches
 
 # Where proxies commonly name the client, best first.
 _PLATFORM_HEADERS = ("CF-Connecting-IP", "Fly-Client-IP", "X-Azure-SocketIP")
 ADDRESS_HEADERS = (*_PLATFORM_HEADERS, FORWARDED_FOR, "X-Real-IP", "Forwarded")
-CROWD = 6  # This many visitors at one address are more than a household.
-_MAX_ADDRESSES = 200
-# The share of all visitors that must be hidden, and how many at one address are counted. A public
-# address needs more evidence: it may be an office, or one client that pretends to be many.
-_PRIVATE_SHARE, _MAX_AT_PRIVATE = 0.2, 100
-_PUBLIC_SHARE, _MAX_AT_PUBLIC = 0.5, 20
+
+NGINX_LINE = "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"
+
+_LOCAL_HOSTS = ("localhost", "*.localhost", "*.test", "testserver", "0.0.0.0")
+
+logger = logging.getLogger("ratelimit_app")
 
 
 class Finding(NamedTuple):
@@ -35,7 +45,7 @@ class Arrival:
     """How one request reached the site, read from its WSGI environ or Django's `META`."""
 
     def __init__(self, meta: Mapping[str, str], proxies: Proxies) -> None:
-        self._proxies = proxies
+        self._meta, self._proxies = meta, proxies
         self.peer = origin_of(meta.get("REMOTE_ADDR") or "")
         self.origin = proxies.client(meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key))
         known = {meta_key(name): name for name in (*ADDRESS_HEADERS, proxies.header)}
@@ -55,12 +65,27 @@ class Arrival:
         named = {address for own in self._named.values() for address in own}
         return bool(named) and self.origin.name not in named
 
-    @property
-    def shows_proxy(self) -> bool:
-        """One request is enough if a machine nearby passed it on, and no proxy is configured."""
-        if self._proxies.is_stated or self.is_public:
+    def shows_proxy(self, is_development: bool) -> bool:
+        """Whether the address that this request counts as seems to be a proxy's."""
+        if self._proxies.are_absent:
             return False
-        return self.names_someone_else or self.origin.address is None
+        named_by_platform = (self._named.get(name) for name in _PLATFORM_HEADERS)
+        if any(own and self.origin.name not in own for own in named_by_platform):
+            return True
+        if self.origin.address is None or self.names_someone_else:
+            return True
+        if is_development or self.is_public or any(self._named.values()):
+            return False
+        return not self._is_from_this_machine
+
+    @property
+    def _is_from_this_machine(self) -> bool:
+        """Whether a browser has opened the site under a local name, with nothing in between."""
+        # A bare `proxy_pass` gives its own target as the host, and usually speaks HTTP/1.0.
+        meta = self._meta
+        hosts = [meta.get("HTTP_HOST", "localhost")]
+        hosts += re.findall(r"^https?://([^/]+)", meta.get("HTTP_REFERER", ""))
+        return meta.get("SERVER_PROTOCOL") != "HTTP/1.0" and all(map(_is_local, hosts))
 
     def finding(self) -> Finding:
         proxies, address = self._proxies, self.origin.address
@@ -81,43 +106,32 @@ class Arrival:
         return Finding(self.origin.name, line, not telling, is_trusted)
 
 
-class _Visitor(NamedTuple):
-    """What the census keeps of one visitor."""
+def advice(finding: Finding) -> str:
+    """A sentence, and then each line to add on a line of its own."""
+    nginx = ", and make it name the client (the second line is for nginx)"
+    nginx = nginx if finding.is_header_missing else ""
+    place = "on a Unix socket" if finding.address == UNKNOWN else f"at {finding.address}"
+    if finding.is_trusted:
+        return (
+            f"Requests from the trusted proxy {place} do not name their clients, so these share "
+            f"one counter. Make it send the header (this line is for nginx):\n{NGINX_LINE}"
+        )
+    sentence = (
+        f"Requests seem to come through a proxy {place}, so its clients share one "
+        f"counter. If the proxy is yours, add this to your settings{nginx}:"
+    )
+    return "\n".join([sentence, finding.setting, *([NGINX_LINE] if nginx else [])])
 
-    is_public: bool
-    names_someone_else: bool
-    finding: Finding
+
+def log_advice(meta: Mapping[str, str], proxies: Proxies) -> None:
+    if (arrival := Arrival(meta, proxies)).shows_proxy(is_development=True):
+        logger.warning("%s", advice(arrival.finding()).replace("\n", " "))
 
 
-class Census:
-    """The different visitors of a recent while, by the address that each counts as."""
-
-    def __init__(self) -> None:
-        self._visitors: defaultdict[str, dict[int, _Visitor]] = defaultdict(dict)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._visitors) >= _MAX_ADDRESSES
-
-    def add(self, arrival: Arrival, marks: Hashable) -> None:
-        """`marks`, such as a user agent and credentials, tell visitors at one address apart."""
-        is_public = arrival.is_public
-        own, visitor = self._visitors[arrival.origin.name], hash((marks, *arrival.headers.values()))
-        if visitor not in own and len(own) < (_MAX_AT_PUBLIC if is_public else _MAX_AT_PRIVATE):
-            own[visitor] = _Visitor(is_public, arrival.names_someone_else, arrival.finding())
-
-    def finding(self) -> Finding | None:
-        everyone = sum(map(len, self._visitors.values()))
-        hidden = [
-            visitor
-            for own in self._visitors.values()
-            for visitor in own.values()
-            if len(own) >= CROWD or visitor.names_someone_else
-        ]
-        private = [visitor for visitor in hidden if not visitor.is_public]
-        for visitors, share in ((private, _PRIVATE_SHARE), (hidden, _PUBLIC_SHARE)):
-            if len(visitors) >= max(CROWD, share * everyone):
-                findings = [visitor.finding for visitor in visitors]
-                ((setting, _),) = Counter(each.setting for each in findings).most_common(1)
-                return next(each for each in findings if each.setting == setting)
-        return None
+def _is_local(host: str) -> bool:
+    address = parse_address(host)
+    return (
+        address.is_loopback
+        if address and not address.is_unspecified
+        else matches(host_name(host), _LOCAL_HOSTS)
+    )

@@ -16,7 +16,7 @@ from django.utils import timezone
 
 from ratelimit_app.callers import tenants
 from ratelimit_app.clients import ClientKind, Users
-from ratelimit_app.rules.policy import Policy
+from ratelimit_app.rules.rulebook import Rulebook
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -48,11 +48,11 @@ def client_from(kind: ClientKind, request: HttpRequest) -> Any:
     return client
 
 
-def tier_from(hook: Callable[[Any], object], argument: Any, policy: Policy) -> str | None:
+def tier_from(hook: Callable[[Any], object], argument: Any, rulebook: Rulebook) -> str | None:
     name = text_from(hook, argument)
     if not name or name is FAILED:
         return None
-    if tier := policy.tier_named(name):
+    if tier := rulebook.tier_named(name):
         return tier
     warn_once(f"{_name(hook)} returned {name[:64]!r}, which is not a tier in the admin.")
     return None

@@ -10,52 +10,80 @@ from django.db import Error
 from django.db.models import Model
 from django.http import HttpRequest
 
-from ratelimit_app.callers import credentials, hooks, tenants
+from ratelimit_app.callers import credentials, drf, hidden_proxy, hooks, signs, tenants
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.callers.directory import Directory
 from ratelimit_app.clients import ClientKind
-from ratelimit_app.frameworks import drf
 from ratelimit_app.models import database
-from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller, fingerprint
 from ratelimit_app.request.clients import Client, ClientId, scoped
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED
 from ratelimit_app.rules.text import digest
 
+_USER = frozenset([USER])
 _user_model = cache(get_user_model)
 
 
-def unidentified(request: HttpRequest, runtime: Runtime) -> Caller:
+def unidentified(request: HttpRequest, directory: Directory) -> Caller:
     """The caller as far as is known before authentication."""
-    proxies, meta = runtime.config.proxies, request.META
-    origin = proxies.client(meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key))
-    return Caller(origin, tenant=tenants.of_request(request))
+    proxies, meta = directory.config.proxies, request.META
+    peer, forwarded = meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key)
+    origin = proxies.client(peer, forwarded) if forwarded else origin_of(peer)
+    if directory.may_warn_of_proxy and (forwarded or origin.address is None):
+        directory.may_warn_of_proxy = False
+        hidden_proxy.log_advice(meta, proxies)
+    return Caller(origin, tenant=tenants.of_request(request) if directory.has_tenants else "")
 
 
-def identify(request: HttpRequest, runtime: Runtime, parts: Container[str], caller: Caller) -> Any:
+def identify(
+    request: HttpRequest, directory: Directory, parts: Container[str], caller: Caller
+) -> Any:
     """Fill in the caller's user, tier and keys, and return the user. May block."""
-    if not drf.could_tell_more(request):
-        return _describe(request, runtime, parts, caller)
+    if "auth" in vars(request) or not drf.could_tell_more(request):
+        return _describe(request, directory, parts, caller)
     with drf.authenticated(request):
-        return _describe(request, runtime, parts, caller)
+        return _describe(request, directory, parts, caller)
 
 
-def add_client(caller: Caller, part: str, client: Any, runtime: Runtime) -> None:
+def remember_name(request: HttpRequest, directory: Directory, caller: Caller) -> None:
+    """For an admitted request: keep the name that it has proved. This authenticates nothing."""
+    if (key := signs.key(request, caller.tenant)) is None:
+        return
+    if caller.user is not None:
+        if key not in directory.names:
+            directory.names[key] = caller.user, caller.username
+    elif not caller.tier and not recall_name(request, directory, caller):
+        user = credentials.already_signed_in(request)
+        if (its_id := directory.kinds.id_of(user)) and (counted := counted_as(user, its_id)):
+            caller.user, caller.username = directory.names[key] = counted, name_of(user, its_id)
+
+
+def recall_name(request: HttpRequest, directory: Directory, caller: Caller) -> bool:
+    """Name the caller, if an admitted request has had the same credentials."""
+    if known := directory.names.get(signs.key(request, caller.tenant)):
+        caller.user, caller.username = known
+    return bool(known)
+
+
+def add_client(caller: Caller, part: str, client: Any, directory: Directory) -> None:
     """Make this instance, or None, the caller's client of the kind that `part` names."""
-    kind: Any = runtime.config.keys[part]
-    if client is None or (its_id := runtime.kinds.id_of(client)) is None:
+    kind: Any = directory.config.keys[part]
+    if client is None or (its_id := directory.kinds.id_of(client)) is None:
         caller.clients[part] = caller.values[part] = None
         return
     # The primary key, as a function in `KEYS` would return it: both then use one counter.
     caller.values[part] = scoped(its_id.tenant, str(client.pk))
-    tier, day = _tier(kind, client, its_id, runtime), hooks.billing_day_from(kind, client)
+    tier, day = _tier(kind, client, its_id, directory), hooks.billing_day_from(kind, client)
     caller.clients[part] = Client(its_id, name_of(client, its_id), tier, day)
 
 
 def name_of(client: Any, its_id: ClientId) -> str:
-    with suppress(Exception):  # The site's `__str__` may need a database that is down.
-        name = username_of(client) if hasattr(client, "get_username") else str(client)
-        return name and scoped(its_id.tenant, name)
-    return ""
+    try:
+        name = str(client.get_username() if hasattr(client, "get_username") else client)
+    except Exception:  # The site's `__str__` may need a database that is down.
+        return ""
+    return scoped(its_id.tenant, name) if its_id.tenant and name else name
 
 
 def username_of(user: Any) -> str:
@@ -77,12 +105,14 @@ def counted_as(holder: Any, its_id: ClientId | None) -> str | None:
     return "#" + digest(scoped(tenant, f"{label}:{pk}"))  # A token's primary key may be secret.
 
 
-def _describe(request: HttpRequest, runtime: Runtime, parts: Container[str], caller: Caller) -> Any:
-    config = runtime.config
-    user, credential = credentials.proven(request, runtime)
+def _describe(
+    request: HttpRequest, directory: Directory, parts: Container[str], caller: Caller
+) -> Any:
+    config = directory.config
+    user, credential = credentials.proven(request, directory)
     holder = user or credentials.holder_of(credential, request)
     if not (config.users or config.keys or config.tier):
-        _add_holder(caller, holder, None, runtime)
+        _add_holder(caller, holder, None, directory)
         return user
 
     has_failed = False
@@ -93,24 +123,23 @@ def _describe(request: HttpRequest, runtime: Runtime, parts: Container[str], cal
         before, user = user, None if has_failed else found
         holder = user or (None if before else holder)
     with hooks.showing(request, user, credential):
-        tier = config.tier and hooks.tier_from(config.tier, request, runtime.snapshot.policy)
-        _add_holder(caller, holder, tier, runtime)
+        tier = config.tier and hooks.tier_from(config.tier, request, directory.rulebook)
+        _add_holder(caller, holder, tier, directory)
         for name in config.keys:
-            if name in parts or name in runtime.snapshot.named_kinds:
-                _add_key(caller, name, request, runtime)
+            if name in parts:
+                _add_key(caller, name, request, directory)
     if has_failed:
         caller.lacks -= {USER}
     return user
 
 
-def _add_holder(caller: Caller, holder: Any, tier: str | None, runtime: Runtime) -> None:
-    _note_lack(caller, USER, holder is None)
-    its_id = None if holder is None else runtime.kinds.id_of(holder)
-    caller.user = None if holder is None else counted_as(holder, its_id)
+def _add_holder(caller: Caller, holder: Any, tier: str | None, directory: Directory) -> None:
+    caller.lacks = caller.lacks | _USER if holder is None else caller.lacks - _USER
+    its_id, caller.user = (None, None) if holder is None else _ids_of(holder, directory)
     if its_id:
         caller.username = name_of(holder, its_id)
-        kind = runtime.kinds.by_name[its_id.kind]
-        caller.tier = tier or _tier(kind, holder, its_id, runtime)
+        kind = directory.kinds.by_name[its_id.kind]
+        caller.tier = tier or _tier(kind, holder, its_id, directory)
         day = hooks.billing_day_from(kind, holder)
         caller.clients[USER] = Client(its_id, caller.username, caller.tier, day)
         return
@@ -122,32 +151,43 @@ def _add_holder(caller: Caller, holder: Any, tier: str | None, runtime: Runtime)
     )
 
 
-def _add_key(caller: Caller, name: str, request: HttpRequest, runtime: Runtime) -> None:
-    hook = runtime.config.keys[name]
+def _ids_of(holder: Any, directory: Directory) -> tuple[ClientId | None, str | None]:
+    """The holder's id, and what stands for it in counters. For a row, both are cached."""
+    key = None
+    if isinstance(holder, Model):
+        key = (holder.__class__, holder.pk, tenants.current() if directory.has_tenants else "")
+    if (ids := directory.ids.get(key)) is None:
+        its_id = directory.kinds.id_of(holder)
+        ids = its_id, counted_as(holder, its_id)
+        if key and its_id:
+            directory.ids[key] = ids
+    return ids
+
+
+def _add_key(caller: Caller, name: str, request: HttpRequest, directory: Directory) -> None:
+    hook = directory.config.keys[name]
     if isinstance(hook, ClientKind):
         answer = hooks.client_from(hook, request)
         if answer is None and isinstance(credential := vars(request)["auth"], hook.model):
             answer = credential  # Authentication has found this very client.
-        add_client(caller, name, None if answer is hooks.FAILED else answer, runtime)
+        add_client(caller, name, None if answer is hooks.FAILED else answer, directory)
     else:
         answer = hooks.text_from(hook, request)
         caller.values[name] = None if answer is hooks.FAILED else answer
-    _note_lack(caller, name, answer is None or answer == "")
+    is_lacking = answer is None or answer == ""
+    caller.lacks = caller.lacks | {name} if is_lacking else caller.lacks - {name}
 
 
-def _note_lack(caller: Caller, part: str, is_lacking: bool) -> None:
-    caller.lacks = caller.lacks | {part} if is_lacking else caller.lacks - {part}
-
-
-def _tier(kind: ClientKind, client: Any, its_id: ClientId, runtime: Runtime) -> str:
+def _tier(kind: ClientKind, client: Any, its_id: ClientId, directory: Directory) -> str:
     """The kind's own answer, or else the tier that the client is a member of. May block."""
-    policy = runtime.snapshot.policy
-    if tier := hooks.tier_from(kind.tier, client, policy):
+    rulebook = directory.rulebook
+    has_own_answer = type(kind).tier is not ClientKind.tier
+    if has_own_answer and (tier := hooks.tier_from(kind.tier, client, rulebook)):
         return tier
-    if not policy.tiers:
+    if not rulebook.tiers:
         return AUTHENTICATED
-    tier = runtime.members.remembered(its_id)
-    if tier is None and runtime.database_answers:
+    tier = directory.members.remembered(its_id)
+    if tier is None and directory.database_answers:
         with suppress(Error), database.in_request():
-            tier = runtime.members.look_up([its_id], policy.tiers)[its_id]
+            tier = directory.members.look_up([its_id], rulebook.tiers)[its_id]
     return tier or AUTHENTICATED

@@ -12,9 +12,7 @@ from django.db.models import Model, QuerySet
 from ratelimit_app.callers import api_keys, oauth, tenants
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.conf import Config
-from ratelimit_app.features.lists.models import AccessEntry, Override
 from ratelimit_app.models.database import alias_for, primary, writing
-from ratelimit_app.models.rules import Member
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
 
@@ -85,13 +83,12 @@ class Kinds:
         found = self.fetch_all(known)
         return [str(client) for client in known if client not in found]
 
-    def forget_deleted(self) -> None:
-        """Do for other clients what foreign keys do for users."""
-        for model in (Member, AccessEntry, Override):
-            rows = model.objects.using(primary()).exclude(client="").order_by()
-            if gone := self.missing(rows.values_list("client", flat=True).distinct()):
-                with writing():
-                    rows.filter(client__in=gone[:_BATCH]).delete()
+    def forget_deleted(self, model: type[Model]) -> None:
+        """Delete a model's rows whose `client` has gone, as a foreign key does for users."""
+        rows = model._default_manager.using(primary()).exclude(client="").order_by()
+        if gone := self.missing(rows.values_list("client", flat=True).distinct()):
+            with writing():
+                rows.filter(client__in=gone[:_BATCH]).delete()
 
     def _id_of_token_user(self, user: Any) -> ClientId | None:
         if not getattr(user, "is_authenticated", False):

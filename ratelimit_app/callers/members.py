@@ -14,6 +14,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import AUTHENTICATED, Tier
+from ratelimit_app.stores.cache import Cache
 
 _MAX_REMEMBERED = 100_000
 _BATCH = 500
@@ -88,7 +89,7 @@ class Members:
     """A cache of the tiers of the clients that have called this process."""
 
     def __init__(self) -> None:
-        self._tiers: dict[ClientId, str] = {}
+        self._tiers: Cache[ClientId, str] = Cache(_MAX_REMEMBERED)
         self._active: set[ClientId] = set()
 
     def remembered(self, client: ClientId) -> str | None:
@@ -102,8 +103,6 @@ class Members:
         found: dict[ClientId, str] = {}
         for start in range(0, len(clients), _BATCH):
             found |= best_tiers(clients[start : start + _BATCH], tiers)
-        if len(self._tiers) >= _MAX_REMEMBERED:
-            self.forget()
         self._tiers.update(found)
         return found
 
@@ -113,4 +112,4 @@ class Members:
         self.look_up(list(active), tiers)
 
     def forget(self) -> None:
-        self._tiers = {}
+        self._tiers.clear()

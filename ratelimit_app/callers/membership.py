@@ -4,11 +4,11 @@ from django.db import transaction
 from django.utils.translation import gettext as _
 
 from ratelimit_app.callers import hooks
+from ratelimit_app.callers.directory import Directory
 from ratelimit_app.callers.members import memberships
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.rules import Member, Tier
-from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED
@@ -23,21 +23,21 @@ def tier_of(subject: Subject, caller: Caller) -> str:
     return caller.tier if subject.holds_credentials else next(own, caller.tier)
 
 
-def decided_by_code(subject: Subject, runtime: Runtime) -> str | None:
+def decided_by_code(subject: Subject, directory: Directory) -> str | None:
     """The name of the site's function that gives the subject its tier, if one does."""
-    policy, hook = runtime.snapshot.policy, runtime.config.tier
+    rulebook, hook = directory.rulebook, directory.config.tier
     with subject.in_its_tenant():
         is_caller = subject.holds_credentials or not subject.id
-        if hook and is_caller and hooks.tier_from(hook, subject.request(), policy):
+        if hook and is_caller and hooks.tier_from(hook, subject.request(), rulebook):
             return _("the TIER function")
-        kind = subject.id and runtime.kinds.by_name[subject.id.kind]
-        if kind and hooks.tier_from(kind.tier, subject.row, policy):
+        kind = subject.id and directory.kinds.by_name[subject.id.kind]
+        if kind and hooks.tier_from(kind.tier, subject.row, rulebook):
             return f"{type(kind).__name__}.tier()"
     return None
 
 
-def tier_reason(subject: Subject, tier: str, runtime: Runtime) -> str:
-    if function := decided_by_code(subject, runtime):
+def tier_reason(subject: Subject, tier: str, directory: Directory) -> str:
+    if function := decided_by_code(subject, directory):
         return _("named by %s") % function
     if subject.id is None or tier == ANONYMOUS:
         return _("not signed in")

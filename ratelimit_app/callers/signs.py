@@ -4,17 +4,25 @@ from django.conf import settings
 from django.http import HttpRequest, parse_cookie
 
 from ratelimit_app.callers import api_keys
-from ratelimit_app.callers.addresses import meta_key
-from ratelimit_app.request.caller import CREDENTIAL_HEADERS
+from ratelimit_app.callers.addresses import CREDENTIAL_HEADERS, meta_key
 
 _META_KEYS = tuple(map(meta_key, CREDENTIAL_HEADERS))
 
 
 def tokens(request: HttpRequest) -> list[str]:
-    meta = request.META
-    return [meta[key] for key in (*_META_KEYS, api_keys.header()) if key in meta]
+    keys = (*_META_KEYS, api_keys.header() or "") if api_keys.models() else _META_KEYS
+    return list(filter(None, map(request.META.get, keys)))
 
 
-def session(request: HttpRequest) -> str | None:
-    # Not `request.COOKIES`, which would be cached before the site has finished with `META`.
-    return parse_cookie(request.META.get("HTTP_COOKIE") or "").get(settings.SESSION_COOKIE_NAME)
+def _session(request: HttpRequest) -> str | None:
+    # Reading `request.COOKIES` would cache it before the site has finished with `META`.
+    cookies = vars(request).get("COOKIES") or parse_cookie(request.META["HTTP_COOKIE"])
+    return cookies.get(settings.SESSION_COOKIE_NAME)
+
+
+def key(request: HttpRequest, tenant: str) -> int | None:
+    """Equal for requests with the same credentials, and None without any. It holds no secret."""
+    sent = tokens(request)
+    if "HTTP_COOKIE" in request.META and (session := _session(request)):
+        sent.append(session)
+    return hash((tenant, *sent)) if sent else None

@@ -5,20 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from ratelimit_app.callers import credentials, hooks, identity, tenants
-from ratelimit_app.callers.addresses import Origin, origin_of
+from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.callers.directory import Directory
 from ratelimit_app.callers.members import is_site_user
 from ratelimit_app.clients import ClientKind
-from ratelimit_app.features.history.models import Record
-from ratelimit_app.models.database import primary
-from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.caller import Caller, user_client, value_client
+from ratelimit_app.request.caller import Caller, Origin, user_client, value_client
 from ratelimit_app.request.clients import ClientId, scoped
 from ratelimit_app.rules.keys import KeyPart, field_text
-from ratelimit_app.rules.policy import Policy
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.text import printable
 
 
@@ -70,19 +67,6 @@ class Subject:
         is_unknown = part.is_value and not self.id
         return {client for client in self.clients if is_unknown and client.startswith("#")}
 
-    def records(self) -> QuerySet[Record]:
-        about = Q(client__in=self.clients)
-        if self.id:
-            with self.in_its_tenant():
-                about |= Q(owner=str(self.id)) | Q(user=identity.counted_as(self.row, self.id))
-            if email := _email_of(self.row):  # For sites whose login form takes it.
-                about |= Q(username=scoped(self.id.tenant, email))
-        if self.username:
-            about |= Q(username__in={self.username, field_text(self.username)})
-        if self.origin.address:
-            about |= Q(network=self.origin.name)
-        return Record.objects.using(primary()).filter(about)
-
     @contextmanager
     def in_its_tenant(self) -> Iterator[None]:
         name = self.id.tenant if self.id else ""
@@ -96,34 +80,34 @@ class Subject:
         request.META["REMOTE_ADDR"] = str(self.origin.address or "")
         return request
 
-    def caller(self, runtime: Runtime, request: HttpRequest | None = None) -> Caller:
+    def caller(self, directory: Directory, request: HttpRequest | None = None) -> Caller:
         with self.in_its_tenant():
             caller = Caller(self.origin, tenant=tenants.current())
-            identity.identify(request or self.request(), runtime, runtime.config.keys, caller)
-        self.add_to(caller, runtime)
+            identity.identify(request or self.request(), directory, directory.config.keys, caller)
+        self.add_to(caller, directory)
         return caller
 
-    def add_to(self, caller: Caller, runtime: Runtime) -> None:
+    def add_to(self, caller: Caller, directory: Directory) -> None:
         """Make the subject the caller's client of its kind, whatever `from_request` has found."""
         if credentials.is_user(self.row):
             return  # For a user, the kinds' own answers are what a request gets.
         with self.in_its_tenant():
-            for part in _parts_for(self.row, runtime):
-                identity.add_client(caller, part, self.row, runtime)
+            for part in _parts_for(self.row, directory):
+                identity.add_client(caller, part, self.row, directory)
                 caller.lacks -= {part}
 
 
-def of_row(row: Any, runtime: Runtime) -> Subject:
+def of_row(row: Any, directory: Directory) -> Subject:
     """For a row of the current tenant, or of none."""
-    its_id = runtime.kinds.id_of(row)
+    its_id = directory.kinds.id_of(row)
     assert its_id is not None
     name = identity.name_of(row, its_id) or str(its_id)
     clients = {user_client(identity.counted_as(row, its_id) or "")}
     value = scoped(its_id.tenant, str(row.pk))
-    clients |= {value_client(part, value) for part in _parts_for(row, runtime)}
+    clients |= {value_client(part, value) for part in _parts_for(row, directory)}
     if not hasattr(row, "get_username"):
         return Subject(name, clients, row, its_id)
-    clients |= _account_clients(name, runtime.snapshot.policy)
+    clients |= _account_clients(name, directory.rulebook)
     return Subject(name, clients, row, its_id, username=name)
 
 
@@ -132,28 +116,23 @@ def of_address(text: str) -> Subject | None:
     return Subject(origin.name, {origin.name}, origin=origin) if origin.address else None
 
 
-def of_name(name: str, policy: Policy) -> Subject:
+def of_name(name: str, rulebook: Rulebook) -> Subject:
     name = printable(name)
-    return Subject(name, _account_clients(name, policy), username=name)
+    return Subject(name, _account_clients(name, rulebook), username=name)
 
 
-def key_parts(policy: Policy) -> set[KeyPart]:
-    return {part for rule in policy.rules.values() for part in rule.parts}
+def key_parts(rulebook: Rulebook) -> set[KeyPart]:
+    return {part for rule in rulebook.rules.values() for part in rule.parts}
 
 
-def _parts_for(row: Any, runtime: Runtime) -> list[str]:
+def _parts_for(row: Any, directory: Directory) -> list[str]:
     """The names in `KEYS` of the kinds that the row is of."""
-    keys = runtime.config.keys.items()
+    keys = directory.config.keys.items()
     return [
         name for name, key in keys if isinstance(key, ClientKind) and isinstance(row, key.model)
     ]
 
 
-def _email_of(row: Any) -> str | None:
-    has_email = hasattr(row, "get_email_field_name")
-    return field_text(getattr(row, row.get_email_field_name(), "")) if has_email else None
-
-
-def _account_clients(name: str, policy: Policy) -> set[str]:
+def _account_clients(name: str, rulebook: Rulebook) -> set[str]:
     value = field_text(name) or ""
-    return {value_client(p.text, value) for p in key_parts(policy) if p.names_account}
+    return {value_client(p.text, value) for p in key_parts(rulebook) if p.names_account}

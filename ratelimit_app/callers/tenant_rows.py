@@ -5,12 +5,12 @@ Our rows refer to users and groups by number, and each tenant has numbers of its
 
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
 from django.db.models.signals import m2m_changed, post_delete, pre_delete
 
 from ratelimit_app.callers import tenants
-from ratelimit_app.features.lists.models import AccessEntry, Override
 from ratelimit_app.models.rules import Tier
 
 _KEPT = "ratelimit_public_rows"
@@ -41,7 +41,12 @@ def _keep_public_rows(sender: Any, instance: Any, using: str, **kwargs: Any) -> 
         return
     relation: Any = Tier.groups if sender is Group else Tier.users
     referring = [(relation.through, relation.field.m2m_reverse_field_name())]
-    referring += [] if sender is Group else [(AccessEntry, "user"), (Override, "user")]
+    referring += [
+        (model, field.name)
+        for model in apps.get_app_config("ratelimit_app").get_models()
+        for field in model._meta.fields
+        if field.related_model is sender
+    ]
     vars(instance)[_KEPT] = [
         (model, list(model.objects.using(using).filter(**{field: instance.pk})))
         for model, field in referring

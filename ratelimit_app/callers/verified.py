@@ -10,6 +10,7 @@ from typing import Any
 from ratelimit_app.callers import tenants
 from ratelimit_app.models.database import alias_for, as_the_sites
 from ratelimit_app.rules.text import digest
+from ratelimit_app.stores.cache import Cache
 
 _MAX_REMEMBERED = 20_000
 _IDLE_SECONDS = 30  # Each is read again about once a second, so idle ones are dropped.
@@ -32,7 +33,7 @@ class Verified:
     """A cache of credentials. A job drops those that have been revoked or have expired."""
 
     def __init__(self) -> None:
-        self._credentials: dict[Key, _Credential] = {}
+        self._credentials: Cache[Key, _Credential] = Cache(_MAX_REMEMBERED)
 
     def get(self, model: Any, secret: str, verify: Callable[[], Any], check: StillValid) -> Any:
         """The row that this secret proves, or None."""
@@ -40,18 +41,16 @@ class Verified:
         if (known := self._credentials.get(key)) is None:
             if (row := verify()) is None:
                 return None
-            known = _Credential(row, check, 0)
-            if len(self._credentials) < _MAX_REMEMBERED:
-                self._credentials[key] = known
+            self._credentials[key] = known = _Credential(row, check, time.monotonic())
         known.used_at = time.monotonic()
         return copy.copy(known.row)  # Hooks cache related rows on it.
 
     def recheck(self) -> None:
         groups: defaultdict[tuple[str, Any, StillValid], list[Key]] = defaultdict(list)
-        credentials = self._credentials
-        for key, known in list(credentials.items()):
+        credentials = dict(self._credentials.items())  # Requests add and drop some meanwhile.
+        for key, known in credentials.items():
             if time.monotonic() - known.used_at > _IDLE_SECONDS:
-                del credentials[key]
+                self._credentials.pop(key, None)
             else:
                 groups[key[0], key[1], known.still_valid].append(key)
         for (tenant, model, still_valid), keys in groups.items():
@@ -64,7 +63,7 @@ class Verified:
                     if pk in rows:
                         credentials[key].row = as_the_sites(rows[pk])
                     else:
-                        del credentials[key]
+                        self._credentials.pop(key, None)
 
     def forget(self) -> None:
-        self._credentials = {}
+        self._credentials.clear()

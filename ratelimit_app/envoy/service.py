@@ -8,9 +8,8 @@ from envoy.service.ratelimit.v3 import rls_pb2
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from ratelimit_app.frameworks.caching import NOT_STORED
 from ratelimit_app.frameworks.edge import Descriptor, Edge
-from ratelimit_app.request.decision import Decision, Rejection
+from ratelimit_app.request.decision import NOT_STORED, PROBLEM, Decision, Rejection
 
 SERVICE = rls_pb2.DESCRIPTOR.services_by_name["RateLimitService"].full_name
 MAX_BYTES = 256 * 1024  # Envoy itself refuses headers over 60 KiB, unless it is told otherwise.
@@ -18,7 +17,7 @@ MAX_DESCRIPTORS = 32
 _THREADS = 4  # More would only wait for each other, since Python runs one at a time.
 _GRACE_SECONDS = 5
 _Response = rls_pb2.RateLimitResponse
-_REFUSAL_HEADERS = {"Content-Type": "application/problem+json", **NOT_STORED}
+_REFUSAL_HEADERS = {"Content-Type": PROBLEM, **NOT_STORED}
 
 
 class Server:
@@ -88,7 +87,7 @@ def _response(decision: Decision, descriptors: int) -> bytes:
         response.statuses.add(code=code)
     if not decision.allowed:
         headers |= _REFUSAL_HEADERS
-        response.raw_body = decision.body()
+        response.raw_body = decision.as_refusal[0]
         # Envoy refuses with 429, unless its configuration looks here for another status.
         response.dynamic_metadata["status"] = str(decision.status)
     for name, value in headers.items():

@@ -1,0 +1,1 @@
+"""Where Django, DRF, Ninja, WSGI, ASGI, Envoy and plain code call the request path."""

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-NOT_STORED = {"Cache-Control": "no-store, private"}
 QUOTA_HEADERS = frozenset(
     [
         "ratelimit",

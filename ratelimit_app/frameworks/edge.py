@@ -1,19 +1,20 @@
 """Applies the `edge` rules to the requests that Envoy describes. It knows nothing of gRPC."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import NamedTuple
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.frameworks.code.check import adjusted
-from ratelimit_app.frameworks.gateway import Gateway, Incoming
+from ratelimit_app.frameworks.gateway import Gateway, ServiceRequest
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import Terms, decide
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.meters import Kind, Meter, Phase
-from ratelimit_app.rules.policy import Plan, Policy
 from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.values import shown
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
@@ -31,7 +32,7 @@ class Descriptor(NamedTuple):
     hits: int
 
 
-class _Described(Incoming):
+class _Described(ServiceRequest):
     """A request that is known only by its descriptor."""
 
     def __init__(self, edge: "Edge", entries: dict[str, str]) -> None:
@@ -47,8 +48,8 @@ class _Described(Incoming):
         )
         self._entries = entries
 
-    def match(self, policy: Policy, host: str) -> Plan:
-        return policy.match_at_edge(self.method, self.path, host)
+    def match(self, rulebook: Rulebook, host: str) -> tuple[Rule, ...]:
+        return rulebook.match_at_edge(self.method, self.path, host)
 
     def _value_of_header(self, name: str) -> str:
         value = self._entries.get(_HEADER + name.lower(), "")
@@ -57,9 +58,9 @@ class _Described(Incoming):
     def has_credentials(self) -> bool:
         return bool(self._entries.get("user"))
 
-    def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
+    def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
         yield from ()
-        self.name(caller, self._entries.get("user") or None, self._entries.get("tier"))
+        self.fill_in(caller, self._entries.get("user") or None, self._entries.get("tier"))
 
 
 class Edge(Gateway):
@@ -70,13 +71,12 @@ class Edge(Gateway):
     def decide(self, descriptors: Iterable[Descriptor]) -> Steps[Decision]:
         """One answer for all of a call's descriptors: if one is refused, none spends."""
         engine = self.follower.engine
-        policy = engine.rulebook.policy
         tickets: list[tuple[Ticket, str]] = []
         for entries, hits in self._usable(_merged(descriptors)):
             request = _Described(self, entries)
             ticket = Ticket(engine, Caller(origin_of(request.peer[:80])))
             terms = _ONE_HIT if hits == 1 else Terms(max_wait=0, adjust=partial(_times, hits))
-            yield from decide(ticket, request.plan(policy), request, terms)
+            yield from decide(ticket, request.route_in(engine.routes), request, terms)
             for rule in ticket.rules if hits != 1 else ():
                 ticket.note_asked(rule, min(hits * rule.cost, MAX_AMOUNT))
             if not ticket.decision.allowed:

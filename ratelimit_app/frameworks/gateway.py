@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -12,19 +12,19 @@ from redis import ConnectionPool
 from redis.connection import parse_url
 from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLConnection
 
-from ratelimit_app.callers.addresses import FORWARDED_FOR, Proxies
-from ratelimit_app.features.shedding.queue_time import QueueTimer
-from ratelimit_app.frameworks.caching import NOT_STORED, QUOTA_HEADERS, may_be_shared
+from ratelimit_app.callers.addresses import CREDENTIAL_HEADERS, FORWARDED_FOR, Proxies
+from ratelimit_app.frameworks.caching import QUOTA_HEADERS, may_be_shared
 from ratelimit_app.process.follower import Follower
-from ratelimit_app.request import settlement
-from ratelimit_app.request.caller import CREDENTIAL_HEADERS, Caller
-from ratelimit_app.request.decide import Source, Terms, decide
-from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decide import Terms, decide_all
+from ratelimit_app.request.decision import PROBLEM, Decision
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.hosts import host_name
 from ratelimit_app.rules.keys import USER, Unclear
-from ratelimit_app.rules.policy import Plan, Policy
-from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS, Rule
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Connections, own_options
 from ratelimit_app.stores.redis import RedisStore
@@ -34,7 +34,7 @@ _SEGMENT_WITH_DIGIT = re.compile(r"(?<=/)[^/0-9]*[0-9][^/]*")
 _MAX_ROUTE = 100
 
 
-class Incoming(Source):
+class ServiceRequest(Incoming):
     """A WSGI or ASGI request. `raw` is its environ or scope; `path` is below the mount point."""
 
     def __init__(
@@ -47,13 +47,10 @@ class Incoming(Source):
         query: str,
         peer: str,
         header: Callable[[str], str],
-        waited: float = 0,
     ) -> None:
         # Frameworks read the method in upper case, whatever the client has sent.
         self.method, self.path, self.peer = method.upper(), path, peer
-        self._gateway, self._raw, self._query, self._header = gateway, raw, query, header
-        self.waited = waited
-        self.met_overload = gateway.follower.engine.shedder.is_overloaded
+        self.raw, self._gateway, self._query, self._header = raw, gateway, query, header
 
     def header(self, name: str) -> str:
         return self._header(name)
@@ -66,7 +63,7 @@ class Incoming(Source):
         # Flask reads the first of repeated values and Starlette the last, so both are charged.
         return Unclear((values[0], values[-1]) if all(values) else ())
 
-    def stand_in_route(self) -> str:
+    def kind_of_work(self) -> str:
         """We cannot see the service's routes, so we go by the path's start, without ids."""
         start = "/".join(self.path[:_MAX_ROUTE].split("/")[:4])
         return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', start)}"
@@ -74,36 +71,39 @@ class Incoming(Source):
     def has_credentials(self) -> bool:
         return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
 
-    def plan(self, policy: Policy) -> Plan:
-        host = host_name(self.header("Host")) if policy.names_hosts else ""
-        if (plan := policy.plans_by_path.get(request := (self.method, self.path, host))) is None:
-            policy.remember(request, plan := self.match(policy, host))
-        return plan
+    def route_in(self, routes: Routes) -> Route:
+        host = host_name(self.header("Host")) if routes.rulebook.names_hosts else ""
+        route: Route | None = routes.by_path.get(key := (self.method, self.path, host))
+        if route is None:
+            routes.remember(
+                key, "".join(key), route := routes.of(self.match(routes.rulebook, host))
+            )
+        return route
 
-    def match(self, policy: Policy, host: str) -> Plan:
-        return policy.match(self.method, (self.path,), host=host)
+    def match(self, rulebook: Rulebook, host: str) -> tuple[Rule, ...]:
+        return rulebook.match(self.method, (self.path,), host=host)
 
-    def identify(self, plan: Plan, caller: Caller) -> Steps[None]:
+    def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
         identify, warn = self._gateway.identify, self._gateway.follower.warn_once
         try:
-            identity = (yield partial(identify, self._raw)) if identify else None
+            identity = (yield partial(identify, self.raw)) if identify else None
         except Exception as error:  # As on a bad token.
             warn(f"`identify` raised {type(error).__name__}; the caller is anonymous.")
             caller.tier = ANONYMOUS
             return
         if identity is None or (isinstance(identity, tuple | list) and len(identity) == 2):
-            self.name(caller, *(identity or (None, None)))
+            self.fill_in(caller, *(identity or (None, None)))
         else:
             problem = f"returned a {type(identity).__name__}, and not (user_id, tier)"
             warn(f"`identify` {problem}; the caller is anonymous.")
             caller.tier = ANONYMOUS
 
-    def name(self, caller: Caller, user: object, tier: object) -> None:
+    def fill_in(self, caller: Caller, user: object, tier: object) -> None:
         caller.user = None if user is None else str(user)
         if user is None:
             caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
-        named = self._gateway.follower.rulebook.policy.tier_named(str(tier)) if tier else None
+        named = self._gateway.follower.rulebook.tier_named(str(tier)) if tier else None
         caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
 
 
@@ -139,7 +139,6 @@ class Gateway:
         self.identify = identify
         self.route = f"({name})"
         self._proxies = Proxies(trusted_proxies, address_header)
-        self.queue_timer = QueueTimer(self._proxies)
         if sentinels and cluster:
             raise ValueError("Redis has either Sentinel or Cluster, not both.")
         pool = (
@@ -163,33 +162,31 @@ class Gateway:
         if pid not in self._followers:
             with self._lock:
                 if pid not in self._followers:
-                    self._followers = {pid: Follower(self._redis(), self.at_edge)}
+                    self._followers = {pid: Follower(self._redis(), self._proxies, self.at_edge)}
         return self._followers[pid]
 
-    def ticket_for(self, request: Incoming) -> Ticket:
+    def ticket_for(self, request: ServiceRequest) -> Ticket:
         origin = self._proxies.client(request.peer, request.header(self._proxies.header))
         return Ticket(self.follower.engine, Caller(origin))
 
-    def arrive(self, request: Incoming, ticket: Ticket, max_wait: float | None) -> Steps[Decision]:
+    def arrive(self, request: ServiceRequest, ticket: Ticket, terms: Terms) -> Steps[Decision]:
         follower = self.follower
         if not follower.ready:
             yield follower.get_ready
-        plan = request.plan(follower.rulebook.policy)
-        yield from decide(ticket, plan, request, Terms(max_wait=max_wait))
+        if not (route := request.route_in(follower.engine.routes)).is_idle:
+            yield from decide_all(ticket, route, request, terms)
         if not ticket.decision.allowed:
             ticket.record(request.method, self.route)
-            self.queue_timer.end()
         return ticket.decision
 
-    def answer(self, request: Incoming, ticket: Ticket, status: int, location: str) -> Steps[None]:
+    def answer(
+        self, request: ServiceRequest, ticket: Ticket, status: int, location: str
+    ) -> Steps[None]:
         """The application has begun its response."""
-        if ticket.passage:
-            ticket.leave(request.stand_in_route() if status < 500 else None)
-        self.queue_timer.end()
         if status in (301, 307, 308) and _only_slash_differs(request.path, location):
             yield from ticket.cancel()  # The client pays when it follows the redirect.
-        else:
-            yield from settlement.count_status(ticket, (status,))
+        elif ticket.states:
+            yield from ticket.count(request, status)
         ticket.record(request.method, self.route)
 
 
@@ -216,8 +213,8 @@ def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tu
 
 
 def refusal_headers(decision: Decision) -> list[tuple[str, str]]:
-    own = {"Content-Type": "application/problem+json", "Content-Length": str(len(decision.body()))}
-    return list((own | NOT_STORED | decision.headers()).items())
+    body, headers = decision.as_refusal
+    return [("Content-Type", PROBLEM), ("Content-Length", str(len(body))), *headers.items()]
 
 
 def _only_slash_differs(path: str, location: str) -> bool:

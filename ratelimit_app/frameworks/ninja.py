@@ -1,7 +1,6 @@
 """django-ninja. It is imported only if the site has imported it."""
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from django.http import HttpRequest, HttpResponse
 from django.urls import ResolverMatch
 
+from ratelimit_app.callers.ninja import has_ninja, is_ninja_request
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.decision import Decision, RateLimited
 from ratelimit_app.stores.steps import Steps
@@ -20,21 +20,9 @@ Decide = Callable[[bool], Steps[HttpResponse | None]]  # Given whether the opera
 _WAITING = "ratelimit_after_authentication"  # The request's attribute for what is to be decided.
 
 
-def is_in_use() -> bool:
-    return "ninja.operation" in sys.modules  # Plain "ninja" may be the build tool.
-
-
 def around_operation(function: Any, decorator: Callable[[Any], Any]) -> Any:
     """If `function` becomes an operation, decorate all of that, from request to response."""
     return import_module("ninja.decorators").decorate_view(decorator)(function)
-
-
-def serves(request: HttpRequest) -> bool:
-    """Whether the request has gone to Ninja. Its test client resolves no real URL."""
-    match = request.resolver_match
-    return not isinstance(match, ResolverMatch) or str(
-        getattr(match.func, "__module__", "")
-    ).startswith("ninja.")
 
 
 def after_authentication(request: HttpRequest, decide: Decide) -> bool:
@@ -60,7 +48,7 @@ def _raise(request: HttpRequest, error: Exception) -> NoReturn:
 
 def _operation_of(request: HttpRequest) -> Any:
     match = request.resolver_match
-    if not is_in_use() or not isinstance(match, ResolverMatch) or not serves(request):
+    if not has_ninja() or not isinstance(match, ResolverMatch) or not is_ninja_request(request):
         return None
     operations = _watched_operations(match.func) if inspect.isfunction(match.func) else ()
     return next((each for each in operations if request.method in each.methods), None)

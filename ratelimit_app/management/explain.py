@@ -1,5 +1,6 @@
-"""Which rules a request would meet, and why. It is the real pipeline, with spending off."""
+"""Which rules a request would meet, and why. It runs the real routes, with spending off."""
 
+from collections.abc import Collection, Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -10,22 +11,25 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.callers import identity, membership
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history import search, standing
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.history import records, search, standing
+from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding import overloads
-from ratelimit_app.frameworks.django import routing, timing
-from ratelimit_app.frameworks.django.incoming import RequestSource
+from ratelimit_app.features.shedding.steps import Shedding
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.target import Target
+from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.process.health import idle_edge_rules
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.decide import SYNC, decide
 from ratelimit_app.request.decision import Decision, Denial
+from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.hosts import host_name
 from ratelimit_app.rules.keys import USER, is_account_field
 from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of
-from ratelimit_app.rules.policy import Plan, Policy, View
 from ratelimit_app.rules.rule import REQUESTS, Mode, Rule
+from ratelimit_app.rules.rulebook import Rulebook, View
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
 
@@ -53,12 +57,36 @@ class Explanation:
     others: list[Finding]
 
 
-class _Imagined(RequestSource):
+class _Imagined(Visit):
     """A request that nobody has sent. Its body is the login form of the person asked about."""
 
-    def __init__(self, request: HttpRequest, runtime: Runtime, subject: Subject) -> None:
-        super().__init__(request, runtime)
-        self._subject = subject
+    def __init__(
+        self, request: HttpRequest, runtime: Runtime, subject: Subject, caller: Caller
+    ) -> None:
+        self._target = Target(request, runtime.engine.routes, routing.host_of(request))
+        super().__init__(request, runtime, self._target)
+        self.ticket = Ticket(
+            runtime.engine, Caller(caller.origin, tenant=caller.tenant), Op.FORESEE
+        )
+        self._subject, self._caller = subject, caller
+
+    def foresee(self, at_edge: tuple[Rule, ...], left_out: Collection[Rule]) -> Steps[Decision]:
+        """Take the request through the edge and then the middleware, up to the first refusal."""
+        routes = self.runtime.engine.routes
+
+        def asked(rules: tuple[Rule, ...]) -> Route:
+            return routes.of(tuple(rule for rule in rules if rule not in left_out))
+
+        if at_edge:
+            ticket = Ticket(self.runtime.engine, replace(self._caller), Op.FORESEE)
+            yield from decide(ticket, asked(at_edge), self, SYNC)
+            if not ticket.decision.allowed:
+                return ticket.decision
+        yield from self.arrive(self._target, asked(self._target.route.rules), SYNC)
+        route = asked(self.whole_route().rules)
+        if self.ticket.decision.allowed and (yield from self.decide_without_caller(route, SYNC)):
+            yield from self.decide_with_caller(route, SYNC)
+        return self.ticket.decision
 
     def field(self, name: str) -> object:
         username = identity.username_of(self._subject.row) or self._subject.username
@@ -67,11 +95,13 @@ class _Imagined(RequestSource):
     def has_credentials(self) -> bool:
         return self._subject.row is not None
 
-    def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
-        """The caller is complete already."""
+    def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
         yield from ()
-        is_at_edge = any(rule.edge for rule in plan.rules)  # The edge does not know who is staff.
-        return None if is_at_edge else self.verdict_on(self._subject.row)
+        whole = self._caller
+        caller.user, caller.username, caller.tier = whole.user, whole.username, whole.tier
+        caller.clients, caller.values = whole.clients, whole.values | caller.values
+        caller.lacks |= whole.lacks
+        self.note_user(self._subject.row)
 
 
 class _Target(NamedTuple):
@@ -83,19 +113,11 @@ class _Target(NamedTuple):
     host: str
 
 
-class _Foreseen(NamedTuple):
-    """What a request would be told."""
-
-    decision: Decision
-    is_exempt: bool
-    callers: dict[Rule, Caller]  # As much of the caller as is known when each rule is applied.
-
-
 def explain(
     method: str, url: str, user: str, address: str, client: str, runtime: Runtime
 ) -> Explanation:
     """Raises ValueError for an unknown user or client, or an address that is not valid."""
-    policy = runtime.snapshot.policy
+    rulebook = runtime.rulebook
     other = search.one_client(client, runtime) if client else None
     holder = search.named(user, None, runtime) if user else None
     holder = holder or (other if other and other.holds_credentials else None)
@@ -109,40 +131,45 @@ def explain(
     if other:
         other.add_to(caller, runtime)
 
-    idle, source = idle_edge_rules(runtime), _Imagined(request, runtime, sender)
-    at_edge = policy.match_at_edge(target.method, quote(request.path_info, "/;"), target.host)
-    plan = policy.plan((*(() if idle else at_edge.rules), *policy.match(*target).rules))
+    idle, source = idle_edge_rules(runtime), _Imagined(request, runtime, sender, caller)
+    at_edge = rulebook.match_at_edge(target.method, quote(request.path_info, "/;"), target.host)
+    rules = [*(() if idle else at_edge), *rulebook.match(*target)]
     # A client such as an organisation sends no requests itself: its users and keys do.
-    unasked = [r for r in plan.rules if other and caller.user is None and r.key == (USER,)]
-    plan = policy.plan(tuple(rule for rule in plan.rules if rule not in unasked))
-    foreseen = _foresee(plan, caller, source, runtime)
+    unasked = [r for r in rules if other and caller.user is None and r.key == (USER,)]
+    parts = {part.text: part for rule in rules for part in rule.needed_parts if part.kind.read}
+    unknown = Caller(caller.origin, tenant=caller.tenant)
+    for each in (caller, unknown):
+        runtime.engine.drive(source.read(list(parts.values()), each))
+    decision = runtime.engine.drive(source.foresee(() if idle else at_edge, unasked))
+    # As much of the caller as is known when each rule is applied.
+    callers = {r: unknown if r.acts_before_authentication else caller for r in rules}
     applying = [
         Finding(
             rule,
-            _why(rule, target, as_known, policy) + _remarks(rule, as_known, caller, runtime),
+            _why(rule, target, as_known, rulebook) + _remarks(rule, as_known, caller, runtime),
             standing.of_caller(rule, as_known, runtime),
         )
-        for rule, as_known in foreseen.callers.items()
-        if as_known.lacks.isdisjoint(rule.only_with)
+        for rule, as_known in callers.items()
+        if rule not in unasked and as_known.lacks.isdisjoint(rule.only_with)
     ]
     standing.read([finding.standing for finding in applying if finding.standing], runtime)
     reasons = dict.fromkeys(unasked, _("It counts per user or API key, and none was given."))
-    for rule in at_edge.rules if idle else ():
+    for rule in at_edge if idle else ():
         reasons[rule] = _("It is for the edge, and no Envoy service has reported for a minute.")
     others = [
         Finding(
             rule,
-            reasons.get(rule) or _why(rule, target, foreseen.callers.get(rule, caller), policy),
+            reasons.get(rule) or _why(rule, target, callers.get(rule, caller), rulebook),
         )
-        for rule in policy.rules.values()
+        for rule in rulebook.rules.values()
         if not any(finding.rule is rule for finding in applying)
     ]
 
     about = other if other and not user else sender
     tier = membership.tier_of(about, caller)
-    is_operator = source.verdict_on(sender.row) is Verdict.ALLOW
-    outcome = _outcome(foreseen, bool(applying), is_operator, runtime)
-    if foreseen.decision.allowed and not (foreseen.is_exempt or source.is_never_shed(sender.row)):
+    source.note_user(sender.row)
+    outcome = _outcome(decision, source, bool(applying), runtime)
+    if decision.allowed and not (source.ticket.is_exempt or source.is_staff_in_admin):
         outcome = _outcome_of_overload(applying, caller, runtime) or outcome
     return Explanation(
         route=source.route(),
@@ -150,32 +177,14 @@ def explain(
         tier=tier,
         tier_reason=membership.tier_reason(about, tier, runtime),
         outcome=outcome,
-        decision=foreseen.decision,
+        decision=decision,
         applying=applying,
         others=others,
     )
 
 
-def _foresee(plan: Plan, caller: Caller, source: _Imagined, runtime: Runtime) -> _Foreseen:
-    """Take the rules in the order in which a request meets them, up to the first refusal."""
-    engine, policy = runtime.engine, runtime.snapshot.policy
-    unknown = Caller(caller.origin, tenant=caller.tenant)
-    groups = [(guards, unknown) for guards in timing.guards_ahead(plan, engine, source)]
-    callers = dict.fromkeys(plan.rules, caller) | {r: unknown for own, _ in groups for r in own}
-    if at_edge := tuple(rule for rule in plan.rules if rule.edge):
-        groups.insert(0, (at_edge, caller))
-    groups.append((tuple(r for r in plan.rules if callers[r] is caller and not r.edge), caller))
-    refusal = None
-    for rules, as_known in groups:  # All of them, so that each has read its key's values.
-        ticket, terms = Ticket(engine, as_known), Terms(Op.FORESEE, may_identify=as_known is caller)
-        ticket.rules = tuple(r for r in plan.rules if as_known is caller and r not in rules)
-        decision = engine.drive(decide(ticket, policy.plan(rules), source, terms))
-        refusal = decision if refusal is None and not decision.allowed else refusal
-    return _Foreseen(decision if refusal is None else refusal, ticket.is_exempt, callers)
-
-
 def _likely_address(subject: Subject | None) -> tuple[str, str]:
-    if subject and (own := subject.records().exclude(address="")).exists():
+    if subject and (own := records.about(subject).exclude(address="")).exists():
         # Anyone can type a name into a login form, so a verified request says more.
         record = own.exclude(user="").first() or own[0]
         return record.address, _(" (none was given; this is where the client was last recorded)")
@@ -187,21 +196,21 @@ def _request_for(sender: Subject, method: str, url: str) -> tuple[HttpRequest, _
     request.method = method = method.strip().upper()
     request.GET, request.META["HTTP_HOST"] = QueryDict(parts.query), parts.netloc
     request.path = request.path_info = "/" + unquote(parts.path).removeprefix("/")
-    with translation.override(
-        translation.get_language_from_path(request.path_info) or translation.get_language()
-    ):
+    language = translation.get_language_from_path(request.path_info) or translation.get_language()
+    vars(request)["LANGUAGE_CODE"] = language
+    with translation.override(language):
         request.resolver_match = match = routing.resolved(request)
     view, host = routing.view_of(match, method), host_name(parts.netloc)
     return request, _Target(method, routing.spellings(request), view, host)
 
 
-def _why(rule: Rule, target: _Target, caller: Caller, policy: Policy) -> str:
+def _why(rule: Rule, target: _Target, caller: Caller, rulebook: Rulebook) -> str:
     def fitting(patterns: tuple[str, ...]) -> list[str]:
         tree: PathTree[str] = PathTree()
         for pattern in patterns:
-            tree.add(pattern_segments(pattern, policy.languages), pattern)
+            tree.add(pattern_segments(pattern, rulebook.languages), pattern)
         readings = readings_of(quote(target.spellings[0], "/;")) if rule.edge else ()
-        return policy.find(tree, readings or target.spellings)
+        return rulebook.find(tree, readings or target.spellings)
 
     matches = [_("path %s") % pattern for pattern in fitting(rule.paths)]
     matches += [_("view %s") % name for name in rule.views if name in target.view.names]
@@ -234,8 +243,10 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     ]
     if caller is not whole and whole.user:
         remarks.append(_("It acts before the caller is known, even for one on the allow list."))
-    plan = runtime.snapshot.policy.plan((rule,))
-    override = runtime.snapshot.overrides.of(plan, caller, runtime.engine.clock.time()).get(rule)
+    route = runtime.engine.routes.of((rule,), is_request=False)
+    override = (
+        runtime.feature(Lists).overrides.of(route, caller, runtime.engine.clock.time()).get(rule)
+    )
     owner = caller.owner(rule.key)
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
@@ -255,8 +266,9 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     return "".join(f" {remark}" for remark in remarks)
 
 
-def _outcome(foreseen: _Foreseen, has_rules: bool, is_operator: bool, runtime: Runtime) -> str:
-    decision, is_exempt = foreseen.decision, foreseen.is_exempt and foreseen.decision.allowed
+def _outcome(decision: Decision, source: _Imagined, has_rules: bool, runtime: Runtime) -> str:
+    is_exempt = source.ticket.is_exempt and decision.allowed
+    is_operator = source.is_staff_in_admin and routing.is_own_admin(source.request.resolver_match)
     if not runtime.config.enabled:
         return _("Admitted: rate limits are switched off in the settings.")
     if isinstance(decision, Denial):
@@ -276,11 +288,11 @@ def _outcome(foreseen: _Foreseen, has_rules: bool, is_operator: bool, runtime: R
 
 
 def _outcome_of_overload(applying: list[Finding], caller: Caller, runtime: Runtime) -> str:
-    policy = runtime.snapshot.policy
-    plan = policy.plan(tuple(each.rule for each in applying if each.rule.shed_load))
-    for shedding in overloads.current() if plan.rules and runtime.config.enabled else ():
-        if shedding.rule in plan.names and not shedding.is_shadow:
-            highest = max(map(policy.level_of, shedding.tiers))
-            if runtime.engine.level(plan, caller) <= highest:
+    rulebook = runtime.rulebook
+    route = runtime.engine.routes.of(tuple(each.rule for each in applying if each.rule.shed_load))
+    for shedding in overloads.current() if route.rules else ():
+        if shedding.rule in [rule.name for rule in route.rules] and not shedding.is_shadow:
+            highest = max(map(rulebook.level_of, shedding.tiers))
+            if runtime.feature(Shedding).level(route.rules, route, caller) <= highest:
                 return _("Within its limits, but it may be refused. %s") % str(shedding)
     return ""

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from django.db import DataError, IntegrityError, connections, router, transaction
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
-from ratelimit_app.features.history.journal import LineBudget
 from ratelimit_app.models import sqlite
 from ratelimit_app.models.rules import Rule
+from ratelimit_app.request.log import LineBudget
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -137,3 +137,10 @@ def uncounted() -> Iterator[None]:
         yield
     finally:
         connection.force_debug_cursor = logged
+
+
+def delete_old(rows: QuerySet[Any]) -> None:
+    """For background work. It takes no write lock if there is nothing to delete."""
+    if rows.using(primary()).exists():
+        with writing():
+            rows.using(primary()).delete()

@@ -1,0 +1,1 @@
+"""The rulebook that a process follows, and its background jobs."""

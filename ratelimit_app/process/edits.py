@@ -3,19 +3,20 @@
 import contextlib
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth.models import Group
 from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
 
 from ratelimit_app.callers.members import groups_field
-from ratelimit_app.features.lists.models import AccessEntry, Override
-from ratelimit_app.models.markers import Marker
-from ratelimit_app.models.rules import Limit, Member, Rule, Tier
+from ratelimit_app.models.markers import Marker, Watched
+from ratelimit_app.models.rules import Tier
 
 
 def watch() -> None:
-    for model in (Rule, Limit, Tier, Member, AccessEntry, Override):
-        post_save.connect(_edited, model)
+    for model in apps.get_app_config("ratelimit_app").get_models():
+        if issubclass(model, Watched):
+            post_save.connect(_edited, model)
     memberships = [Tier.users.through, Tier.groups.through]
     if field := groups_field():
         memberships.append(field.remote_field.through)  # type: ignore[arg-type]

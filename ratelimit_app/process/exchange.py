@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -17,11 +17,7 @@ from typing import Any
 from redis import RedisError
 from redis.exceptions import InvalidResponse
 
-from ratelimit_app.features.history.journal import Block, Entry
-from ratelimit_app.features.history.tally import Outcome
-from ratelimit_app.features.learning.steps import Lesson
-from ratelimit_app.features.lists.entries import AccessList
-from ratelimit_app.features.lists.overrides import Override, Overrides
+from ratelimit_app.process.feature import Batch
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Tier
 from ratelimit_app.rules.text import digest
@@ -36,7 +32,6 @@ _LIFETIME = 7 * DAY
 _EDGE_SECONDS = 60
 _MAX_WAITING = 10_000  # Batches. Past that, services hold their counts, which add up in place.
 CountedAs = dict[str, dict[str, str]]  # The `rules` and `tiers` of a `Naming`.
-Batch = tuple[dict[Outcome, int], list[Entry], list[Lesson]]
 
 # Scripts, not MULTI: an ACL that refused MULTI would still run the commands after it.
 _PUT = "redis.call('HSET', KEYS[1], unpack(ARGV, 2)) return redis.call('EXPIRE', KEYS[1], ARGV[1])"
@@ -74,17 +69,12 @@ class Publication:
         """Made from the content, so it changes however the edit was made."""
         return digest(" ".join(self.content.values()))
 
+    @property
+    def lists(self) -> dict[str, list[Any]]:
+        return {"access": self.access, "overrides": self.overrides}
+
     def tier_list(self) -> list[Tier]:
         return [Tier(name, rank=self.ranks.get(name, 0)) for name in self.tiers]
-
-    def access_list(self) -> AccessList:
-        access = AccessList()
-        for entry in self.access:
-            access.add(*entry)
-        return access
-
-    def override_set(self) -> Overrides:
-        return Overrides(Override(**each) for each in self.overrides)
 
 
 class Exchange:
@@ -102,7 +92,7 @@ class Exchange:
         stamp = self._send(bytes | None, "HGET", self._rules, "stamp")
         return stamp and stamp.decode(errors="replace")  # type: ignore[no-any-return]
 
-    def generation(self) -> str:
+    def redis_generation(self) -> str:
         """Some text that stays the same until Redis loses its data, or for a week."""
         if (text := self._send(bytes | None, "GET", self._generation)) is None:
             new = secrets.token_hex(8)
@@ -119,8 +109,8 @@ class Exchange:
 
     def evicted_keys(self) -> int:
         """How many keys Redis has evicted since it started. On a Cluster, all of its nodes."""
-        samples = {self._connections.node_of(str(n)): str(n) for n in range(1000)}.values()
-        answers = (self._connections.send_for(each, [("INFO", "stats")])[0] for each in samples)
+        keys = self._connections.key_for_each_node()
+        answers = (self._connections.send_for(key, [("INFO", "stats")])[0] for key in keys)
         found = (re.search(rb"^evicted_keys:(\d+)", a, re.M) for a in answers if type(a) is bytes)
         return sum(int(each[1]) for each in found if each)
 
@@ -144,8 +134,7 @@ class Exchange:
         """Under the same `name`, a batch that is sent again after a timeout replaces itself."""
         if self._send(int, "HLEN", self._counts) >= _MAX_WAITING:
             return False
-        counts, entries, lessons = batch
-        body = json.dumps([list(counts.items()), [asdict(entry) for entry in entries], *lessons])
+        body = json.dumps([batch["counts"], batch["blocks"], *batch["samples"]])
         self._send(int, "EVAL", _PUT, 1, self._counts, _LIFETIME, name, body)
         return True
 
@@ -175,15 +164,6 @@ class Exchange:
 
 def _readable(bodies: list[bytes]) -> Iterator[Batch]:
     for body in bodies:
-        with suppress(ValueError, TypeError, KeyError):  # One bad batch must not cost the others.
-            counts, entries, *lessons = json.loads(body)
-            yield (
-                {_outcome(*outcome): int(requests) for outcome, requests in counts},
-                [Entry(**{**entry, "block": Block(*entry["block"])}) for entry in entries],
-                [Lesson(*lesson) for lesson in lessons],
-            )
-
-
-def _outcome(minute: int, tier: str, route: str, *rules: list[str]) -> Outcome:
-    allowed, blocked, would_block = map(tuple, rules)
-    return Outcome(minute, tier, route, allowed, blocked, would_block)
+        with suppress(ValueError, TypeError):  # One bad batch must not cost the others.
+            counts, blocks, *samples = json.loads(body)
+            yield {"counts": counts, "blocks": blocks, "samples": samples}

@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.process import exits
-from ratelimit_app.process.exchange import FAULTS, Batch, Exchange, Publication
+from ratelimit_app.process.base import Process
+from ratelimit_app.process.exchange import FAULTS, Exchange, Publication
+from ratelimit_app.process.feature import Batch
 from ratelimit_app.request.engine import Engine
 from ratelimit_app.rules.keys import key_part
 from ratelimit_app.rules.naming import Naming
-from ratelimit_app.rules.policy import Policy
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.validation import Site, read_rule
@@ -29,17 +31,17 @@ _REPORT_SECONDS = 1
 _MAX_WARNINGS = 1000
 
 
-class Follower:
-    """A service's engine, and the jobs that fetch its rules and send its counts.
+class Follower(Process):
+    """A service's process, with the jobs that fetch its rules and send its counts.
 
     The rulebook keeps its last good state, whatever fails.
     """
 
-    def __init__(self, redis: RedisStore, at_edge: bool = False) -> None:
+    def __init__(self, redis: RedisStore, proxies: Proxies, at_edge: bool = False) -> None:
         self._at_edge = at_edge
         background = Background()
-        self.rulebook = Rulebook()
-        self.engine = Engine(SharedStore(redis, background), self.rulebook, background=background)
+        engine = Engine(SharedStore(redis, background), background=background)
+        super().__init__(engine, proxies, has_django=False)
         self._has_waited = False
         self._exchange = Exchange(redis)
         self._stamp: str | None = None
@@ -48,7 +50,6 @@ class Follower:
         self._sending = threading.Lock()
         self._rules_job = background.add("rules", self._read_rules, _POLL_SECONDS)
         self._counts_job = background.add("history", self.send_counts, _POLL_SECONDS)
-        self._load_job = background.add("load", self.engine.load.sample, 1)
         self._report_job = background.add("edge", self._report_edge, _REPORT_SECONDS)
         exits.call_at_exit(self.close)
 
@@ -59,6 +60,7 @@ class Follower:
     def get_ready(self) -> None:
         """Call it whenever `ready` is false. It may block."""
         if not self._has_waited:
+            self.events_job.start()
             self._counts_job.start()
             self._rules_job.run_and_wait(_FIRST_READ_SECONDS)
             if self._at_edge:
@@ -76,9 +78,11 @@ class Follower:
                 self._unsent and not self._exchange.leave(*self._unsent)
             ):
                 return
-            engine = self.engine
-            batch = engine.tally.take(), engine.journal.take(), engine.learner.take(at_once=is_last)
-            self._unsent = (secrets.token_hex(8), batch) if any(batch) else None
+            self.read_events()
+            batch: Batch = {}
+            for feature in self.features:
+                batch |= feature.take(at_once=is_last)
+            self._unsent = (secrets.token_hex(8), batch) if any(batch.values()) else None
             if self._unsent and self._exchange.leave(*self._unsent):
                 self._unsent = None
 
@@ -102,13 +106,11 @@ class Follower:
     def _follow(self, publication: Publication) -> None:
         rules = filter(None, map(self._read, publication.rules))
         tiers, zone = publication.tier_list(), ZoneInfo(publication.zone)
-        policy = Policy(
+        rulebook = Rulebook(
             rules, tiers, zone, publication.languages, Naming((), **publication.counted_as)
         )
-        self.rulebook.install(policy, publication.access_list(), publication.override_set())
-        self.engine.journal.near_share = publication.near_share
-        if policy.adaptive:
-            self._load_job.start()
+        self.engine.near_share = publication.near_share
+        self.follow(rulebook.with_lists(publication.lists))
 
     def _read(self, data: dict[str, Any]) -> Rule | None:
         name, key = data["name"], [*data.get("key", ()), *data.get("only_with", ())]

@@ -2,12 +2,13 @@
 
 import secrets
 import threading
+from collections.abc import Sequence
 
 from django.db import Error
 
-from ratelimit_app.features.usage.bookkeeper import Bookkeeper
 from ratelimit_app.models.database import primary, uncounted
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.snapshot import Snapshot
 from ratelimit_app.request.engine import Engine
 
@@ -15,9 +16,9 @@ from ratelimit_app.request.engine import Engine
 class TestIsolation:
     """Notices that a new test has begun, by a marker row that each test's rollback removes."""
 
-    def __init__(self, engine: Engine, snapshot: Snapshot, bookkeeper: Bookkeeper) -> None:
+    def __init__(self, engine: Engine, snapshot: Snapshot, features: Sequence[SiteFeature]) -> None:
         self.forbids_database = False
-        self._bookkeeper = bookkeeper
+        self._features = features
         self._engine = engine
         self._snapshot = snapshot
         self._test: str | None = None
@@ -38,11 +39,9 @@ class TestIsolation:
             if test != self._test:
                 self._test = test
                 self._engine.store.start_afresh(f"test-{test}")
-                self._engine.tally.take()
-                self._engine.journal.take()
-                self._engine.learner.take(at_once=True)
                 self._engine.refusal_cache.clear()
-                self._bookkeeper.forget()
+                for feature in self._features:
+                    feature.forget()
             return True
 
 

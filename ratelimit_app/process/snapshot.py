@@ -4,8 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +12,12 @@ from django.conf import settings
 from django.conf.urls.i18n import is_language_prefix_patterns_used
 from django.utils import timezone
 
-from ratelimit_app import models
+from ratelimit_app import features, models
 from ratelimit_app.clients import ClientKind
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
-from ratelimit_app.features.lists.entries import AccessList
-from ratelimit_app.features.lists.overrides import Override, Overrides
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.exchange import CountedAs, Publication
 from ratelimit_app.rules.naming import Naming
-from ratelimit_app.rules.policy import Policy
 from ratelimit_app.rules.rule import Rule, Tier
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
@@ -29,7 +25,6 @@ from ratelimit_app.rules.validation import RuleError, Site, read_rule
 logger = logging.getLogger("ratelimit_app")
 
 _REREAD_SECONDS = 60  # Raw SQL and data migrations leave no marker.
-_WATCHED = {models.Marker.RULES, models.Marker.ACCESS, models.Marker.OVERRIDES}
 
 
 def site_of(config: Config) -> Site:
@@ -51,62 +46,42 @@ def stored_rules() -> list[dict[str, Any]]:
     return [rule.as_data(limits[rule.pk]) for rule in models.Rule.objects.using(primary()).all()]
 
 
-def stored_access() -> AccessList:
-    access = AccessList()
-    entries = models.AccessEntry.objects.using(primary()).order_by("pk")
-    rows = entries.values_list("network", "user", "client", "action", "ends")
-    for network, user, client, action, ends in rows:
-        with suppress(ValueError):  # Code or SQL may have stored a network that is not valid.
-            listed = client or (None if user is None else str(user))
-            access.add(action, network, listed, ends.timestamp() if ends else None)
-    return access
-
-
-def stored_overrides() -> Overrides:
-    rows = models.Override.objects.using(primary()).filter(ends__gt=timezone.now()).order_by("pk")
-    return Overrides(
-        Override(
-            clients=[*row.clients, row.client] if row.client else row.clients,
-            ends=row.ends.timestamp(),
-            multiplier=row.multiplier,
-            tier=row.tier,
-            rules=row.rules,
-            for_user=row.user_id is not None or bool(row.client),
-        )
-        for row in rows
-    )
-
-
 def read_stored(data: dict[str, Any], site: Site) -> Rule:
     """Read a rule that is in force. Rows for a tier that has gone just apply to nobody."""
     named = {row["tier"] for row in data["limits"] if "tier" in row}
     return read_rule(data, replace(site, tiers=named))
 
 
-class Snapshot(Rulebook):
-    """A rulebook that is read from the database. It stays as it is when a refresh fails."""
+class Snapshot:
+    """Reads the rulebook from the database, and keeps the last one when that fails."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, on_change: Callable[[Rulebook], None] = lambda rulebook: None
+    ) -> None:
         self.reads = 0  # How often anything has been read from the database.
-        self._config = config
-        self._refreshing = threading.Lock()
-        self._installing = threading.Lock()  # A second lock, because a refresh can hang.
-        self.clear()
-
-    def clear(self) -> None:
-        self.install(Policy(), AccessList(), Overrides())
+        self.rulebook = Rulebook()
         self.is_loaded = False
         self.markers: dict[str, str] = {}
+        self._config, self._on_change = config, on_change
+        classes = features.classes(has_django=True)
+        self._lists = {name: read for cls in classes for name, read in cls.stored_lists.items()}
         self._read_at = float("-inf")
         self._stored: dict[str, dict[str, Any]] | None = None
+        self._refreshing = threading.Lock()
+        self._installing = threading.Lock()  # A second lock, because a refresh can hang.
+
+    def clear(self) -> None:
+        if self.is_loaded:
+            self._install(Rulebook())
+        self.is_loaded, self.markers, self._read_at, self._stored = False, {}, float("-inf"), None
 
     def refresh(self) -> None:
         """Read from the database whatever its markers say has changed."""
         with self._refreshing:
-            markers = _markers()
+            markers, watched = _markers(), {models.Marker.RULES, *self._lists}
             is_old = time.monotonic() - self._read_at > _REREAD_SECONDS
             changed = {name for name, _ in markers.items() ^ self.markers.items()}
-            if due := _WATCHED if is_old else _WATCHED & changed:
+            if due := watched if is_old else watched & changed:
                 self._load(due, markers)
             self.markers = markers
             if is_old:
@@ -116,42 +91,41 @@ class Snapshot(Rulebook):
         """Use what was published in Redis, unless the database has answered meanwhile."""
         stored = {data["name"]: data for data in publication.rules}
         naming = self._naming(publication.counted_as)
-        policy = self._policy(stored, publication.tier_list(), naming)
-        access, overrides = publication.access_list(), publication.override_set()
+        rulebook = self._rulebook(stored, publication.tier_list(), naming)
         with self._installing:
             if not self.is_loaded:
-                self.install(policy, access, overrides)
+                self._install(rulebook.with_lists(publication.lists))
 
     def _load(self, due: Container[str], markers: dict[str, str]) -> None:
-        policy, stored = self.policy, self._stored
+        rulebook, stored, lists = self.rulebook, self._stored, dict(self.rulebook.lists)
         if models.Marker.RULES in due:
             stored, tiers, counted_as = _stored_rules_and_tiers(markers)
             naming = self._naming(counted_as)
-            if stored != self._stored or tiers != policy.tiers or naming != policy.naming:
-                policy = self._policy(stored, tiers.values(), naming)
-        access = stored_access() if models.Marker.ACCESS in due else self.access
-        overrides = stored_overrides() if models.Marker.OVERRIDES in due else self.overrides
+            if stored != self._stored or tiers != rulebook.tiers or naming != rulebook.naming:
+                rulebook = self._rulebook(stored, tiers.values(), naming)
+        lists |= {name: read() for name, read in self._lists.items() if name in due}
         with self._installing:
-            self.install(policy, access, overrides)
+            if rulebook is not self.rulebook or lists != rulebook.lists:
+                self._install(rulebook.with_lists(lists))
         self._stored = stored
         self.reads += 1
 
-    def install(self, policy: Policy, access: AccessList, overrides: Overrides) -> None:
-        super().install(policy, access, overrides)
-        self.is_loaded = True
+    def _install(self, rulebook: Rulebook) -> None:
+        self._on_change(rulebook)
+        self.rulebook, self.is_loaded = rulebook, True
 
     def _naming(self, counted_as: CountedAs) -> Naming:
         kinds = [name for name, key in self._config.keys.items() if isinstance(key, ClientKind)]
         return Naming(kinds, **counted_as)
 
-    def _policy(
+    def _rulebook(
         self, stored: dict[str, dict[str, Any]], tiers: Iterable[Tier], naming: Naming
-    ) -> Policy:
+    ) -> Rulebook:
         rules = [rule for name, data in stored.items() if (rule := self._read(name, data))]
-        return Policy(rules, tiers, timezone.get_default_timezone(), language_prefixes(), naming)
+        return Rulebook(rules, tiers, timezone.get_default_timezone(), language_prefixes(), naming)
 
     def _read(self, name: str, data: dict[str, Any]) -> Rule | None:
-        last_good = self.policy.rules.get(name)
+        last_good = self.rulebook.rules.get(name)
         if self._stored and data == self._stored.get(name):
             return last_good
         try:

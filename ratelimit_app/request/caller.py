@@ -2,21 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from ipaddress import IPv4Address, IPv6Address
 
-from ratelimit_app.callers.addresses import Origin
 from ratelimit_app.request.clients import CREDENTIAL, Client, ClientId, scoped
 from ratelimit_app.rules.keys import GLOBAL, IP, ROUTE, USER, key_part
 from ratelimit_app.rules.text import digest, printable
 
 EVERYONE = "*"
-CREDENTIAL_HEADERS = (
-    "Authorization",
-    "Api-Key",
-    "X-Api-Key",
-    "X-Api-Token",
-    "X-Auth-Token",
-    "X-Access-Token",
-)
+
+
+Address = IPv4Address | IPv6Address
+UNKNOWN = "unknown"
+
+
+class Origin:
+    """A client's address, and the name that it is counted under."""
+
+    __slots__ = ("address", "name")
+
+    def __init__(self, address: Address | None, otherwise: str = UNKNOWN) -> None:
+        self.address = address
+        if isinstance(address, IPv6Address):
+            # One subscriber gets a whole /64, so a single address means nothing.
+            self.name = f"{IPv6Address(int(address) >> 64 << 64)}/64"
+        else:
+            self.name = str(address or otherwise)
 
 
 @dataclass(slots=True)
@@ -34,6 +44,7 @@ class Caller:
     other_readings: tuple[tuple[str, str], ...] = ()  # A part, and another value that it may have.
     chosen_tier: str = ""  # Code has asked for this tier's rows, whatever the client's tier is.
     tenant: str = ""
+    submitted_name: str = ""  # The account that a failed login has tried.
     is_opaque: bool = False  # `user` is text that code has given. It names nobody, and is secret.
     # For a caller rebuilt from a record, whose values were never stored.
     known_clients: dict[tuple[str, ...], str] | None = None
@@ -47,7 +58,7 @@ class Caller:
         return "#" + digest(" ".join(self._part(part) for part in sorted(key)))
 
     def public_name(self, key: tuple[str, ...]) -> str:
-        """`client`, as records and overrides have it. An opaque 7 must not pass for user 7."""
+        """The client's name in records and overrides, where code's key 7 differs from user 7."""
         client = self.client(key)
         return opaque_name(client) if self.is_opaque and USER in key else client
 
@@ -59,7 +70,7 @@ class Caller:
         return None
 
     def tier_under(self, key: tuple[str, ...]) -> str:
-        owner = self.owner(key) if self.clients else None
+        owner = self.clients.get(key[0]) or (self.owner(key) if self.clients else None)
         return self.chosen_tier or (owner.tier if owner else self.tier)
 
     def billed_as(self, key: tuple[str, ...]) -> ClientId | None:
@@ -90,7 +101,7 @@ class Caller:
     def account(self) -> str:
         """The username that a login form submitted, or else the caller's own."""
         submitted = (value for part, value in self.values.items() if key_part(part).names_account)
-        name = next(filter(None, submitted), None)
+        name = next(filter(None, submitted), self.submitted_name)
         return printable(scoped(self.tenant, name) if name else self.username)
 
     def _described(self, part: str) -> str:

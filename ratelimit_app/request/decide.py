@@ -3,160 +3,63 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ratelimit_app.features.lists.entries import Verdict
-from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decision import Decision, Denial, Rejection
-from ratelimit_app.request.engine import Engine
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import RequestData
-from ratelimit_app.rules.policy import Plan, Policy
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.rules.keys import Need
+from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS
+from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
 
 @dataclass(frozen=True)
 class Terms:
-    """How an entry point wants the rules applied."""
+    """How an entry point wants its charges made."""
 
-    op: Op = Op.SPEND  # Any other only reads the counters, after a RESET has emptied them.
-    max_wait: float | None = None  # In a leaky bucket's queue; see `Ticket.spend`.
-    uses_lists: bool = True  # The allow and deny list is for requests, not for tasks.
-    may_identify: bool = True  # False for guards, which must act before authentication.
-    sheds: bool = True  # False where refusing would spare the site no work.
+    max_wait: float | None = None  # In a leaky bucket's queue; see `Ticket.charge_in_turn`.
     adjust: Callable[[list[Charge]], list[Charge]] | None = None  # Changes costs, or drops meters.
     now: int | None = None  # In place of the store's clock.
 
 
-def decide(ticket: Ticket, plan: Plan, source: "Source", terms: Terms) -> Steps[Decision]:
-    """Apply those of the plan's rules that the request has not paid yet."""
-    engine, caller = ticket.engine, ticket.caller
-    rulebook, plan = engine.rulebook, ticket.unpaid(plan)
-    access = rulebook.access
-
-    # 1. The lists, by address. A denied address is refused even if no rule covers the request.
-    if terms.uses_lists and access.networks:
-        yield from _obey(ticket, access.of_address(caller.origin.address, engine.clock.time()))
-    # A client's entry matters also where guards have acted already, or where no rule applies.
-    may_be_listed = (
-        bool(access.users)
-        and terms.uses_lists
-        and terms.may_identify
-        and (bool(ticket.rules) or may_be_denied(engine, source))
-    )
-    if ticket.is_rejected or not (plan.rules or may_be_listed):
-        return ticket.decision
-
-    # 2. Identify: read the key's values, and find the user if anything depends on who that is.
-    # A rule is skipped if the request lacks a part of its `only_with`.
-    rejection = source.rejection(plan)
-    if plan.request_parts and rejection is None:
-        yield from source.read_values(plan, caller)
-        plan = _without_skipped(plan, caller, rulebook.policy)
-    if (
-        may_be_listed
-        or source.always_identifies()
-        or (terms.sheds and may_be_shed(plan, source))
-        or (terms.may_identify and rulebook.needs_user(plan))
-    ):
-        verdict = yield from source.identify(plan, caller)
-        plan = _without_skipped(plan, caller, rulebook.policy)
-        # 3. The lists, by client.
-        if terms.uses_lists and access.users:
-            verdict = access.of_clients(caller.listed_as(), engine.clock.time()) or verdict
-        if terms.uses_lists and verdict:
-            yield from _obey(ticket, verdict)
-    if ticket.is_exempt and plan.books and terms.op is Op.SPEND and not source.always_identifies():
-        ticket.open_bill(plan, ())  # A caller on the allow list is not limited, but is billed.
-    if ticket.is_rejected or ticket.is_exempt:
-        return ticket.decision
-    if rejection is not None:
-        yield from ticket.reject(rejection)
-        return ticket.decision
-
-    # 4. While the process is overloaded, refuse the lowest tiers.
-    if plan.shedding and terms.sheds and terms.op is Op.SPEND:
-        yield from ticket.shed_or_enter(plan, source.waited, may_be_shed(plan, source))
-        if not ticket.decision.allowed:
-            return ticket.decision
-
-    # 5. Charges: the meters of the caller's tier, changed by overrides and by load.
-    charges = engine.charges(plan, caller)
-    if terms.adjust:
-        charges = terms.adjust(charges)
-
-    # 6. Spend from all or none, in one call to the store.
-    if terms.op is not Op.SPEND:
-        return (yield from engine.look(charges, terms.op, terms.max_wait))
-    yield from ticket.spend(plan, charges, terms.max_wait, terms.now)
-    if plan.books and ticket.decision.allowed:
-        ticket.open_bill(plan, charges)
-    return ticket.decision
+SYNC, ASYNC = Terms(), Terms(max_wait=MAX_QUEUE_SECONDS)
 
 
-def may_be_denied(engine: Engine, source: "Source") -> bool:
-    """Whether the caller must be identified even if no rule covers the request."""
-    until = engine.rulebook.access.denies_clients_until
-    return until > 0 and until > engine.clock.time() and source.has_credentials()
-
-
-def may_be_shed(plan: Plan, source: "Source") -> bool:
-    """If so, the caller's tier must be known. At other times, shedding asks for nobody's."""
-    return source.met_overload and bool(plan.shedding)
-
-
-def _without_skipped(plan: Plan, caller: Caller, policy: Policy) -> Plan:
-    if not plan.is_conditional:
-        return plan
-    return policy.plan(
-        tuple(rule for rule in plan.rules if caller.lacks.isdisjoint(rule.only_with))
-    )
-
-
-def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None]:
-    if verdict is Verdict.DENY:
-        yield from ticket.reject(Denial())
-    elif verdict is Verdict.ALLOW and not ticket.is_rejected:
-        yield from ticket.exempt()
-
-
-class Source(RequestData):
-    """What an entry point can tell `decide` about a request. Entry points subclass it."""
-
-    # Whether the process was overloaded when the request came. It is False for staff in the admin.
-    met_overload = False
-    waited = 0.0  # How many seconds the request has spent in the server's queue.
-
-    def read_values(self, plan: Plan, caller: Caller) -> Steps[None]:
-        """Give the caller the values of the key parts that are read from the request."""
-        if plan.body_fields:
-            yield lambda: self.read_body(plan.body_fields)
-        for part in plan.request_parts:
-            if caller.values.get(part.text):  # An earlier point of the request has read it.
-                continue
-            values = part.values_in(self)
-            caller.values[part.text] = values[0] if values else None
-            if values is None:
-                caller.lacks |= {part.text}
-            else:
-                caller.lacks -= {part.text}
-                caller.other_readings += tuple((part.text, other) for other in values[1:])
-
-    def read_body(self, names: tuple[str, ...]) -> None:
-        """Prepare `field` to answer for these names. It may block."""
-
-    def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
-        """Fill in the caller's user and tier. A returned verdict stands unless it is listed."""
-        yield from ()
+def decide(
+    ticket: Ticket, route: Route, request: Incoming, terms: Terms, known: Need = Need.USER
+) -> Steps[Route | None]:
+    """Apply the rules that are due when this much is known. Returns those that still wait."""
+    if route.steps[known]:
+        yield from run_steps(ticket, route, request, known)
+    due, later, _ = route.stage(ticket, known)
+    for step in due.before_spending:
+        if not ticket.is_rejected:
+            yield from step(ticket, due, request) or ()
+    if ticket.is_rejected:
         return None
+    if due.rules:
+        charges = [] if ticket.is_exempt else due.charges(ticket.caller)
+        if terms.adjust:
+            charges = terms.adjust(charges)
+        yield from ticket.spend(due, charges, terms.max_wait, terms.now)  # From all, or from none.
+        for step in due.after_spending:
+            yield from step(ticket, due, request) or ()
+    if not ticket.decision.allowed and due.mixes_address_and_user:
+        ticket.hide_caller_from_address_refusal()
+    if not ticket.decision.allowed and later.enforced and route.postpones(ticket):
+        yield from ticket.start_again_without_postponing()
+        return (yield from decide(ticket, route, request, terms, known))
+    return later
 
-    def has_credentials(self) -> bool:
-        """Whether the request carries a session or credentials, going by its headers."""
-        return False
 
-    def always_identifies(self) -> bool:
-        """Whether `identify` must run even if no rule depends on the user."""
-        return False
+def decide_all(ticket: Ticket, route: Route, request: Incoming, terms: Terms) -> Steps[None]:
+    """For an entry point with one chance. The caller is identified only if that is still needed."""
+    later = yield from decide(ticket, route, request, terms, Need.VIEW)
+    if later and ticket.decision.allowed and (later.rules or route.caller_checks):
+        yield from decide(ticket, route, request, terms)
 
-    def rejection(self, plan: Plan) -> Rejection | None:
-        """A refusal that needs no counter, such as for a body that is too large to read."""
-        return None
+
+def run_steps(ticket: Ticket, route: Route, request: Incoming, known: Need) -> Steps[None]:
+    """Read the key's values and identify the caller. A step may exempt or reject the request."""
+    for step in route.steps[known]:
+        if not ticket.is_rejected:
+            yield from step(ticket, route, request) or ()

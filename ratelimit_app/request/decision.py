@@ -2,64 +2,54 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 
-from ratelimit_app.features.lists.entries import DENY_LIST
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.keys import Need
+from ratelimit_app.rules.meters import MICROSECONDS, Kind
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import REQUESTS
+from ratelimit_app.stores.base import Reading
 
 _PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types#"
 _ROUND_UP = MICROSECONDS - 1
 _BEYOND_ANY_AMOUNT = 3 * MAX_AMOUNT
+DENY_LIST = "(deny list)"  # Stands in for a rule's name in history. No rule can be called this.
+NOT_STORED = {"Cache-Control": "no-store, private"}
+
+PROBLEM = "application/problem+json"
 OVERLOADED = "The site is overloaded."
-# Values of a reading's `short`, shared with the Lua script.
-STARTS_LOCK = 2
-DOUBTFUL = 3  # The counter may lack spends, so nothing was decided.
-
-
-@dataclass(slots=True)
-class Reading:
-    """One meter's answer for one client."""
-
-    meter: Meter
-    client: str
-    short: int  # Above 0 if the cost does not fit. See also `STARTS_LOCK` and `DOUBTFUL`.
-    remaining: int
-    wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
-    outage: bool = False  # Refused without a counter, because Redis is down.
-    refunded: int = 0  # Of the meter's cost.
-    overload: str = ""  # Refused without a counter, to shed load. It holds the `Symptom`.
-
-    @property
-    def seconds(self) -> int:
-        return (self.wait + _ROUND_UP) // MICROSECONDS
-
-    @property
-    def starts_lock(self) -> bool:
-        return self.short == STARTS_LOCK
 
 
 class Decision:
     """The answer to every check. It is true when the request may go ahead."""
 
+    allowed = True
+    status = 200
+    refusing: tuple[Reading, ...] = ()
+    shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
+    locks: tuple[Reading, ...] = ()
+    longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
+    blocked_by: tuple[str, ...] = ()  # Rule names.
+    shadowed_by: tuple[str, ...] = ()
+
     def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
         self.everything = self.readings = readings  # `readings` leaves out locks and shadow rules.
         self.now = now
-        self.allowed = True
-        self.status = 200
-        self.refusing: tuple[Reading, ...] = ()
-        self.shadowed: tuple[Reading, ...] = ()  # Would refuse, but belong to shadow rules.
-        self.locks: tuple[Reading, ...] = ()
-        self.longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
-        self.blocked_by: tuple[str, ...] = ()  # Rule names.
-        self.shadowed_by: tuple[str, ...] = ()
         for reading in readings:
             if reading.short or reading.meter.is_hidden:
                 self._sort_out()
                 break
+
+    def before_authentication(self) -> "Decision":
+        """This refusal as the caller is told it, without the rules that depend on who that is."""
+        shown = Decision([r for r in self.everything if r.meter.rule.need < Need.USER], self.now)
+        # The history still gets all that has happened.
+        shown.everything, shown.locks = self.everything, self.locks
+        shown.longest_waits, shown.blocked_by = self.longest_waits, self.blocked_by
+        shown.shadowed, shown.shadowed_by = self.shadowed, self.shadowed_by
+        return shown
 
     def _sort_out(self) -> None:
         limits = [reading for reading in self.everything if reading.meter.kind is not Kind.LOCK]
@@ -146,15 +136,25 @@ class Decision:
     def body(self) -> bytes:
         return json.dumps(self.problem()).encode()
 
+    @cached_property
+    def as_refusal(self) -> tuple[bytes, dict[str, str]]:
+        """The body and the headers. They are kept, since a flood's requests share one refusal."""
+        return self.body(), NOT_STORED | self.headers()
+
     def headers(self) -> dict[str, str]:
+        shown, policies, states = [], [], []
+        for reading in self.readings:
+            if (meter := reading.meter).is_in_headers:
+                seconds = (reading.wait + _ROUND_UP) // MICROSECONDS
+                shown.append(reading)
+                policies.append(meter.policy)
+                states.append(f'"{meter.name}";r={reading.remaining};t={seconds}')
         headers = {}
-        shown = [reading for reading in self.readings if reading.meter.rule.shows_quota]
-        tightest = _tightest(shown)
+        tightest = shown[0] if len(shown) == 1 else _tightest(shown)
         # Where no counter was read, nothing is known of what is left.
         if tightest and not (tightest.outage or tightest.overload):
-            states = [f'"{r.meter.name}";r={r.remaining};t={r.seconds}' for r in shown]
             headers = {
-                "RateLimit-Policy": ", ".join([reading.meter.policy for reading in shown]),
+                "RateLimit-Policy": ", ".join(policies),
                 "RateLimit": ", ".join(states),
                 "X-RateLimit-Limit": str(tightest.meter.capacity),
                 "X-RateLimit-Remaining": str(tightest.remaining),
@@ -202,7 +202,7 @@ def _tightest(readings: Sequence[Reading]) -> Reading | None:
     tightest, least = None, 0
     for reading in readings:
         left = -1 if reading.short else reading.remaining // reading.meter.cost
-        if left > 0 and reading.meter.rule.unit != REQUESTS:
+        if left > 0 and not reading.meter.counts_requests:
             left += _BEYOND_ANY_AMOUNT  # Nobody knows how many requests that is.
         if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
             tightest, least = reading, left

@@ -1,39 +1,31 @@
-"""What one process shares between its requests."""
+"""What one process's requests share: the store, the compiled routes, and the drivers."""
 
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from inspect import iscoroutinefunction
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import iscoroutinefunction, sync_to_async
 
-from ratelimit_app.features.history.journal import Journal
-from ratelimit_app.features.history.tally import Tally
-from ratelimit_app.features.learning.steps import Learner
-from ratelimit_app.features.lists.overrides import Override
-from ratelimit_app.features.shedding.load import Load
-from ratelimit_app.features.shedding.machine import Machine
-from ratelimit_app.features.shedding.shedder import Shedder
-from ratelimit_app.features.usage.ledger import Ledger
-from ratelimit_app.features.usage.restore import Restorer
-from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import NO_LIMITS, Decision
+from ratelimit_app.request.events import Event
 from ratelimit_app.request.leases import Leases
 from ratelimit_app.request.refusal_cache import RefusalCache
+from ratelimit_app.request.route import Routes
 from ratelimit_app.rules.meters import MICROSECONDS
-from ratelimit_app.rules.policy import Plan
-from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS, Rule
+from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
 from ratelimit_app.rules.rulebook import Rulebook
-from ratelimit_app.rules.thresholds import Thresholds
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store
-from ratelimit_app.stores.steps import Step, Steps
+from ratelimit_app.stores.steps import Steps, Wait
 
 T = TypeVar("T")
+# More would make Python's garbage collector run, and pause the site, on our account.
+_EVENTS_AT_ONCE = 150
 
 
 class Clock:
@@ -54,78 +46,46 @@ class Clock:
         await asyncio.sleep(seconds)
 
 
+class Respond(partial[Any]):
+    """A call of the application. Async code awaits it, and does not give it to a thread."""
+
+
+class Driver(Protocol):
+    """Runs a generator to its end, and returns its result."""
+
+    def __call__(self, work: Steps[T], /) -> T: ...
+
+
 class Engine:
-    """A process's store, rulebook, clock and counts, and the drivers that run steps on them."""
+    """One for each process. `drive` runs a generator, and `adrive` does so on an event loop."""
 
     def __init__(
-        self,
-        store: Store,
-        rulebook: Rulebook | None = None,
-        clock: Clock | None = None,
-        background: Background | None = None,
-        thresholds: Thresholds | None = None,
-        load_hook: Callable[[], float] | None = None,
+        self, store: Store, clock: Clock | None = None, background: Background | None = None
     ) -> None:
         self.store = store
-        self.rulebook = rulebook or Rulebook()
-        self.clock = clock or Clock()
+        self.clock = clock = clock or Clock()
+        self.now: Callable[[], float] = time.time if clock.is_real else clock.time
         self.background = background or Background()
-        self.load = Load(thresholds or Thresholds(), self._read_load, load_hook)
-        self.shedder = Shedder(self.clock.monotonic)
-        self.tally = Tally()
-        self.journal = Journal()
-        self.learner = Learner(self.rulebook)
-        # Both need a database, so only a Django site has them.
-        self.ledger: Ledger | None = None
-        self.restorer: Restorer | None = None
-        self.refusal_cache = RefusalCache(self.clock.monotonic)
+        self.routes = Routes(Rulebook())  # An edit replaces them.
+        self.refusal_cache = RefusalCache(clock.monotonic)
         self.leases = Leases(store, self.background)
-        # For threads that wait their turn.
+        # For threads that wait their turn in a leaky bucket's queue.
         self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
+        # Asks the store in place of `ask`, for quotas that the ledger can restore.
+        self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
+        self.events: deque[Event] = deque()
+        self.near_share = 0.9  # A client that has used this share of a limit is near it.
+        self.events_at_once = _EVENTS_AT_ONCE
+        self.on_many_events: Callable[[], None] = self.events.clear
+        self.drive: Driver = partial(steps.drive, self._wait_for)
 
-    def charges(self, plan: Plan, caller: Caller) -> list[Charge]:
-        """The meters that limit this caller now, each with the client whose counter it reads."""
-        granted = self._granted(plan, caller)
-        charges = []
-        for rule in plan.rules:
-            override, client = granted.get(rule), caller.client(rule.key)
-            tier = self._tier(rule, caller, override) if override else caller.tier_under(rule.key)
-            is_billed = rule in plan.books and caller.billed_as(rule.key) is not None
-            owner = caller.owner(rule.key) if caller.clients else None
-            for meter in plan.meters(rule, tier, is_billed, owner.billing_day if owner else None):
-                if override:
-                    meter = meter.scaled(override.multiplier)
-                if rule.adaptive:
-                    meter = meter.scaled(self.load.share)
-                charges.append((meter, client))
-        if caller.other_readings:
-            charges += [
-                (meter, other.client(meter.rule.key))
-                for meter, _ in charges
-                for other in caller.as_otherwise_read(meter.rule.key)
-            ]
-        return charges
-
-    def level(self, plan: Plan, caller: Caller) -> int:
-        """The caller's place in the order of shedding. Of several rules', the highest counts."""
-        granted = self._granted(plan, caller)
-        tiers = (self._tier(rule, caller, granted.get(rule)) for rule in plan.shedding)
-        return max(map(self.rulebook.policy.level_of, tiers))
-
-    def _granted(self, plan: Plan, caller: Caller) -> dict[Rule, Override]:
-        overrides = self.rulebook.overrides
-        return overrides.of(plan, caller, self.clock.time()) if overrides.by_client else {}
-
-    def _tier(self, rule: Rule, caller: Caller, override: Override | None) -> str:
-        # An override's tier may have been deleted.
-        granted = override and self.rulebook.policy.tier_named(override.tier)
-        return granted or caller.tier_under(rule.key)
+    async def adrive(self, work: Steps[T]) -> T:
+        return await steps.adrive(self._await, work)
 
     def ask(self, call: Call) -> Steps[Reply]:
         """Have the store answer a call, with its calendar quotas restored if need be."""
-        for meter, _ in call.charges:
-            if meter.needs_ledger and self.restorer:
-                return (yield from self.restorer.ask(call))
+        if self.ask_with_ledger and any(meter.needs_ledger for meter, _ in call.charges):
+            return (yield from self.ask_with_ledger(call))
         reply: Reply = yield call
         return reply
 
@@ -141,36 +101,23 @@ class Engine:
         reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS))
         return Decision(reply.readings, reply.now)
 
-    def drive(self, work: Steps[T]) -> T:
-        return steps.drive(work, self._do)
-
-    async def adrive(self, work: Steps[T]) -> T:
-        """`drive`, without blocking the event loop."""
-        return await steps.adrive(work, self._ado)
-
-    def _do(self, step: Step) -> Any:
-        if isinstance(step, Call):
-            return self.store.ask(step)
-        if isinstance(step, list):
-            return self.store.run(step)
-        return step() if callable(step) else self.clock.sleep(step)
-
-    async def _ado(self, step: Step) -> Any:
-        if isinstance(step, Call):
-            return (await self.store.arun([step]))[0]
-        if isinstance(step, list):
-            return await self.store.arun(step)
-        if callable(step):
-            return await (step() if iscoroutinefunction(step) else sync_to_async(step)())
-        return await self.clock.asleep(step)
-
     def close(self) -> None:
         self.background.stop()
         self.store.close()
 
-    @cached_property
-    def _machine(self) -> Machine:
-        return Machine()
+    def _wait_for(self, wait: Wait) -> Any:
+        if type(wait) is Call:
+            return self.store.ask(wait)
+        if callable(wait):
+            return wait()
+        return self.store.run(wait) if isinstance(wait, list) else self.clock.sleep(wait)  # type: ignore[arg-type]
 
-    def _read_load(self) -> dict[str, float]:
-        return self._machine.read() | {"redis": (self.store.latency() or 0) * 1000}
+    async def _await(self, wait: Wait) -> Any:
+        if isinstance(wait, Call):
+            return (await self.store.arun([wait]))[0]
+        if isinstance(wait, list):
+            return await self.store.arun(wait)
+        if callable(wait):
+            is_async = isinstance(wait, Respond) or iscoroutinefunction(wait)
+            return await (wait() if is_async else sync_to_async(wait)())
+        return await self.clock.asleep(wait)

@@ -16,23 +16,23 @@ class Leases:
 
     def __init__(self, store: Store, background: Background) -> None:
         self._store = store
-        self._held: dict[str, list[Call]] = {}  # By holder: the calls that release its slots.
+        self._held: dict[str, list[Call]] = {}  # By slot_id: the calls that release its slots.
         self._to_release: deque[str] = deque()
         self._renewed_at = time.monotonic()
         self.job = background.add("slots", self._release_and_renew, RENEW_SECONDS / 2)
 
     def hold(self, release: Call) -> None:
-        self._held.setdefault(release.holder, []).append(release)
+        self._held.setdefault(release.slot_id, []).append(release)
         self.job.start()
 
-    def stop_renewing(self, holder: str) -> list[Call]:
+    def stop_renewing(self, slot_id: str) -> list[Call]:
         """Returns the calls that release the slots, for the caller to make."""
-        return self._held.pop(holder, [])
+        return self._held.pop(slot_id, [])
 
-    def release_soon(self, holder: str) -> None:
+    def release_soon(self, slot_id: str) -> None:
         """Have the job release the slots. This is safe on an event loop and in a finalizer."""
-        if holder in self._held:
-            self._to_release.append(holder)
+        if slot_id in self._held:
+            self._to_release.append(slot_id)
             self.job.wake()
 
     def _release_and_renew(self) -> None:

@@ -6,6 +6,7 @@ from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS
 from ratelimit_app.stores.base import Charge, Reply
+from ratelimit_app.stores.cache import Cache
 
 _MAX_CLIENTS = 5000
 _BYPASS_SECONDS = 10
@@ -20,16 +21,19 @@ class RefusalCache:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         # An edit makes new meters, so refusals from before it are not found.
-        self._cached: dict[tuple[Charge, ...], tuple[float, Decision]] = {}
-        self._bypassed_until: dict[str, float] = {}  # By client.
+        self.refusals: Cache[tuple[Charge, ...], tuple[float, Decision]] = Cache(_MAX_CLIENTS)
+        self._bypassed_until: Cache[str, float] = Cache(_MAX_CLIENTS)  # By client.
 
     def get(self, charges: Sequence[Charge]) -> Decision | None:
-        if not self._cached or (cached := self._cached.get(key := tuple(charges))) is None:
+        if (cached := self.refusals.get(key := tuple(charges))) is None:
             return None
         (expires, decision), now = cached, self._clock()
-        if now < expires and all(self._bypassed_until.get(c, 0) <= now for _, c in charges):
+        for _, client in charges:
+            if self._bypassed_until.get(client, 0) > now:
+                expires = now
+        if now < expires:
             return decision
-        self._cached.pop(key, None)
+        self.refusals.pop(key, None)
         return None
 
     def put(self, charges: Sequence[Charge], reply: Reply, decision: Decision) -> None:
@@ -37,27 +41,22 @@ class RefusalCache:
             reply.local
             or len(reply.parts) > 1  # Across Cluster slots, other refusals cause refunds.
             or any(lock.starts_lock for lock in decision.locks)
-            or any(_is_often_refunded(meter) for meter, _ in charges)
+            or any(_is_often_refunded(meter) for meter, _ in charges if not meter.shadow)
         ):
             return
         # It expires when `Retry-After` would count down, or when any of the limits has room.
         longest = max(reading.wait for reading in decision.refusing)
         waits = [reading.wait for reading in decision.refusing + decision.shadowed]
         lasts = min((longest - 1) % MICROSECONDS + 1, *waits)
-        if len(self._cached) >= _MAX_CLIENTS:
-            self.clear()
-        self._cached[tuple(charges)] = self._clock() + lasts / MICROSECONDS, decision
+        self.refusals[tuple(charges)] = self._clock() + lasts / MICROSECONDS, decision
 
     def bypass_for(self, charges: Sequence[Charge]) -> None:
         """These clients have had a refund or a reset, and another could end a refusal early."""
-        if len(self._bypassed_until) >= _MAX_CLIENTS:
-            self._bypassed_until = {}
-            self.clear()
-        clients = {client for _, client in charges}
-        self._bypassed_until |= dict.fromkeys(clients, self._clock() + _BYPASS_SECONDS)
+        for client in {client for meter, client in charges if not meter.shadow}:
+            self._bypassed_until[client] = self._clock() + _BYPASS_SECONDS
 
     def clear(self) -> None:
-        self._cached = {}
+        self.refusals.clear()
 
 
 def _is_often_refunded(meter: Meter) -> bool:

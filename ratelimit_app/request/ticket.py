@@ -5,18 +5,26 @@ import secrets
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ratelimit_app.features.history.tally import Outcome
-from ratelimit_app.features.shedding.shedder import Passage
-from ratelimit_app.features.usage.record import Bill
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decision import NO_LIMITS, Decision, Reading
-from ratelimit_app.request.engine import Engine
+from ratelimit_app.request.decision import NO_LIMITS, Decision
+from ratelimit_app.request.events import Credentials, Event
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route
+from ratelimit_app.request.state import RequestState
+from ratelimit_app.rules.keys import Need
 from ratelimit_app.rules.meters import MICROSECONDS, Kind
-from ratelimit_app.rules.policy import Plan
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, Rule
-from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
+from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply
 from ratelimit_app.stores.steps import Steps
+
+if TYPE_CHECKING:
+    from ratelimit_app.request.engine import Engine
+
+S = TypeVar("S", bound=RequestState)
+_EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 
 class Ticket:
@@ -26,134 +34,57 @@ class Ticket:
     charge is refused, the earlier ones are refunded.
     """
 
-    def __init__(self, engine: Engine, caller: Caller) -> None:
-        self.engine = engine
-        self.caller = caller
+    def __init__(self, engine: "Engine", caller: Caller, op: Op = Op.SPEND) -> None:
+        """With any other `op` than SPEND, the counters are only read."""
+        self.engine, self.caller, self.op = engine, caller, op
         self.decision = NO_LIMITS
         self.rules: tuple[Rule, ...] = ()  # Those that have been applied.
         self.readings: Sequence[Reading] = ()  # The latest for each counter.
         self.receipts: tuple[Reply, ...] = ()  # One for each charge that was admitted.
-        self.lock_checks: tuple[Decision, ...] = ()  # Made after a failed login.
-        self.holder = ""  # The request's name in concurrency slots, once it asks for one.
-        self.is_exempt = False  # The caller is on the allow list.
-        self.kept: frozenset[Rule] = frozenset()  # Rules that a refusal does not refund.
-        self.totals: dict[Rule, int] = {}  # What has been paid, where that is not the rule's cost.
-        self.asked: dict[Rule, int] = {}  # The same, had no limit refused any of it.
-        self.bill: Bill | None = None
-        self.passage: Passage | None = None  # While it counts as in flight, for shedding.
+        self.lockouts: tuple[Decision, ...] = ()  # Any that `decision` does not show.
+        self.earliest = Need.ADDRESS  # Only guards are applied before this much is known.
+        self.may_postpone = True  # See `Route.postponers`.
+        self.slot_id = ""  # The request's name in concurrency slots, once it asks for one.
+        self.is_exempt = False  # No limit holds it.
+        self.is_rejected = False  # It is refused, and no further rule can change the answer.
         self.is_recorded = False
-        self._rejection: Decision | None = None
-
-    @property
-    def may_hold_slots(self) -> bool:
-        return bool(self.holder)
-
-    @property
-    def is_rejected(self) -> bool:
-        """Whether it is refused whatever its limits say, and so must meet no more of them."""
-        return self.decision is self._rejection
+        self.kept: tuple[Rule, ...] = ()  # Rules that a refusal does not refund.
+        # What was paid; and what was asked for, including what was refused. A rule is missing
+        # where that is simply its cost.
+        self.totals: Mapping[Rule, int] = _EMPTY
+        self.asked: Mapping[Rule, int] = _EMPTY
+        self.states: dict[type[RequestState], Any] = {}
 
     @property
     def now(self) -> float:
-        """By the store's clock, if it has been asked: the ledger's days must be the quotas'."""
+        """The store's time, if it has been asked, so that the ledger and quotas agree on a day."""
         return self.decision.now / MICROSECONDS or self.engine.clock.time()
 
-    def paid(self, rule: Rule) -> int:
-        return self.totals.get(rule, rule.cost_on_admission)
+    def state(self, kind: type[S]) -> S:
+        """A feature's state for this request. The first call makes it."""
+        if kind not in self.states:
+            self.states[kind] = kind()
+        return self.states[kind]  # type: ignore[no-any-return]
 
-    def note_paid(self, rule: Rule, total: int, now: float) -> None:
-        self.totals[rule] = total
-        if self.bill:
-            self.bill.set(rule, total, now)
-
-    def note_asked(self, rule: Rule, total: int) -> None:
-        """For learning rates."""
-        more = total - self.asked.get(rule, rule.cost_on_admission)
-        self.asked[rule] = total
-        if self.is_recorded and rule.learns_rates:
-            self.engine.learner.add(rule, self.caller, more, self.engine.clock.time())
-
-    def open_bill(self, plan: Plan, charges: Sequence[Charge]) -> None:
-        if self.engine.ledger:
-            self.bill = self.bill or Bill(self.engine.ledger, self.engine.rulebook.policy.zone)
-            self.bill.open(plan, self.caller, charges, self.now)
-
-    def close_bill(self) -> None:
-        if self.bill:
-            self.bill.close()
-
-    def unpaid(self, plan: Plan) -> Plan:
-        """The plan without the rules that this request has paid already."""
-        if not self.rules:
-            return plan
-        paid = {rule.identity for rule in self.rules}
-        due = tuple(rule for rule in plan.rules if rule.identity not in paid)
-        return self.engine.rulebook.policy.plan(due)
-
-    def shed_or_enter(self, plan: Plan, waited: float, may_shed: bool) -> Steps[None]:
-        """Refuse the request if there is no room for its tier. Otherwise it is now in flight."""
-        if self.passage or not self.decision.allowed:
-            return
-        shedder, caller = self.engine.shedder, self.caller
-        level = self.engine.level(plan, caller)
-        if symptom := shedder.arrive(waited, level, may_shed):
-            refusals = [shedder.refusal(r, caller.client(r.key), symptom) for r in plan.shedding]
-            if not (refusal := Decision(refusals)).allowed:
-                yield from self.reject(refusal)
-                return
-            self.take_up(refusals)
-            self.decision = Decision(self.readings, self.decision.now)
-        self.passage = shedder.enter(level)
-
-    def leave(self, route: str | None = None) -> None:
-        """The request is no longer in flight. Give its route if the site has served it."""
-        passage, self.passage = self.passage, None
-        if passage:
-            self.engine.shedder.leave(passage, route if self.decision.allowed else None)
+    # Spending.
 
     def spend(
-        self, plan: Plan, charges: Sequence[Charge], max_wait: float | None, now: int | None = None
-    ) -> Steps[None]:
-        """Pay for the plan's rules."""
-        cache = self.engine.refusal_cache
+        self, route: Route, charges: Sequence[Charge], max_wait: float | None, now: int | None
+    ) -> Steps[Any] | tuple[()]:
+        """Pay for the route's rules."""
         is_first = not (self.rules or self.readings) and now is None
-        self.rules += plan.rules
+        self.rules += route.rules
+        cache = self.engine.refusal_cache
         if not charges:
-            return
-        if is_first and (cached := cache.get(charges)) is not None:
+            return ()
+        if self.op is not Op.SPEND:
+            return self._look(charges, max_wait)
+        if is_first and cache.refusals and (cached := cache.get(charges)) is not None:
             self.decision, self.readings = cached, cached.everything
-            return
-        if plan.queues:
-            reply = yield from self.charge_in_turn(charges, max_wait, plan.holds_slots, now)
-        else:
-            reply = yield from self.charge(charges, 0, plan.holds_slots, now)
-        if is_first and not self.decision.allowed:
-            cache.put(charges, reply, self.decision)
-
-    def charge_in_turn(
-        self,
-        charges: Sequence[Charge],
-        max_wait: float | None,
-        has_slots: bool = False,
-        now: int | None = None,
-    ) -> Steps[Reply]:
-        """`charge`, and then wait in a leaky bucket's queue for up to `max_wait`.
-
-        None stands for a server's thread, which may wait only briefly, and only a few at once.
-        """
-        blocks_thread = max_wait is None and any(m.queues for m, _ in charges)
-        may_block = blocks_thread and self.engine.waiting_threads.acquire(blocking=False)
-        if max_wait is None:
-            max_wait = 0 if blocks_thread and not may_block else MAX_SYNC_WAIT_SECONDS
-        try:
-            reply = yield from self.charge(charges, max_wait, has_slots, now)
-            if self.decision.allowed and reply.delay:
-                self.leave()  # A wait that a rule has asked for is no sign of overload.
-                yield reply.delay / MICROSECONDS
-            return reply
-        finally:
-            if may_block:
-                self.engine.waiting_threads.release()
+            return ()
+        if route.queues:
+            return self.charge_in_turn(charges, max_wait, route.holds_slots, now)
+        return self.charge(charges, 0, route.holds_slots, now, is_first)
 
     def charge(
         self,
@@ -161,40 +92,94 @@ class Ticket:
         max_wait: float = 0,
         has_slots: bool = False,
         now: int | None = None,
+        caches_refusal: bool = False,
     ) -> Steps[Reply]:
         """Make one call to the store, and bring `decision` up to date."""
         # Once refused, a request only looks, to learn its longest wait.
         op = Op.SPEND if self.decision.allowed else Op.LOOK
         release = self._hold_slots(charges) if has_slots and op is Op.SPEND else None
-        call = Call(op, charges, None, max_wait * MICROSECONDS, self.holder, now)
-        reply = yield from self.engine.ask(call)
+        call = Call(op, charges, None, max_wait * MICROSECONDS, self.slot_id, now)
+        reply: Reply
+        for meter, _ in charges:
+            if meter.needs_ledger:
+                reply = yield from self.engine.ask(call)
+                break
+        else:
+            reply = yield call
         reply.has_own_clock = now is not None
-        self.take_up(reply.readings)
+        self.readings = _latest(self.readings, reply.readings) if self.readings else reply.readings
         self.decision = decision = Decision(self.readings, reply.now)
-
         if release:
             release.receipt, release.charges = reply, release.charges if decision.allowed else ()
         if decision.allowed:
             self.receipts += (reply,)
             if decision.shadowed:
                 yield from self.refund({reading.meter.rule for reading in decision.shadowed})
-        elif (self.receipts or self.holder or self.bill) and not self.is_recorded:
+            return reply
+        if (self.receipts or self.slot_id or self.states) and not self.is_recorded:
             yield from self.refund()
+        if caches_refusal:
+            self.engine.refusal_cache.put(charges, reply, decision)
         return reply
 
-    def take_up(self, readings: Sequence[Reading]) -> None:
+    def charge_in_turn(
+        self,
+        charges: Sequence[Charge],
+        max_wait: float | None,
+        has_slots: bool = False,
+        now: int | None = None,
+    ) -> Steps[None]:
+        """`charge`, and then wait in a leaky bucket's queue for up to `max_wait` seconds.
+
+        None stands for a server's thread, which may wait only briefly, and only a few at once.
+        """
+        blocks_thread = max_wait is None and any(m.queues for m, _ in charges)
+        may_block = blocks_thread and self.engine.waiting_threads.acquire(blocking=False)
+        if max_wait is None:
+            max_wait = 0 if blocks_thread and not may_block else MAX_SYNC_WAIT_SECONDS
+        is_first = not self.readings and now is None
+        try:
+            reply = yield from self.charge(charges, max_wait, has_slots, now, is_first)
+            if self.decision.allowed and reply.delay:
+                for state in self.states.values():
+                    state.queued()
+                yield reply.delay / MICROSECONDS
+        finally:
+            if may_block:
+                self.engine.waiting_threads.release()
+
+    def take_up(self, readings: Sequence[Reading], now: int) -> None:
         """Put these readings in place of earlier ones of the same counters."""
-        if not self.readings:
-            self.readings = readings
-            return
-        latest = {(r.client, r.meter.counter): r for r in (*self.readings, *readings)}
-        self.readings = list(latest.values())
+        self.readings = _latest(self.readings, readings)
+        self.decision = Decision(self.readings, now)
+
+    def paid(self, rule: Rule) -> int:
+        return self.totals.get(rule, rule.cost_on_admission)
+
+    def note_paid(self, rule: Rule, total: int, now: float) -> None:
+        self.totals = {**self.totals, rule: total}
+        for state in self.states.values():
+            state.paid(rule, total, now)
+
+    def note_asked(self, rule: Rule, total: int) -> None:
+        more = total - self.asked.get(rule, rule.cost_on_admission)
+        self.asked = {**self.asked, rule: total}
+        if self.is_recorded and not self.is_exempt:
+            self.correct_asked(rule, more)
+
+    def correct_asked(self, rule: Rule, more: int) -> None:
+        """Report units that belong to a request whose event has been sent already."""
+        about = (self.engine.clock.time(), (rule,), self.caller, self.decision, {rule: more})
+        self.engine.events.append(Event(*about, is_request=False))
+        if len(self.engine.events) >= self.engine.events_at_once:
+            self.engine.on_many_events()
+
+    # Giving back.
 
     def refund(self, rules: Collection[Rule] | None = None) -> Steps[None]:
         """Refund what was spent from these rules. With None, refund all, and release the slots."""
-        calls = self.engine.leases.stop_renewing(self.holder) if rules is None else []
-        billed = self.bill.lines if self.bill else ()
-        due = set((*self.rules, *billed) if rules is None else rules) - self.kept
+        calls = self.engine.leases.stop_renewing(self.slot_id) if rules is None else []
+        due = set(self.rules if rules is None else rules).difference(self.kept)
         for rule in due:
             self.note_paid(rule, 0, self.now)
         owed = {(r.client, r.meter.counter): math.inf for r in self.readings if r.meter.rule in due}
@@ -222,23 +207,23 @@ class Ticket:
 
     def keep(self, rules: Collection[Rule]) -> None:
         """What was spent from these rules is not refunded if the request is refused."""
-        self.kept = self.kept.union(rules)
-
-    def release(self) -> Steps[None]:
-        """Release the concurrency slots."""
-        if calls := [
-            call for call in self.engine.leases.stop_renewing(self.holder) if call.charges
-        ]:
-            yield calls
+        self.kept += tuple(rules)
 
     def cancel(self) -> Steps[None]:
         """Refund everything, and forget it, as if the request had not come yet."""
-        self.leave()
         yield from self.refund()
-        self.decision = NO_LIMITS
-        self.rules = self.readings = self.receipts = ()
-        self.close_bill()
-        self.kept, self.totals, self.bill = frozenset(), {}, None
+        self.decision, self.is_rejected, self.totals = NO_LIMITS, False, _EMPTY
+        self.rules = self.readings = self.receipts = self.kept = ()
+        for state in self.states.values():
+            state.cancelled()
+
+    def start_again_without_postponing(self) -> Steps[None]:
+        """A guard has refused, so the caller will not be identified, and no rule need wait."""
+        self.lockouts += (self.decision,) if self.decision.locks else ()
+        self.may_postpone = False
+        yield from self.cancel()
+
+    # Answers that do not come from the limits.
 
     def exempt(self) -> Steps[None]:
         """Let the request through, whatever its limits say."""
@@ -249,47 +234,94 @@ class Ticket:
     def reject(self, rejection: Decision) -> Steps[None]:
         """Refuse the request, whatever its limits say."""
         yield from self.cancel()
-        self.decision = self._rejection = rejection
+        self.decision, self.is_rejected = rejection, True
+
+    def hide_caller_from_address_refusal(self) -> None:
+        """If a rule by address refuses, right and wrong credentials must get the same answer."""
+        if any(reading.meter.rule.is_by_address for reading in self.decision.refusing):
+            self.decision, self.is_rejected = self.decision.before_authentication(), True
 
     def mark_served(self) -> None:
         """The request was over a limit, but has been served all the same."""
         # Copies, because other requests may share a cached refusal's readings.
         self.readings = [r if r.meter.shadow else replace(r, short=0) for r in self.readings]
-        self.decision = Decision(self.readings, self.decision.now)
+        self.decision, self.is_rejected = Decision(self.readings, self.decision.now), False
 
-    def record(self, method: str = "", route: str = "") -> None:
-        """Add the outcome to the history, once. Call it when that is final, so no count falls."""
-        engine, decision = self.engine, self.decision
-        if self.passage:
-            self.leave()
-        if self.bill:
-            self.bill.note(self.readings, self.now)
-        was_recorded, self.is_recorded = self.is_recorded, True
-        if was_recorded or not (self.rules or decision.blocked_by):
+    # The end.
+
+    def count(self, request: Incoming, status: int | None) -> Steps[None]:
+        """Tell the rules that count outcomes how the view has ended."""
+        for state in list(self.states.values()):
+            yield from state.count(self, request, status) or ()
+
+    def record(
+        self,
+        method: str = "",
+        route: str = "",
+        status: int = 0,
+        credentials: Credentials = Credentials.NONE,
+        covering: tuple[Rule, ...] = (),
+    ) -> None:
+        """Send the request's one event. Call it when the outcome is final, so no count falls."""
+        for state in self.states.values():
+            state.recorded(self)
+        engine, decision, was_recorded = self.engine, self.decision, self.is_recorded
+        self.is_recorded = True
+        is_counted = decision.blocked_by or ((self.rules or covering) and not self.is_exempt)
+        if was_recorded or not is_counted:
             return
-        blocked, would_block = decision.blocked_by, decision.shadowed_by
-        allowed = [] if blocked else [r.name for r in self.rules if r.name not in would_block]
-        now, caller = engine.clock.time(), self.caller
-        for rule in self.rules:
-            if rule.learns_rates:
-                units = self.asked.get(rule, rule.cost_on_admission)
-                engine.learner.add(rule, caller, units, now)
-        minute = int(now) // 60 * 60
-        # A request with no user may still have a client with a plan, such as an organisation.
-        owners = () if caller.user else filter(None, caller.clients.values())
-        tier = next((owner.tier for owner in owners), caller.tier)
-        engine.tally.add(Outcome(minute, tier, route, tuple(allowed), blocked, would_block))
-        engine.journal.note(decision, caller, method, route, self.lock_checks)
+        is_notable = decision.shadowed or not decision.allowed
+        for reading in decision.readings:
+            used = reading.meter.capacity - reading.remaining
+            is_notable = is_notable or used + 1 > reading.meter.capacity * engine.near_share
+        event = Event(
+            engine.now(),
+            self.rules,
+            self.caller,
+            decision if is_notable else NO_LIMITS,
+            self.asked,
+            self.lockouts,
+            method,
+            route,
+            status,
+            credentials,
+            covering,
+        )
+        engine.events.append(event)
+        if len(engine.events) >= engine.events_at_once:
+            engine.on_many_events()
+
+    def close(self) -> Steps[None]:
+        """The request's work has ended. Release its slots."""
+        for state in self.states.values():
+            state.closed()
+        releases = self.engine.leases.stop_renewing(self.slot_id)
+        if calls := [call for call in releases if call.charges]:
+            yield calls
+
+    def close_soon(self) -> None:
+        """The same without blocking, for an event loop or a finalizer."""
+        for state in self.states.values():
+            state.closed()
+        self.engine.leases.release_soon(self.slot_id)
+
+    def _look(self, charges: Sequence[Charge], max_wait: float | None) -> Steps[None]:
+        seen = yield from self.engine.look(charges, self.op, max_wait)
+        self.take_up(seen.everything, seen.now)
 
     def _hold_slots(self, charges: Sequence[Charge]) -> Call | None:
         """Note how to release slots before asking for them, in case the request is cancelled."""
         slots = [charge for charge in charges if charge[0].kind is Kind.SLOTS]
         if not slots:
             return None
-        if not self.holder:
-            self.holder = secrets.token_urlsafe(9)
+        if not self.slot_id:
+            self.slot_id = secrets.token_urlsafe(9)
             # However the request ends, its slots must not be renewed for longer than it exists.
-            weakref.finalize(self, self.engine.leases.release_soon, self.holder)
-        release = Call(Op.REFUND, slots, holder=self.holder)
+            weakref.finalize(self, self.engine.leases.release_soon, self.slot_id)
+        release = Call(Op.REFUND, slots, slot_id=self.slot_id)
         self.engine.leases.hold(release)
         return release
+
+
+def _latest(earlier: Sequence[Reading], later: Sequence[Reading]) -> list[Reading]:
+    return list({(r.client, r.meter.counter): r for r in (*earlier, *later)}.values())

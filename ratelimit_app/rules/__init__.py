@@ -1,0 +1,1 @@
+"""Rates, keys, paths, validation and the rule file. Nothing here does I/O."""

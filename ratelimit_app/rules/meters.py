@@ -57,7 +57,6 @@ class Meter:
     cost: int = 1
     phase: Phase = Phase.BOTH
     spans_tiers: bool = False  # Rows of other tiers use the same counter.
-    former_counters: tuple[str, ...] = ()  # What a client has used of these is carried over.
     ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
     calendar: BillingCalendar | None = None  # For a monthly quota, if clients have billing days.
 
@@ -79,6 +78,8 @@ class Meter:
         self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
         self.needs_ledger = bool(self.ledger or self.calendar)
         self.policy = self._policy()
+        self.is_in_headers = self.rule.shows_quota and not self.is_hidden
+        self.counts_requests = self.rule.unit == REQUESTS
 
     def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""
@@ -130,9 +131,8 @@ class Meter:
         if not self.follows_calendar:
             return self
         has_day = billing_day and self.period == MONTH
-        return replace(
-            self, ledger=ledger, calendar=BillingCalendar(billing_day or 1) if has_day else None
-        )
+        calendar = BillingCalendar(billing_day or 1) if has_day else None
+        return self.but(ledger=ledger, calendar=calendar)
 
     def scaled(self, factor: float) -> "Meter":
         """This meter with its amounts multiplied. One request always still fits."""
@@ -179,7 +179,6 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
             cost=1 if kind is Kind.SLOTS else rule.cost,
             phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
             spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
-            former_counters=naming.former_counters(rule, limit) if rate.amount else (),
         )
 
 

@@ -32,18 +32,18 @@ class Naming:
             return [limit]
         return [row for row in rule.limits if row.counter == limit.counter]
 
-    def former_counters(self, rule: Rule, limit: Limit) -> tuple[str, ...]:
-        """Where a client's use of this row may have been counted before.
+    def former_counter(self, rule: Rule, limit: Limit) -> str | None:
+        """The counter under which this row's usage may have been kept before.
 
         Release 0.1 kept a counter for each tier, and so does a function in `KEYS` until it becomes
-        a kind. Short periods are worth the look-up only in the second case.
+        a kind. Periods under a day are carried over only in the second case.
         """
         if limit.rate is None or (limit.rate.period.seconds < DAY and not self._has_kind(rule)):
-            return ()
+            return None
         if rule.former_source:
-            return (self._name(rule, rule.former_source, "", limit),)
-        rows = self.sharing_rows(rule, limit) if self._follows_client(rule) else []
-        return tuple(self._name(rule, rule.source, row.tier, limit) for row in rows if row.tier)
+            return self._name(rule, rule.former_source, "", limit)
+        has_tier = limit.tier and self._follows_client(rule)
+        return self._name(rule, rule.source, limit.tier, limit) if has_tier else None
 
     def in_ledger(self, rule: Rule) -> str | None:
         """The name under which the ledger keeps the rule's usage, or None if it keeps none."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ratelimit_app.rules import hosts
-from ratelimit_app.rules.keys import USER, KeyPart, Need, Owner, key_part
+from ratelimit_app.rules.keys import IP, USER, KeyPart, Need, Owner, key_part
 from ratelimit_app.rules.rates import DAY, UNLIMITED, Period, Rate
 
 ANONYMOUS = "anonymous"
@@ -118,7 +118,7 @@ class Rule:
     on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()
     source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
-    former_source: str = ""  # Quotas in progress under this source are carried over.
+    former_source: str = ""  # The `source` that release 0.1 gave it, if that was another.
 
     @cached_property
     def parts(self) -> tuple[KeyPart, ...]:
@@ -128,6 +128,15 @@ class Rule:
     def needed_parts(self) -> tuple[KeyPart, ...]:
         """Those of the key, and those that decide whether the rule applies."""
         return tuple(map(key_part, dict.fromkeys(self.key + self.only_with)))
+
+    @cached_property
+    def is_enforced(self) -> bool:
+        return self.mode is Mode.ENFORCE
+
+    @cached_property
+    def is_by_address(self) -> bool:
+        """Whether it counts each address, and needs no credentials to do so."""
+        return IP in self.key and self.need < Need.USER
 
     @cached_property
     def body_parts(self) -> tuple[KeyPart, ...]:
@@ -150,7 +159,7 @@ class Rule:
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
-        """A request pays once for each identity. Editing an admin rule's limits keeps it."""
+        """What makes two rules the same rule, which a request pays only once."""
         counters = tuple(limit.counter for limit in self.limits) if self.source else ()
         return self.source, self.name, self.key, self.unit, counters
 
@@ -161,7 +170,7 @@ class Rule:
 
     @cached_property
     def needs_response(self) -> bool:
-        """A throttle never sees the response, so it cannot apply such a rule alone."""
+        """Whether it needs the middleware, because a throttle never sees the response."""
         return self.is_guard or any(limit.concurrent for limit in self.limits)
 
     @cached_property
@@ -175,7 +184,7 @@ class Rule:
 
     @cached_property
     def spends_on_admission(self) -> bool:
-        """Otherwise it only tests then, and spends once a status or the view says how much."""
+        """False if it is only tested on admission, and spends when the status or cost is known."""
         return not self.statuses and self.unit == REQUESTS
 
     @cached_property
@@ -184,7 +193,7 @@ class Rule:
 
     @cached_property
     def refuses_large_bodies(self) -> bool:
-        """A login's body is small, and a guesser must not make us read a large one."""
+        """Whether it answers 413. A login's body is small, and reading a large one is costly."""
         return bool(self.body_parts) and self.count == FAILED_LOGINS and self.mode is Mode.ENFORCE
 
     @cached_property
@@ -202,18 +211,18 @@ class Rule:
 
     @cached_property
     def shows_quota(self) -> bool:
-        """By default, a guesser is not told how many tries remain."""
+        """Whether headers say what is left. By default, they hide how many guesses remain."""
         return not self.counts_only_failures if self.headers is None else self.headers
 
     @cached_property
     def protects_login(self) -> bool:
-        """A generous guess. It only stops an override from raising the rule unless it is named."""
+        """A guess at whether it protects a login. An override raises such a rule only by name."""
         words = " ".join((self.name, *self.paths, *self.views)).lower()
         return self.is_guard or "login" in words or bool(self.body_parts)
 
     @cached_property
     def learns_rates(self) -> bool:
-        """How many wrong passwords to allow is a choice of risk, which traffic cannot make."""
+        """Whether a rate is suggested for it. Traffic cannot say how many guesses are safe."""
         return bool(self.limits) and not self.source and self.count != FAILED_LOGINS
 
     @cached_property

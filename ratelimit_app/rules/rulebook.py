@@ -1,32 +1,124 @@
-"""All that a process enforces."""
+"""All that a site enforces, indexed for matching."""
 
-from ratelimit_app.features.lists.entries import AccessList
-from ratelimit_app.features.lists.overrides import Overrides
-from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.policy import Plan, Policy
+from collections.abc import Collection, Iterable, Mapping
+from copy import copy
+from datetime import UTC, tzinfo
+from typing import Any, NamedTuple, TypeVar
+
+from ratelimit_app.rules.naming import Naming
+from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of, segments_of
+from ratelimit_app.rules.rule import (
+    ANONYMOUS,
+    AUTHENTICATED,
+    BUILT_IN_TIERS,
+    Mode,
+    Rule,
+    Tier,
+)
+
+T = TypeVar("T")
+
+
+class View(NamedTuple):
+    """The names under which a rule can cover a view."""
+
+    names: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
 
 
 class Rulebook:
-    """The rules, the allow and deny list, and the overrides that are in force."""
+    """A site's rules, tiers and lists. It never changes: an edit makes a new one."""
 
-    def __init__(self, policy: Policy | None = None) -> None:
-        self.install(policy or Policy(), AccessList(), Overrides())
+    def __init__(
+        self,
+        rules: Iterable[Rule] = (),
+        tiers: Iterable[Tier] = (),
+        zone: tzinfo = UTC,
+        languages: Collection[str] = (),
+        naming: Naming | None = None,
+    ) -> None:
+        self.rules = {rule.name: rule for rule in rules}
+        self.tiers = {tier.name: tier for tier in tiers}
+        ranks = sorted({tier.rank for tier in self.tiers.values()})
+        self._levels = {name: 2 + ranks.index(tier.rank) for name, tier in self.tiers.items()}
+        self._levels |= {"": 0, ANONYMOUS: 0, AUTHENTICATED: 1}
+        self.zone = zone
+        self.languages = frozenset(languages)
+        self.naming = naming or Naming()
+        self.lists: Mapping[str, list[Any]] = {}  # Plain data, by name. A feature reads each.
+        self._paths: PathTree[Rule] = PathTree()
+        self._excluded: PathTree[Rule] = PathTree()
+        self._views: dict[str, list[Rule]] = {}
+        self._scopes: dict[str, list[Rule]] = {}
+        active = [rule for rule in self.rules.values() if rule.mode is not Mode.OFF]
+        for rule in active:
+            self._index(rule)
+        self.adaptive = any(rule.adaptive for rule in active)
+        self.sheds = any(rule.shed_load for rule in active)
+        self.names_hosts = any(rule.hosts for rule in active)
+        self.covers_views = bool(self._views or self._scopes)
+        self.covers_scopes = bool(self._scopes)
 
-    def install(self, policy: Policy, access: AccessList, overrides: Overrides) -> None:
-        self.policy, self.access, self.overrides = policy, access, overrides
-        # Clients of these kinds must be identified even where no rule is keyed by them.
-        self.named_kinds = access.kinds | overrides.kinds
+    def with_lists(self, lists: Mapping[str, list[Any]]) -> "Rulebook":
+        other = copy(self)
+        other.lists = lists
+        return other
 
-    @property
-    def concerns_every_path(self) -> bool:
-        """Whether a request that no rule's paths cover may still be limited or denied."""
-        return self.policy.covers_views or bool(
-            self.access.networks or self.access.denies_clients_until
-        )
+    def _index(self, rule: Rule) -> None:
+        for tree, patterns in ((self._paths, rule.paths), (self._excluded, rule.exclude)):
+            for pattern in patterns:
+                tree.add(pattern_segments(pattern, self.languages), rule)
+        for index, names in ((self._views, rule.views), (self._scopes, rule.scopes)):
+            for name in names:
+                index.setdefault(name, []).append(rule)
 
-    def needs_user(self, plan: Plan) -> bool:
-        """For a rule's key or tiers, or because a list entry or override may be about the user."""
-        if plan.need is Need.USER:
-            return True
-        names = self.overrides.rules_that_need_user
-        return bool(plan.rules and self.access.users) or not names.isdisjoint(plan.names)
+    def match(
+        self,
+        method: str,
+        spellings: Collection[str],
+        view: View | None = None,
+        host: str = "",
+        at_edge: bool = False,
+    ) -> tuple[Rule, ...]:
+        """The rules of one layer that cover a request, given each way to spell its path."""
+        covering = self.find(self._paths, spellings)
+        if view:
+            covering += [rule for name in view.names for rule in self._views.get(name, ())]
+            covering += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
+        if not covering:
+            return ()
+        excluding = self.find(self._excluded, spellings)
+        rules = {
+            r.name: r
+            for r in covering
+            if r.edge == at_edge
+            and r.covers_method(method)
+            and r.covers_host(host)
+            and r not in excluding
+        }
+        return tuple([rules[name] for name in sorted(rules)])
+
+    def match_at_edge(self, method: str, raw_path: str, host: str) -> tuple[Rule, ...]:
+        """The edge cannot know how the upstream reads a path, so each reading's rules apply."""
+        found = (self.match(method, (path,), None, host, True) for path in readings_of(raw_path))
+        rules = {rule.name: rule for each in found for rule in each}
+        return tuple(rules[name] for name in sorted(rules))
+
+    def tier_named(self, name: str) -> str | None:
+        """For a name that code gives. Code may still use the first name of a renamed tier."""
+        if name in self.tiers or name in BUILT_IN_TIERS:
+            return name
+        return next((now for now, first in self.naming.tiers.items() if first == name), None)
+
+    def level_of(self, tier: str) -> int:
+        """Lower levels are shed first: anonymous, authenticated, then the site's tiers by rank."""
+        return self._levels.get(tier, 1)
+
+    def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
+        found = []
+        for path in spellings:
+            segments = segments_of(path)
+            found += tree.find(segments)
+            if segments and segments[0] in self.languages:
+                found += tree.find(segments, 1)
+        return found

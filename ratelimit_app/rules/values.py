@@ -1,10 +1,11 @@
 """Parsers for single values of a rule. Each returns the normalised value or raises ValueError."""
 
 import difflib
+import operator
 import re
 from collections.abc import Callable, Collection
 from http import HTTPMethod
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ratelimit_app.rules.hosts import MAX_HOST, host_name
 from ratelimit_app.rules.rates import MAX_AMOUNT
@@ -160,3 +161,13 @@ def shown(value: object) -> str:
 
 def _folded(word: str) -> str:
     return re.sub("[ -]", "_", word.lower())
+
+
+def valid_cost(cost: Any, may_be_refused: bool = False) -> int:
+    """A cost that code has given. With `may_be_refused`, a huge one is left for the limits."""
+    if isinstance(cost, bool) or not hasattr(cost, "__index__") or cost < 0:
+        raise ValueError(f"A cost is a whole number from 0 up, not {cost!r:.40}.")
+    if cost > MAX_AMOUNT and not may_be_refused:
+        raise ValueError(f"A cost is at most {MAX_AMOUNT:,}. For more, use a larger unit.")
+    # A larger cost can never fit either, and might overflow the script's numbers.
+    return min(operator.index(cost), MAX_AMOUNT + 1)

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
-from ratelimit_app.request.decision import STARTS_LOCK
 from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.stores.base import Call, Key, Op
+from ratelimit_app.stores.base import STARTS_LOCK, Call, Key, Op
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
@@ -45,7 +44,7 @@ class Counter(ABC):
     delays_request = stops_call = False
 
     def __init__(self, state: Any, meter: Meter, call: Call, now: int, key: Key) -> None:
-        self.floor = call.floors.get(key) if call.floors else None
+        self.ledger_total = call.ledger_totals.get(key) if call.ledger_totals else None
         self.meter = meter
         self.call = call
         self.now = now
@@ -136,7 +135,7 @@ class FixedWindow(Counter):
     def load(self, state: tuple[int, int, int, int, bool] | None) -> int:
         meter, now = self.meter, self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
-        self.used, self.ends, self.opened, self.overdraft, self.is_doubtful = state or (
+        self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state or (
             0,
             0,
             0,
@@ -151,19 +150,21 @@ class FixedWindow(Counter):
             self.used, self.ends = max(0, self._owed() - missed * meter.amount), ends
             self.overdraft = max(0, self.used - meter.amount)
             self.opened = self.opened if self.used else now
-            self.is_doubtful = bool(meter.ledger)
-        self.is_restored = bool(self.floor and self.floor.start <= now < self.floor.end)
-        if self.floor and self.is_restored:
-            self.ends = self.floor.end if self.is_doubtful else self.ends
-            self.used, self.is_doubtful = max(self.used, self.floor.used), False
-        self.is_marked = self.call.op is Op.DOUBT and not self.is_new and not self.is_restored
-        self.is_doubtful |= self.is_marked
-        asks = bool(meter.ledger) and self.call.floors is not None
-        self.stops_call = asks and self.is_doubtful and not self.floor
+            self.needs_restore = bool(meter.ledger)
+        self.is_restored = bool(
+            self.ledger_total and self.ledger_total.start <= now < self.ledger_total.end
+        )
+        if self.ledger_total and self.is_restored:
+            self.ends = self.ledger_total.end if self.needs_restore else self.ends
+            self.used, self.needs_restore = max(self.used, self.ledger_total.used), False
+        self.is_marked = self.call.op is Op.MARK and not self.is_new and not self.is_restored
+        self.needs_restore |= self.is_marked
+        asks = bool(meter.ledger) and self.call.ledger_totals is not None
+        self.stops_call = asks and self.needs_restore and not self.ledger_total
         return meter.amount - self.used
 
     def restored(self) -> Entry | None:
-        """The state to save before anything is spent, if a floor or a doubt has changed it."""
+        """The state to save before anything is spent, if a restore or a mark has changed it."""
         return self._add(0) if self.is_restored or self.is_marked else None
 
     def wait_for(self, units: int) -> int:
@@ -189,7 +190,7 @@ class FixedWindow(Counter):
         most = LONGEST_OVERDRAFT // self.length * amount
         self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
         extra = _ceil(self.overdraft, amount) + 1 if self.overdraft else 0
-        state = (self.used, self.ends, self.opened, self.overdraft, self.is_doubtful)
+        state = (self.used, self.ends, self.opened, self.overdraft, self.needs_restore)
         return state, self.ends + extra * self.length
 
     @staticmethod
@@ -307,19 +308,19 @@ class Slots(Counter):
     """The requests in flight, each with a lease that expires."""
 
     def load(self, state: dict[str, int] | None) -> int:
-        self.leases = {holder: end for holder, end in (state or {}).items() if end > self.now}
+        self.leases = {slot_id: end for slot_id, end in (state or {}).items() if end > self.now}
         return self.meter.amount - len(self.leases)
 
     def wait_for(self, units: int) -> int:
         return MICROSECONDS
 
     def spend(self) -> Entry:
-        if self.meter.phase is not Phase.SPEND or self.call.holder in self.leases:
-            self.leases[self.call.holder] = self.now + self.period
+        if self.meter.phase is not Phase.SPEND or self.call.slot_id in self.leases:
+            self.leases[self.call.slot_id] = self.now + self.period
         return self.leases, self.now + self.period
 
     def refund(self) -> Entry:
-        self.leases.pop(self.call.holder, None)
+        self.leases.pop(self.call.slot_id, None)
         return self.leases, self.now + self.period
 
 

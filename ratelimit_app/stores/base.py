@@ -6,14 +6,40 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ratelimit_app.request.decision import Reading
-from ratelimit_app.rules.meters import Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Meter
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 Key = tuple[str, str]  # A client, and the name of a counter.
 
 
-class Floor(NamedTuple):
+# Values of a reading's `short`, shared with the Lua script.
+STARTS_LOCK = 2
+NEEDS_RESTORE = 3  # The counter may lack spends, so nothing was decided.
+
+
+@dataclass(slots=True)
+class Reading:
+    """One meter's answer for one client."""
+
+    meter: Meter
+    client: str
+    short: int  # Above 0 if the cost does not fit. See also `STARTS_LOCK` and `NEEDS_RESTORE`.
+    remaining: int
+    wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
+    outage: bool = False  # Refused without a counter, because Redis is down.
+    refunded: int = 0  # Of the meter's cost.
+    overload: str = ""  # Refused without a counter, to shed load. It holds the `Symptom`.
+
+    @property
+    def seconds(self) -> int:
+        return -(-self.wait // MICROSECONDS)
+
+    @property
+    def starts_lock(self) -> bool:
+        return self.short == STARTS_LOCK
+
+
+class LedgerTotal(NamedTuple):
     """What the ledger says that a client has used in one calendar window."""
 
     used: int
@@ -28,7 +54,7 @@ class Op(IntEnum):
     LOOK = 1  # Only test.
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
-    DOUBT = 4  # Mark calendar quotas as lacking spends that the ledger has.
+    MARK = 4  # Mark calendar quotas as needing a restore: the ledger has spends that they lack.
     FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 
@@ -62,11 +88,11 @@ class Call:
     charges: Sequence[Charge]
     receipt: Reply | None = None
     max_wait: float = 0  # The longest that the request will wait in a leaky bucket's queue.
-    holder: str = ""  # Names the request in concurrency slots.
+    slot_id: str = ""  # Names the request in concurrency slots.
     now: int | None = None  # In place of the store's clock, for a DRF throttle's own `timer`.
-    # Counters are raised to these first. Unless it is None, a doubtful counter that has no floor
-    # here stops the call. A counter is doubtful from its creation until it has had a floor.
-    floors: Mapping[Key, Floor] | None = None
+    # Counters are first raised to these totals. A counter needs such a restore when it is new, or
+    # has been marked. Unless this is None, the call stops at one that has no total here.
+    ledger_totals: Mapping[Key, LedgerTotal] | None = None
 
 
 class Store(Protocol):

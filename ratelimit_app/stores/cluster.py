@@ -17,6 +17,7 @@ from redis.exceptions import AskError, MovedError, RedisError
 from ratelimit_app.stores.connections import Command, Connections
 
 _MAX_REDIRECTS = 5
+_SAMPLED_KEYS = 20_000  # Enough to meet any node that has a few slots.
 _FIRST_KEY = 3  # EVALSHA, the script, the number of keys.
 
 
@@ -36,6 +37,11 @@ class ClusterConnections:
 
     def node_of(self, client: str) -> str:
         return self._owners.get(key_slot(client.encode()), "")
+
+    def key_for_each_node(self) -> list[str]:
+        """Keys with which `send_for` reaches every primary once."""
+        self._load_map(unless_loaded=True)
+        return list({self.node_of(key): key for key in map(str, range(_SAMPLED_KEYS))}.values())
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """Send commands that are for one node, and follow any that have moved."""

@@ -9,7 +9,7 @@ from ratelimit_app.stores.steps import Steps, drive, together
 
 
 def run_split(calls: Sequence[Call], run: Callable[[Sequence[Call]], list[Reply]]) -> list[Reply]:
-    return drive(together([_in_parts(call) for call in calls]), run)
+    return drive(run, together([_in_parts(call) for call in calls]))
 
 
 def _in_parts(call: Call) -> Steps[Reply]:
@@ -27,7 +27,7 @@ def _in_parts(call: Call) -> Steps[Reply]:
         if part.op is Op.SPEND and any(r.short and not r.meter.shadow for r in reply.readings):
             refused = True
             for earlier in done:
-                yield from _refund(earlier, call.holder)
+                yield from _refund(earlier, call.slot_id)
         done.append(reply)
     return Reply(
         now=done[-1].now,
@@ -38,10 +38,10 @@ def _in_parts(call: Call) -> Steps[Reply]:
     )
 
 
-def _refund(reply: Reply, holder: str) -> Steps[None]:
+def _refund(reply: Reply, slot_id: str) -> Steps[None]:
     if spent := reply.spent():
         charges = [(reading.meter, reading.client) for reading in spent]
-        yield from _in_parts(Call(Op.REFUND, charges, reply, holder=holder))
+        yield from _in_parts(Call(Op.REFUND, charges, reply, slot_id=slot_id))
         for reading in spent:
             reading.remaining += reading.meter.cost
 

@@ -75,10 +75,19 @@ class Connections:
         connection = self._take_idle() or self._connect()
         packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]
         connection.send_packed_command([packed], check_health=False)
-        replies = [_read(connection) for _ in commands]
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(connection.read_response())
+            except ResponseError as error:
+                replies.append(_classified(error))
         # A connection that failed is not kept: its late reply must reach no other request.
         self._idle.append(connection)
         return replies
+
+    def key_for_each_node(self) -> list[str]:
+        """Keys with which `send_for` reaches every node once."""
+        return [""]
 
     def send_for(self, client: str, commands: Sequence[Command]) -> list[Any]:
         """Send any commands to the node that holds this client's keys."""
@@ -120,10 +129,7 @@ class Connections:
             return connection
 
 
-def _read(connection: Any) -> Any:
-    try:
-        return connection.read_response()
-    except ResponseError as error:
-        # Older versions of redis-py give these errors their classes only in the cluster client.
-        code, _, rest = str(error).partition(" ")
-        return _CLUSTER_ERRORS[code](rest) if code in _CLUSTER_ERRORS else error
+def _classified(error: ResponseError) -> ResponseError:
+    """Older versions of redis-py give these errors their classes only in the cluster client."""
+    code, _, rest = str(error).partition(" ")
+    return _CLUSTER_ERRORS[code](rest) if code in _CLUSTER_ERRORS else error

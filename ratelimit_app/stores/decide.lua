@@ -4,20 +4,20 @@
 -- KEYS[i]  meter i's counter
 -- ARGV[1]  the call and then each meter, packed as in redis.py
 -- ARGV[2]  the request's name in concurrency slots, if it has one
--- ARGV[3]  floors, if there are any: a meter's place, and what the ledger has for one window
+-- ARGV[3]  ledger totals, if any: a meter's place, and what the ledger has for one window
 -- Reply    now, delay, then for each meter: short, remaining, wait. Short is 0, 1, 2 for a new lock,
---          or 3 for a doubtful counter. Remaining is -1 if the wait is in windows of mean length.
+--          or 3 if it needs a restore. Remaining is -1 if the wait is in windows of mean length.
 --
 -- Times are whole microseconds. Numbers travel packed, because Lua's own text keeps 14 digits.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 
-local SPEND, LOOK, REFUND, RESET, DOUBT, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.
+local SPEND, LOOK, REFUND, RESET, MARK, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.
 local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2 -- Phases.
 
 local FIXED_WINDOW = 2 -- A kind. `open` names the others.
 local LONGEST_OVERDRAFT = 10 * 366 * 86400e6
 
-local op, asks_time, wants_floors, now, spent_at, max_wait, position =
+local op, asks_time, wants_restore, now, spent_at, max_wait, position =
   struct.unpack('<BBBddd', ARGV[1])
 if asks_time == 1 then
   -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
@@ -44,8 +44,8 @@ local function save(key, count, second, third, lifetime, overdraft)
   redis.call('SET', key, state, 'PX', math.floor(lifetime / 1000) + 1)
 end
 
--- The units, start and end of a meter's floor, if it has one.
-local function floor_of(index)
+-- The units, start and end of a meter's ledger total, if it has one.
+local function ledger_total_of(index)
   for at = 1, #(ARGV[3] or ''), 26 do
     local place, used, start, ends = struct.unpack('<Hddd', ARGV[3], at)
     if place == index then return used, start, ends end
@@ -54,12 +54,12 @@ end
 
 -- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
--- the counter is doubtful. A calendar window's extra numbers are its mean length, and three edges.
+-- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
 local function open_window(index, is_restorable, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
   local used, ends, opened, overdraft = load(key)
   if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
-  local is_new, is_doubtful, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
+  local is_new, needs_restore, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
   opened = math.abs(opened)
   local function owed() return math.max(0, math.min(overdraft, used - amount)) end
 
@@ -73,7 +73,7 @@ local function open_window(index, is_restorable, amount, period, times, times_at
     end
     local missed = math.max(0, math.floor((start - ends) / length + 0.5))
     used, ends = math.max(0, owed() - missed * amount), next_end
-    overdraft, is_doubtful = math.max(0, used - amount), is_restorable
+    overdraft, needs_restore = math.max(0, used - amount), is_restorable
     if used == 0 then opened = now end
   end
 
@@ -84,22 +84,23 @@ local function open_window(index, is_restorable, amount, period, times, times_at
     overdraft = math.max(0, math.min(overdraft + math.max(0, units), used - amount, most))
     local extra = overdraft > 0 and math.ceil(overdraft / amount) + 1 or 0
     local lifetime = (ends ~= saved_ends or extra > 0) and ends + extra * length - now
-    save(key, used, ends, is_doubtful and -opened or opened, lifetime, overdraft)
+    save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft)
   end
   local function wait_for(units)
     local later = owed() > 0 and math.ceil((owed() + units) / amount) - 1 or 0
     return ends + later * length - now, times > 0 and later > 0
   end
 
-  local floor, floor_start, floor_end = floor_of(index)
-  if floor and floor_start <= now and now < floor_end then
-    used, ends, is_doubtful = math.max(used, floor), is_doubtful and floor_end or ends, false
+  local total, total_start, total_end = ledger_total_of(index)
+  if total and total_start <= now and now < total_end then
+    ends = needs_restore and total_end or ends
+    used, needs_restore = math.max(used, total), false
     add(0)
-  elseif op == DOUBT and not is_new then
-    is_doubtful = true
+  elseif op == MARK and not is_new then
+    needs_restore = true
     add(0)
   end
-  local stops_call = is_restorable and is_doubtful and wants_floors == 1 and not floor
+  local stops_call = is_restorable and needs_restore and wants_restore == 1 and not total
   return amount - used, add, wait_for, nil, stops_call
 end
 
@@ -212,11 +213,11 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
 
   elseif kind == SLOTS then
     -- A sorted set of the requests in flight, by the end of their lease. The period is the lease.
-    local holder = ARGV[2] or ''
+    local slot_id = ARGV[2] or ''
     local function add(units)
-      if units < 0 then return redis.call('ZREM', key, holder) end
+      if units < 0 then return redis.call('ZREM', key, slot_id) end
       -- With XX, a renewal cannot bring back a slot that was released meanwhile.
-      redis.call('ZADD', key, phase == SPEND_ONLY and 'XX' or 'CH', now + period, holder)
+      redis.call('ZADD', key, phase == SPEND_ONLY and 'XX' or 'CH', now + period, slot_id)
       redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
       redis.call('PEXPIRE', key, period / 1000)
     end
@@ -259,9 +260,9 @@ for index = 1, #KEYS do
   local kind, phase, can_never_fit, is_restorable, times, rule, capacity, cost, amount, burst,
     ceiling, period, times_at = struct.unpack('<BBBBHddddddd', ARGV[1], position)
   position = times_at + 8 * times
-  local free, add, wait_for, start_lock, is_doubtful
+  local free, add, wait_for, start_lock, needs_restore
   if kind == FIXED_WINDOW then
-    free, add, wait_for, start_lock, is_doubtful =
+    free, add, wait_for, start_lock, needs_restore =
       open_window(index, is_restorable == 1, amount, period, times, times_at)
   else
     free, add, wait_for, start_lock =
@@ -279,14 +280,14 @@ for index = 1, #KEYS do
   }
   if start_lock and phase == TEST_ONLY then meters[index].start_lock = start_lock end
   if is_estimate then meters[index].is_estimate = true end
-  if is_doubtful then meters[index].is_doubtful, op = true, LOOK end
+  if needs_restore then meters[index].needs_restore, op = true, LOOK end
 end
 
 -- Then commit, and report what is left.
 local reply = { now, longest_delay, 0, 0, 0, nil, nil, nil, nil, nil, nil } -- Sized for 3 meters.
 for index = 1, #meters do
   local meter = meters[index]
-  local short = meter.is_doubtful and 3 or meter.wait and 1 or 0
+  local short = meter.needs_restore and 3 or meter.wait and 1 or 0
   local free, wait, is_estimate = meter.free, meter.wait, meter.is_estimate
   local pays = meter.phase == BOTH or meter.phase == SPEND_ONLY
   if op == REFUND then

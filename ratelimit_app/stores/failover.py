@@ -10,12 +10,11 @@ from datetime import UTC
 
 from redis.exceptions import ClusterCrossSlotError, TryAgainError
 
-from ratelimit_app.request.decision import Reading
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT, Period
 from ratelimit_app.rules.rule import OnOutage, Rule
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Op, Reply, wall_clock
+from ratelimit_app.stores.base import Call, Op, Reading, Reply, wall_clock
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.spent import SpentCounters
@@ -46,20 +45,13 @@ class Failover:
         self.faults: dict[str, str] = {}  # By node.
         self.outages = 0
         self._probe_clients: dict[str, str] = {}  # By failed node: a client whose keys it holds.
-        self._spent = SpentCounters(self.local.clock)
+        self.spent = SpentCounters(self.local.clock)
         self._on_change = on_change
         self._is_reported = False
         # Sent when Redis is back.
         self._pending_refunds: deque[Call] = deque(maxlen=_MAX_PENDING_REFUNDS)
         self._lock = threading.Lock()
         self._job = background.add("recovery", self._recover, _PROBE_SECONDS)
-
-    def ask(self, call: Call) -> Reply:
-        if self.faults or call.receipt:
-            return self.run([call])[0]
-        reply = self.redis.ask(call, self._failed)
-        self._spent.note(call, reply)
-        return reply
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
         replies: dict[int, Reply] = {}
@@ -84,28 +76,29 @@ class Failover:
 
     def forget_clients(self) -> None:
         self.local.close()
-        self._spent = SpentCounters(self.local.clock)
+        self.spent = SpentCounters(self.local.clock)
 
     def close(self) -> None:
         self._job.stop()
         self.redis.connections.close()
 
     def _ask_redis(self, calls: Sequence[Call]) -> list[Reply]:
-        replies = self.redis.run(calls, self._failed)
+        replies = self.redis.run(calls, self.failed)
         for call, reply in zip(calls, replies, strict=True):
-            self._spent.note(call, reply)
+            self.spent.note(call, reply)
         return replies
 
     def _node_of(self, call: Call) -> str:
         return self.redis.connections.node_of(call.charges[0][1])
 
-    def _failed(self, call: Call, error: Exception) -> Reply:
+    def failed(self, call: Call, error: Exception) -> Reply:
+        """Answer a call that Redis has not."""
         if isinstance(error, TryAgainError | ClusterCrossSlotError):
             return Reply(0, [], must_split=True)
         # Redis may have run the call. Releasing a slot is safe either way; a refund is not.
         slots = [c for c in call.charges if c[0].kind is Kind.SLOTS and c[0].phase is Phase.BOTH]
-        if slots and call.holder:
-            self._pending_refunds.append(Call(Op.REFUND, slots, holder=call.holder))
+        if slots and call.slot_id:
+            self._pending_refunds.append(Call(Op.REFUND, slots, slot_id=call.slot_id))
         node = self._node_of(call)
         with self._lock:
             self.outages += node not in self.faults
@@ -115,7 +108,7 @@ class Failover:
         return self._without_redis(call)
 
     def _without_redis(self, call: Call) -> Reply:
-        if call.receipt or call.op is Op.DOUBT:  # It is about a counter in Redis, not a local one.
+        if call.receipt or call.op is Op.MARK:  # It is about a counter in Redis, not a local one.
             return Reply(self.local.clock(), [], local=True)
         denied = [
             Reading(meter, client, True, 0, _OUTAGE_WAIT, outage=True)
@@ -125,7 +118,7 @@ class Failover:
         if call.op is Op.SPEND and any(not reading.meter.shadow for reading in denied):
             return Reply(self.local.clock(), denied, local=True)
         own = [charge for charge in call.charges if charge[0].rule.on_outage is OnOutage.LOCAL]
-        self._spent.move_to(self.local, own)
+        self.spent.move_to(self.local, own)
         reply = self.local.ask(replace(call, charges=own))
         reply.readings += denied
         return reply

@@ -5,9 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ratelimit_app.request.decision import DOUBTFUL, Reading
 from ratelimit_app.stores.algorithms import COUNTERS, Counter, FixedWindow, Lock
-from ratelimit_app.stores.base import Call, Key, Op, Reply, wall_clock
+from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Key, Op, Reading, Reply, wall_clock
 
 
 class MemoryStore:
@@ -85,12 +84,12 @@ class MemoryStore:
                 wait = 0
             elif not counter.short and free < meter.capacity:
                 wait = counter.wait_for(free + 1)
-            short = DOUBTFUL if counter.stops_call else counter.short
+            short = NEEDS_RESTORE if counter.stops_call else counter.short
             readings.append(Reading(meter, key[0], short, free, wait))
         return Reply(now, readings, delay, local=True)
 
     def _restore(self, call: Call, counters: dict[Key, Counter]) -> Op:
-        """Save the floors and the doubts. Returns what is left to do."""
+        """Save the restores and the marks. Returns what is left to do."""
         op = call.op
         for key, window in counters.items():
             if isinstance(window, FixedWindow):

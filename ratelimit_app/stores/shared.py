@@ -37,10 +37,15 @@ class SharedStore:
         return self.failover.outages
 
     def ask(self, call: Call) -> Reply:
-        if not self._has_slots and not (reply := self.failover.ask(call)).must_split:
-            return reply
-        self._has_slots = True  # Redis Enterprise looks like one server, but has slots.
-        return self.run([call])[0]
+        failover = self.failover
+        if self._has_slots or failover.faults or call.receipt:
+            return self.run([call])[0]
+        reply = self.redis.ask(call, failover.failed)
+        if reply.must_split:
+            self._has_slots = True  # Redis Enterprise looks like one server, but has slots.
+            return self.run([call])[0]
+        failover.spent.note(call, reply)
+        return reply
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
         if self._has_slots:

@@ -1,12 +1,11 @@
 """What a process carries into a Redis outage."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from ratelimit_app.request.decision import DOUBTFUL
 from ratelimit_app.stores.algorithms import COUNTERS, Spent
-from ratelimit_app.stores.base import Call, Charge, Key, Op, Reply
+from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Charge, Key, Op, Reading, Reply
+from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.memory import MemoryStore
 
 MAX_REMEMBERED = 20_000
@@ -17,7 +16,7 @@ class SpentCounters:
 
     def __init__(self, clock: Callable[[], int]) -> None:
         self._clock = clock
-        self._seen: OrderedDict[Key, Spent] = OrderedDict()
+        self._seen: Cache[Key, Spent] = Cache(MAX_REMEMBERED)
         self._moving = threading.Lock()
 
     def note(self, call: Call, reply: Reply) -> None:
@@ -25,17 +24,12 @@ class SpentCounters:
             meter = reading.meter
             if self._seen and call.op is not Op.FORESEE:
                 self._seen.pop((reading.client, meter.counter), None)
-            is_current = (
-                call.op not in (Op.REFUND, Op.DOUBT, Op.FORESEE) and reading.short != DOUBTFUL
-            )
-            if reading.remaining < meter.cost and is_current:
+            if reading.remaining < meter.cost and _is_current(call, reading):
                 if meter.can_never_fit or call.now is not None:
                     continue  # Its wait says nothing of real time.
                 wanted = meter.cost if reading.short else reading.remaining + 1
                 spent = Spent(meter, reading.remaining, wanted, self._clock(), reading.wait)
                 self._seen[reading.client, meter.counter] = spent
-                if len(self._seen) > MAX_REMEMBERED:
-                    self._seen.popitem(last=False)
 
     def move_to(self, store: MemoryStore, charges: Sequence[Charge]) -> None:
         """Start the store's counters for these charges where Redis's were last seen."""
@@ -43,3 +37,7 @@ class SpentCounters:
             for meter, client in charges:
                 if spent := self._seen.pop(key := (client, meter.counter), None):
                     store.put(key, COUNTERS[spent.meter.kind].entry_for(spent))
+
+
+def _is_current(call: Call, reading: Reading) -> bool:
+    return call.op not in (Op.REFUND, Op.MARK, Op.FORESEE) and reading.short != NEEDS_RESTORE

@@ -1,8 +1,8 @@
 """How sync and async code share one path.
 
-Policy is written as generators that yield each thing that they must wait for, a *step*: a call for
-the store, a list of calls, seconds to sleep, or a function that may block. A driver performs the
-step, and sends its result back in, or throws its exception in. Only the two drivers differ.
+Logic is written as generators. They yield each thing that they must wait for: a call for the store,
+a list of calls, seconds to sleep, or a function that may block. A driver does the waiting, and
+sends the result back in, or throws the exception in. Only the two drivers differ.
 """
 
 from collections.abc import Awaitable, Callable, Generator, Sequence
@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from ratelimit_app.stores.base import Call
 
 T = TypeVar("T")
-Step = Call | list[Call] | float | Callable[[], Any]
-Steps = Generator[Step, Any, T]
+Wait = Call | list[Call] | float | Callable[[], Any]
+Steps = Generator[Wait, Any, T]
 
 
-def drive(steps: Steps[T], perform: Callable[[Any], Any]) -> T:
+def drive(perform: Callable[[Any], Any], steps: Steps[T]) -> T:
     try:
         step = next(steps)
         while True:
@@ -29,7 +29,7 @@ def drive(steps: Steps[T], perform: Callable[[Any], Any]) -> T:
         return end.value  # type: ignore[no-any-return]
 
 
-async def adrive(steps: Steps[T], perform: Callable[[Any], Awaitable[Any]]) -> T:
+async def adrive(perform: Callable[[Any], Awaitable[Any]], steps: Steps[T]) -> T:
     try:
         step = next(steps)
         while True:
@@ -73,7 +73,7 @@ def together(many: Sequence[Steps[T]]) -> Steps[list[T]]:
     return [results[index] for index in range(len(many))]
 
 
-def _result_or_error(step: Step) -> Steps[Any]:
+def _result_or_error(step: Wait) -> Steps[Any]:
     try:
         return (yield step)
     except GeneratorExit:
@@ -82,5 +82,5 @@ def _result_or_error(step: Step) -> Steps[Any]:
         return error
 
 
-def _resume(steps: Steps[Any], answer: Any) -> Step:
+def _resume(steps: Steps[Any], answer: Any) -> Wait:
     return steps.throw(answer) if isinstance(answer, BaseException) else steps.send(answer)

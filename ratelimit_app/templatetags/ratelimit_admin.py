@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.history.search import query_for
-from ratelimit_app.request.decision import Reading
+from ratelimit_app.stores.base import Reading
 
 register = template.Library()
 

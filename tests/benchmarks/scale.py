@@ -56,7 +56,7 @@ def memory():
     through_a_million_clients(at_each_size=measure)
     time.sleep(11)  # What has been learnt is saved every ten seconds.
     active, began = runtime.current(), time.perf_counter()
-    [learnt] = suggestions.for_rule(active.snapshot.policy.rules["api"], active)
+    [learnt] = suggestions.for_rule(active.rulebook.rules["api"], active)
     stored = sum(len(row.peaks) for row in Traffic.objects.all()) / 2**20
     print(
         f"  learnt: {learnt.clients:,} clients, {learnt.rate}; read in "

@@ -60,7 +60,7 @@ def use_rules(*rules, others=1000, tiers=()):
     rest = [rule("9/s", name=f"r{n}", paths=[f"/api/other{n}/*/"]) for n in range(others)]
     transfer.import_file(write_file(tiers, [*rules, *rest]).encode(), prune=True)
     time.sleep(0.1)
-    return runtime.up_to_date().snapshot.policy
+    return runtime.up_to_date().rulebook
 
 
 def script_calls():

@@ -5,7 +5,6 @@ import pytest
 from tests.deployment.responses import statuses
 from tests.deployment.sites import rule
 from tests.deployment.web_servers import Gunicorn, GunicornOnUnixSocket, Nginx
-from tests.servers import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +36,19 @@ def test_a_unix_socket_is_not_trusted_unasked(site):
     assert '{"TRUSTED_PROXIES": 1}' in upstream.output()
 
 
-def test_a_proxy_that_sets_no_header_raises_one_alert(site):
+def test_the_admin_notices_a_proxy_that_sets_no_header(site):
+    site.shell("User.objects.create_superuser('root', password='right')")
+
+    def dashboard(client):
+        token = client.get("/admin/login/").cookies["csrftoken"]
+        form = {"username": "root", "password": "right", "csrfmiddlewaretoken": token}
+        assert client.post("/admin/login/", data=form).status_code == 302
+        return client.get("/admin/ratelimit_app/dashboard/").text
+
+    warning = "Requests seem to come through a proxy at 127.0.0.1"
     with Gunicorn(site) as upstream, Nginx(upstream, None) as proxy:
-        for n in range(2, 32):
-            proxy.client(f"127.0.0.{n}").get("/open/", headers={"User-Agent": f"browser {n}"})
-        wait_until(lambda: "Alert: " in upstream.output())
-        upstream.stop()
-    assert upstream.output().count("Alert: Requests seem to come through a proxy at 127.0.0.1") == 1
+        assert warning in dashboard(proxy.client("127.0.0.2"))
+        assert warning not in dashboard(upstream.client())
 
 
 def test_behind_a_unix_socket_each_client_has_its_own_counter(site):

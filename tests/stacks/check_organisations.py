@@ -133,11 +133,11 @@ def test_an_override_reaches_every_member_and_nobody_else(client, admin_client, 
 
 @pytest.mark.parametrize(("action", "status"), [("allow", OK), ("deny", 403)])
 def test_a_list_entry_reaches_every_member(client, admin_client, acme, rule, action, status):
-    rule("0/hour", name="organisation", paths=[PATH], key=["ip"])
+    rule("1/hour", name="organisation", paths=[PATH], key=["ip"])
     form = {"action": action, "other_client": "acme"}
     assert admin_client.post("/admin/ratelimit_app/accessentry/add/", form).status_code == 302
-    assert client.get(PATH, headers=acme.bob.headers).status_code == status
-    assert client.get(PATH).status_code == 429
+    assert [client.get(PATH, headers=acme.bob.headers).status_code for _ in "12"] == [status] * 2
+    assert [client.get(PATH).status_code for _ in "12"] == [OK, 429]
     assert "The entry is for Acme." in find(admin_client, "bob").text
 
 
@@ -164,7 +164,8 @@ def test_a_deleted_client_leaves_nothing_behind(admin_client, acme):
         act(admin_client, page, "allow", seconds=0)
         act(admin_client, page, "override", multiplier=2, seconds=3600)
     acme.delete()
-    runtime.current().kinds.forget_deleted()
+    for model in (Member, AccessEntry, Override):
+        runtime.current().kinds.forget_deleted(model)
     assert [m.objects.get().who for m in (Member, AccessEntry, Override)] == ["Other"] * 3
 
 

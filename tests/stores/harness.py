@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from redis import ConnectionPool
 
 from ratelimit_app.request.decision import Decision
-from ratelimit_app.rules.policy import Plan
+from ratelimit_app.rules.meters import meters_of
+from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.validation import Site, read_rule
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
@@ -19,7 +20,7 @@ START = int(datetime(2027, 3, 1, tzinfo=UTC).timestamp()) * SECOND
 def meters(*limits, name="r", zone=UTC, **fields):
     rows = [{"rate": limit} if isinstance(limit, str) else limit for limit in limits]
     rule = read_rule({"name": name, "limits": rows, **fields}, Site())
-    return list(Plan((rule,), zone).meters(rule, ""))
+    return list(meters_of(rule, "", zone, Naming()))
 
 
 def connections(server):

@@ -184,7 +184,7 @@ def test_a_client_who_was_reset_or_refunded_is_not_held_to_what_was_spent(client
     "reply", ["{'1.5', 0, 0, 1, 0}", "{1, 0, 0, {1}, 0}", "{1, 0}", "{}", "'text'", "7", "nil"]
 )
 def test_a_reply_of_another_shape_is_an_outage(either_client, rule, server, monkeypatch, reply):
-    monkeypatch.setitem(redis_store._SCRIPTS, redis_store._SHA, f"return {reply}")
+    monkeypatch.setattr(redis_store, "SCRIPT", f"return {reply}")
     rule("2/hour")
     assert statuses(either_client, "/page/", 3) == [OK, OK, NO]
     assert "InvalidResponse" in runtime.current().engine.store.fault

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ratelimit_app.rules.meters import Phase
 from ratelimit_app.rules.rule import Algorithm
-from ratelimit_app.stores.base import Floor, Op
+from ratelimit_app.stores.base import LedgerTotal, Op
 from tests.stores.harness import SECOND, Bench, meters
 from tests.stores.model import Model, SettlingModel
 
@@ -134,9 +134,9 @@ def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(redis_serv
             bench.wait(hours * 3600)
             start, end, _ = quota.edges(bench.now / SECOND)
             floors = {None: None, "ask": {}}.get(
-                floor, {("a", quota.counter): Floor(floor, start, end)}
+                floor, {("a", quota.counter): LedgerTotal(floor, start, end)}
             )
-            bench.call(op, [replace(quota, cost=cost, phase=phase)], floors=floors)
+            bench.call(op, [replace(quota, cost=cost, phase=phase)], ledger_totals=floors)
         assert answer(benches[0]) == answer(benches[1])
     for bench in benches:
         if refusing := bench.look([quota]).refusing:
@@ -184,7 +184,7 @@ def test_the_stores_agree_on_every_operation(redis_server, rows, timeline):
         limit = [meter_of(model, cost) for model in models] + meters({"concurrent": 3})
         limit = [replace(meter, phase=phase) for meter in limit]
         limit[:0] = meters("1/s", lockout=["2s", "20s"])[:1]
-        options = {"holder": str(number), "max_wait": 2 * SECOND}
+        options = {"slot_id": str(number), "max_wait": 2 * SECOND}
         if op is Op.REFUND and receipts:
             limit, options = receipts.pop(cost % len(receipts))
         elif op is Op.REFUND or (phase is Phase.SPEND and any(m.can_never_fit for m in limit)):

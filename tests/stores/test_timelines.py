@@ -147,14 +147,14 @@ def test_only_the_last_turn_can_be_given_back(bench):
 def test_slots_come_back_when_released_or_when_their_lease_ends(bench):
     slots = meters({"concurrent": 2})
     renewal = [slots[0].but(phase=Phase.SPEND)]
-    assert [bench.spend(slots, holder=name).allowed for name in "abc"] == [True, True, False]
-    bench.call(Op.REFUND, slots, holder="a")
-    bench.spend(renewal, holder="a")
-    assert bench.spend(slots, holder="c")
+    assert [bench.spend(slots, slot_id=name).allowed for name in "abc"] == [True, True, False]
+    bench.call(Op.REFUND, slots, slot_id="a")
+    bench.spend(renewal, slot_id="a")
+    assert bench.spend(slots, slot_id="c")
     bench.wait(30)
-    bench.spend(renewal, holder="c")
+    bench.spend(renewal, slot_id="c")
     bench.wait(30)
-    assert [bench.spend(slots, holder=name).allowed for name in "de"] == [True, False]
+    assert [bench.spend(slots, slot_id=name).allowed for name in "de"] == [True, False]
 
 
 def test_a_shadow_rule_spends_as_it_would_and_stops_nothing(bench):

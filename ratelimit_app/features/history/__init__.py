@@ -1,0 +1,1 @@
+"""What the rules have done: counts, records of who was blocked, and alerts."""

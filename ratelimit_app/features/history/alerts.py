@@ -13,11 +13,10 @@ from django.db import IntegrityError, transaction
 from ratelimit_app import signals
 from ratelimit_app.conf import AlertSettings
 from ratelimit_app.features.history import records, totals
-from ratelimit_app.features.history.journal import NEAR
 from ratelimit_app.features.history.models import Alert, Record
-from ratelimit_app.features.lists.entries import DENY_LIST
-from ratelimit_app.features.shedding import overloads
 from ratelimit_app.models.database import primary, writing
+from ratelimit_app.request.blocks import NEAR
+from ratelimit_app.request.decision import DENY_LIST
 from ratelimit_app.rules.meters import Kind
 from ratelimit_app.rules.rates import DAY
 
@@ -25,7 +24,7 @@ logger = logging.getLogger("ratelimit_app.alerts")
 
 MAX_AN_HOUR = 20  # The most alerts of each kind in an hour.
 _BLOCKS_WINDOW = 300
-_BLOCKS_CALM = 600  # A rule's incident ends after this many seconds without a high block rate.
+CALM_SECONDS = 600  # A rule's incident ends after this many seconds without a high block rate.
 _REDIS_CALM = 4  # An outage's incident ends when no worker has reported it for this many seconds.
 _WEBHOOK_TIMEOUT = 5
 
@@ -50,26 +49,17 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             open_incident(
                 "redis_up", None, "Redis is back, and limits are shared again.", 0, options
             )
-    shedding = _check_overload(options)
+    # An overload has an alert of its own, which explains a high block rate too.
+    overloads = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
+    shedding = {str(text).split()[1] for text in overloads.values_list("incident", flat=True)}
     for rule, figures in totals.by_rule(totals.since(_BLOCKS_WINDOW)).items():
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
         if is_high and rule != DENY_LIST and rule not in shedding:
             share = f"{figures['blocked'] / total:.0%} of its {total:,} requests"
             text = f"Rule {rule} blocked {share} in the last five minutes."
-            open_incident("blocks", f"blocks {rule}", text, _BLOCKS_CALM, options)
+            open_incident("blocks", f"blocks {rule}", text, CALM_SECONDS, options)
     _check_quotas(now, options)
-
-
-def _check_overload(options: AlertSettings) -> set[str]:
-    """Returns the rules that have an incident, which explains a high block rate too."""
-    for shedding in overloads.current():
-        for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
-            incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
-            text = str(shedding._replace(tiers=[tier]))
-            open_incident("overload", incident, text, _BLOCKS_CALM, options)
-    incidents = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
-    return {str(incident).split()[1] for incident in incidents.values_list("incident", flat=True)}
 
 
 def _check_quotas(now: float, options: AlertSettings) -> None:

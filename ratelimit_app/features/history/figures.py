@@ -11,10 +11,11 @@ from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.features.history import journal, records, standing, totals
+from ratelimit_app.features.history import records, standing, totals
 from ratelimit_app.features.history.chart import chart
 from ratelimit_app.management.spreadsheet import as_text
 from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.rules.text import printable
 
@@ -66,15 +67,15 @@ class Figures:
 
     @cached_property
     def most_blocked(self) -> Row:
-        return self._top(journal.BLOCKED, _LISTED)
+        return self._top(BLOCKED, _LISTED)
 
     @cached_property
     def most_shadowed(self) -> Row:
-        return self._top(journal.WOULD_BLOCK, _LISTED)
+        return self._top(WOULD_BLOCK, _LISTED)
 
     @cached_property
     def recent(self) -> QuerySet[models.Record]:
-        return self._records.filter(event=journal.BLOCKED)[:_LISTED]
+        return self._records.filter(event=BLOCKED)[:_LISTED]
 
     @cached_property
     def lockouts(self) -> list[standing.Standing]:
@@ -83,7 +84,7 @@ class Figures:
     @cached_property
     def near(self) -> list[standing.Standing]:
         # Check long-period quotas first, because they stay near their limit the longest.
-        near = self._current(journal.NEAR)
+        near = self._current(NEAR)
         candidates = [*near.order_by("-until")[:_CHECKED], *near[:_CHECKED]]
         return standing.near_limits(candidates, self._runtime)
 
@@ -102,7 +103,7 @@ class Figures:
         for kind, rows in tables.items():
             for row in rows:
                 writer.writerow([kind, as_text(row["name"]), *map(row.get, totals.FIGURES)])
-        top = self._top(journal.BLOCKED, 1000)
+        top = self._top(BLOCKED, 1000)
         kind = "client (at least)" if top["is_approximate"] else "client"
         writer.writerows([kind, as_text(r.who), "", r.count, ""] for r in top["clients"])
         return response

@@ -7,10 +7,10 @@ from django.db.models import Q
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.features.history import journal
-from ratelimit_app.models.names import renamed
+from ratelimit_app.models.names import Renamable, renamed
 from ratelimit_app.models.requirements import NEEDS_JSON
-from ratelimit_app.models.rules import Rule, Tier
+from ratelimit_app.models.rules import Rule
+from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR, WOULD_BLOCK
 from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.text import MAX_SHOWN
 from ratelimit_app.rules.values import MAX_NAME
@@ -54,16 +54,16 @@ class Count(Stretch):
 
 
 class Record(Stretch):
-    """One client's repeated event, such as a block: the latest `journal.Block`, and a count."""
+    """One client's repeated event, such as a block: the latest `Block`, and a count."""
 
     event = models.CharField(
         _("event"),
         max_length=16,
         choices=[
-            (journal.BLOCKED, _("Blocked")),
-            (journal.WOULD_BLOCK, _("Would be blocked")),
-            (journal.LOCKED_OUT, _("Locked out")),
-            (journal.NEAR, _("Near a limit")),
+            (BLOCKED, _("Blocked")),
+            (WOULD_BLOCK, _("Would be blocked")),
+            (LOCKED_OUT, _("Locked out")),
+            (NEAR, _("Near a limit")),
         ],
     )
     client = models.CharField(max_length=32, db_index=True)
@@ -75,7 +75,7 @@ class Record(Stretch):
     address = models.CharField(_("address"), max_length=45)
     network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
-    overload = models.CharField(max_length=16, default="")  # See `journal.Block`.
+    overload = models.CharField(max_length=16, default="")  # See `Block`.
     count = models.BigIntegerField(_("times"))
     repeats = models.BigIntegerField(default=0)  # See `journal.Entry`.
     at = models.FloatField()
@@ -139,7 +139,7 @@ class Dashboard(Count):
 
 
 @receiver(renamed)
-def follow_rename(row: Rule | Tier, using: str, within: Q | None = None, **kwargs: Any) -> None:
+def follow_rename(row: Renamable, using: str, within: Q | None = None, **kwargs: Any) -> None:
     """Move the history that is saved under the row's last name to its present one."""
     column = "rule" if isinstance(row, Rule) else "tier"
     for model in (Count, Record):

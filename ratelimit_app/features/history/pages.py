@@ -12,7 +12,10 @@ from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.features.history import totals
 from ratelimit_app.features.history.figures import PERIODS
+from ratelimit_app.features.history.saving import SavedHistory
+from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.rules.rule import Mode
 from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
 
 
@@ -64,3 +67,13 @@ class AlertAdmin(_TimedList):
 
     list_display = ["when", "kind", "text"]
     list_filter = ["kind"]
+
+
+def register(site: admin.AdminSite) -> None:
+    site.register(models.Alert, AlertAdmin)
+    site.register(models.Record, RecordAdmin)
+
+
+def notices(request: HttpRequest, active: Runtime) -> list[str]:
+    in_force = [rule for rule in active.rulebook.rules.values() if rule.mode is not Mode.OFF]
+    return active.feature(SavedHistory).setup_watch.warnings(in_force)

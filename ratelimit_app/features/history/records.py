@@ -3,14 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC
+from typing import Any
 
 from django.db import DatabaseError
-from django.db.models import F, Max, QuerySet, Sum
+from django.db.models import F, Max, Q, QuerySet, Sum
 
+from ratelimit_app.callers import identity
 from ratelimit_app.callers.addresses import origin_of
-from ratelimit_app.features.history.journal import LOCKED_OUT, NEAR, Entry
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history.journal import Entry
 from ratelimit_app.features.history.models import Record
-from ratelimit_app.models.database import BAD_VALUE, insert
+from ratelimit_app.models.database import BAD_VALUE, insert, primary
+from ratelimit_app.request.blocks import LOCKED_OUT, NEAR
+from ratelimit_app.request.clients import scoped
+from ratelimit_app.rules.keys import field_text
 from ratelimit_app.rules.meters import Kind, Meter, Phase
 from ratelimit_app.rules.rates import DAY, Period
 from ratelimit_app.rules.rule import Rule
@@ -96,3 +102,22 @@ def top_clients(records: QuerySet[Record], limit: int, of_one_rule: bool) -> lis
     for record, total in top:
         record.count = int(total)
     return [record for record, _ in top]
+
+
+def about(subject: Subject) -> QuerySet[Record]:
+    found = Q(client__in=subject.clients)
+    if subject.id:
+        with subject.in_its_tenant():
+            found |= Q(owner=str(subject.id)) | Q(user=identity.counted_as(subject.row, subject.id))
+        if email := _email_of(subject.row):  # For sites whose login form takes it.
+            found |= Q(username=scoped(subject.id.tenant, email))
+    if subject.username:
+        found |= Q(username__in={subject.username, field_text(subject.username)})
+    if subject.origin.address:
+        found |= Q(network=subject.origin.name)
+    return Record.objects.using(primary()).filter(found)
+
+
+def _email_of(row: Any) -> str | None:
+    has_email = hasattr(row, "get_email_field_name")
+    return field_text(getattr(row, row.get_email_field_name(), "")) if has_email else None

@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 from ratelimit_app.callers import api_keys, identity, tenants
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject, key_parts, of_address, of_name, of_row
-from ratelimit_app.features.history import standing
+from ratelimit_app.features.history import records, standing
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
@@ -51,8 +51,8 @@ def named(user: str | None, address: str | None, runtime: Runtime) -> Subject:
         users = [of_row(row, runtime) for row in _users(name)]
     if len(users) > 1:
         raise ValueError(_("Several users match “%s”.") % user)
-    subject = users[0] if users else of_name(user.strip(), runtime.snapshot.policy)
-    if not subject.is_visible or not (users or subject.records().filter(user="").exists()):
+    subject = users[0] if users else of_name(user.strip(), runtime.rulebook)
+    if not subject.is_visible or not (users or records.about(subject).filter(user="").exists()):
         raise ValueError(_("There is no user “%s”.") % user)
     return subject
 
@@ -99,13 +99,13 @@ def query_for(record: Record) -> dict[str, str]:
 
 
 def _search(text: str, runtime: Runtime) -> list[Subject]:
-    policy = runtime.snapshot.policy
+    rulebook = runtime.rulebook
     if address := of_address(text):
         return [address]
     secret = _SCHEME.sub("", text)
     if found := _rows_matching(secret, runtime, "iexact") or _holders_of_token(secret, runtime):
         return found
-    if (by_name := of_name(text, policy)).records().filter(user="").exists():
+    if records.about(by_name := of_name(text, rulebook)).filter(user="").exists():
         return [by_name]
 
     # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
@@ -126,8 +126,8 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
 
 def of_value(text: str, runtime: Runtime) -> Subject | None:
     """The text as the value of any of the rules' keys, whether or not a client has sent it."""
-    policy = runtime.snapshot.policy
-    parts = [p for p in key_parts(policy) if p.is_value and p.text not in policy.naming.kinds]
+    rulebook = runtime.rulebook
+    parts = [p for p in key_parts(rulebook) if p.is_value and p.text not in rulebook.naming.kinds]
     values = {part.text: part.kind.normalise(text) for part in parts}
     clients = {value_client(part, value) for part, value in values.items() if value}
     return _of_clients(clients) if clients and not tenants.current() else None
@@ -143,11 +143,7 @@ def _from_query(query: Any, runtime: Runtime) -> Subject | None:
         tenant, own = _split_tenant(name)
         with tenants.entered(tenant):
             users = [of_row(u, runtime) for u in _users(own) if identity.username_of(u) == own]
-            return (
-                users[0]
-                if users
-                else of_name(scoped(tenants.current(), own), runtime.snapshot.policy)
-            )
+            return users[0] if users else of_name(scoped(tenants.current(), own), runtime.rulebook)
     clients = {client for client in query.getlist("client") if _CLIENT.fullmatch(client)}
     return _of_clients(clients) if clients else None
 

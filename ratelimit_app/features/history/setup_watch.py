@@ -2,17 +2,17 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import TypeVar
 
 from django.db.models import QuerySet
-from django.http import HttpRequest
 
-from ratelimit_app.callers import signs
 from ratelimit_app.conf import Config
 from ratelimit_app.features.history import alerts
 from ratelimit_app.features.history.models import Alert
 from ratelimit_app.models.database import primary, writing
-from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import ANONYMOUS, Rule
 from ratelimit_app.rules.text import digest, printable
@@ -21,31 +21,45 @@ T = TypeVar("T")
 
 _EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
 _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
-_MAX_NOTED = 1000
 
 
 class SetupWatch:
-    """Requests add evidence; a background job judges it and raises the alerts."""
+    """Gathers evidence from events. A background job judges it and raises the alerts."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         # The hooks are in the incidents' names, so that adding one ends the warning.
         self._hooks = digest(f"{sorted(config.keys)} {bool(config.users)} {bool(config.tier)}", 6)
         self._anonymous: Counter[str] = Counter()  # By route.
+        self._checks_tokens: dict[str, bool] = {}  # By route, once its answers have shown that.
         self._missing: Counter[tuple[str, str]] = Counter()  # By rule and field.
         self._seen: set[tuple[str, str]] = set()
         self._newly_seen: set[tuple[str, str]] = set()
 
-    def note_anonymous(self, request: HttpRequest, ticket: Ticket, route: str) -> None:
-        """For a request that has succeeded, and in which no client was found."""
-        has_credentials = vars(request).get("auth") is not None or signs.tokens(request)
-        wants_client = any(USER in rule.key or rule.has_tiers for rule in ticket.rules)
-        if has_credentials and wants_client and len(self._anonymous) < _MAX_NOTED:
-            self._anonymous[route] += 1
+    def read(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if event.caller.tier == ANONYMOUS and event.status:
+                self._note_anonymous(event)
+            if event.caller.values and event.status and event.method in ("POST", "PUT", "PATCH"):
+                self._note_fields(event.covering, event.caller)
 
-    def note_fields(self, rules: tuple[Rule, ...], ticket: Ticket) -> None:
+    def _note_anonymous(self, event: Event) -> None:
+        """A token proves nothing by being sent. It counts only on a route that refuses without."""
+        wants_client = any(r.has_tiers or USER in r.key for r in event.rules)
+        if not wants_client or any(event.caller.clients.values()):
+            return
+        route, has_succeeded = event.route, 200 <= event.status < 300
+        if event.status == 401:
+            self._checks_tokens.setdefault(route, True)
+        elif has_succeeded and event.credentials is Credentials.NONE:
+            self._checks_tokens[route] = False
+        elif has_succeeded:
+            is_verified = event.credentials is Credentials.VERIFIED
+            if is_verified or self._checks_tokens.get(route):
+                self._anonymous[route] += 1
+
+    def _note_fields(self, rules: tuple[Rule, ...], caller: Caller) -> None:
         """For a request with a body, given the rules that cover it."""
-        caller = ticket.caller
         parts = [(r, p.text) for r in rules for p in r.needed_parts if p.kind.reads_body]
         parts = [(rule, part) for rule, part in parts if part in caller.values]
         has_any = any(caller.values[part] for _, part in parts)
@@ -88,11 +102,6 @@ class SetupWatch:
         ]
 
 
-def is_unidentified(ticket: Ticket) -> bool:
-    caller = ticket.caller
-    return caller.tier == ANONYMOUS and caller.user is None and not any(caller.clients.values())
-
-
 def _with_evidence(counts: Counter[T]) -> list[T]:
     """Takes them out of `counts`."""
     enough = [subject for subject, times in list(counts.items()) if times >= _EVIDENCE]
@@ -115,5 +124,5 @@ def _advice(route: str) -> str:
         "anonymous, by address. If the view checks those credentials itself, add a subclass of "
         "ratelimit_app.clients.Users whose from_request returns their user, and name it in the "
         'settings: RATELIMIT = {"KEYS": {"user": "path.to.YourUsers"}}. For callers that are not '
-        "users, add a ClientKind. If the view is public, do nothing: this ends after an hour."
+        "users, add a ClientKind. This warning ends an hour after the last such request."
     )

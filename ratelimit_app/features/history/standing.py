@@ -9,10 +9,12 @@ from django.db.models import QuerySet
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import records
-from ratelimit_app.features.history.journal import LOCKED_OUT, near
+from ratelimit_app.features.history.journal import near
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.blocks import LOCKED_OUT
 from ratelimit_app.request.caller import EVERYONE, Caller
 from ratelimit_app.request.clients import Client, ClientId
 from ratelimit_app.request.decision import Decision
@@ -57,7 +59,7 @@ class Standing:
 
 
 def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
-    charges = runtime.engine.charges(runtime.snapshot.policy.plan((rule,)), caller)
+    charges = runtime.engine.routes.of((rule,), is_request=False).charges(caller)
     meters = [meter for meter, _ in charges]
     client, who = caller.client(rule.key), caller.describe(rule.key)
     owner, tier = caller.owner(rule.key), caller.tier_under(rule.key)
@@ -65,7 +67,7 @@ def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
 
 
 def of_record(record: Record, runtime: Runtime) -> Standing:
-    rule, meters = runtime.snapshot.policy.rules.get(record.rule), records.meters_of(record)
+    rule, meters = runtime.rulebook.rules.get(record.rule), records.meters_of(record)
     if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
         caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
         if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
@@ -80,7 +82,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
     caller, found = subject.caller(runtime), {}
     known = {part for part, value in caller.values.items() if value}
     known |= {USER} if subject.id else {IP, USER} if subject.origin.address else set()
-    for rule in runtime.snapshot.policy.rules.values():
+    for rule in runtime.rulebook.rules.values():
         if rule.mode is not Mode.OFF and known.issuperset(rule.key):
             standing = of_caller(rule, caller, runtime)
             found[rule.name, standing.client] = standing
@@ -92,13 +94,13 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
                 )
     own_id = caller.user if subject.id else None
     # A record in which the subject was verified says more than one that only has its name.
-    for record in sorted(subject.records()[:_MAX_RECORDS], key=lambda r: r.user != own_id):
+    for record in sorted(records.about(subject)[:_MAX_RECORDS], key=lambda r: r.user != own_id):
         earlier = found.get((record.rule, record.client))
         if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
             found[record.rule, record.client] = of_record(record, runtime)
     is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
     for standing in found.values():
-        stored = runtime.snapshot.policy.rules.get(standing.rule)
+        stored = runtime.rulebook.rules.get(standing.rule)
         standing.is_shared = not _is_own(standing, stored, subject, own_id)
         standing.is_anothers = standing.is_shared and _is_anothers(stored, subject)
         acts_first = stored and subject.id and stored.acts_before_authentication
@@ -107,7 +109,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
 
 
 def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
-    listed, now = runtime.snapshot.access, runtime.engine.clock.time()
+    listed, now = runtime.feature(Lists).access, runtime.engine.clock.time()
     verdicts = {
         listed.of_clients(caller.listed_as(), now),
         listed.of_address(caller.origin.address, now),

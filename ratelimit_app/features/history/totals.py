@@ -15,8 +15,8 @@ from django.db.models import Q, QuerySet, Sum
 from django.utils import timezone
 
 from ratelimit_app.features.history import records
+from ratelimit_app.features.history.counting import Outcome
 from ratelimit_app.features.history.models import MAX_ROUTE, Count, Record
-from ratelimit_app.features.history.tally import Outcome
 from ratelimit_app.models.database import insert, primary, writing
 from ratelimit_app.rules.rates import DAY, Period
 from ratelimit_app.rules.text import printable

@@ -33,16 +33,16 @@ class Suggestion:
 
 
 def for_rule(rule: Rule, runtime: Runtime) -> list[Suggestion]:
-    policy = runtime.snapshot.policy
-    learnt = traffic.read(policy.naming.series(rule), runtime.engine.clock.time())
-    names_now = {first: now for now, first in policy.naming.tiers.items()}
+    rulebook = runtime.rulebook
+    learnt = traffic.read(rulebook.naming.series(rule), runtime.engine.clock.time())
+    names_now = {first: now for now, first in rulebook.naming.tiers.items()}
     found = []
     for (first_name, period), peaks in learnt.items():
         tier = names_now.get(first_name, first_name)
-        exists = not tier or policy.tier_named(tier)
+        exists = not tier or rulebook.tier_named(tier)
         if exists and period == rule.learnt_period(tier).seconds:
             found.append(_suggestion(rule, tier, peaks))
-    return sorted(found, key=lambda each: (policy.level_of(each.tier), each.tier))
+    return sorted(found, key=lambda each: (rulebook.level_of(each.tier), each.tier))
 
 
 def _suggestion(rule: Rule, tier: str, peaks: Peaks) -> Suggestion:

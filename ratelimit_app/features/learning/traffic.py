@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ratelimit_app.features.learning.learner import Sample
 from ratelimit_app.features.learning.models import Traffic
 from ratelimit_app.features.learning.peaks import Peaks
-from ratelimit_app.features.learning.steps import Lesson
-from ratelimit_app.models.database import insert, primary, writing
+from ratelimit_app.models.database import delete_old, insert, primary, writing
 from ratelimit_app.rules.rates import DAY
 
 DAYS = 7
@@ -15,8 +15,8 @@ _LATEST_SAVE_SECONDS = 120  # After this long, every worker's part of a moment i
 _ROWS_AT_ONCE = 500
 
 
-def save(lessons: Iterable[Lesson]) -> None:
-    insert([Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in lessons])
+def save(samples: Iterable[Sample]) -> None:
+    insert([Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in samples])
 
 
 def read(series: str, now: float) -> dict[tuple[str, int], Peaks]:
@@ -36,9 +36,7 @@ def roll_up(history_days: int, now: float) -> None:
         with writing():
             _merge(dict(subject), now)
     # Rows name a few clients, so they are kept no longer than the history.
-    if (old := rows.filter(at__lt=_first_day(now, min(DAYS, history_days)))).exists():
-        with writing():
-            old.delete()
+    delete_old(rows.filter(at__lt=_first_day(now, min(DAYS, history_days))))
 
 
 def _merge(subject: dict[str, object], now: float) -> None:

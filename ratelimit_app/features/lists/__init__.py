@@ -1,0 +1,1 @@
+"""The allow and deny list, and overrides."""

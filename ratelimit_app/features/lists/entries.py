@@ -1,16 +1,17 @@
 """The allow and deny list: callers that are never limited, and callers that are always refused."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from functools import lru_cache
 from ipaddress import ip_network
+from typing import Any
 
-from ratelimit_app.callers.addresses import Address
 from ratelimit_app.features.lists.networks import unmapped
+from ratelimit_app.request.caller import Address
 from ratelimit_app.request.clients import ClientId
 
-DENY_LIST = "(deny list)"  # Stands in for a rule's name in history. No rule can be called this.
 MAX_ENTRIES = 100_000
 
 
@@ -31,19 +32,21 @@ class AccessList:
     Looking up an address costs one dictionary access for each prefix length in use.
     """
 
-    def __init__(self) -> None:
-        self.entries: list[tuple[str, str, str | None, float | None]] = []
+    def __init__(self, entries: Iterable[Sequence[Any]] = ()) -> None:
+        """Each entry holds the arguments of `add`."""
         self.users: dict[str, Ends] = {}  # By a user's primary key, or by any other client's id.
         self.kinds: set[str] = set()  # Of those other clients.
-        self.denies_clients_until = 0.0
+        self.clients_listed_until = dict.fromkeys(Verdict, 0.0)
         self.networks: dict[int, dict[int, dict[int, Ends]]] = {}  # By version, host bits, prefix.
+        for entry in entries:
+            self.add(*entry)
 
     def add(self, verdict: str, network: str, user: str | None, ends: float | None) -> None:
         """Of the entries in force for one target, the one that was added last wins."""
         if user is not None:
             own = self.users.setdefault(user, [])
-            if verdict == Verdict.DENY:
-                self.denies_clients_until = max(self.denies_clients_until, ends or math.inf)
+            until = self.clients_listed_until
+            until[Verdict(verdict)] = max(until[Verdict(verdict)], ends or math.inf)
             if (client := ClientId.parse(user)).id:
                 self.kinds.add(client.kind)
         else:
@@ -53,7 +56,6 @@ class AccessList:
                 sizes = self.networks[version] = dict(sorted({**sizes, host_bits: {}}.items()))
             own = sizes[host_bits].setdefault(prefix, [])
         own.append((Verdict(verdict), ends or math.inf))
-        self.entries.append((verdict, network, user, ends))
 
     def of_address(self, address: Address | None, now: float) -> Verdict | None:
         if address is None:
@@ -68,6 +70,12 @@ class AccessList:
         """For one caller's user, organisation and so on. Deny wins."""
         found = {_in_force(self.users[name], now) for name in names if name in self.users}
         return next((v for v in (Verdict.DENY, Verdict.ALLOW) if v in found), None)
+
+
+def is_valid(verdict: str, network: str, user: str | None, ends: float | None) -> bool:
+    with suppress(ValueError):
+        return bool(Verdict(verdict) and (user is not None or _numbers(network)))
+    return False
 
 
 def _in_force(ends: Ends, now: float) -> Verdict | None:

@@ -14,8 +14,8 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import GLOBAL, IP, USER
-from ratelimit_app.rules.policy import Policy
 from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rulebook import Rulebook
 
 _SAME_CLICK = timedelta(seconds=10)
 
@@ -31,16 +31,16 @@ def unexpired() -> QuerySet[Override]:
     return Override.objects.using(primary()).filter(ends__gt=timezone.now())
 
 
-def effect(override: Override, policy: Policy, others: Sequence[Override]) -> Effect:
+def effect(override: Override, rulebook: Rulebook, others: Sequence[Override]) -> Effect:
     """`others` are unexpired overrides of any clients."""
     newer = [each for each in others if each.pk > override.pk and _have_one_client(each, override)]
-    reached = [rule for rule in policy.rules.values() if _reaches(override, rule, policy)]
-    replaced = [rule for rule in reached if any(_reaches(each, rule, policy) for each in newer)]
-    changed = [r for r in reached if r not in replaced and not obstacle(override, r, policy)]
+    reached = [rule for rule in rulebook.rules.values() if _reaches(override, rule, rulebook)]
+    replaced = [rule for rule in reached if any(_reaches(each, rule, rulebook) for each in newer)]
+    changed = [r for r in reached if r not in replaced and not obstacle(override, r, rulebook)]
     return Effect([rule.name for rule in changed], [rule.name for rule in replaced])
 
 
-def obstacle(override: Override, rule: Rule, policy: Policy) -> str | None:
+def obstacle(override: Override, rule: Rule, rulebook: Rulebook) -> str | None:
     """Why the override can change nothing under a rule that it names."""
     if rule.mode is Mode.OFF:
         return _("It is off.")
@@ -52,7 +52,7 @@ def obstacle(override: Override, rule: Rule, policy: Policy) -> str | None:
         return _("Its key does not have this value.")
     if override.multiplier == 1 and not (rule.has_tiers or rule.shed_load):
         return _("It has the same limits for every tier. Give a multiplier instead.")
-    rows = rule.limits_for(override.tier) if policy.tier_named(override.tier) else rule.limits
+    rows = rule.limits_for(override.tier) if rulebook.tier_named(override.tier) else rule.limits
     if not override.tier and not any(
         row.concurrent or (row.rate and row.rate.amount) for row in rows
     ):
@@ -92,13 +92,13 @@ def _is_for_value(override: Override) -> bool:
     return all(client.startswith("#") for client in override.clients)
 
 
-def _reaches(override: Override, rule: Rule, policy: Policy) -> bool:
+def _reaches(override: Override, rule: Rule, rulebook: Rulebook) -> bool:
     """What `core.overrides.Override.applies` would find, as far as is known without a request."""
     if override.rules or rule.protects_login or GLOBAL in rule.key:
         return rule.name in override.rules
     if _is_for_known_client(override):
         kind = ClientId.parse(override.client).kind if override.client else USER
-        return kind in rule.key or (USER in rule.key and kind not in policy.naming.kinds)
+        return kind in rule.key or (USER in rule.key and kind not in rulebook.naming.kinds)
     if _is_for_value(override):
         return any(part.is_value or part.text == USER for part in rule.parts)
     return IP in rule.key or USER in rule.key

@@ -57,10 +57,10 @@ class OverrideForm(VersionedForm):
             raise forms.ValidationError(_("Give a multiplier other than 1, or another tier."))
         if self.errors:
             return
-        policy, override = runtime.up_to_date().snapshot.policy, copy(self.instance)
+        rulebook, override = runtime.up_to_date().rulebook, copy(self.instance)
         override.multiplier, override.tier = data["multiplier"], data["tier"]
-        for rule in filter(None, map(policy.rules.get, data["rules"])):
-            if why := grants.obstacle(override, rule, policy):
+        for rule in filter(None, map(rulebook.rules.get, data["rules"])):
+            if why := grants.obstacle(override, rule, rulebook):
                 message = _("This would change nothing under “%(rule)s”. %(why)s")
                 self.add_error("rules", message % {"rule": rule.name, "why": why})
 
@@ -116,9 +116,9 @@ class OverrideAdmin(ClientRowsAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         listing = super().get_changelist_instance(request)
-        policy, others = runtime.up_to_date().snapshot.policy, list(grants.unexpired())
+        rulebook, others = runtime.up_to_date().rulebook, list(grants.unexpired())
         for each in listing.result_list:
-            each.effect = grants.effect(each, policy, others)
+            each.effect = grants.effect(each, rulebook, others)
         return listing
 
     def get_form(self, request: HttpRequest, obj: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.clients import ClientId
+from ratelimit_app.request.route import Route
 from ratelimit_app.rules.keys import IP, USER
-from ratelimit_app.rules.policy import Plan
 from ratelimit_app.rules.rule import Rule
 
 
@@ -35,22 +35,28 @@ class Overrides:
         """Where several apply to a rule, the last one given does."""
         self.all = list(overrides)
         self.by_client: dict[str, list[tuple[int, Override]]] = {}
-        self.rules_that_need_user: set[str] = set()
+        # By rule name: until when an override for a signed-in client names that rule.
+        self.need_caller_until: dict[str, float] = {}
         self.kinds: set[str] = set()  # Those of clients with an override on rules that it names.
         for order, override in enumerate(self.all):
             for client in override.clients:
                 self.by_client.setdefault(client, []).append((order, override))
-            if override.for_user:
-                self.rules_that_need_user.update(override.rules)
+            for name in override.rules if override.for_user else ():
+                until = self.need_caller_until.get(name, 0)
+                self.need_caller_until[name] = max(until, override.ends)
             if override.for_user and override.rules:
                 self.kinds.update(ClientId.parse(c).kind for c in override.clients if ":" in c)
 
-    def of(self, plan: Plan, caller: Caller, now: float) -> dict[Rule, Override]:
+    def may_concern(self, rules: Iterable[Rule]) -> bool:
+        names = {rule.name for rule in rules}
+        return bool(names) and any(not o.rules or not names.isdisjoint(o.rules) for o in self.all)
+
+    def of(self, route: Route, caller: Caller, now: float) -> dict[Rule, Override]:
         keys = {
             (USER,),
             (IP,),
-            *((part,) for part in plan.key_parts),
-            *(r.key for r in plan.rules),
+            *((part,) for part in route.key_parts),
+            *(r.key for r in route.rules),
         }
         names = [*map(caller.public_name, keys), *caller.client_ids()]
         found = dict(pair for name in names for pair in self.by_client.get(name, ()))
@@ -58,6 +64,6 @@ class Overrides:
             rule: override
             for _, override in sorted(found.items())
             if override.ends > now
-            for rule in plan.rules
+            for rule in route.rules
             if override.applies(rule, caller)
         }

@@ -1,105 +1,160 @@
 """Rules that count failed logins. An attempt pays first, so parallel guesses cannot outrun them."""
 
-import re
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db import Error
-from django.db.models import Q
+from django.contrib.auth.signals import user_logged_in, user_login_failed
+from django.dispatch import receiver
 
-from ratelimit_app.callers import allauth
-from ratelimit_app.frameworks import drf
-from ratelimit_app.request import settlement
+from ratelimit_app.callers.drf import is_authenticating_early
+from ratelimit_app.features.logins.accounts import is_only_account_named
+from ratelimit_app.frameworks.django.serve import open_visit
+from ratelimit_app.process.feature import SiteFeature
+from ratelimit_app.request.decision import Decision, Rejection
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route
+from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import field_text
+from ratelimit_app.rules.keys import Need, field_text
+from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
-from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.base import Call, Charge, Op, Reading
 from ratelimit_app.stores.steps import Steps
 
 # `authenticate()` need not be given the request, so its signal may come without one.
 _current: ContextVar["LoginAttempt | None"] = ContextVar("ratelimit_attempt", default=None)
-_ALSO_FOLD_TO = {"s": "ßẞ", "\N{GREEK SMALL LETTER SIGMA}": "\N{GREEK SMALL LETTER FINAL SIGMA}"}
 
 
-class LoginAttempt:
-    """What Django said of logins during one request."""
+class Logins(SiteFeature):
+    """Follows Django's login signals, on the routes that count failed logins."""
+
+    def attach(self, route: Route) -> None:
+        if route.is_request and any(rule.count == FAILED_LOGINS for rule in route.rules):
+            route.add_step(_begin_attempt)
+            if any(rule.refuses_large_bodies for rule in route.rules):
+                route.add_step(_refuse_large_body, since=Need.VIEW)
+
+
+class LoginAttempt(RequestState):
+    """What Django has said of logins during one request."""
 
     def __init__(self) -> None:
         self._failures = 0
         self._has_failed = False
+        self._tried = ""
         self._counted: set[Rule] = set()
         self._user: Any = None
-        _current.set(self)
 
-    def note_failure(self) -> None:
+    def note_failure(self, credentials: Mapping[str, Any]) -> None:
         self._has_failed = True
-        self._failures += not drf.is_authenticating_early.get()
+        self._failures += not is_authenticating_early.get()
+        names = (get_user_model().USERNAME_FIELD, "username", "email")
+        self._tried = next(filter(None, map(field_text, map(credentials.get, names))), "")
 
     def note_login(self, user: Any) -> None:
         self._user = user
 
-    def settle(self, ticket: Ticket) -> Steps[None]:
+    def count(self, ticket: Ticket, request: Incoming, status: int | None) -> Steps[None]:
         _current.set(None)
         rules = [rule for rule in ticket.rules if rule.count == FAILED_LOGINS]
-        if self._has_failed:
-            yield from self._count_failures(ticket, [r for r in rules if r not in self._counted])
+        if not self._has_failed:
+            yield from self._refund(ticket, rules)
             return
-        # Which of two readings of the body the view has used is not known.
-        clears = self._user is not None and not ticket.caller.other_readings
-        earlier = {rule: settlement.used_before(ticket, rule) for rule in rules if clears}
+        if not request.header("Authorization"):  # A Basic username may be a secret key.
+            ticket.caller.submitted_name = self._tried
+        rules = [rule for rule in rules if rule not in self._counted]
+        self._counted.update(rules)
+        if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
+            yield from _count_again(ticket, rules, self._failures - 1)
+        ticket.keep(rules)
+        if ticket.decision.allowed:
+            yield from _lock_if_run_out(ticket, rules)
+
+    def _refund(self, ticket: Ticket, rules: list[Rule]) -> Steps[None]:
+        """The attempt costs nothing. A login also clears the earlier failures at its account."""
+        user, self._user = self._user, None
+        # If the body can be read in two ways, it is not known which name the view has used.
+        clears = user is not None and not ticket.caller.other_readings
+        earlier = {rule: _used_before(ticket, rule) for rule in rules if clears}
         yield from ticket.refund(rules)
         for rule, charges in earlier.items():
             names = filter(None, (ticket.caller.values.get(p.text) for p in rule.body_parts))
             for name in names if charges else ():
-                if (yield partial(_is_only_account_named, self._user, name)):
+                if (yield partial(is_only_account_named, user, name)):
                     yield from ticket.engine.look(charges, Op.RESET)
-        self._user = None
-
-    def _count_failures(self, ticket: Ticket, rules: list[Rule]) -> Steps[None]:
-        self._counted.update(rules)
-        if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
-            yield from settlement.count_again(ticket, rules, self._failures - 1)
-        ticket.keep(rules)
-        if ticket.decision.allowed:
-            yield from settlement.lock_if_run_out(ticket, rules)
 
 
-def _is_only_account_named(user: Any, name: str) -> bool:
-    """Whether this username or e-mail address is the user's, and nobody else's.
-
-    Counters ignore case, so `ADA` must not be able to clear the guesses at `ada`.
-    """
-    model = get_user_model()
-    fields = {field.name for field in model._meta.fields}
-    own = fields & {model.USERNAME_FIELD, model.get_email_field_name()}
-    places = [(model._default_manager.all(), "pk", field) for field in own]
-    if (addresses := allauth.email_addresses()) is not None:
-        places.append((addresses, "user", "email"))
-    with suppress(Error, ValueError):  # A name may hold a character that the database refuses.
-        accounts = {
-            pk
-            for rows, key, field in places
-            for pk, spelt in rows.filter(_spelt_like(field, name)).values_list(key, field)
-            if field_text(spelt) == name
-        }
-        return accounts == {user.pk}
-    return False
+def _begin_attempt(ticket: Ticket, route: Route, request: Incoming) -> None:
+    if ticket.op is Op.SPEND:
+        _current.set(ticket.state(LoginAttempt))
 
 
-def _spelt_like(field: str, folded: str) -> Q:
-    """Names that may fold to this. Databases fold little beyond ASCII, and none `ß` to `ss`."""
-    if folded.isascii() and "ss" not in folded:
-        return Q(**{f"{field}__iexact": folded})
-    pattern = ""
-    for letter, run in groupby(folded):
-        forms = {letter, letter.upper(), letter.lower(), *_ALSO_FOLD_TO.get(letter, "")}
-        pattern += f"({'|'.join(map(re.escape, sorted(forms)))}){{1,{min(len([*run]), 255)}}}"
-    return Q(**{f"{field}__regex": f"^{pattern}$"})
+def _refuse_large_body(ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
+    rules = (rule for rule in route.rules if ticket.caller.lacks.isdisjoint(rule.only_with))
+    names = tuple(rule.name for rule in rules if rule.refuses_large_bodies)
+    if not names or ticket.is_exempt or not (size := request.large_body()):
+        return None
+    return ticket.reject(Rejection(413, names, f"The body of a login may be {size} at most."))
 
 
-def current_attempt() -> LoginAttempt | None:
-    return _current.get()
+def _count_again(ticket: Ticket, rules: Collection[Rule], times: int) -> Steps[None]:
+    """Spend from these rules so many more times, even past their limits."""
+    charges = [
+        (
+            meter.but(cost=meter.countable(min(meter.cost * times, MAX_AMOUNT)), phase=Phase.SPEND),
+            reading.client,
+        )
+        for reading in ticket.readings
+        if (meter := reading.meter).rule in rules and meter.spends and not reading.short
+    ]
+    if charges:
+        yield from ticket.charge(charges)
+
+
+def _lock_if_run_out(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
+    """Start the lockouts of those rules that this request has used up."""
+    by_client: defaultdict[tuple[Rule, str], list[Reading]] = defaultdict(list)
+    for reading in ticket.readings:
+        if (rule := reading.meter.rule) in rules and rule.lockout:
+            by_client[rule, reading.client].append(reading)
+    for (rule, client), own in by_client.items():
+        if any(r.meter.spends and r.remaining < rule.cost for r in own):
+            own.sort(key=lambda reading: reading.meter.kind is not Kind.LOCK)
+            tests = [(r.meter.but(phase=Phase.TEST, cost=_one_use(r.meter)), client) for r in own]
+            reply = yield Call(Op.SPEND, tests)
+            ticket.lockouts += (Decision(reply.readings, reply.now),)
+
+
+def _one_use(meter: Meter) -> int:
+    return 1 if meter.kind is Kind.LOCK else meter.rule.cost
+
+
+def _used_before(ticket: Ticket, rule: Rule) -> list[Charge]:
+    """The rule's counters that held something before this request."""
+    return [
+        (meter, reading.client)
+        for reading in ticket.readings
+        if (meter := reading.meter).rule is rule and reading.remaining + meter.cost < meter.capacity
+    ]
+
+
+def _attempt_of(request: Any) -> LoginAttempt | None:
+    visit = open_visit(request)
+    return visit.ticket.states.get(LoginAttempt) if visit else _current.get()
+
+
+@receiver(user_login_failed)
+def _failed(request: Any = None, credentials: Any = None, **kwargs: Any) -> None:
+    if attempt := _attempt_of(request):
+        attempt.note_failure(credentials or {})
+
+
+@receiver(user_logged_in)
+def _succeeded(user: Any, request: Any = None, **kwargs: Any) -> None:
+    if attempt := _attempt_of(request):
+        attempt.note_login(user)

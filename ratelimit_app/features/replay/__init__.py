@@ -1,0 +1,1 @@
+"""What rules would have done to the requests in an access log."""

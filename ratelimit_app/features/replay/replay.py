@@ -22,20 +22,19 @@ from ratelimit_app.features.replay.sizing import Sizing
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.coverage import coverage_warnings
 from ratelimit_app.frameworks.django.incoming import RequestValues
+from ratelimit_app.frameworks.django.target import Target
 from ratelimit_app.process.snapshot import language_prefixes
-from ratelimit_app.request import settlement
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decide import Terms, decide
+from ratelimit_app.request.decide import ASYNC, decide
 from ratelimit_app.request.engine import Clock, Engine
+from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import IP, USER
+from ratelimit_app.rules.keys import IP, USER, Need
 from ratelimit_app.rules.meters import MICROSECONDS
-from ratelimit_app.rules.policy import Plan, Policy
 from ratelimit_app.rules.rule import (
     ANONYMOUS,
     AUTHENTICATED,
     FAILED_LOGINS,
-    MAX_QUEUE_SECONDS,
     REQUESTS,
     Mode,
     Rule,
@@ -44,13 +43,12 @@ from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.memory import MemoryStore
 
 _HARDEST_HIT = 5
-# The log line names the user.
-_TERMS = Terms(max_wait=MAX_QUEUE_SECONDS, may_identify=False, sheds=False)
 
 
 class _LogClock(Clock):
     """A clock that shows the time of the current line of the log."""
 
+    is_real = False
     now = 0
 
     def time(self) -> float:
@@ -90,20 +88,21 @@ class Replay:
         judged = [rule for rule in active if rule.name not in self.unjudged]
         self.results = {rule.name: Result(rule, _sizing(rule)) for rule in judged}
         judged = [replace(rule, edge=False) for rule in judged]  # A log has only one layer.
-        self._policy = Policy(judged, (), timezone.get_default_timezone(), language_prefixes())
+        self._rulebook = Rulebook(judged, (), timezone.get_default_timezone(), language_prefixes())
         self._senders = Senders(proxies)
         self._clock = clock = _LogClock()
         store = MemoryStore(lambda: clock.now * MICROSECONDS, sys.maxsize)
-        self._engine = Engine(store, Rulebook(self._policy), clock)
+        self._engine = Engine(store, clock)
+        self._engine.routes = self._routes = Routes(self._rulebook)  # No feature takes part.
         self._covering = lru_cache(maxsize=20_000)(self._cover)
 
     def run(self, hits: Iterable[Hit]) -> dict[str, Any]:
         """Raises ValueError if rules count by address, and the log's are not the clients'."""
         for hit in hits:
-            plan, request = self._covering(hit.method, hit.path, hit.status in (301, 302))
-            if plan.rules:
+            route, request = self._covering(hit.method, hit.path, hit.status in (301, 302))
+            if route.rules:
                 self._clock.now = hit.at
-                self._decide(hit, plan, request)
+                self._decide(hit, route, request)
         by_address = any({IP, USER} & {*each.rule.key} for each in self.results.values())
         if by_address and (problem := self._senders.problem()):
             raise ValueError(problem)
@@ -114,32 +113,32 @@ class Replay:
             "without_address": self._senders.without_address,
         }
 
-    def _cover(self, method: str, path: str, was_redirected: bool) -> tuple[Plan, HttpRequest]:
+    def _cover(self, method: str, path: str, was_redirected: bool) -> tuple[Route, HttpRequest]:
         request = HttpRequest()
         request.method = method
         request.path_info = path.removeprefix((settings.FORCE_SCRIPT_NAME or "").rstrip("/"))
-        policy, prefix = self._policy, path[1:].partition("/")[0]
-        with translation.override(prefix) if prefix in policy.languages else nullcontext():
+        rulebook, prefix = self._rulebook, path[1:].partition("/")[0]
+        vars(request)["LANGUAGE_CODE"] = prefix if prefix in rulebook.languages else None
+        with translation.override(prefix) if prefix in rulebook.languages else nullcontext():
             if was_redirected and routing.will_be_redirected(request):
-                return policy.plan(()), request  # The redirected request pays.
-            view = (
-                routing.view_of(routing.resolved(request), method) if policy.covers_views else None
-            )
-            plan = policy.match(method, routing.spellings(request), view)
-            if plan.request_parts:
+                return self._routes.of(()), request  # The redirected request pays.
+            match = routing.resolved(request) if rulebook.covers_views else None
+            route = Target(request, self._routes, "").route_of(match)
+            if route.steps[Need.VIEW]:  # They read the key's values.
                 request.resolver_match = routing.resolved(request)
-        return plan, request
+        return route, request
 
-    def _decide(self, hit: Hit, plan: Plan, request: HttpRequest) -> None:
+    def _decide(self, hit: Hit, route: Route, request: HttpRequest) -> None:
         engine, origin = self._engine, self._senders.origin(hit)
         # nginx logs whatever name was sent, so it counts only where the site accepted it.
         user = "" if hit.status in (401, 403, 429) else hit.user
         caller = Caller(origin, user or None, user, AUTHENTICATED if user else ANONYMOUS)
         ticket = Ticket(engine, caller)
-        source = RequestValues(_filled(request, hit) if plan.request_parts else request)
-        decision = engine.drive(decide(ticket, plan, source, _TERMS))
-        if plan.needs_response and decision.allowed:
-            engine.drive(settlement.count_status(ticket, (hit.status,)))
+        source = RequestValues(_filled(request, hit) if route.steps[Need.VIEW] else request)
+        engine.drive(decide(ticket, route, source, ASYNC))
+        decision = ticket.decision
+        if ticket.states:
+            engine.drive(ticket.count(source, hit.status))
         for rule in ticket.rules:  # Without those that `only_with` has skipped.
             result = self.results[rule.name]
             if rule.name in decision.blocked_by or rule.name in decision.shadowed_by:

@@ -4,8 +4,9 @@ from collections import Counter
 from functools import lru_cache
 from ipaddress import ip_network
 
-from ratelimit_app.callers.addresses import Origin, Proxies
+from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.features.replay.accesslog import Hit
+from ratelimit_app.request.caller import Origin
 
 _ENOUGH = 100  # Requests. A shorter log may well come from one client.
 _LOCAL = [

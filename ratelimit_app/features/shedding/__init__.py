@@ -1,0 +1,1 @@
+"""Load: shedding the lowest tiers under overload, and adaptive rules."""

@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from typing import Any
 
 from django.utils.translation import gettext as _
 
@@ -58,3 +59,8 @@ def order_of_shedding() -> list[list[str]]:
     tiers = Tier.objects.order_by("rank", "name")
     ranked = ([tier.name for tier in own] for _, own in groupby(tiers, lambda tier: tier.rank))
     return [[ANONYMOUS], [AUTHENTICATED], *ranked]
+
+
+def shedding_preset() -> dict[str, Any]:
+    rule = {"name": "overload", "paths": ["/**"], "shed_load": True, "limits": []}
+    return rule | {"exclude": [route.path for route in login_routes()] + health_checks()}

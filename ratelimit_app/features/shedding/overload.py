@@ -56,7 +56,7 @@ class Overload:
 
     def note_served(self, route: str, seconds: float, crowds: tuple[int, int], now: float) -> None:
         """`crowds` are the numbers of requests in flight as this one began, and as it ended."""
-        # Only for a core does a request compete with those that come after it.
+        # A CPU-bound request is also slowed by requests that start after it.
         crowd = max(crowds) if self._is_busy else crowds[0]
         usual = self._times.learn(route, seconds, crowd, now, is_calm=self.symptom is None)
         window = self._window
@@ -81,10 +81,10 @@ class Overload:
     def _allowed_wait(self, level: int) -> float:
         if level < self._marginal:
             return self._usual / 8
-        # The top level holds up nobody more important. But on a busy core, all slow each other.
+        # The top level delays no higher one, so it may wait longer, unless the CPU is busy.
         if level and level == self._top and not self._is_busy:
             return max(self._usual, 0.3)
-        # Even demand that fits has peaks. Shedding those would keep the overload going for ever.
+        # Demand that fits still has peaks. If those were shed, the overload would never end.
         if self._nearly_fits:
             return max(2.5 * self._usual, 0.05)
         return max(self._usual * (0.5 if self._is_busy else 0.75), 0.01)
@@ -110,7 +110,7 @@ class Overload:
         rate = self._measure(recent)
         if self.symptom:
             self._weigh_demand(recent, rate)
-            self._doubt_usual_times(recent)
+            self._stop_if_in_vain(recent)
             return
         long_wait = max(_LONG_WAIT_SECONDS, 3 * self._usual)
         if self._queue.sees(window, long_wait, self._starts()):
@@ -127,7 +127,7 @@ class Overload:
         return served / seconds
 
     def _begin(self, symptom: Symptom, late_windows: int) -> None:
-        # The calm before says nothing of what the process can serve.
+        # Only the overloaded windows show how much the process can serve.
         evidence = list(self._windows)[-late_windows:]
         self._windows = deque(evidence, maxlen=_WINDOWS_REMEMBERED)
         self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
@@ -155,8 +155,8 @@ class Overload:
             if requests > _FITS * rate * sent_in:
                 break
 
-    def _doubt_usual_times(self, windows: list[Window]) -> None:
-        """Shedding shortens a queue, but does nothing for work that has itself become slower."""
+    def _stop_if_in_vain(self, windows: list[Window]) -> None:
+        """End the overload if shedding does not help, because the work itself has become slower."""
         last, served = windows[-1], sum(each.served for each in windows)
         tolerated = 2 * (self._usual + self._allowed_wait(self._marginal))
         is_on_time = sum(each.took - each.work for each in windows) <= tolerated * served

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from ratelimit_app.features.history.journal import BLOCKED, WOULD_BLOCK
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.shedding.symptoms import Symptom
 from ratelimit_app.models.database import primary
+from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.rule import ANONYMOUS
 
 _RECENT_SECONDS = 10
@@ -17,7 +17,7 @@ _CAUSES: dict[str, str] = {
 }
 
 
-class Shedding(NamedTuple):
+class RuleShedding(NamedTuple):
     """What one rule has refused, or would have, in the last few seconds."""
 
     rule: str
@@ -33,7 +33,7 @@ class Shedding(NamedTuple):
         )
 
 
-def current() -> list[Shedding]:
+def current() -> list[RuleShedding]:
     records = Record.objects.using(primary()).filter(
         event__in=(BLOCKED, WOULD_BLOCK),
         at__gt=time.time() - _RECENT_SECONDS,
@@ -43,4 +43,4 @@ def current() -> list[Shedding]:
     rows = records.order_by().values_list("rule", "event", "overload", "tier").distinct()
     for rule, event, symptom, tier in rows:
         tiers[rule, event == WOULD_BLOCK, symptom].add(tier or ANONYMOUS)
-    return [Shedding(*subject, sorted(own)) for subject, own in sorted(tiers.items())]
+    return [RuleShedding(*subject, sorted(own)) for subject, own in sorted(tiers.items())]

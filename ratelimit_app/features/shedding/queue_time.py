@@ -11,6 +11,7 @@ from typing import Any
 
 from ratelimit_app.callers.addresses import Proxies
 
+WAITED, BEGAN = "ratelimit_app.waited", "ratelimit_app.began"  # Keys in an environ, and a scope.
 _META_KEY = "HTTP_X_REQUEST_START"
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's `struct tcp_info`; milliseconds ago.
 _HANDOVER_SECONDS = 0.05
@@ -26,8 +27,16 @@ class QueueTimer:
         self._last_end = self._last_free = float("-inf")
         self._quickest = float("inf")
 
-    def begin(self, environ: Mapping[str, Any]) -> float:
-        """The request's wait in seconds; 0 if it cannot be known."""
+    def begin(self, environ: dict[str, Any]) -> float:
+        """The request's wait in seconds; 0 if it cannot be known. It is noted in the environ."""
+        environ[WAITED] = waited = self._measure(environ)
+        return waited
+
+    def waited(self, raw: Mapping[str, Any]) -> float:
+        """The wait that was noted in an environ or a scope."""
+        return self._since(raw[BEGAN]) if BEGAN in raw else float(raw.get(WAITED, 0))
+
+    def _measure(self, environ: Mapping[str, Any]) -> float:
         now = time.monotonic()
         if now - self._last_end > _HANDOVER_SECONDS:
             self._last_free = now
@@ -38,7 +47,7 @@ class QueueTimer:
         claimed = _by_header(environ, self._proxies) or 0
         return claimed if now - self._last_free >= min(claimed, _PROOF_SECONDS) else 0
 
-    def since(self, began: float) -> float:
+    def _since(self, began: float) -> float:
         """Under ASGI, a busy process delays each step of a request on its way to us."""
         seconds = time.monotonic() - began
         self._quickest = min(self._quickest, seconds)

@@ -9,15 +9,15 @@ from datetime import UTC
 from functools import lru_cache
 
 from ratelimit_app.features.shedding.overload import Overload
-from ratelimit_app.request.decision import Reading
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.base import Reading
 
 RETRY_SECONDS = (3, 15)  # Spread, so that refused clients do not all return together.
 
 
-class Passage:
+class RequestInFlight:
     """One admitted request's time in the process."""
 
     def __init__(self, level: int, began: float, crowd: int) -> None:
@@ -32,11 +32,10 @@ class Shedder:
     ) -> None:
         self._clock, self._cpu_clock = clock, cpu_clock
         # Weak, so that a request whose end we never hear of is not counted for ever.
-        self._in_flight: weakref.WeakSet[Passage] = weakref.WeakSet()
+        self._in_flight: weakref.WeakSet[RequestInFlight] = weakref.WeakSet()
         self._overload = Overload(clock(), cpu_clock(), lambda: (p.began for p in self._in_flight))
         self._lock = threading.Lock()
         self._random = random.Random()
-        self.is_in_use = False  # Also by a rule that is written in code.
 
     @property
     def is_overloaded(self) -> bool:
@@ -45,28 +44,27 @@ class Shedder:
     def arrive(self, waited: float, level: int, may_shed: bool) -> str:
         """Returns the symptom of overload if this request must be shed."""
         with self._lock:
-            self.is_in_use = True
             overload, in_flight = self._overload, len(self._in_flight)
             overload.note_arrival(waited, in_flight, self._clock(), self._cpu_clock())
             overload.note_demand(level, 1)
             is_shed = may_shed and overload.must_shed(level, waited, in_flight)
             return str(overload.symptom) if is_shed else ""
 
-    def enter(self, level: int) -> Passage:
+    def enter(self, level: int) -> RequestInFlight:
         with self._lock:
-            passage = Passage(level, self._clock(), len(self._in_flight) + 1)
-            self._in_flight.add(passage)
-            return passage
+            request = RequestInFlight(level, self._clock(), len(self._in_flight) + 1)
+            self._in_flight.add(request)
+            return request
 
-    def leave(self, passage: Passage, route: str | None) -> None:
+    def leave(self, request: RequestInFlight, route: str | None) -> None:
         """`route` is None if the request was not served, so that its time means nothing."""
         with self._lock:
-            crowds, now = (passage.crowd, len(self._in_flight)), self._clock()
-            self._in_flight.discard(passage)
+            crowds, now = (request.crowd, len(self._in_flight)), self._clock()
+            self._in_flight.discard(request)
             if route is None:
-                self._overload.note_demand(passage.level, -1)
+                self._overload.note_demand(request.level, -1)
             else:
-                self._overload.note_served(route, now - passage.began, crowds, now)
+                self._overload.note_served(route, now - request.began, crowds, now)
 
     def refusal(self, rule: Rule, client: str, symptom: str) -> Reading:
         wait = self._random.randint(*RETRY_SECONDS) * MICROSECONDS

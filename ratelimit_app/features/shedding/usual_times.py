@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ratelimit_app.stores.cache import Cache
+
 _MAX_ROUTES = 2000
 _FORGET_SECONDS = 60
 _MOST_SAMPLES = 20
@@ -22,7 +24,7 @@ class _Route:
         self.requests += 1
         if is_calm and now - self.learnt_at > _FORGET_SECONDS:  # The site has become busier.
             self.crowd, self.learnt_at = 2 * self.crowd, now
-        # Under overload, any more company would make the queue itself come to seem usual.
+        # Under overload, learn only from requests with no more others in flight than before.
         if crowd > self.crowd * (_ALIKE if is_calm else 1):
             return
         self.samples = 2 if crowd < self.crowd / _ALIKE else min(self.samples + 1, _MOST_SAMPLES)
@@ -35,19 +37,17 @@ class UsualTimes:
     """The usual time of each route, learnt as its requests are served."""
 
     def __init__(self) -> None:
-        self._routes: dict[str, _Route] = {}
+        self._routes: Cache[str, _Route] = Cache(_MAX_ROUTES)
 
     def learn(self, route: str, seconds: float, crowd: int, now: float, is_calm: bool) -> float:
         """Returns the route's usual time. `crowd` is how many were in flight, this one included."""
         own, overall = (self._learn(name, seconds, crowd, now, is_calm) for name in (route, ""))
         # A route that has been seen only once or twice, and in a crowd, may have been held up.
-        is_doubtful = own.requests <= 2 and own.crowd > _ALIKE * overall.crowd
-        return min(own.mean, overall.mean) if is_doubtful else own.mean
+        is_unsure = own.requests <= 2 and own.crowd > _ALIKE * overall.crowd
+        return min(own.mean, overall.mean) if is_unsure else own.mean
 
     def _learn(self, name: str, seconds: float, crowd: int, now: float, is_calm: bool) -> _Route:
-        if route := self._routes.pop(name, None):
+        if route := self._routes.get(name):
             route.learn(seconds, crowd, now, is_calm)
         self._routes[name] = route = route or _Route(seconds, crowd, now)
-        if len(self._routes) > _MAX_ROUTES:
-            del self._routes[next(iter(self._routes))]  # The one that was used longest ago.
         return route

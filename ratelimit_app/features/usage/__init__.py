@@ -1,0 +1,1 @@
+"""Costs that views charge and settle, and the ledger of what each client has used."""

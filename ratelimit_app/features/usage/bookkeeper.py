@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ratelimit_app.features.usage import stored_ledger as stored
-from ratelimit_app.features.usage.ledger import Batch, Ledger
+from ratelimit_app.features.usage.ledger import Ledger, UsageBatch
 from ratelimit_app.features.usage.restore import Answer, Question, Restorer
 from ratelimit_app.process.exchange import FAULTS, Exchange
 from ratelimit_app.request.engine import Engine
@@ -44,20 +44,20 @@ class Bookkeeper:
     def __init__(
         self, engine: Engine, make_job: Callable[[Callable[[], None]], Job], in_tests: bool
     ) -> None:
-        self.ledger = engine.ledger = Ledger(engine.store, on_first_entry=self._start)
-        self.restorer = engine.restorer = Restorer(self.ledger, self._look_up, engine.clock.time)
+        self.ledger = Ledger(engine.store, on_first_entry=self._start)
+        self.restorer = Restorer(self.ledger, self._look_up, engine.clock.time)
         self.job = make_job(self._take_turn)
         self.has_milestones = False  # Some have been saved, and wait to be announced.
         self._store = store = engine.store
         self._exchange = Exchange(store.redis) if isinstance(store, SharedStore) else None
         self._in_tests = in_tests
         self._writer, self._number = secrets.token_hex(16), 0
-        self._sending: Batch | None = None  # It is retried unchanged, under the same number.
+        self._sending: UsageBatch | None = None  # It is retried unchanged, under the same number.
         self._asked: deque[_Asked] = deque()
         self._is_slow = self._must_save = False
         self._saved_at = float("-inf")
         self._generation: str | None = None
-        self._recent: deque[tuple[float, Batch]] = deque()
+        self._recent: deque[tuple[float, UsageBatch]] = deque()
 
     @property
     def has_unsaved(self) -> bool:
@@ -137,26 +137,26 @@ class Bookkeeper:
         if batch := self.ledger.take():
             self._number += 1
             self._send(batch)
-        # Only after a save, so that whoever meets the doubt finds the spends in the ledger.
-        while not self._store.fault and (doubts := stored.doubts()):
-            if not self._tell_redis(doubts.values()):
+        # Only after a save, so that whoever restores the counter finds the spends in the ledger.
+        while not self._store.fault and (marked := stored.marks()):
+            if not self._tell_redis(marked.values()):
                 break
-            stored.drop_doubts(doubts)
+            stored.drop_marks(marked)
 
-    def _send(self, batch: Batch) -> None:
+    def _send(self, batch: UsageBatch) -> None:
         self._sending, is_down = batch, bool(self._store.fault)
-        stored.save(self._writer, self._number, batch, keeps_doubts=is_down)
+        stored.save(self._writer, self._number, batch, keeps_marks=is_down)
         self._sending = None
         self.has_milestones |= bool(batch.milestones)
         self._recent.append((time.monotonic(), batch))
-        if not is_down and not self._tell_redis(batch.doubts):
-            for client, counter in batch.doubts:
-                self.ledger.doubt(client, frozenset([counter]))
+        if not is_down and not self._tell_redis(batch.needs_restore):
+            for client, counter in batch.needs_restore:
+                self.ledger.mark_for_restore(client, frozenset([counter]))
 
-    def _tell_redis(self, doubts: Collection[Key]) -> bool:
-        era = self.ledger.era
-        self._store.run([Call(Op.DOUBT, [(_meter(counter), client)]) for client, counter in doubts])
-        return era is not None and era == self.ledger.era
+    def _tell_redis(self, marked: Collection[Key]) -> bool:
+        redis_generation = self.ledger.redis_generation
+        self._store.run([Call(Op.MARK, [(_meter(counter), client)]) for client, counter in marked])
+        return redis_generation is not None and redis_generation == self.ledger.redis_generation
 
     def _notice_flush(self) -> None:
         """After a flush, another worker may have restored a counter without our latest spends."""
@@ -165,15 +165,15 @@ class Bookkeeper:
         if not self._exchange or self._store.fault or self._in_tests:
             return
         with suppress(*FAULTS):
-            before, self._generation = self._generation, self._exchange.generation()
+            before, self._generation = self._generation, self._exchange.redis_generation()
             if before not in (None, self._generation):
                 self.ledger.flushes += 1
                 for batch in (self.ledger.unsaved, self._sending, *(b for _, b in self._recent)):
                     for (account, _), entry in list(batch.entries.items()) if batch else ():
-                        self.ledger.doubt(account.client, entry.customer.counters)
+                        self.ledger.mark_for_restore(account.client, entry.customer.counters)
 
 
 @lru_cache(maxsize=4096)
 def _meter(counter: str) -> Meter:
-    """To mark a counter as doubtful, only its name matters."""
+    """To mark a counter for a restore, only its name matters."""
     return PROBE.but(counter=counter)

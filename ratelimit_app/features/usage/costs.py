@@ -1,37 +1,22 @@
 """A request's own cost: what the view charges before its work, and settles after it."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from ratelimit_app.request.decision import Decision, Reading
+from ratelimit_app.features.usage.record import UsageRecord
+from ratelimit_app.frameworks.code.check import Check
+from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.meters import Kind, Meter, Phase
-from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import REQUESTS, Rule
-from ratelimit_app.stores.base import Call, Charge, Op, Reply
+from ratelimit_app.rules.values import valid_cost
+from ratelimit_app.stores.base import Call, Charge, Op, Reading, Reply
 from ratelimit_app.stores.steps import Steps
 
 
-def valid_cost(cost: Any, may_be_refused: bool = False) -> int:
-    """With `may_be_refused`, an absurd cost is left for the limits to refuse."""
-    if isinstance(cost, bool) or not hasattr(cost, "__index__") or cost < 0:
-        raise ValueError(f"A cost is a whole number from 0 up, not {cost!r:.40}.")
-    if cost > MAX_AMOUNT and not may_be_refused:
-        raise ValueError(f"A cost is at most {MAX_AMOUNT:,}. For more, use a larger unit.")
-    # A larger cost can never fit either, and might overflow the script's numbers.
-    return min(operator.index(cost), MAX_AMOUNT + 1)
-
-
 def rules_in(ticket: Ticket, unit: str) -> list[Rule]:
-    """The rules of this unit that have been applied to the request, or that only bill it."""
-    rules = dict.fromkeys((*ticket.rules, *(ticket.bill.lines if ticket.bill else ())))
-    return [
-        rule
-        for rule in rules
-        if rule.unit == unit and not rule.is_guard and rule.name not in ticket.decision.shadowed_by
-    ]
+    """The rules of this unit that have admitted the request."""
+    return [r for r in _asked_of(ticket, unit) if r.name not in ticket.decision.shadowed_by]
 
 
 def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
@@ -44,7 +29,7 @@ def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Step
     if rest:
         before, kept = ticket.decision, ticket.kept
         if unit != REQUESTS:  # The work for which earlier charges were made has been done.
-            ticket.keep(ticket.totals)
+            ticket.keep(list(ticket.totals))
         yield from ticket.charge_in_turn(rest, max_wait)
         if not ticket.decision.allowed:
             return (yield from _refusal(ticket, whole, before))
@@ -77,10 +62,30 @@ def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
         return _in_unit(Decision(_as_served(ticket.readings), ticket.decision.now), unit)
 
     less = {(client, meter.counter): -units for (meter, client), units in changes if units < 0}
-    return (yield from pay_difference(ticket, changes, ticket.refund_calls(less)))
+    return (yield from _pay_difference(ticket, changes, ticket.refund_calls(less)))
 
 
-def pay_difference(
+def settle_later(check: Check, cost: int, reserved: int) -> Steps[Decision]:
+    """For a `Limiter`: spend the difference to an earlier call, limit or not, or refund it."""
+    cost, reserved, ticket = valid_cost(cost), valid_cost(reserved), check.ticket
+    looked = yield from check.look(Op.LOOK, None, with_slots=False, may_lock=False)
+    charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
+    for rule in ticket.rules:
+        ticket.correct_asked(rule, cost - reserved)
+    if record := ticket.states.get(UsageRecord):
+        record.correct(cost - reserved, looked.readings, ticket.now)
+    ticket.decision, ticket.readings = NO_LIMITS, ()
+    try:
+        changes = [((m, c), m.countable(cost) - m.countable(reserved)) for m, c in charges]
+        less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
+        ticket.engine.refusal_cache.bypass_for(less)
+        refunds = [Call(Op.REFUND, less)] if less else []
+        return (yield from _pay_difference(ticket, changes, refunds)) if charges else looked
+    finally:
+        ticket.close_soon()
+
+
+def _pay_difference(
     ticket: Ticket, changes: Sequence[tuple[Charge, int]], refunds: list[Call]
 ) -> Steps[Decision]:
     """Make the refunds, spend the changes that are above zero, and read what is then left."""
@@ -92,10 +97,9 @@ def pay_difference(
         ticket.receipts += (replies[-2],)
     left, now = _as_served(replies[-1].readings), replies[-1].now
     if ticket.decision.allowed:
-        ticket.take_up(left)
-        ticket.decision = Decision(ticket.readings, now)
-    if ticket.bill:
-        ticket.bill.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
+        ticket.take_up(left, now)
+    if record := ticket.states.get(UsageRecord):
+        record.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
     return Decision(left, now)
 
 

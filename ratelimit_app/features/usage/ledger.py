@@ -8,6 +8,7 @@ from datetime import date
 from typing import NamedTuple
 
 from ratelimit_app.stores.base import Key, Store
+from ratelimit_app.stores.cache import Cache
 
 _MAX_REMEMBERED = 50_000
 
@@ -38,7 +39,8 @@ class Entry:
 
     customer: Customer
     used: int = 0  # What is billed. It includes estimates that may yet be refunded.
-    counted: int = 0  # What a counter is restored to: only costs that are final.
+    # A restored counter includes only settled costs. An estimate may already have been refunded.
+    counted: int = 0
     counted_since: float = field(default_factory=time.time)
 
 
@@ -56,32 +58,32 @@ class Milestone(NamedTuple):
 
 
 @dataclass
-class Batch:
+class UsageBatch:
     """All that is to be saved in one transaction."""
 
     entries: dict[tuple[Account, date], Entry] = field(default_factory=dict)
     resets: dict[Account, float] = field(default_factory=dict)
-    doubts: set[Key] = field(default_factory=set)  # Counters in Redis that lack some of this.
+    needs_restore: set[Key] = field(default_factory=set)  # Counters in Redis that lack some of it.
     milestones: list[Milestone] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.resets or self.doubts or self.milestones)
+        return bool(self.entries or self.resets or self.needs_restore or self.milestones)
 
 
 class Ledger:
     """This process's unsaved part of the ledger."""
 
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
-        self.unsaved = Batch()
+        self.unsaved = UsageBatch()
         self.flushes = 0  # How often Redis has been seen to lose all of its data.
         self._store = store
         self._on_first_entry = on_first_entry  # Of each batch.
-        self._passed: set[str] = set()
+        self._passed: Cache[str, bool] = Cache(_MAX_REMEMBERED)
         # Reentrant, because the garbage collector may close a stream, which then settles.
         self._lock = threading.RLock()
 
     @property
-    def era(self) -> int | None:
+    def redis_generation(self) -> int | None:
         """Changes whenever Redis may have lost or missed spends. None during an outage."""
         return None if self._store.fault else self._store.outages + self.flushes
 
@@ -95,9 +97,9 @@ class Ledger:
             entry.used += used
             entry.counted += counted
 
-    def doubt(self, client: str, counters: frozenset[str]) -> None:
+    def mark_for_restore(self, client: str, counters: frozenset[str]) -> None:
         with self._lock:
-            self.unsaved.doubts.update((client, counter) for counter in counters)
+            self.unsaved.needs_restore.update((client, counter) for counter in counters)
 
     def reset(self, account: Account) -> None:
         """What the client has used so far stays billed, and is never restored to a counter."""
@@ -112,15 +114,14 @@ class Ledger:
 
     def note(self, milestone: Milestone) -> None:
         with self._lock:
-            if len(self._passed) >= _MAX_REMEMBERED:
-                self._passed = set()
-            self._passed.add(milestone.key)
+            self._passed[milestone.key] = True
             self.unsaved.milestones.append(milestone)
 
-    def take(self) -> Batch:
+    def take(self) -> UsageBatch:
         with self._lock:
-            batch, self.unsaved = self.unsaved, Batch()
+            batch, self.unsaved = self.unsaved, UsageBatch()
         return batch
 
     def forget(self) -> None:
-        self.unsaved, self._passed = Batch(), set()
+        self.unsaved = UsageBatch()
+        self._passed.clear()

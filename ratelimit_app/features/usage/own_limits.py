@@ -10,11 +10,12 @@ from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decision import Decision, Reading
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.route import Route
 from ratelimit_app.rules.calendar import BillingCalendar, Month, day_of, midnight
 from ratelimit_app.rules.meters import MICROSECONDS, Kind
-from ratelimit_app.rules.policy import Plan
 from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.base import Reading
 
 
 @dataclass
@@ -32,12 +33,13 @@ class OwnLimit:
     more_in: int | None = None
 
 
-def report(plan: Plan, caller: Caller, decision: Decision, runtime: Runtime) -> list[OwnLimit]:
+def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -> list[OwnLimit]:
     limited = {reading.meter.rule for reading in decision.readings}
     unlimited = [
-        _without_limit(rule, book.name, caller, runtime)
-        for rule, book in plan.books.items()
-        if rule not in limited
+        _without_limit(rule, name, caller, runtime)
+        for rule in route.rules
+        if (name := route.rulebook.naming.in_ledger(rule))
+        and rule not in limited
         and caller.billed_as(rule.key)
         and caller.lacks.isdisjoint(rule.only_with)
     ]
@@ -71,7 +73,7 @@ def _limit(reading: Reading, now: int) -> OwnLimit:
 
 def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime) -> OwnLimit:
     zone, client, owner = (
-        runtime.snapshot.policy.zone,
+        runtime.rulebook.zone,
         caller.client(rule.key),
         caller.owner(rule.key),
     )

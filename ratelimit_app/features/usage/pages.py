@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.contrib import admin
 from django.core.handlers.asgi import ASGIRequest
 from django.db.models import Count, Sum
 from django.http import HttpRequest, StreamingHttpResponse
@@ -17,7 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.usage import reading
-from ratelimit_app.features.usage.models import DailyUsage
+from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.clients import ClientId
@@ -143,3 +144,7 @@ def _export(request: HttpRequest, rows: Iterator[reading.UsageRow], period: str)
     body = async_chunks(chunks()) if isinstance(request, ASGIRequest) else chunks()
     headers = {"Content-Disposition": f'attachment; filename="usage-{period}.csv"'}
     return StreamingHttpResponse(body, "text/csv; charset=utf-8", headers=headers)
+
+
+def register(site: admin.AdminSite) -> None:
+    site.register(Usage, UsageAdmin)

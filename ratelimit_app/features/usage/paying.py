@@ -3,12 +3,14 @@
 import logging
 from typing import Any
 
+from ratelimit_app.callers.drf import is_api_view
 from ratelimit_app.features.usage import costs
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.refusals import as_exception
-from ratelimit_app.frameworks.django.visit import Visit, ticket_to_pay
+from ratelimit_app.frameworks.django.serve import open_visit, ticket_to_pay
 from ratelimit_app.process.runtime import current
+from ratelimit_app.request.decide import Terms
 from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules import values
@@ -20,21 +22,23 @@ logger = logging.getLogger("ratelimit_app")
 
 def charge(request: Any, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
     unit = values.unit(unit)
-    cost = costs.valid_cost(cost, may_be_refused=unit == REQUESTS)
-    if (ticket := _ticket(request, "charge", unit)) is None:
+    cost = values.valid_cost(cost, may_be_refused=unit == REQUESTS)
+    if (ticket := (yield from _ticket(request, "charge", unit, max_wait))) is None:
         return NO_LIMITS
     decision = yield from costs.charge(ticket, cost, unit, max_wait)
     if not decision.allowed:
         ninja.let_refusals_through(drf.django_request(request))
         # In a streamed body, no exception handler of DRF's is left to catch it.
-        in_api_view = not ticket.is_recorded and Visit.of(request).is_in_api_view
+        visit = open_visit(request)
+        match = visit and visit.request.resolver_match
+        in_api_view = bool(visit and (visit.api_view or (match and is_api_view(match.func))))
         raise as_exception(decision, in_api_view)
     return decision
 
 
 def settle(request: Any, cost: int, unit: str) -> Steps[Decision]:
-    unit, cost = values.unit(unit), costs.valid_cost(cost)
-    if (ticket := _ticket(request, "settle", unit)) is None:
+    unit, cost = values.unit(unit), values.valid_cost(cost)
+    if (ticket := (yield from _ticket(request, "settle", unit, 0))) is None:
         return NO_LIMITS
     decision = yield from costs.settle(ticket, cost, unit)
     if ticket.is_recorded:  # The response has begun, so nothing else will save this.
@@ -42,8 +46,10 @@ def settle(request: Any, cost: int, unit: str) -> Steps[Decision]:
     return decision
 
 
-def _ticket(request: Any, call: str, unit: str) -> Ticket | None:
+def _ticket(request: Any, call: str, unit: str, max_wait: float | None) -> Steps[Ticket | None]:
     request, runtime = drf.django_request(request), current()
+    if visit := open_visit(request):
+        yield from visit.apply_shadow_rules(Terms(max_wait))
     ticket, is_late = ticket_to_pay(request)
     if is_late:
         problem = "came after the response had closed, and was ignored"
@@ -55,7 +61,7 @@ def _ticket(request: Any, call: str, unit: str) -> Ticket | None:
         return ticket
     else:
         problem = f"did nothing, because no rule in the unit {unit!r} applies"
-    route = routing.route_of(request.resolver_match)
+    route = routing.name_of_view(request.resolver_match)
     if runtime.warnings.take((call, route, problem)) is not None:
         logger.warning("api.%s in %s %s.", call, route or "a view", problem)
     return None

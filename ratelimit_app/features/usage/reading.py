@@ -110,9 +110,7 @@ class RuleNames(dict[str, str]):
     """Each rule's present name, by its name in the ledger. A deleted rule has its first name."""
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(
-            (first, now) for now, first in runtime.snapshot.policy.naming.rules.items()
-        )
+        super().__init__((first, now) for now, first in runtime.rulebook.naming.rules.items())
 
     def __missing__(self, in_ledger: str) -> str:
         return in_ledger.partition("~")[0]

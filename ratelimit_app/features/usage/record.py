@@ -1,19 +1,19 @@
 """What one request adds to the ledger."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, tzinfo
 from functools import lru_cache
+from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, Milestone
-from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decision import Reading
+from ratelimit_app.request.state import RequestState
+from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.calendar import day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
-from ratelimit_app.rules.policy import Plan
 from ratelimit_app.rules.rates import DAY, MONTH
 from ratelimit_app.rules.rule import Rule
-from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.base import Op, Reading
 
 MILESTONES = (0.9, 1.0)  # Shares of a quota.
 _QUARTER_HOUR = 900  # In every time zone, a day starts on one.
@@ -26,12 +26,19 @@ class _Line:
     account: Account
     customer: Customer
     uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
-    era: int | None
+    redis_generation: int | None
     by_day: dict[date, int] = field(default_factory=dict)
 
 
-class Bill:
-    """The ledger gets each payment as it is made, and is told at `close` that they are final."""
+class InLedger(NamedTuple):
+    """How the ledger keeps one rule's usage."""
+
+    name: str
+    counters: frozenset[str]  # Those of the rule's calendar quotas, in any tier.
+
+
+class UsageRecord(RequestState):
+    """Passes each of a request's payments to the ledger, and at the end makes them final."""
 
     def __init__(self, ledger: Ledger, zone: tzinfo) -> None:
         self.lines: dict[Rule, _Line] = {}
@@ -41,29 +48,30 @@ class Bill:
         self._now = 0.0
         self._is_closed = False
 
-    def open(self, plan: Plan, caller: Caller, charges: Sequence[Charge], now: float) -> None:
-        """Start a line for each rule that the ledger covers. `charges` are those that were paid."""
-        known = [rule.identity for rule in self.lines]
-        for rule, book in plan.books.items():
-            if (owner := caller.billed_as(rule.key)) is None or rule.identity in known:
+    def open(self, rules_with_ledger: Mapping[Rule, InLedger], ticket: Ticket) -> None:
+        """Start a line for each of these rules, which have just admitted the request."""
+        caller = ticket.caller
+        for rule, kept in rules_with_ledger.items():
+            if (owner := caller.billed_as(rule.key)) is None:
                 continue
-            meters = tuple(meter for meter, _ in charges if meter.rule is rule)
+            own = (r.meter for r in ticket.readings if r.meter.rule is rule)
+            meters = tuple(meter for meter in own if meter.kind is not Kind.LOCK)
             quota, counted = _quota_and_counters(meters)
             client = caller.clients.get(rule.key[0])
             tier, day = caller.tier_under(rule.key), client.billing_day if client else None
             self.lines[rule] = _Line(
-                Account(caller.client(rule.key), book.name, rule.unit),
-                Customer(str(owner), tier, day, quota, book.counters),
-                book.counters - counted,
-                self._ledger.era,
+                Account(caller.client(rule.key), kept.name, rule.unit),
+                Customer(str(owner), tier, day, quota, kept.counters),
+                kept.counters - counted,
+                self._ledger.redis_generation,
             )
-            if rule.spends_on_admission:
-                self.set(rule, rule.cost, now)
+            if rule.spends_on_admission and ticket.op is Op.SPEND:
+                self.paid(rule, rule.cost, ticket.now)
 
     def total(self, rule: Rule) -> int:
         return sum(self.lines[rule].by_day.values())
 
-    def set(self, rule: Rule, total: int, now: float) -> None:
+    def paid(self, rule: Rule, total: int, now: float) -> None:
         """Make this the request's whole cost. A refund comes off the days that were billed."""
         if (line := self.lines.get(rule)) is None:
             return
@@ -82,7 +90,7 @@ class Bill:
             self._add(line, day, units - self.total(rule))
             own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
             if own and all(r.remaining and not r.outage for r in own):
-                # A counter cannot refund more than it holds, so nor may what it is restored to.
+                # A counter never goes below zero, so its ledger total must not either.
                 held = max(r.meter.capacity - r.remaining for r in own)
                 self._ledger.add(line.account, day, line.customer, 0, max(0, -units - held))
 
@@ -92,7 +100,14 @@ class Bill:
         if self._is_closed:
             self._conclude()
 
-    def close(self) -> None:
+    def recorded(self, ticket: Ticket) -> None:
+        self.note(ticket.readings, ticket.now)
+
+    def cancelled(self) -> None:
+        self.closed()
+        self.lines, self._readings, self._is_closed = {}, (), False
+
+    def closed(self) -> None:
         if not self._is_closed:
             self._is_closed = True
             for line in self.lines.values():
@@ -105,11 +120,11 @@ class Bill:
         self._ledger.add(line.account, day, line.customer, units, units * self._is_closed)
 
     def _conclude(self) -> None:
-        era = self._ledger.era
+        redis_generation = self._ledger.redis_generation
         for line in self.lines.values():
-            is_safe = era is not None and era == line.era
+            is_safe = redis_generation is not None and redis_generation == line.redis_generation
             if line.by_day and (missed := line.uncounted if is_safe else line.customer.counters):
-                self._ledger.doubt(line.account.client, missed)
+                self._ledger.mark_for_restore(line.account.client, missed)
         for reading in self._readings:
             meter = reading.meter
             is_near = (

@@ -8,10 +8,10 @@ from functools import partial
 from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
-from ratelimit_app.request.decision import DOUBTFUL
 from ratelimit_app.rules.calendar import Month, day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
-from ratelimit_app.stores.base import Call, Charge, Floor, Key, Op, Reply
+from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Charge, Key, LedgerTotal, Op, Reply
+from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
 _WARY_SECONDS = 3  # Long enough for every worker to have told Redis what it has missed.
@@ -47,44 +47,49 @@ class Restorer:
         self.forget()
 
     def forget(self) -> None:
-        self._months: dict[str, Month] = {}  # Each client's running billing month.
-        self._era: int | None = -1
+        self._months: Cache[str, Month] = Cache(_MAX_REMEMBERED)  # Each client's billing month.
+        self._redis_generation: int | None = -1
         self._wary_until = 0.0
-        self._checked: set[Key] = set()
+        self._checked: Cache[Key, bool] = Cache(_MAX_REMEMBERED)
 
     def ask(self, call: Call) -> Steps[Reply]:
         own = [charge for charge in call.charges if charge[0].needs_ledger]
-        floors: Mapping[Key, Floor] | None = {}
+        totals: Mapping[Key, LedgerTotal] | None = {}
         if call.op is Op.RESET:
             for account in {_account(meter, client) for meter, client in own if meter.ledger}:
                 self._ledger.reset(account)
-            yield from self._floors(own)  # This waits for the reset to be saved.
-            floors = None
+            yield from self._totals(own)  # This waits for the reset to be saved.
+            totals = None
         elif self._needs_look_up(own):
-            floors = yield from self._floors(own)
-        reply: Reply = yield self._with_months(call, floors)
-        if any(reading.short == DOUBTFUL for reading in reply.readings):
-            reply = yield self._with_months(call, (yield from self._floors(own)))
+            totals = yield from self._totals(own)
+        reply: Reply = yield self._with_months(call, totals)
+        if any(reading.short == NEEDS_RESTORE for reading in reply.readings):
+            reply = yield self._with_months(call, (yield from self._totals(own)))
         return reply
 
     def _needs_look_up(self, charges: Sequence[Charge]) -> bool:
-        """Redis says when it has lost a counter. These are doubts that it cannot know of yet."""
-        if (era := self._ledger.era) != self._era:  # Start-up, or an outage has begun or ended.
-            self._era, self._checked = era, set()
+        """Whether a counter may lack spends, for a reason that Redis does not know of yet."""
+        if (redis_generation := self._ledger.redis_generation) != self._redis_generation:
+            self._redis_generation = redis_generation
+            self._checked.clear()
             self._wary_until = time.monotonic() + _WARY_SECONDS
-        is_wary = era is None or time.monotonic() < self._wary_until
+        is_wary = redis_generation is None or time.monotonic() < self._wary_until
         for meter, client in charges:
             key = (client, meter.counter)
             if meter.calendar and not self._running_month(meter, client):
                 return True
             if meter.ledger and is_wary and key not in self._checked:
                 return True
-            if meter.ledger and era is not None and key in self._ledger.unsaved.doubts:
+            if (
+                meter.ledger
+                and redis_generation is not None
+                and key in self._ledger.unsaved.needs_restore
+            ):
                 return True
         return False
 
-    def _floors(self, charges: Sequence[Charge]) -> Steps[dict[Key, Floor] | None]:
-        """None if the ledger does not answer. The call then goes on, and the doubt remains."""
+    def _totals(self, charges: Sequence[Charge]) -> Steps[dict[Key, LedgerTotal] | None]:
+        """None if the ledger does not answer. The call then goes on, and restores nothing."""
         now = self._clock()
         starts = (day_of(m.edges(now)[0] / MICROSECONDS, m.zone) for m, _ in charges)
         months_of = frozenset(client for meter, client in charges if meter.calendar)
@@ -97,9 +102,7 @@ class Restorer:
         if answer is None:
             return None
 
-        if max(len(self._months), len(self._checked)) >= _MAX_REMEMBERED:
-            self._months, self._checked = {}, set()
-        floors = {}
+        totals = {}
         for meter, client in charges:
             if meter.calendar:
                 self._note_month(meter, client, answer.last_months.get(client), now)
@@ -108,9 +111,9 @@ class Restorer:
                 first, last = (day_of(edge / MICROSECONDS, meter.zone) for edge in (start, end))
                 days = answer.counted.get(_account(meter, client), {})
                 used = sum(units for day, units in days.items() if first <= day < last)
-                floors[client, meter.counter] = Floor(max(0, used), start, end)
-        self._checked.update(floors)
-        return floors
+                totals[client, meter.counter] = LedgerTotal(max(0, used), start, end)
+        self._checked.update(dict.fromkeys(totals, True))
+        return totals
 
     def _note_month(self, meter: Meter, client: str, last: Month | None, now: float) -> None:
         assert meter.calendar
@@ -129,8 +132,8 @@ class Restorer:
             return meter
         return meter.but(calendar=meter.calendar._replace(last=month))
 
-    def _with_months(self, call: Call, floors: Mapping[Key, Floor] | None) -> Call:
-        call.floors = floors
+    def _with_months(self, call: Call, totals: Mapping[Key, LedgerTotal] | None) -> Call:
+        call.ledger_totals = totals
         if not self._months:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from django.db import connections
 from django.db.models import QuerySet
 
-from ratelimit_app.features.usage.ledger import Account, Batch, Customer, Entry
+from ratelimit_app.features.usage.ledger import Account, Customer, Entry, UsageBatch
 from ratelimit_app.features.usage.models import (
     DailyUsage,
     Doubt,
@@ -36,7 +36,7 @@ _MAX_PRUNED = 5000  # Rows a minute, so that no transaction is long.
 _MEMORY_SECONDS = 7 * DAY  # A worker that cannot save for longer might count one batch twice.
 
 
-def save(writer: str, number: int, batch: Batch, keeps_doubts: bool) -> None:
+def save(writer: str, number: int, batch: UsageBatch, keeps_marks: bool) -> None:
     """Add a batch, unless this writer has saved the one of this number already."""
     with writing():
         writers = LedgerWriter.objects.using(primary())
@@ -49,8 +49,10 @@ def save(writer: str, number: int, batch: Batch, keeps_doubts: bool) -> None:
         _forgive(batch.resets)
         _add_to_days({key: entry for key, entry in batch.entries.items() if key[0].rule})
         _add_to_months(batch.entries)
-        if keeps_doubts:
-            _insert_new([Doubt(client=c, counter=counter) for c, counter in sorted(batch.doubts)])
+        if keeps_marks:
+            _insert_new(
+                [Doubt(client=c, counter=counter) for c, counter in sorted(batch.needs_restore)]
+            )
         _insert_new(
             [
                 Milestone(key=each.key, details=each._asdict(), expires_at=each.expires_at)
@@ -70,12 +72,13 @@ def answer(questions: Collection[Question]) -> Answer:
     return Answer(counted, {client: max(own) for client, own in months.items()})
 
 
-def doubts() -> dict[int, Key]:
+def marks() -> dict[int, Key]:
+    """Counters that need a restore, and that could not be marked while Redis was down."""
     rows = Doubt.objects.using(primary()).values_list("pk", "client", "counter")[:_BATCH]
     return {pk: (client, counter) for pk, client, counter in rows}
 
 
-def drop_doubts(pks: Collection[int]) -> None:
+def drop_marks(pks: Collection[int]) -> None:
     with writing():
         Doubt.objects.using(primary()).filter(pk__in=pks).delete()
 

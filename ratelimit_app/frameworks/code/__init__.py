@@ -1,0 +1,1 @@
+"""Rules that are written in code, and the checks of a `Limiter`."""

@@ -11,15 +11,15 @@ from django.db import Error
 from django.db.models import Model
 
 from ratelimit_app.callers import credentials, hooks, identity, tenants
-from ratelimit_app.callers.addresses import Origin, origin_of
+from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.kinds import valid_pk
 from ratelimit_app.clients import ClientKind
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.code.check import Check
-from ratelimit_app.frameworks.django.incoming import RequestSource
+from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.models import database
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.caller import Caller, user_client
+from ratelimit_app.request.caller import Caller, Origin, user_client
 from ratelimit_app.rules.keys import GLOBAL, IP, USER, key_part
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.steps import Steps
@@ -31,12 +31,13 @@ def checks_for(
     rule: Rule | None, keys: Sequence[object], tier: str, runtime: Runtime
 ) -> Steps[list[Check]]:
     """Raises ValueError for a key that cannot stand for a client of this rule."""
-    policy = runtime.snapshot.policy
+    rulebook = runtime.rulebook
     if rule is None:
-        return [Check(runtime.engine, policy.plan(()), Caller(origin_of(""))) for _ in keys]
-    if tier and rule.has_tiers and not policy.tier_named(tier):
+        route = runtime.engine.routes.of((), is_request=False)
+        return [Check(runtime.engine, route, Caller(origin_of(""))) for _ in keys]
+    if tier and rule.has_tiers and not rulebook.tier_named(tier):
         hooks.warn_once(f"Code names the tier {tier[:64]!r}, which is not a tier in the admin.")
-    finder = _Finder(rule, tier and (policy.tier_named(tier) or tier), runtime)
+    finder = _Finder(rule, tier and (rulebook.tier_named(tier) or tier), runtime)
     find = partial(finder.checks, keys)
     return (yield find) if any(map(finder.may_block, keys)) else find()
 
@@ -71,20 +72,21 @@ class _Finder:
     def _values(self, key: object) -> Values:
         return dict(key) if isinstance(key, Mapping) else dict.fromkeys(self._rule.key, key)
 
-    def _check(self, caller: Caller, source: RequestSource | None = None) -> Check:
+    def _check(self, caller: Caller, source: DjangoRequest | None = None) -> Check:
         rule = _apart(self._rule, caller.is_opaque)
-        plan = self._runtime.snapshot.policy.plan((rule,))
+        route = self._runtime.engine.routes.of((rule,), is_request=False)
         caller.chosen_tier = self._tier
         caller.tier = self._tier or caller.tier
-        if self._takes_pks and plan.books and not (source or caller.billed_as(rule.key)):
+        is_unbilled = self._takes_pks and not (source or caller.billed_as(rule.key))
+        if is_unbilled and route.rulebook.naming.in_ledger(rule):
             hooks.warn_once(
                 f"Rate limit {rule.name!r} was given a key that is no client or primary key. "
                 "It is limited, but nobody is billed."
             )
-        return Check(self._runtime.engine, plan, caller, source)
+        return Check(self._runtime.engine, route, caller, source)
 
     def _check_of_request(self, request: Any) -> Check:
-        source = RequestSource(drf.django_request(request), self._runtime)
+        source = DjangoRequest(drf.django_request(request), self._runtime)
         source.api_view = drf.view_of(request)
         return self._check(identity.unidentified(source.request, self._runtime), source)
 
@@ -101,8 +103,8 @@ class _Finder:
                 rows = model._base_manager.using(database.alias_for(model)).in_bulk(wanted)
             ids = filter(None, map(runtime.kinds.id_of, rows.values()))
             unknown = [each for each in ids if not runtime.members.remembered(each)]
-            if len(unknown) > 1 and runtime.snapshot.policy.tiers and runtime.database_answers:
-                runtime.members.look_up(unknown, runtime.snapshot.policy.tiers)
+            if len(unknown) > 1 and runtime.rulebook.tiers and runtime.database_answers:
+                runtime.members.look_up(unknown, runtime.rulebook.tiers)
         for values, pk in pks:
             values[part] = rows.get(pk, values[part])
 
@@ -112,7 +114,7 @@ class _Finder:
         caller = Caller(origin_of(""), tenant=tenants.current())
         holders = (value for part, value in values.items() if self._is_holder(part, value))
         if (holder := next(holders, None)) is not None:
-            asked = {*self._rule.key, *self._rule.only_with}
+            asked = self._runtime.engine.routes.of((self._rule,), is_request=False).key_parts
             identity.identify(hooks.bare_request(holder), self._runtime, asked, caller)
             # Where a request would fall back on its address, each holder has a counter instead.
             caller.origin = Origin(None, user_client(caller.user or ""))
@@ -158,11 +160,15 @@ class _Finder:
 
 @lru_cache(maxsize=1024)
 def _apart(rule: Rule, is_opaque: bool) -> Rule:
-    """An inline limiter counts the number 7 apart from user 7. Release 0.1 did not."""
+    """An inline limiter counts the number 7 apart from user 7."""
     if not rule.source or USER not in rule.key:
         return rule
-    source = f"{rule.source} {'key' if is_opaque else 'client'}"
-    return replace(rule, source=source, former_source=rule.source)
+    return variants_of(replace(rule, former_source=rule.source))[is_opaque]
+
+
+def variants_of(rule: Rule) -> list[Rule]:
+    """An inline limiter's rule for clients, and its rule for opaque keys."""
+    return [replace(rule, source=f"{rule.former_source} {name}") for name in ("client", "key")]
 
 
 def _is_request(key: object) -> bool:

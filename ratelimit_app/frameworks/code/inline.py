@@ -8,8 +8,8 @@ from typing import TypedDict
 from django.core.exceptions import ImproperlyConfigured
 
 from ratelimit_app.callers.hooks import warn_once
-from ratelimit_app.rules.policy import Policy
 from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
 from ratelimit_app.rules.values import MAX_NAME
 
@@ -48,9 +48,9 @@ def check_named(rate: str | None, name: str | None, options: Options) -> None:
         raise ImproperlyConfigured("A rule from the admin takes no other arguments.")
 
 
-def in_force(policy: Policy, given: Rule | str) -> Rule | None:
+def in_force(rulebook: Rulebook, given: Rule | str) -> Rule | None:
     """A missing rule limits nothing: deleting one in the admin must not break its views."""
-    rule = policy.rules.get(given) if isinstance(given, str) else given
+    rule = rulebook.rules.get(given) if isinstance(given, str) else given
     if rule is None:
         warn_once(f"Code names the rule {given!r}, which the admin lacks, so it limits nothing.")
     elif rule.edge:

@@ -1,0 +1,1 @@
+"""One Django request, from its arrival to the close of its response."""

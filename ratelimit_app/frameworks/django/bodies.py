@@ -23,7 +23,7 @@ from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadH
 from django.http.multipartparser import MultiPartParser
 from django.utils.datastructures import MultiValueDict
 
-from ratelimit_app.frameworks import drf
+from ratelimit_app.callers.drf import instance_of, is_api_view
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
 from ratelimit_app.rules.keys import Unclear
@@ -87,12 +87,12 @@ def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list
     Also whether a field that none of them finds is sure to be missing.
     """
     match = routing.resolved(request)
-    is_api_view = bool(match and drf.is_api_view(match.func))
+    in_api_view = bool(match and is_api_view(match.func))
     if getattr(request, "_read_started", True) and not hasattr(request, "_body"):
         # The site has consumed the body, so all that is left is what it parsed.
         return [partial(_parsed_form, request), lambda: api_view.request.data], True
     if is_large(request):
-        encoding = request.encoding if is_api_view else None
+        encoding = request.encoding if in_api_view else None
         scans = [partial(_scan_form, request, names), partial(_scan_json, request, names, encoding)]
         return scans, False
 
@@ -102,7 +102,7 @@ def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list
 
         def as_its_type() -> Any:
             twin = _unread_copy(request, body)
-            return drf.instance_of(match, twin)[1].data if match and is_api_view else _form(twin)
+            return instance_of(match, twin)[1].data if match and in_api_view else _form(twin)
 
         return [as_its_type, partial(json.loads, body)], True
     return [], False

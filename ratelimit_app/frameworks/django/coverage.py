@@ -12,7 +12,7 @@ from django.urls import LocalePrefixPattern, ResolverMatch, URLPattern, URLResol
 from django.utils.regex_helper import normalize
 from django.utils.translation import gettext as _
 
-from ratelimit_app.frameworks import drf
+from ratelimit_app.callers.drf import is_api_view
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.process.snapshot import language_prefixes
 from ratelimit_app.rules.paths import PathTree, pattern_segments, segments_of
@@ -146,7 +146,7 @@ def _routes(
         elif getattr(entry.callback, "__name__", "") != "catch_all_view":
             route = _route(entry, parents)
             # A format suffix is another spelling of a route that is listed already.
-            if not (drf.is_api_view(entry.callback) and "%(format)s" in route.template):
+            if not (is_api_view(entry.callback) and "%(format)s" in route.template):
                 yield route
 
 

@@ -12,8 +12,9 @@ from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.refusals import answer, as_exception
-from ratelimit_app.frameworks.django.visit import ASYNC, SYNC, Visit
-from ratelimit_app.request.decide import Terms
+from ratelimit_app.frameworks.django.serve import join_or_begin
+from ratelimit_app.frameworks.django.visit import Visit
+from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide_all
 from ratelimit_app.request.decision import RateLimited
 from ratelimit_app.rules.keys import Need
 from ratelimit_app.rules.rule import Rule
@@ -74,9 +75,9 @@ class DecoratedCall:
             raise
 
     def _enter(self) -> tuple[Visit, bool]:
-        visit, must_answer = Visit.join_or_begin(self._request)
+        visit, must_answer = join_or_begin(self._request)
         if api_view := drf.view_of(self._request):
-            visit.enter_api_view(api_view)
+            visit.api_view = api_view
             if must_answer and drf.is_dispatching(api_view):
                 visit.answer_after(api_view)
                 return visit, False
@@ -85,9 +86,10 @@ class DecoratedCall:
     def _decide(self, visit: Visit, terms: Terms) -> Steps[None]:
         if self._rule is None:
             return
-        yield from visit.wait_for_rules()
-        policy, rules = visit.runtime.snapshot.policy, []
-        rule = inline.in_force(policy, self._rule) if visit.runtime.config.enabled else None
+        if not visit.in_middleware and not visit.runtime.ready:
+            yield visit.runtime.get_ready
+        rulebook, rules = visit.runtime.rulebook, []
+        rule = inline.in_force(rulebook, self._rule) if visit.runtime.config.enabled else None
         if rule and routing.is_narrowed_to(rule, visit.request):
             rules.append(_apart_from(visit.ticket.rules, rule))
         may_wait = not self._waits_for_ninja and any(r.need is Need.USER for r in rules)
@@ -95,7 +97,9 @@ class DecoratedCall:
         self._waits_for_ninja = may_wait and ninja.after_authentication(visit.request, later)
         if self._waits_for_ninja:
             return
-        yield from visit.apply(tuple(rules), terms)
+        yield from decide_all(
+            visit.ticket, visit.runtime.engine.routes.of(tuple(rules)), visit, terms
+        )
         if not visit.ticket.decision.allowed:
             raise as_exception(visit.ticket.decision, self._request is not visit.request)
 

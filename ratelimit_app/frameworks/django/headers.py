@@ -9,13 +9,8 @@ from typing import Any
 from django.http import HttpResponseBase
 from django.http.response import ResponseHeaders
 
-from ratelimit_app.frameworks.caching import (
-    CACHING_HEADERS,
-    NOT_STORED,
-    QUOTA_HEADERS,
-    may_be_shared,
-)
-from ratelimit_app.request.decision import Decision
+from ratelimit_app.frameworks.caching import CACHING_HEADERS, QUOTA_HEADERS, may_be_shared
+from ratelimit_app.request.decision import NOT_STORED, Decision
 
 
 class _QuotaHeaders(ResponseHeaders):
@@ -44,20 +39,17 @@ class _RefusalHeaders(_QuotaHeaders):
 
 
 def add_to(response: HttpResponseBase, decision: Decision) -> None:
-    headers = response.headers
+    headers, kind = response.headers, type(response.headers)
+    if decision.allowed and (kind is _RefusalHeaders or not decision.readings):
+        return  # If a `Limiter` in the view has refused, its headers say why.
+    caching = CACHING_HEADERS.intersection(map(str.lower, headers))
     if not decision.allowed:
-        _set(headers, NOT_STORED | decision.headers(), _RefusalHeaders)
-        for name in CACHING_HEADERS.intersection(map(str.lower, headers)) - {"cache-control"}:
+        for name in caching:
             del headers[name]
-    elif type(headers) is _RefusalHeaders:
-        return  # A `Limiter` in the view has refused, and its headers say why.
-    elif decision.readings and not may_be_shared(headers):
-        _set(headers, decision.headers(), _QuotaHeaders)
-
-
-def _set(headers: ResponseHeaders, ours: dict[str, str], kind: type[_QuotaHeaders]) -> None:
-    for name, value in ours.items():
+    elif caching and may_be_shared(headers):
+        return
+    for name, value in (decision.headers() if decision.allowed else decision.as_refusal[1]).items():
         headers[name] = value
     # In place, so that a reference to `response.headers` that the site holds stays valid.
-    if type(headers) in (ResponseHeaders, _QuotaHeaders):
-        headers.__class__ = kind
+    if kind is ResponseHeaders or kind is _QuotaHeaders:
+        headers.__class__ = _QuotaHeaders if decision.allowed else _RefusalHeaders

@@ -1,32 +1,35 @@
-"""A Django request, as the pipeline reads it."""
+"""A Django request, as the rules read it."""
 
+from collections.abc import Container, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.http import HttpRequest
 
-from ratelimit_app.callers import identity, signs
-from ratelimit_app.features.lists.entries import Verdict
-from ratelimit_app.features.shedding import queueing
+from ratelimit_app.callers import identity, signs, tenants
+from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks.django import bodies, routing
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.decide import Source
-from ratelimit_app.request.decision import Rejection
+from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.rules.keys import Unclear
-from ratelimit_app.rules.policy import Plan
 from ratelimit_app.stores.steps import Steps
 
 
-class RequestValues(Source):
+class RequestValues(Incoming):
     """Reads key values from a Django request. It identifies nobody."""
 
+    api_view: Any = None  # The DRF view that is running, once there is one.
+    _fields: Mapping[str, object] = {}
+
     def __init__(self, request: HttpRequest) -> None:
-        self.request = request
-        self.method, self.path = request.method or "", request.path_info
-        self.api_view: Any = None  # The DRF view that is running, once there is one.
-        self._fields: dict[str, object] = {}
+        self.request, self.method, self.path = request, request.method or "", request.path_info
+
+    @property
+    def raw(self) -> Mapping[str, Any]:  # type: ignore[override]
+        scope = getattr(self.request, "scope", None)
+        return scope if isinstance(scope, dict) else self.request.META
 
     def header(self, name: str) -> str:
         return self.request.headers.get(name, "")
@@ -38,7 +41,7 @@ class RequestValues(Source):
         return Unclear()
 
     def route(self) -> str:
-        return routing.route_of(routing.resolved(self.request))
+        return routing.name_of_view(self.request.resolver_match or routing.resolved(self.request))
 
     def kwarg(self, name: str) -> object:
         match = routing.resolved(self.request)
@@ -50,46 +53,52 @@ class RequestValues(Source):
     def read_body(self, names: tuple[str, ...]) -> None:
         self._fields = bodies.fields(self.request, names, self.api_view)
 
+    def large_body(self) -> str:
+        return f"{bodies.MAX_PARSED_BYTES // 1024} KiB" if bodies.is_large(self.request) else ""
 
-class RequestSource(RequestValues):
+
+class DjangoRequest(RequestValues):
     """Also finds the request's user, through the session, DRF and the site's hooks."""
+
+    is_in_throttle = False  # DRF has just authenticated, and its thread may block.
 
     def __init__(self, request: HttpRequest, runtime: Runtime) -> None:
         super().__init__(request)
-        self._runtime = runtime
-        self.met_overload = runtime.engine.shedder.is_overloaded
-        if runtime.snapshot.policy.sheds or runtime.engine.shedder.is_in_use:
-            self.waited = queueing.waited(request)
+        self.runtime = runtime
 
-    def identify(self, plan: Plan, caller: Caller) -> Steps[Verdict | None]:
-        user = yield lambda: identity.identify(self.request, self._runtime, plan.key_parts, caller)
-        if self.met_overload and self.is_never_shed(user):
-            self.met_overload = False
-        return self.verdict_on(user)
+    def identify(self, parts: Container[str], caller: Caller) -> Steps[None] | None:
+        if not self.is_in_throttle:
+            return self._identify_unseen(parts, caller)
+        identity.identify(self.request, self.runtime, parts, caller)
+        return None
 
-    def is_never_shed(self, user: Any) -> bool:
-        match = self.request.resolver_match
-        return bool(match and "admin" in match.app_names and getattr(user, "is_staff", False))
-
-    def verdict_on(self, user: Any) -> Verdict | None:
-        """Staff must always be able to reach the pages where a rule is switched off."""
-        return Verdict.ALLOW if self._is_own_admin() and getattr(user, "is_staff", False) else None
+    def name(self, caller: Caller) -> Steps[None]:
+        is_known = (
+            caller.user or caller.tier or identity.recall_name(self.request, self.runtime, caller)
+        )
+        if not is_known and self.has_credentials():
+            yield from self._identify_unseen(
+                (), found := Caller(caller.origin, tenant=caller.tenant)
+            )
+            caller.user, caller.username = found.user, found.username
 
     def has_credentials(self) -> bool:
         request = self.request
         is_authenticated = vars(request).get("auth") is not None or "REMOTE_USER" in request.META
-        return is_authenticated or bool(signs.session(request) or signs.tokens(request))
+        return is_authenticated or self.credentials_key() is not None
 
-    def always_identifies(self) -> bool:
-        return self._is_own_admin()
+    def credentials_key(self) -> Hashable:
+        return signs.key(self.request, tenants.of_request(self.request))
 
-    def rejection(self, plan: Plan) -> Rejection | None:
-        if not plan.refusing_large_bodies or not bodies.is_large(self.request):
-            return None
-        detail = f"The body of a login may be {bodies.MAX_PARSED_BYTES // 1024} KiB at most."
-        return Rejection(413, plan.refusing_large_bodies, detail)
+    def note_user(self, user: Any) -> None:
+        match = self.request.resolver_match
+        is_admin = "admin" in getattr(match, "app_names", ())
+        self.is_staff_in_admin = is_admin and bool(getattr(user, "is_staff", False))
 
-    def _is_own_admin(self) -> bool:
-        return routing.may_be_own_admin(self.path) and routing.is_own_admin(
-            self.request.resolver_match
-        )
+    def _identify_unseen(self, parts: Container[str], caller: Caller) -> Steps[None]:
+        def identify() -> None:
+            before = BeforeAuthentication(self.request)
+            self.note_user(identity.identify(self.request, self.runtime, parts, caller))
+            before.hide_reading()
+
+        yield identify

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app.frameworks.django import headers
-from ratelimit_app.request.decision import OVERLOADED, Decision, RateLimited
+from ratelimit_app.request.decision import OVERLOADED, PROBLEM, Decision, RateLimited
 from ratelimit_app.rules.rule import FAILED_LOGINS
 from ratelimit_app.stores.steps import Steps
 
@@ -24,7 +24,7 @@ def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
     if prefers_html and (page := (yield partial(_page, request, decision))):
         return HttpResponse(page, status=decision.status)
-    return HttpResponse(decision.body(), "application/problem+json", decision.status)
+    return HttpResponse(decision.as_refusal[0], PROBLEM, decision.status)
 
 
 def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:

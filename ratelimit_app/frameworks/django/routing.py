@@ -16,10 +16,9 @@ from django.utils.translation import get_language
 from ratelimit_app.conf import middleware_position
 from ratelimit_app.frameworks import drf
 from ratelimit_app.rules.hosts import host_name
-from ratelimit_app.rules.policy import Plan, Policy, View
 from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import View
 
-_METHOD_HEADERS = ("HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE")
 _MAX_CACHED_PATH = 200
 
 
@@ -28,7 +27,8 @@ def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | N
         return request.resolver_match
     path = path or request.path_info
     look_up = _resolve_cached if len(path) <= _MAX_CACHED_PATH else _resolve
-    return look_up(path, getattr(request, "urlconf", None), get_language())
+    # The language is in the cache's key, because URLs may be translated.
+    return look_up(path, getattr(request, "urlconf", None), getattr(request, "LANGUAGE_CODE", None))
 
 
 def _resolve(path: str, urlconf: Any, language: str | None) -> ResolverMatch | None:
@@ -39,30 +39,6 @@ def _resolve(path: str, urlconf: Any, language: str | None) -> ResolverMatch | N
 
 
 _resolve_cached = lru_cache(maxsize=1024)(_resolve)
-
-
-def plan_for_path(request: HttpRequest, policy: Policy) -> Plan:
-    """The rules that cover a request by its path alone. The answer is cached."""
-    method, path = request.method or "", request.path_info
-    host = host_of(request) if policy.names_hosts else ""
-    if plan := policy.plans_by_path.get((method, path, host)):
-        return plan
-    plan = policy.match(method, spellings(request), host=host)
-    # What a format suffix means depends on the URLconf, and a request may have its own.
-    if not hasattr(request, "urlconf"):
-        policy.remember((method, path, host), plan)
-    return plan
-
-
-def plan_for_view(request: HttpRequest, policy: Policy, api_view: Any = None) -> Plan:
-    """All the rules that cover a request: by its path, its view's name and its DRF scopes."""
-    if not policy.covers_views:
-        return plan_for_path(request, policy)
-    view = view_of(resolved(request), request.method or "")
-    if api_view:
-        view = view._replace(scopes=view.scopes + drf.live_scopes_of(api_view))
-    host = host_of(request) if policy.names_hosts else ""
-    return policy.match(request.method or "", spellings(request), view, host)
 
 
 def is_narrowed_to(rule: Rule, request: HttpRequest) -> bool:
@@ -78,11 +54,6 @@ def host_of(request: HttpRequest) -> str:
         return host_name(request.META.get("HTTP_HOST", ""))
 
 
-def may_change_method(request: HttpRequest) -> bool:
-    """Whether the client asks for a POST to be taken for another method."""
-    return request.method == "POST" and any(name in request.META for name in _METHOD_HEADERS)
-
-
 def spellings(request: HttpRequest) -> tuple[str, ...]:
     """The path, and the path without its DRF format suffix if that is what it ends in."""
     path = request.path_info
@@ -93,23 +64,18 @@ def spellings(request: HttpRequest) -> tuple[str, ...]:
     return (path, stem) if match and drf.has_format_suffix(match, suffix) else (path,)
 
 
-def view_of(match: ResolverMatch | None, method: str) -> View:
+def view_of(match: ResolverMatch | None, method: str, live_scopes: tuple[str, ...] = ()) -> View:
     if match is None:
         return View()
     by_app = ":".join([*match.app_names, match.url_name or ""])
-    return View((match.view_name, by_app), drf.scopes_of(match.func, method))
+    return View((match.view_name, by_app), drf.scopes_of(match.func, method) + live_scopes)
 
 
-def route_of(match: ResolverMatch | None) -> str:
+def name_of_view(match: ResolverMatch | None) -> str:
     """The name under which a view is counted: its URL name, or else its pattern."""
     if match is None:
         return ""
     return match.view_name if match.url_name else f"/{match.route}"
-
-
-def may_be_own_admin(path: str) -> bool:
-    """A quick test, for before the URL is resolved."""
-    return "/ratelimit_app" in path or "/jsi18n/" in path
 
 
 def is_own_admin(match: ResolverMatch | None) -> bool:

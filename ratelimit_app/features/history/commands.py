@@ -1,0 +1,51 @@
+"""`ratelimit stats` and `ratelimit reset`."""
+
+import json
+from collections.abc import Iterable
+
+from django.core.management.base import CommandError
+
+from ratelimit_app.conf import in_tests
+from ratelimit_app.features.history import search, standing, totals
+from ratelimit_app.management.common import CLIENT_HELP, AddCommand, Options, table
+from ratelimit_app.process import runtime, snapshot
+from ratelimit_app.rules.rates import parse_period
+
+
+def add_commands(add: AddCommand) -> None:
+    command = add(_stats, "show what each rule allowed and blocked")
+    command.add_argument("--since", default="24h", help="such as 15m, 1h or 7d (default: 24h)")
+    command.add_argument("--json", action="store_true")
+
+    command = add(_reset, "reset one client's counters and lift its lockouts")
+    who = command.add_mutually_exclusive_group(required=True)
+    who.add_argument("--user", help="a username or e-mail address")
+    who.add_argument("--client", metavar="KIND:ID", help=CLIENT_HELP)
+    who.add_argument("--ip")
+    command.add_argument("--rule", help="only this rule, even if its counter is shared")
+
+
+def _stats(options: Options) -> Iterable[str]:
+    counted = totals.by_rule(totals.since(parse_period(options["since"]).seconds))
+    names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
+    rules = {name: counted.get(name, dict.fromkeys(totals.FIGURES, 0)) for name in sorted(names)}
+    return [json.dumps({"rules": rules})] if options["json"] else table(rules)
+
+
+def _reset(options: Options) -> Iterable[str]:
+    active, rule = runtime.up_to_date(), options["rule"]
+    if active.config.store == "memory" and not in_tests():
+        raise CommandError("Counters are in the server's own memory; reset them in the admin.")
+    if options["client"]:
+        subject = search.one_client(options["client"], active)
+    else:
+        subject = search.named(options["user"], options["ip"], active)
+    standings = standing.of_subject(subject, active)
+    if rule and rule not in {*active.rulebook.rules, *(each.rule for each in standings)}:
+        raise CommandError(f"There is no rule {rule!r}.")
+    chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
+    chosen = [each for each in chosen if not each.is_anothers]
+    yield f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."
+    for each in standing.still_refusing(standings, active):
+        counter = f"{each.rule} ({each.who})"
+        yield f"Still refused by {counter}, whose counter others may share. Reset it with --rule."

@@ -1,0 +1,99 @@
+"""Counts what has become of requests, until a background job saves it."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from ratelimit_app.features.history.journal import Entry, Journal, near
+from ratelimit_app.process.base import Process
+from ratelimit_app.process.feature import Batch, Feature
+from ratelimit_app.request.blocks import Block
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.events import Event
+
+
+class Outcome(NamedTuple):
+    """What became of one request. The last three fields hold names of rules."""
+
+    minute: int  # As Unix time.
+    tier: str
+    route: str
+    allowed: tuple[str, ...]
+    blocked: tuple[str, ...]
+    would_block: tuple[str, ...]
+
+
+class Tally:
+    """How many requests had each outcome since the last save."""
+
+    def __init__(self) -> None:
+        self._counts: defaultdict[Outcome, int] = defaultdict(int)
+        self._lock = threading.Lock()
+
+    def take(self) -> dict[Outcome, int]:
+        with self._lock:
+            counts, self._counts = self._counts, defaultdict(int)
+        return counts
+
+    def merge(self, counts: Mapping[Outcome, int]) -> None:
+        with self._lock:
+            for outcome, requests in counts.items():
+                self._counts[outcome] += requests
+
+
+class History(Feature):
+    """Reads events into totals, and into records of who was blocked. It adds no step to a route."""
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self.tally, self.journal = Tally(), Journal()
+
+    def read(self, events: Sequence[Event]) -> None:
+        # A flood's requests are alike, so each kind is counted first, and then described once.
+        outcomes: Counter[Any] = Counter()
+        refusals: dict[Hashable, list[Event]] = {}
+        near_share = self.process.engine.near_share
+        for event in events:
+            decision, caller = event.decision, event.caller
+            if not event.is_request or not (event.rules or decision.blocked_by):
+                continue
+            # A request with no user may still have a client with a plan, such as an organisation.
+            tier = _tier_of_client(caller) if caller.clients and not caller.user else caller.tier
+            names = (event.rules, decision.blocked_by, decision.shadowed_by)
+            outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
+            if decision.shadowed or event.lockouts or not decision.allowed:
+                alike = (decision, caller.origin, caller.user, event.method, event.route)
+                refusals.setdefault(alike, []).append(event)
+            if decision.allowed and decision.readings:
+                for reading in near(decision.readings, near_share):
+                    self.journal.note_near(event, reading)
+        for same in refusals.values():
+            self.journal.note_refusals(same[0], len(same))
+        for (minute, tier, route, (rules, blocked, would_block)), requests in outcomes.items():
+            allowed = () if blocked else tuple(r.name for r in rules if r.name not in would_block)
+            self.tally.merge(
+                {Outcome(minute, tier, route, allowed, blocked, would_block): requests}
+            )
+
+    def take(self, at_once: bool) -> Batch:
+        blocks = [asdict(entry) for entry in self.journal.take()]
+        return {"counts": list(self.tally.take().items()), "blocks": blocks}
+
+    def receive(self, batch: Batch) -> None:
+        with suppress(ValueError, TypeError, KeyError):  # One bad batch must not cost the others.
+            counts = {_outcome(*outcome): int(requests) for outcome, requests in batch["counts"]}
+            entries = [Entry(**{**e, "block": Block(*e["block"])}) for e in batch["blocks"]]
+            self.tally.merge(counts)
+            self.journal.merge(entries)
+
+
+def _tier_of_client(caller: Caller) -> str:
+    return next((client.tier for client in caller.clients.values() if client), caller.tier)
+
+
+def _outcome(minute: int, tier: str, route: str, *rules: list[str]) -> Outcome:
+    allowed, blocked, would_block = map(tuple, rules)
+    return Outcome(minute, tier, route, allowed, blocked, would_block)

@@ -1,0 +1,99 @@
+"""What the allow and deny list and the overrides do to a request."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ratelimit_app.features.lists.entries import AccessList, Verdict
+from ratelimit_app.features.lists.overrides import Override, Overrides
+from ratelimit_app.process.base import Process
+from ratelimit_app.process.feature import Feature
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.decision import Denial
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.steps import Steps
+
+
+class Lists(Feature):
+    """Adds its steps only while there are entries or overrides that could concern a route."""
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self.access, self.overrides = AccessList(), Overrides()
+        self._lists: Mapping[str, list[Any]] = {}
+        self._now = process.engine.clock.time
+
+    def follow(self, rulebook: Rulebook) -> None:
+        before, self._lists = self._lists, rulebook.lists
+        if (entries := rulebook.lists.get("access", ())) is not before.get("access"):
+            self.access = AccessList(entries)
+        self.overrides = Overrides(Override(**each) for each in rulebook.lists.get("overrides", ()))
+
+    def attach(self, route: Route) -> None:
+        if self.overrides.may_concern(route.rules):
+            route.key_parts |= self.overrides.kinds
+            route.changes.append(partial(self._apply_overrides, route))
+            until = self.overrides.need_caller_until
+            if named := [r for r in route.rules if r.name in until and not r.is_guard]:
+                route.postponers.append(lambda _: [r for r in named if until[r.name] > self._now()])
+        if route.is_request and self.access.networks:
+            route.add_step(self._check_address)
+        if route.is_request and self.access.users:
+            route.key_parts |= self.access.kinds
+            route.after_identifying.append(self._check_clients)
+            # An allowed client must be recognised before any rule refuses it. A denied one need
+            # not be, so a ban never gets a request authenticated that the rules would refuse.
+            if self._lists_clients(Verdict.ALLOW):
+                limits = [rule for rule in route.rules if not rule.is_guard]
+                route.postponers.append(
+                    lambda _: limits if self._lists_clients(Verdict.ALLOW) else ()
+                )
+            if route.rules or self._lists_clients(Verdict.DENY):
+                route.caller_checks.append(partial(self._may_be_listed, route))
+
+    def tier_under(self, route: Route, rule: Rule, caller: Caller) -> str:
+        """The caller's tier under one of the route's rules, which an override may have changed."""
+        granted = self.overrides.of(route, caller, self._now()) if self.overrides.all else {}
+        return _tier(route, rule, caller, granted.get(rule))
+
+    def _lists_clients(self, verdict: Verdict) -> bool:
+        return self.access.clients_listed_until[verdict] > self._now()
+
+    def _may_be_listed(self, route: Route, ticket: Ticket, request: Incoming) -> bool:
+        if route.rules and self._lists_clients(Verdict.ALLOW):
+            return True
+        is_worth_asking = bool(route.enforced) or request.has_credentials()
+        return is_worth_asking and self._lists_clients(Verdict.DENY)
+
+    def _check_address(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
+        return _obey(ticket, self.access.of_address(ticket.caller.origin.address, self._now()))
+
+    def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
+        return _obey(ticket, self.access.of_clients(ticket.caller.listed_as(), self._now()))
+
+    def _apply_overrides(self, route: Route, caller: Caller, charges: list[Charge]) -> list[Charge]:
+        if not (granted := self.overrides.of(route, caller, self._now())):
+            return charges
+        changed = []
+        for rule in route.rules:
+            override, client = granted.get(rule), caller.client(rule.key)
+            meters = route.meters(rule, _tier(route, rule, caller, override))
+            changed += [(m.scaled(override.multiplier) if override else m, client) for m in meters]
+        return changed
+
+
+def _tier(route: Route, rule: Rule, caller: Caller, override: Override | None) -> str:
+    # An override's tier may have been deleted.
+    granted = override and route.rulebook.tier_named(override.tier)
+    return granted or caller.tier_under(rule.key)
+
+
+def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None] | None:
+    if verdict is Verdict.DENY:
+        return ticket.reject(Denial())
+    return ticket.exempt() if verdict is Verdict.ALLOW else None

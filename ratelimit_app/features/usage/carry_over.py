@@ -1,0 +1,156 @@
+"""Moves quotas in progress to their present counters, once.
+
+Counters get new names after an upgrade from release 0.1, and when a function in `KEYS` becomes a
+kind. A key in Redis says that the move has been made, so it is lost only with the counters.
+"""
+
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from ratelimit_app.frameworks.code.given_keys import variants_of
+from ratelimit_app.process.exchange import FAULTS
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.request.route import Route
+from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.rates import MAX_SECONDS
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.rules.text import digest
+from ratelimit_app.stores.background import Background
+from ratelimit_app.stores.connections import Command
+from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.shared import SharedStore
+from ratelimit_app.stores.steps import Steps
+
+_SCRIPT = files(__package__).joinpath("carry_over.lua").read_bytes()
+_PATIENCE_SECONDS = 1  # After that, requests go on while the move finishes.
+_RETRY_SECONDS = 5
+_SECOND_PASS_SECONDS = 900  # For what old workers spend during a rolling restart.
+_KEYS_AT_ONCE = 1000
+
+
+class Move(NamedTuple):
+    """Where the usage in a former counter goes, and what the script must know to add it there."""
+
+    counters: tuple[str, ...]
+    kind: int
+    amount: int
+    period: int
+
+
+class CarryOver:
+    """Checks once in each process: for the admin's rules at start-up, for code's at first use."""
+
+    def __init__(self, process: Runtime) -> None:
+        store = process.engine.store
+        self._redis = store.redis if isinstance(store, SharedStore) else None
+        self._process = process
+        self._checked: set[str] = set()
+        self._checking = threading.Lock()
+
+    def follow(self, rulebook: Rulebook) -> None:
+        if self._redis and "rules" not in self._checked:
+            moves = {f: m for rule in rulebook.rules.values() for f, m in _moves([rule], rulebook)}
+            if moves or (rulebook.rules and self._process.config.keys):
+                self._ensure("rules", digest(str(sorted(rulebook.naming.kinds))), moves)
+
+    def attach(self, route: Route) -> None:
+        for rule in route.rules:
+            # Release 0.1 counted an inline limiter's text keys and its clients together.
+            if self._redis and rule.former_source:
+                for former, move in _moves(variants_of(rule), route.rulebook):
+                    if former not in self._checked:
+                        route.add_step(partial(self._before_first_use, former, move))
+
+    def _before_first_use(self, former: str, move: Move, *request: object) -> Steps[None]:
+        if former not in self._checked:
+            yield partial(self._ensure, former, "moved", {former: move})
+
+    def _ensure(self, name: str, stamp: str, moves: dict[str, Move]) -> None:
+        """Make the moves, unless Redis has this stamp under this name. It may block."""
+        assert self._redis
+        with self._checking:
+            if name in self._checked:
+                return
+            sweep = _Sweep(self._redis, f"{self._redis.prefix}{{site}}moved:{name}", stamp, moves)
+            with suppress(*FAULTS):  # The job tries again.
+                if self._process.in_tests:
+                    sweep.run()
+                sweep.look()
+            if not sweep.is_done and not self._process.in_tests:
+                sweep.start(self._process.background)
+            self._checked.add(name)
+
+
+class _Sweep:
+    """One pass over the site's keys in Redis, and a second if the first has found any."""
+
+    def __init__(self, redis: RedisStore, flag: str, stamp: str, moves: dict[str, Move]) -> None:
+        self.is_done = False
+        self._redis, self._flag, self._stamp, self._moves = redis, flag, stamp, moves
+        self._again_at: float | None = None
+
+    def look(self) -> None:
+        (stamp,) = self._send("site", [("GET", self._flag)])
+        self.is_done = stamp == self._stamp.encode() or (stamp is None and not self._moves)
+
+    def start(self, background: Background) -> None:
+        def take_turn() -> None:
+            self.run()
+            if self.is_done:
+                job.stop()
+
+        job = background.add("carry-over", take_turn, _RETRY_SECONDS, expected=FAULTS)
+        job.run_and_wait(_PATIENCE_SECONDS)
+
+    def run(self) -> None:
+        if self._again_at is None:
+            self.look()
+            if not self.is_done:
+                self.is_done = not self._move_all()
+                self._send("site", [("SET", self._flag, self._stamp, "EX", 2 * MAX_SECONDS)])
+                self._again_at = time.monotonic() + _SECOND_PASS_SECONDS
+        elif time.monotonic() >= self._again_at:
+            self._move_all()
+            self.is_done = True
+
+    def _move_all(self) -> int:
+        pattern = re.sub(r"[*?\[\]\\]", r"\\\g<0>", self._redis.prefix) + "{*"
+        moved = 0
+        for node in self._redis.connections.key_for_each_node() if self._moves else ():
+            cursor = None
+            while cursor != b"0":
+                scan = ("SCAN", cursor or b"0", "MATCH", pattern, "COUNT", _KEYS_AT_ONCE)
+                ((cursor, keys),) = self._send(node, [scan])
+                if commands := list(filter(None, map(self._command, keys))):
+                    moved += len(self._send(node, commands))
+        return moved
+
+    def _command(self, key: bytes) -> Command | None:
+        start, _, counter = key.decode(errors="replace").rpartition("}")
+        if (move := self._moves.get(counter)) is None:
+            return None
+        keys: list[str | bytes] = [key, *(f"{start}}}{each}" for each in move.counters)]
+        return ("EVAL", _SCRIPT, len(keys), *keys, move.kind, move.amount, move.period)
+
+    def _send(self, node: str, commands: list[Command]) -> list[Any]:
+        answers = self._redis.connections.send_for(node, commands)
+        if error := next((each for each in answers if isinstance(each, Exception)), None):
+            raise error
+        return answers
+
+
+def _moves(variants: Sequence[Rule], rulebook: Rulebook) -> Iterator[tuple[str, Move]]:
+    """By former counter. `variants` are the rules that have taken one former rule's place."""
+    rule, naming = variants[0], rulebook.naming
+    for row in rule.limits:
+        if row.rate and row.algorithm and (former := naming.former_counter(rule, row)):
+            counters = tuple(naming.counter(each, row) for each in variants)
+            kind, period = Kind[row.algorithm.name], row.rate.period.seconds * MICROSECONDS
+            yield former, Move(counters, int(kind), row.rate.amount, period)

@@ -1,0 +1,49 @@
+"""What the subcommands share. A feature adds its own in `commands.add_commands`."""
+
+import sys
+import zlib
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from django.core.management.base import CommandError
+
+from ratelimit_app.conf import in_tests
+from ratelimit_app.process.publishing import publish_once
+from ratelimit_app.rules import rulefile
+
+Options = dict[str, Any]
+CLIENT_HELP = "such as organisation:7 or api_key:PREFIX; or the client's whole name"
+
+# Adds a subcommand, given its function and summary. The function's name is the subcommand's.
+AddCommand = Callable[[Callable[[Options], Iterable[str]], str], ArgumentParser]
+
+
+def publish_now() -> None:
+    """Publish the rules to Redis now, so that other services need not wait for a Django worker."""
+    if not in_tests():
+        publish_once()
+
+
+def rule_file(path: str) -> bytes:
+    with opened(path) as file:
+        return file.read(rulefile.MAX_BYTES + 1)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[BinaryIO]:
+    try:
+        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise CommandError(
+            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
+        ) from error
+
+
+def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:
+    width = max(map(len, ["rule", *rules]))
+    yield f"{'rule':{width}}{'allowed':>14}{'blocked':>14}{'would block':>14}"
+    for name, figures in rules.items():
+        yield f"{name:{width}}" + "".join(f"{count:>14,}" for count in figures.values())

@@ -1,0 +1,223 @@
+"""Compiled routes. All that depends only on a request's rules is worked out here, once."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.statuses import StatusCount
+from ratelimit_app.rules.keys import IP, Need, key_part
+from ratelimit_app.rules.meters import Meter, meters_of
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.cache import Cache
+from ratelimit_app.stores.steps import Steps
+
+if TYPE_CHECKING:
+    from ratelimit_app.request.ticket import Ticket
+
+# A step that has nothing to wait for can be a plain function.
+Step = Callable[["Ticket", "Route", Incoming], Steps[None] | None]
+Attach = Callable[["Route"], None]
+
+_BY_ADDRESS = (IP,)
+_MAX_ROUTES = 4096
+_MAX_STAGES = 256  # Of one route. Clients choose which of its conditions they meet.
+_MAX_PATHS = 4096
+_MAX_PATH_LENGTH = 200
+
+
+class Stage(NamedTuple):
+    """How a route's unpaid rules divide at one point of a request."""
+
+    due: "Route"
+    later: "Route"
+    needs_caller: bool
+
+
+class Route:
+    """Some rules that apply together, and the steps that features have attached to them."""
+
+    is_idle = True  # Nothing is ever to be done for its requests.
+    is_decided_on_arrival = False  # No rule and no step ever needs more than the address.
+
+    def __init__(self, rules: tuple[Rule, ...], routes: "Routes", is_request: bool) -> None:
+        """`is_request` is False where code asks about a key, which no list or shedding concerns."""
+        self.rules, self.rulebook, self.is_request = rules, routes.rulebook, is_request
+        self.enforced = tuple(rule for rule in rules if rule.is_enforced)
+        self.key_parts = {part.text for rule in rules for part in rule.needed_parts}
+        self.holds_slots = any(limit.concurrent for rule in rules for limit in rule.limits)
+        self.needs_response = any(rule.needs_response for rule in rules)
+        needs = {rule.need for rule in self.enforced if not rule.is_guard}
+        self.may_be_decided_on_arrival = Need.ADDRESS in needs
+        self.always_needs_caller = any(r.need is Need.USER and not r.only_with for r in rules)
+        self.has_rules_without_user = any(rule.need < Need.USER for rule in self.enforced)
+        self.mixes_address_and_user = (
+            is_request
+            and any(rule.is_by_address for rule in self.enforced)
+            and any(rule.need is Need.USER for rule in self.enforced)
+        )
+        self.queues = any(limit.queues for rule in rules for limit in rule.limits)
+
+        # Features add to these lists. `decide` says when each is used.
+        self.steps: dict[Need, list[Step]] = {point: [] for point in Need}
+        self.after_identifying: list[Step] = []
+        self.before_spending: list[Step] = []
+        self.after_spending: list[Step] = []
+        self.changes: list[Callable[[Caller, list[Charge]], list[Charge]]] = []
+        # Each gives rules that must wait for the caller just now, though their keys do not.
+        self.postponers: list[Callable[[Ticket], Collection[Rule]]] = []
+        # Each says whether to identify the caller, though no rule depends on who that is.
+        self.caller_checks: list[Callable[[Ticket, Incoming], bool]] = []
+
+        self._routes = routes
+        self._acts_at: dict[Need, bool] = {}
+        self._meters: dict[tuple[Rule, str], tuple[Meter, ...]] = {}
+        self._stages: Cache[Hashable, Stage] = Cache(_MAX_STAGES)
+
+    def add_step(self, step: Step, since: Need = Need.ADDRESS) -> None:
+        """Run a step before the caller is identified, at each point from `since` on."""
+        for point in Need:
+            if point >= since:
+                self.steps[point].append(step)
+
+    def stage(self, ticket: "Ticket", known: Need) -> Stage:
+        """Which rules to apply when this much of the request is known, and which wait."""
+        postponed: tuple[Rule, ...] = ()
+        for postpone in self.postponers if ticket.may_postpone else ():
+            postponed += tuple(postpone(ticket))
+        key = (known, ticket.earliest, postponed, ticket.rules, ticket.caller.lacks)
+        if (stage := self._stages.get(key)) is None:
+            self._stages[key] = stage = self._divide(*key)
+        return stage
+
+    def may_act_at(self, known: Need) -> bool:
+        """False if `decide` would do nothing for any request, when only this much is known."""
+        if known not in self._acts_at:
+            due = self._divide(known, Need.ADDRESS, (), (), frozenset()).due
+            self._acts_at[known] = bool(self.steps[known] or due.rules)
+        return self._acts_at[known]
+
+    def postpones(self, ticket: "Ticket") -> bool:
+        return ticket.may_postpone and any(postpone(ticket) for postpone in self.postponers)
+
+    def checks_caller(self, ticket: "Ticket", request: Incoming) -> bool:
+        return any(check(ticket, request) for check in self.caller_checks)
+
+    def charges(self, caller: Caller) -> list[Charge]:
+        """The meters that limit this caller now, each with the client whose counter it reads."""
+        charges = []
+        for rule in self.rules:
+            client = caller.origin.name if rule.key == _BY_ADDRESS else caller.client(rule.key)
+            tier = caller.tier_under(rule.key) if rule.has_tiers else ""
+            for meter in self._meters.get((rule, tier)) or self.meters(rule, tier):
+                charges.append((meter, client))
+        for change in self.changes:
+            charges = change(caller, charges)
+        if caller.other_readings:
+            charges += [
+                (meter, other.client(meter.rule.key))
+                for meter, _ in charges
+                for other in caller.as_otherwise_read(meter.rule.key)
+            ]
+        return charges
+
+    def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
+        if (meters := self._meters.get((rule, tier))) is None:
+            meters = tuple(meters_of(rule, tier, self.rulebook.zone, self.rulebook.naming))
+            self._meters[rule, tier] = meters
+        return meters
+
+    def _divide(
+        self,
+        known: Need,
+        earliest: Need,
+        postponed: tuple[Rule, ...],
+        paid: tuple[Rule, ...],
+        lacks: frozenset[str],
+    ) -> Stage:
+        identities = {rule.identity for rule in paid}
+        unpaid = [rule for rule in self.rules if rule.identity not in identities]
+        needs = {rule: Need.USER if rule in postponed else rule.need for rule in unpaid}
+        rules = [rule for rule in unpaid if lacks.isdisjoint(rule.only_with)]
+        # The enforced rules are decided together, when all that they need is known. Only guards go
+        # ahead of them. A shadow rule never holds them up: if it needs more, it follows later.
+        point = max([earliest, *(needs[rule] for rule in rules if rule.is_enforced)])
+        due = [r for r in rules if (r.need if r.is_guard else max(point, needs[r])) <= known]
+        later = [rule for rule in rules if rule not in due]
+        # What is lacking of the caller may turn up when it is identified again.
+        unread = {part for part in lacks if key_part(part).kind.need < Need.USER}
+        needs_caller = any(needs[r] is Need.USER and unread.isdisjoint(r.only_with) for r in unpaid)
+        compiled = partial(self._routes.of, is_request=self.is_request)
+        return Stage(compiled(tuple(due)), compiled(tuple(later)), needs_caller)
+
+
+class Routes:
+    """The routes of one rulebook. Each is compiled at its first use."""
+
+    def __init__(
+        self, rulebook: Rulebook, features: Sequence[Attach] = (), is_enabled: bool = True
+    ) -> None:
+        self.rulebook = rulebook
+        # What an entry point has worked out for a method, host and path.
+        self.by_path: Cache[Hashable, Any] = Cache(_MAX_PATHS)
+        self._features = features
+        self._is_enabled = is_enabled
+        self._compiled: Cache[tuple[tuple[Rule, ...], bool], Route] = Cache(_MAX_ROUTES)
+
+    def of(self, rules: tuple[Rule, ...], is_request: bool = True) -> Route:
+        if (route := self._compiled.get((rules, is_request))) is None:
+            self._compiled[rules, is_request] = route = self._compile(rules, is_request)
+        return route
+
+    def remember(self, key: Hashable, text: str, value: object) -> None:
+        """Keep the value in `by_path`, unless the `text` that the client has chosen is long."""
+        if len(text) <= _MAX_PATH_LENGTH:
+            self.by_path[key] = value
+
+    def _compile(self, rules: tuple[Rule, ...], is_request: bool) -> Route:
+        if is_request and not self._is_enabled:
+            return Route((), self, is_request)
+        route = Route(rules, self, is_request)
+        for attach in self._features:
+            attach(route)
+        if any(rule.statuses for rule in rules):
+            route.after_spending.append(_count_statuses_later)
+        parts = [part for rule in rules for part in rule.needed_parts if part.kind.read]
+        for point in Need:
+            if any(part.kind.need <= point for part in parts):
+                route.steps[point].append(partial(_read_values, point))
+        route.steps[Need.USER] += [_identify, *route.after_identifying]
+        route.is_idle = not (rules or route.steps[Need.VIEW] or route.caller_checks)
+        waits = route.postponers or route.caller_checks or any(rule.need for rule in rules)
+        route.is_decided_on_arrival = not waits
+        return route
+
+
+def _read_values(known: Need, ticket: "Ticket", route: Route, request: Incoming) -> Steps[None]:
+    caller = ticket.caller
+    parts = {
+        part.text: part
+        for rule in route.rules
+        if caller.lacks.isdisjoint(rule.only_with)
+        for part in rule.needed_parts
+        if part.kind.read and part.kind.need <= known and part.text not in caller.values
+    }
+    return request.read(list(parts.values()), caller)
+
+
+def _identify(ticket: "Ticket", route: Route, request: Incoming) -> Steps[None] | None:
+    is_sure = route.always_needs_caller and not ticket.rules
+    if (
+        is_sure
+        or route.stage(ticket, Need.USER).needs_caller
+        or route.checks_caller(ticket, request)
+    ):
+        return request.identify(route.key_parts, ticket.caller)
+    return None
+
+
+def _count_statuses_later(ticket: "Ticket", route: Route, request: Incoming) -> None:
+    ticket.state(StatusCount)

@@ -1,0 +1,64 @@
+"""When a Django request is decided, and explain on the same routes."""
+
+import pytest
+from django.http import HttpResponse, StreamingHttpResponse
+from rest_framework.decorators import api_view
+from rest_framework.response import Response
+
+from ratelimit_app.frameworks.django.serve import visit_of
+from ratelimit_app.frameworks.django.visit import VISIT
+from ratelimit_app.models import AccessEntry
+from tests.helpers import OK, command
+
+
+@pytest.mark.parametrize("key", ["ip", "user"])
+def test_a_visit_lasts_until_its_response_closes(client, serve, rule, key):
+    def view(request):
+        seen.append((visit := visit_of(request)).is_open)
+        return StreamingHttpResponse(seen.append(visit.is_open) or "part" for _ in range(1))
+
+    seen = []
+    rule("9/hour", key=[key])
+    serve(view)
+    request = (response := client.get("/")).wsgi_request
+    assert VISIT in vars(request)
+    assert response.getvalue() == b"part"
+    assert (seen, VISIT in vars(request)) == ([True, False], False)
+
+
+@pytest.mark.parametrize(("key", "point"), [("ip", "arrive"), ("user", "throttle")])
+def test_where_a_drf_request_is_decided(client, serve, rule, key, point):
+    def before_drf(request):
+        applied.append(bool(visit_of(request).ticket.rules))
+        return drf_view(request)
+
+    applied, drf_view = [], api_view()(lambda request: Response())
+    vars(before_drf).update(vars(drf_view))
+    rule("9/hour", key=[key])
+    serve(before_drf)
+    assert client.get("/")["X-RateLimit-Remaining"] == "8"
+    assert applied == [point == "arrive"]
+
+
+def test_a_middleware_that_is_listed_twice_charges_once(either_client, rule, settings, serve):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, settings.MIDDLEWARE[-1]]
+    rule("9/hour")
+    serve(lambda request: HttpResponse())
+    assert either_client.get("/")["X-RateLimit-Remaining"] == "8"
+
+
+def test_explain_knows_that_staff_are_exempt_on_our_pages(admin_client, rule):
+    rule("0/hour")
+    page = "/admin/ratelimit_app/rule/"
+    assert admin_client.get(page).status_code == OK
+    assert command("explain", "GET", page, "--user", "admin").startswith("Admitted without limit")
+    assert command("explain", "GET", page).startswith("Refused by api")
+
+
+def test_with_limits_switched_off_an_admin_page_does_not_bring_the_deny_list_back(
+    admin_client, client, configure
+):
+    configure(ENABLED=False)
+    AccessEntry.objects.create(network="192.0.2.1")
+    admin_client.get("/admin/ratelimit_app/dashboard/")
+    assert client.get("/page/", REMOTE_ADDR="192.0.2.1").status_code == OK
