@@ -1,7 +1,9 @@
 """Runs the recipes out of the docs."""
 
+import inspect
 import re
 import sys
+import textwrap
 import time
 from types import SimpleNamespace
 
@@ -12,7 +14,12 @@ from django.utils.module_loading import import_string
 from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
 
+from ratelimit_app import features
+from ratelimit_app.process.feature import SiteFeature
+from ratelimit_app.request.decide import decide
+from ratelimit_app.request.decision import Denial
 from ratelimit_app.rules.rates import Period
+from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.docs import DOCS, block, names_from
 from tests.helpers import passed
@@ -87,3 +94,24 @@ def test_links_between_the_docs_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
                 assert anchor in map(slugify, headings), (page.name, anchor)
+
+
+def test_the_architecture_page_quotes_decide_whole():
+    assert block("One request", "python", "architecture.md") == inspect.getsource(decide)
+
+
+def test_the_architecture_pages_feature_works(client, rule, monkeypatch):
+    names = {"SiteFeature": SiteFeature, "Denial": Denial}
+    exec(textwrap.dedent(block("Adding a feature", "python", "architecture.md")), names)
+    listed = features.classes
+    monkeypatch.setattr(
+        features, "classes", lambda has_django: [*listed(has_django), names["Agents"]]
+    )
+    monkeypatch.setattr(
+        Rule, "needs_agent", property(lambda rule: rule.name == "api"), raising=False
+    )
+    rule("9/hour", paths=["/api/**"])
+    rule("9/hour", name="pages", paths=["/page/"])
+    assert client.get("/api/echo/").status_code == 403
+    assert client.get("/api/echo/", headers={"User-Agent": "curl"}).status_code == 200
+    assert client.get("/page/").status_code == 200

@@ -1,4 +1,4 @@
-"""The rule's form. It gathers plain data, and leaves all validation to `core.validation`."""
+"""The rule's form. It gathers plain data, and leaves all validation to `rules.validation`."""
 
 from collections.abc import Mapping
 from dataclasses import replace

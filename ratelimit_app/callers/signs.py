@@ -23,6 +23,6 @@ def _session(request: HttpRequest) -> str | None:
 def key(request: HttpRequest, tenant: str) -> int | None:
     """Equal for requests with the same credentials, and None without any. It holds no secret."""
     sent = tokens(request)
-    if "HTTP_COOKIE" in request.META and (session := _session(request)):
+    if request.META.get("HTTP_COOKIE") and (session := _session(request)):
         sent.append(session)
     return hash((tenant, *sent)) if sent else None

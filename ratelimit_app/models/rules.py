@@ -1,4 +1,4 @@
-"""Tiers, rules and limit rows as they are stored. `core.validation` says what they may hold."""
+"""Tiers, rules and limit rows as they are stored. `rules.validation` says what they may hold."""
 
 from typing import Any
 

@@ -63,11 +63,11 @@ def floor_throttle():
     """The floor inside a DRF view. It goes by address, so it need not even look at the user."""
     middleware = floor_middleware(lambda request: None)
 
-    class LedgerTotal(throttling.BaseThrottle):
+    class Floor(throttling.BaseThrottle):
         def allow_request(self, request, view):
             return middleware(request._request) is None
 
-    return LedgerTotal
+    return Floor
 
 
 def limits_middleware(get_response):

@@ -14,6 +14,7 @@ from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
 from rest_framework.throttling import UserRateThrottle
 
+from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.process import runtime
 from ratelimit_app.request.decision import Decision
@@ -86,7 +87,7 @@ def against_peers(rates):
 def one_limit():
     """by address, every request admitted"""
     _, _, of_limits = against_peers(THREE[:1])
-    judge(of_limits, "of limits", 1.0)
+    judge(of_limits, "of limits", 0.95)
 
 
 def three_limits():
@@ -94,7 +95,7 @@ def three_limits():
     of_peer, of_floor, of_limits = against_peers(THREE)
     report(of_limits, "of limits")
     report(of_floor, "of the floor")
-    judge(of_peer, "of the fastest peer", 0.47)
+    judge(of_peer, "of the fastest peer", 0.45)
 
 
 class Stranger(Caller):
@@ -176,7 +177,7 @@ def refused():
     )
     print(f"  {statistics.median(rounds['refused']):.1f} µs for the whole request")
     ratios = (a / b for a, b in zip(rounds["refused"], rounds["bare"], strict=True))
-    report(statistics.median(ratios), "of an empty view with no limiter")
+    judge(statistics.median(ratios), "of an empty view with no limiter", 1.5)
 
 
 def no_rule():
@@ -189,19 +190,26 @@ def no_rule():
     report(added["ours"] / added["floor"], "of the floor for one limit")
 
 
-class WithSnapshot(Caller):
-    def __init__(self, **parts):
+class WithRoutes(Caller):
+    """Keeps the routes that are in force now, whatever is edited later."""
+
+    def __init__(self):
         super().__init__(OURS)
-        self.parts = parts
+        process = runtime.up_to_date()
+        self.engine, self.routes = process.engine, process.engine.routes
+        self.lists = process.feature(Lists)
+        self.access = self.lists.access
 
     def before_round(self):
-        vars(runtime.current().snapshot).update(self.parts)
+        self.engine.routes, self.lists.access = self.routes, self.access
 
 
 def many_rules():
     """three limits, among 10,000 rules and among 10"""
-    few, many = (WithSnapshot(policy=site.use_rules(rule(*THREE), others=n)) for n in (9, 9999))
-    bare = Caller()
+    site.use_rules(rule(*THREE), others=9)
+    few = WithRoutes()
+    site.use_rules(rule(*THREE), others=9999)
+    many, bare = WithRoutes(), Caller()
     added = compare({"10 rules": (few, bare), "10,000 rules": (many, bare)})
     judge(added["10,000 rules"] / added["10 rules"], "of the time with 10", 1.1)
 
@@ -209,10 +217,10 @@ def many_rules():
 def long_list():
     """three limits, with 50,000 allow and deny entries and with none"""
     site.use_rules(rule(*THREE))
-    empty = WithSnapshot(access=runtime.current().snapshot.access)
+    empty = WithRoutes()
     networks = (f"11.{n // 250}.{n % 250}.0/{24 + n % 9}" for n in range(50_000))
     AccessEntry.objects.bulk_create(AccessEntry(network=network) for network in networks)
-    full, bare = WithSnapshot(access=runtime.up_to_date().snapshot.access), Caller()
+    full, bare = WithRoutes(), Caller()
     added = compare({"no entries": (empty, bare), "50,000 entries": (full, bare)})
     judge(added["50,000 entries"] / added["no entries"], "of the time with none", 1.1)
     AccessEntry.objects.all().delete()

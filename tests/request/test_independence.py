@@ -144,6 +144,8 @@ def test_bystanders_change_nothing(seed, on_redis, rule, member):
         seen = []
         for method, url, headers in requests:
             checked.clear()
+            # For up to a second, a cached refusal repeats the other limits' earlier figures.
+            runtime.current().engine.refusal_cache.clear()
             response = Client().generic(method, url, headers=headers)
             seen.append((answer(response), len(checked) if response.status_code == NO else None))
         return seen

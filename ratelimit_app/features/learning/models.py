@@ -6,9 +6,9 @@ from ratelimit_app.rules.values import MAX_NAME
 
 
 class Traffic(models.Model):
-    """How busy the clients of one rule and tier have been: a `core.peaks.Peaks`, as JSON."""
+    """How busy the clients of one rule and tier have been: a `Peaks`, as JSON."""
 
-    series = models.CharField(max_length=32)  # See `core.naming.Naming.series`.
+    series = models.CharField(max_length=32)  # See `Naming.series`.
     tier = models.CharField(max_length=MAX_NAME)
     period = models.IntegerField()  # Seconds.
     at = models.BigIntegerField()

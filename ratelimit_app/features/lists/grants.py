@@ -93,7 +93,7 @@ def _is_for_value(override: Override) -> bool:
 
 
 def _reaches(override: Override, rule: Rule, rulebook: Rulebook) -> bool:
-    """What `core.overrides.Override.applies` would find, as far as is known without a request."""
+    """What `Override.applies` would find, as far as is known without a request."""
     if override.rules or rule.protects_login or GLOBAL in rule.key:
         return rule.name in override.rules
     if _is_for_known_client(override):
