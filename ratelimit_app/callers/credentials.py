@@ -34,7 +34,7 @@ def proven(request: HttpRequest, directory: Directory) -> tuple[Any, Any]:
     return signed_in(request) or _user_of(credential, directory), credential
 
 
-def holder_of(credential: Any, request: HttpRequest) -> Any:
+def owner_of(credential: Any, request: HttpRequest) -> Any:
     """Whom a credential with no user stands for: a row, some text, or None if it does not say."""
     if credential is None or isinstance(credential, Model):
         return oauth.application_of(credential) or credential

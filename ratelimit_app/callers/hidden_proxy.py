@@ -61,8 +61,10 @@ class Arrival:
 
     @property
     def names_someone_else(self) -> bool:
-        """Its headers name addresses, and the one that it counts as is not among them."""
+        """Its headers name another client than the one that it counts as."""
         named = {address for own in self._named.values() for address in own}
+        if self.origin.name == self.peer.name and not self.is_public:
+            named.discard(self.peer.name)  # One local proxy may have named the one before it.
         return bool(named) and self.origin.name not in named
 
     def shows_proxy(self, is_development: bool) -> bool:
@@ -123,9 +125,12 @@ def advice(finding: Finding) -> str:
     return "\n".join([sentence, finding.setting, *([NGINX_LINE] if nginx else [])])
 
 
-def log_advice(meta: Mapping[str, str], proxies: Proxies) -> None:
-    if (arrival := Arrival(meta, proxies)).shows_proxy(is_development=True):
+def log_advice(meta: Mapping[str, str], proxies: Proxies) -> bool:
+    """Log what to set, if this request shows a proxy. Returns whether it does."""
+    arrival = Arrival(meta, proxies)
+    if shows_proxy := arrival.shows_proxy(is_development=True):
         logger.warning("%s", advice(arrival.finding()).replace("\n", " "))
+    return shows_proxy
 
 
 def _is_local(host: str) -> bool:

@@ -85,11 +85,11 @@ def showing(request: HttpRequest, user: Any, credential: Any) -> Iterator[None]:
         state.update(before)
 
 
-def bare_request(holder: Any = None) -> HttpRequest:
+def bare_request(owner: Any = None) -> HttpRequest:
     """A request that holds nothing but a user, or a credential such as an API key."""
-    request, is_user = HttpRequest(), getattr(holder, "is_authenticated", False)
+    request, is_user = HttpRequest(), getattr(owner, "is_authenticated", False)
     vars(request).update(
-        user=holder if is_user else AnonymousUser(), auth=None if is_user else holder
+        user=owner if is_user else AnonymousUser(), auth=None if is_user else owner
     )
     tenants.stamp(request)
     return request

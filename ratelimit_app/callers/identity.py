@@ -1,4 +1,4 @@
-"""Who is calling: the holder of the credentials, the site's other clients, and their tiers."""
+"""Who is calling: the owner of the credentials, the site's other clients, and their tiers."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -31,8 +31,7 @@ def unidentified(request: HttpRequest, directory: Directory) -> Caller:
     peer, forwarded = meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key)
     origin = proxies.client(peer, forwarded) if forwarded else origin_of(peer)
     if directory.may_warn_of_proxy and (forwarded or origin.address is None):
-        directory.may_warn_of_proxy = False
-        hidden_proxy.log_advice(meta, proxies)
+        directory.may_warn_of_proxy = not hidden_proxy.log_advice(meta, proxies)
     return Caller(origin, tenant=tenants.of_request(request) if directory.has_tenants else "")
 
 
@@ -90,17 +89,17 @@ def username_of(user: Any) -> str:
     return str(user.get_username()) if hasattr(user, "get_username") else ""
 
 
-def counted_as(holder: Any, its_id: ClientId | None) -> str | None:
-    """What stands for the holder of credentials in the counters of the key `user`."""
-    if isinstance(holder, str):
-        return "#" + digest(scoped(tenants.current(), holder))
-    if (pk := getattr(holder, "pk", None)) is None:
+def counted_as(owner: Any, its_id: ClientId | None) -> str | None:
+    """What stands for the owner of credentials in the counters of the key `user`."""
+    if isinstance(owner, str):
+        return "#" + digest(scoped(tenants.current(), owner))
+    if (pk := getattr(owner, "pk", None)) is None:
         return None
-    if isinstance(holder, _user_model()) or not isinstance(holder, Model):
+    if isinstance(owner, _user_model()) or not isinstance(owner, Model):
         return scoped(its_id.tenant if its_id else tenants.current(), str(pk))
     # Another model's row must not share counters with the user who has the same key.
-    tenant, label = tenants.owning(holder.__class__), holder._meta.label
-    if credentials.is_user(holder):
+    tenant, label = tenants.owning(owner.__class__), owner._meta.label
+    if credentials.is_user(owner):
         return scoped(tenant, f"{label}:{pk}")
     return "#" + digest(scoped(tenant, f"{label}:{pk}"))  # A token's primary key may be secret.
 
@@ -110,9 +109,9 @@ def _describe(
 ) -> Any:
     config = directory.config
     user, credential = credentials.proven(request, directory)
-    holder = user or credentials.holder_of(credential, request)
+    owner = user or credentials.owner_of(credential, request)
     if not (config.users or config.keys or config.tier):
-        _add_holder(caller, holder, None, directory)
+        _add_owner(caller, owner, None, directory)
         return user
 
     has_failed = False
@@ -121,10 +120,10 @@ def _describe(
             found = hooks.client_from(config.users, request)
         has_failed = found is hooks.FAILED
         before, user = user, None if has_failed else found
-        holder = user or (None if before else holder)
+        owner = user or (None if before else owner)
     with hooks.showing(request, user, credential):
         tier = config.tier and hooks.tier_from(config.tier, request, directory.rulebook)
-        _add_holder(caller, holder, tier, directory)
+        _add_owner(caller, owner, tier, directory)
         for name in config.keys:
             if name in parts:
                 _add_key(caller, name, request, directory)
@@ -133,32 +132,32 @@ def _describe(
     return user
 
 
-def _add_holder(caller: Caller, holder: Any, tier: str | None, directory: Directory) -> None:
-    caller.lacks = caller.lacks | _USER if holder is None else caller.lacks - _USER
-    its_id, caller.user = (None, None) if holder is None else _ids_of(holder, directory)
+def _add_owner(caller: Caller, owner: Any, tier: str | None, directory: Directory) -> None:
+    caller.lacks = caller.lacks | _USER if owner is None else caller.lacks - _USER
+    its_id, caller.user = (None, None) if owner is None else _ids_of(owner, directory)
     if its_id:
-        caller.username = name_of(holder, its_id)
+        caller.username = name_of(owner, its_id)
         kind = directory.kinds.by_name[its_id.kind]
-        caller.tier = tier or _tier(kind, holder, its_id, directory)
-        day = hooks.billing_day_from(kind, holder)
+        caller.tier = tier or _tier(kind, owner, its_id, directory)
+        day = hooks.billing_day_from(kind, owner)
         caller.clients[USER] = Client(its_id, caller.username, caller.tier, day)
         return
     caller.clients.pop(USER, None)
-    caller.tier = tier or (ANONYMOUS if holder is None else AUTHENTICATED)
+    caller.tier = tier or (ANONYMOUS if owner is None else AUTHENTICATED)
     is_secret = caller.user and caller.user.startswith("#")
     caller.username = (
-        f"credential {fingerprint(caller.user or '')}" if is_secret else username_of(holder)
+        f"credential {fingerprint(caller.user or '')}" if is_secret else username_of(owner)
     )
 
 
-def _ids_of(holder: Any, directory: Directory) -> tuple[ClientId | None, str | None]:
-    """The holder's id, and what stands for it in counters. For a row, both are cached."""
+def _ids_of(owner: Any, directory: Directory) -> tuple[ClientId | None, str | None]:
+    """The owner's id, and what stands for it in counters. For a row, both are cached."""
     key = None
-    if isinstance(holder, Model):
-        key = (holder.__class__, holder.pk, tenants.current() if directory.has_tenants else "")
+    if isinstance(owner, Model):
+        key = (owner.__class__, owner.pk, tenants.current() if directory.has_tenants else "")
     if (ids := directory.ids.get(key)) is None:
-        its_id = directory.kinds.id_of(holder)
-        ids = its_id, counted_as(holder, its_id)
+        its_id = directory.kinds.id_of(owner)
+        ids = its_id, counted_as(owner, its_id)
         if key and its_id:
             directory.ids[key] = ids
     return ids

@@ -119,11 +119,11 @@ def explain(
     """Raises ValueError for an unknown user or client, or an address that is not valid."""
     rulebook = runtime.rulebook
     other = search.one_client(client, runtime) if client else None
-    holder = search.named(user, None, runtime) if user else None
-    holder = holder or (other if other and other.holds_credentials else None)
-    address, remark = (address, "") if address else _likely_address(holder or other)
+    signed_in = search.named(user, None, runtime) if user else None
+    signed_in = signed_in or (other if other and other.holds_credentials else None)
+    address, remark = (address, "") if address else _likely_address(signed_in or other)
     sender = search.named(None, address, runtime)
-    sender = replace(holder, origin=sender.origin) if holder else sender
+    sender = replace(signed_in, origin=sender.origin) if signed_in else sender
     if not (sender.is_visible or other):
         raise ValueError(_("Give one of this tenant’s users or clients."))
     request, target = _request_for(sender, method, url)

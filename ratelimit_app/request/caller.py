@@ -34,7 +34,7 @@ class Caller:
     """Who sent a request, as far as that is known. Each rule's key makes a client of it."""
 
     origin: Origin
-    user: str | None = None  # A user's primary key, or what stands for another holder's.
+    user: str | None = None  # A user's primary key, or what stands for another owner's.
     username: str = ""
     tier: str = ""  # Empty when no rule needed to know.
     values: dict[str, str | None] = field(default_factory=dict)  # By key part.

@@ -43,6 +43,11 @@ HIDDEN = {
         meta("127.0.0.1", host="127.0.0.1:8000", referer="https://shop.example/admin/"),
         LOOPBACK,
     ),
+    "two proxies on this machine": (
+        None,
+        meta("127.0.0.1", x_forwarded_for=f"{ADMIN}, 127.0.0.1"),
+        LOOPBACK,
+    ),
     "a socket": (None, meta(""), '{"TRUSTED_PROXIES": 1}'),
     "Cloudflare": (
         None,

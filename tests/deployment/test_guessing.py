@@ -14,4 +14,5 @@ def test_a_burst_of_guesses_checks_five_passwords_and_starts_one_lockout(site, s
         responses = server.flood("/limited/guess/", 100, at_once=32)
         assert tally(responses) == {401: 5, 429: 95}
         assert 500 < int(server.client().get("/limited/guess/").headers["Retry-After"]) <= 600
-        assert server.output().count("locked_out:") == 1
+        server.stop()
+    assert server.output().count("locked_out:") == 1

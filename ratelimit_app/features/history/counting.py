@@ -65,7 +65,8 @@ class History(Feature):
             names = (event.rules, decision.blocked_by, decision.shadowed_by)
             outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
             if decision.shadowed or event.lockouts or not decision.allowed:
-                alike = (decision, caller.origin, caller.user, event.method, event.route)
+                who = (caller.origin, caller.user, caller.tier, *caller.values.values())
+                alike = (decision, event.lockouts, who, event.method, event.route)
                 refusals.setdefault(alike, []).append(event)
             if decision.allowed and decision.readings:
                 for reading in near(decision.readings, near_share):

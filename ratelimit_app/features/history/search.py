@@ -103,7 +103,7 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
     if address := of_address(text):
         return [address]
     secret = _SCHEME.sub("", text)
-    if found := _rows_matching(secret, runtime, "iexact") or _holders_of_token(secret, runtime):
+    if found := _rows_matching(secret, runtime, "iexact") or _owners_of_token(secret, runtime):
         return found
     if records.about(by_name := of_name(text, rulebook)).filter(user="").exists():
         return [by_name]
@@ -165,7 +165,7 @@ def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
         return [of_row(row, runtime) for row in dict.fromkeys(rows)]
 
 
-def _holders_of_token(key: str, runtime: Runtime) -> list[Subject]:
+def _owners_of_token(key: str, runtime: Runtime) -> list[Subject]:
     if not (apps.is_installed("rest_framework.authtoken") and re.fullmatch("[0-9a-f]{40}", key)):
         return []
     tokens = apps.get_model("authtoken", "Token").objects.filter(key=key)

@@ -112,21 +112,21 @@ class _Finder:
         if any(getattr(value, "is_anonymous", False) is True for value in values.values()):
             raise ValueError("An anonymous user is no key. Pass the request, or its address.")
         caller = Caller(origin_of(""), tenant=tenants.current())
-        holders = (value for part, value in values.items() if self._is_holder(part, value))
-        if (holder := next(holders, None)) is not None:
+        owners = (value for part, value in values.items() if self._is_owner(part, value))
+        if (owner := next(owners, None)) is not None:
             asked = self._runtime.engine.routes.of((self._rule,), is_request=False).key_parts
-            identity.identify(hooks.bare_request(holder), self._runtime, asked, caller)
-            # Where a request would fall back on its address, each holder has a counter instead.
+            identity.identify(hooks.bare_request(owner), self._runtime, asked, caller)
+            # Where a request would fall back on its address, each owner has a counter instead.
             caller.origin = Origin(None, user_client(caller.user or ""))
         for part, value in values.items():
-            if value is not holder or part in self._kinds:
-                self._add(caller, part, value, is_holder=value is holder)
+            if value is not owner or part in self._kinds:
+                self._add(caller, part, value, is_owner=value is owner)
             elif key_part(part).kind.read:
-                own = identity.username_of(holder) if key_part(part).names_account else ""
+                own = identity.username_of(owner) if key_part(part).names_account else ""
                 caller.values[part] = key_part(part).kind.normalise(own or caller.user)
         return caller
 
-    def _is_holder(self, part: str, value: object) -> bool:
+    def _is_owner(self, part: str, value: object) -> bool:
         """Whether a request could be authenticated as this."""
         if _is_plain(value):
             return False
@@ -134,12 +134,12 @@ class _Finder:
             return True
         return credentials.can_hold(value)
 
-    def _add(self, caller: Caller, part: str, value: Any, is_holder: bool) -> None:
+    def _add(self, caller: Caller, part: str, value: Any, is_owner: bool) -> None:
         kind = self._kinds.get(part)
         if kind and isinstance(value, kind.model):
             identity.add_client(caller, part, value, self._runtime)
             caller.lacks -= {part}
-        elif is_holder or part == GLOBAL:
+        elif is_owner or part == GLOBAL:
             return
         elif isinstance(value, Model) and (kind or part not in self._runtime.config.keys):
             wanted = f"a {kind.model.__name__}" if kind else part

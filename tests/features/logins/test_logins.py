@@ -7,6 +7,8 @@ from django.contrib.auth import authenticate, get_user_model
 from django.http import HttpResponse
 from django.test import Client
 
+from ratelimit_app.models import Record
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, basic, stats, statuses
 
 pytestmark = pytest.mark.usefixtures("each_store")
@@ -148,3 +150,14 @@ def test_good_logins_in_flight_start_no_lock(client, rule, serve):
         lambda request: HttpResponse(status=client.get("/1/").status_code), lambda r: HttpResponse()
     )
     assert [client.get(path).status_code for path in ("/0/", "/1/")] == [NO, OK]
+
+
+def test_lockouts_that_are_read_together_are_each_recorded(client, rule):
+    fields = {"key": ["ip", "field:username"], "count": "failed_logins", "lockout": ["1h"]}
+    rule("9/hour", name="login", cost=5, **fields)
+    process = runtime.up_to_date()
+    process.engine.events_at_once = 100
+    assert attempts(client, "ada:wrong", "eve:wrong") == [True, True]
+    process.catch_up()
+    lockouts = Record.objects.filter(event="locked_out")
+    assert sorted(lockouts.values_list("username", "count")) == [("ada", 1), ("eve", 1)]
