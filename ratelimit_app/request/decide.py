@@ -1,7 +1,7 @@
 """The one way in which rules are applied. Every entry point calls `decide`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
@@ -12,8 +12,7 @@ from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(NamedTuple):
     """How an entry point wants its charges made."""
 
     max_wait: float | None = None  # In a leaky bucket's queue; see `Ticket.charge_in_turn`.

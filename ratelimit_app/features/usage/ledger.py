@@ -27,9 +27,8 @@ class Customer(NamedTuple):
     owner: str  # The client's id.
     tier: str
     billing_day: int | None
-    quota: (
-        tuple[int, int] | None
-    )  # The amount and the days of the longest limit; 0 days is a month.
+    # The amount and the days of the longest limit; 0 days is a month.
+    quota: tuple[int, int] | None
     counters: frozenset[str]  # Those that the ledger can restore.
 
 

@@ -1,7 +1,6 @@
 """One Django request that rules concern: when they are applied, and what is done at its end."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -106,7 +105,7 @@ class Visit(DjangoRequest):
         if not self.in_middleware and route.needs_response:
             # Guards and slots need the middleware, which sees every response.
             rules = tuple(rule for rule in rules if not rule.is_guard)
-            terms = replace(terms, adjust=_without_slots)
+            terms = terms._replace(adjust=_without_slots)
         for rule, cache_key in own.items():
             ticket.caller.values[rule.key[0]] = cache_key
         if more or rules is not route.rules:
