@@ -71,13 +71,13 @@ class History(Feature):
             if decision.allowed and decision.readings:
                 for reading in near(decision.readings, near_share):
                     self.journal.note_near(event, reading)
-        for same in refusals.values():
-            self.journal.note_refusals(same[0], len(same))
         for (minute, tier, route, (rules, blocked, would_block)), requests in outcomes.items():
             allowed = () if blocked else tuple(r.name for r in rules if r.name not in would_block)
             self.tally.merge(
                 {Outcome(minute, tier, route, allowed, blocked, would_block): requests}
             )
+        for same in refusals.values():  # Last, because this runs the site's log filters.
+            self.journal.note_refusals(same[0], len(same))
 
     def take(self, at_once: bool) -> Batch:
         blocks = [asdict(entry) for entry in self.journal.take()]

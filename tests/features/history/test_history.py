@@ -1,3 +1,4 @@
+import logging
 import time
 
 import pytest
@@ -6,6 +7,7 @@ from django.db import connection
 from ratelimit_app.features.history import totals
 from ratelimit_app.models import Count, Marker, Record
 from ratelimit_app.process import chores, runtime
+from ratelimit_app.request import engine
 from tests.helpers import passed, stats
 
 pytestmark = pytest.mark.django_db
@@ -74,3 +76,24 @@ def test_a_record_that_the_database_refuses_does_not_hold_up_the_counts(client, 
     with connection.execute_wrapper(refuse_records):
         assert stats() == {"api": (1, 1, 0)}
     assert not Record.objects.exists()
+
+
+def test_a_log_filter_that_raises_costs_no_count(client, rule, monkeypatch):
+    monkeypatch.setattr(
+        logging.getLogger("ratelimit_app.blocks"), "filters", [lambda record: 1 / 0]
+    )
+    rule("1/hour")
+    process = runtime.up_to_date()
+    process.engine.events_at_once = 100
+    passed(client, "/page/", 3)
+    process.events_job.run()
+    assert stats() == {"api": (1, 2, 0)}
+
+
+def test_events_that_nobody_reads_stay_bounded(client, rule, monkeypatch):
+    monkeypatch.setattr(engine, "_MAX_EVENTS", 3)
+    runtime.reset()
+    rule("9/hour")
+    runtime.up_to_date().engine.events_at_once = 100
+    passed(client, "/page/", 5)
+    assert len(runtime.current().engine.events) == 3
