@@ -15,9 +15,7 @@ from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
 
 from ratelimit_app import features
-from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.request.decide import decide
-from ratelimit_app.request.decision import Denial
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
@@ -101,7 +99,7 @@ def test_the_architecture_page_quotes_decide_whole():
 
 
 def test_the_architecture_pages_feature_works(client, rule, monkeypatch):
-    names = {"SiteFeature": SiteFeature, "Denial": Denial}
+    names = {}
     exec(textwrap.dedent(block("Adding a feature", "python", "architecture.md")), names)
     listed = features.classes
     monkeypatch.setattr(

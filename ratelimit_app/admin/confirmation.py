@@ -29,7 +29,8 @@ def proxy_warning(request: HttpRequest, rule: Rule, pk: int | None) -> str | Non
 def advice_on_proxy(request: HttpRequest) -> str | None:
     """The admin's own request comes through the same proxies as those of the site's clients."""
     config = runtime.current().config
-    arrival = Arrival(request.META, config.proxies)
+    version = getattr(request, "scope", {}).get("http_version")  # ASGI keeps it out of META.
+    arrival = Arrival({"SERVER_PROTOCOL": f"HTTP/{version}"} | request.META, config.proxies)
     is_hidden = config.enabled and arrival.shows_proxy(is_development=settings.DEBUG)
     return advice(arrival.finding()) if is_hidden else None
 

@@ -264,5 +264,5 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
             self.proxy_warning = confirmation.proxy_warning(self._request, rule, self.instance.pk)
         if self.proxy_warning:
             raise forms.ValidationError(
-                _("Fix the proxy setting, choose shadow mode, or tick “Enforce this rule anyway”.")
+                _("Nothing was saved, because there seems to be a proxy. See the top of the page.")
             )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ratelimit_app.request import by_address
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
@@ -43,7 +44,7 @@ def decide(
         for step in due.after_spending:
             yield from step(ticket, due, request) or ()
     if not ticket.decision.allowed and due.mixes_address_and_user:
-        ticket.hide_caller_from_address_refusal()
+        by_address.hide_caller(ticket)
     if not ticket.decision.allowed and later.enforced and route.postpones(ticket):
         yield from ticket.start_again_without_postponing()
         return (yield from decide(ticket, route, request, terms, known))

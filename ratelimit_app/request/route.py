@@ -1,7 +1,7 @@
 """Compiled routes. All that depends only on a request's rules is worked out here, once."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ratelimit_app.request.caller import Caller
@@ -99,6 +99,12 @@ class Route:
             due = self._divide(known, Need.ADDRESS, (), (), frozenset()).due
             self._acts_at[known] = bool(self.steps[known] or due.rules)
         return self._acts_at[known]
+
+    @cached_property
+    def without_user(self) -> "Route":
+        """The enforced rules that do not depend on who is calling."""
+        rules = tuple(rule for rule in self.enforced if rule.need < Need.USER)
+        return self._routes.of(rules, self.is_request)
 
     def postpones(self, ticket: "Ticket") -> bool:
         return ticket.may_postpone and any(postpone(ticket) for postpone in self.postponers)

@@ -236,11 +236,6 @@ class Ticket:
         yield from self.cancel()
         self.decision, self.is_rejected = rejection, True
 
-    def hide_caller_from_address_refusal(self) -> None:
-        """If a rule by address refuses, right and wrong credentials must get the same answer."""
-        if any(reading.meter.rule.is_by_address for reading in self.decision.refusing):
-            self.decision, self.is_rejected = self.decision.before_authentication(), True
-
     def mark_served(self) -> None:
         """The request was over a limit, but has been served all the same."""
         # Copies, because other requests may share a cached refusal's readings.

@@ -3,6 +3,7 @@
 import html
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.core import checks
 
 from ratelimit_app.callers.addresses import Proxies
@@ -206,3 +207,11 @@ def test_a_trusted_proxy_that_names_nobody_is_told_only_of_the_header():
     sentence, line = advice(arrival.finding()).splitlines()
     assert "trusted proxy at 10.0.0.1" in sentence
     assert line.startswith("proxy_set_header")
+
+
+def test_bare_nginx_is_noticed_under_asgi_too(async_client, admin_user):
+    async_client.force_login(admin_user)
+    for version, count in (("1.0", 1), ("1.1", 0)):
+        async_client.defaults = {"http_version": version}
+        page = async_to_sync(async_client.get)("/admin/ratelimit_app/dashboard/")
+        assert len(page.context["notices"]) == count

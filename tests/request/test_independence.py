@@ -174,13 +174,16 @@ BESIDES = {
 }
 
 
+@pytest.mark.parametrize("is_denied", [False, True])
 @pytest.mark.parametrize("besides", BESIDES)
 @pytest.mark.parametrize("url", ["/v/private/", "/v/bare/", "/v/ninja/", "/v/personal/"])
 @pytest.mark.parametrize("accept", ["application/json", "text/html"])
 def test_an_address_that_is_refused_learns_nothing_of_a_password(
-    either_client, rule, member, besides, url, accept
+    either_client, rule, member, besides, url, accept, is_denied
 ):
     ada = member("ada")
+    if is_denied:
+        AccessEntry.objects.create(action="deny", user=ada)
     rule("2/hour", key=["ip"], paths=["/v/**"])
     BESIDES[besides](rule, member("other"))
     assert statuses(either_client, "/v/plain/", 2) == [OK, OK]
@@ -276,3 +279,11 @@ def test_junk_tokens_raise_no_warning_but_a_view_that_checks_tokens_does(
     statuses(client, "/v/own/", 5, headers={"X-Api-Key": "right"})
     (notice,) = notices()
     assert notice.startswith("Requests to own carry credentials")
+
+
+def test_a_denied_user_spends_nothing_of_its_address(client, rule, member):
+    AccessEntry.objects.create(action="deny", user=(ada := member("ada")))
+    rule("1/hour", key=["ip"])
+    rule("9/hour", name="each")
+    assert statuses(client, "/api/echo/", 3, headers=ada.headers) == [403] * 3
+    assert statuses(client, "/api/echo/", 2) == [OK, NO]

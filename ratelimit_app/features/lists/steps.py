@@ -8,6 +8,7 @@ from ratelimit_app.features.lists.entries import AccessList, Verdict
 from ratelimit_app.features.lists.overrides import Override, Overrides
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
+from ratelimit_app.request.by_address import reject_caller
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Denial
 from ratelimit_app.request.incoming import Incoming
@@ -71,10 +72,16 @@ class Lists(Feature):
         return is_worth_asking and self._lists_clients(Verdict.DENY)
 
     def _check_address(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
-        return _obey(ticket, self.access.of_address(ticket.caller.origin.address, self._now()))
+        verdict = self.access.of_address(ticket.caller.origin.address, self._now())
+        if verdict is Verdict.DENY:
+            return ticket.reject(Denial())
+        return ticket.exempt() if verdict is Verdict.ALLOW else None
 
     def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
-        return _obey(ticket, self.access.of_clients(ticket.caller.listed_as(), self._now()))
+        verdict = self.access.of_clients(ticket.caller.listed_as(), self._now())
+        if verdict is Verdict.DENY:
+            return reject_caller(ticket, route, request, Denial())
+        return ticket.exempt() if verdict is Verdict.ALLOW else None
 
     def _apply_overrides(self, route: Route, caller: Caller, charges: list[Charge]) -> list[Charge]:
         if not (granted := self.overrides.of(route, caller, self._now())):
@@ -91,9 +98,3 @@ def _tier(route: Route, rule: Rule, caller: Caller, override: Override | None) -
     # An override's tier may have been deleted.
     granted = override and route.rulebook.tier_named(override.tier)
     return granted or caller.tier_under(rule.key)
-
-
-def _obey(ticket: Ticket, verdict: Verdict | None) -> Steps[None] | None:
-    if verdict is Verdict.DENY:
-        return ticket.reject(Denial())
-    return ticket.exempt() if verdict is Verdict.ALLOW else None

@@ -11,6 +11,7 @@ from ratelimit_app.features.shedding.queue_time import QueueTimer
 from ratelimit_app.features.shedding.shedder import RequestInFlight, Shedder
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
+from ratelimit_app.request.by_address import reject_caller
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.incoming import Incoming
@@ -160,8 +161,9 @@ class Shedding(Feature):
         if symptom := self.shedder.arrive(admission.waited, level, may_shed):
             refusals = [self.shedder.refusal(r, caller.client(r.key), symptom) for r in rules]
             if not (refusal := Decision(refusals)).allowed:
-                self._remember(rules, request, caller)
-                yield from ticket.reject(refusal)
+                yield from reject_caller(ticket, route, request, refusal)
+                if ticket.decision is refusal:
+                    self._remember(rules, request, caller)
                 return
             ticket.take_up(refusals, ticket.decision.now)
         admission.in_flight = self.shedder.enter(level)

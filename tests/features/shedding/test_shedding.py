@@ -21,7 +21,16 @@ from ratelimit_app.features.shedding.site import SiteShedding
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import AccessEntry, Alert, Rule, Tier
 from ratelimit_app.process import runtime
-from tests.helpers import command, find, grant, rule_form, save_preset, stats, without_middleware
+from tests.helpers import (
+    basic,
+    command,
+    find,
+    grant,
+    rule_form,
+    save_preset,
+    stats,
+    without_middleware,
+)
 from tests.site.urls import urlpatterns
 from tests.site.views import Echo
 
@@ -283,3 +292,18 @@ def test_a_user_who_was_just_shed_is_shed_again_without_sql(
     assert admitted.status_code == 401 or admitted["X-RateLimit-Remaining"] == "999"
     AccessEntry.objects.create(network="127.0.0.1", action="allow")
     assert client.get(url, headers=ada.headers, **after(2)).status_code != 503
+
+
+def test_shedding_tells_a_refused_address_nothing_of_a_password(
+    on_redis, rule, member, client, overload
+):
+    url = "/api/basic-unthrottled/"
+    member("ada", "pro")
+    rule(name="overload", shed_load=True)
+    rule("1/day", key=["ip"], paths=["/api/**"])
+    client.get(url)
+    overload("/page/")
+    assert client.get("/page/", **after(2)).status_code == 503
+    right, wrong = (client.get(url, headers=basic("ada", p), **after(2)) for p in ("right", "x"))
+    assert (right.status_code, right.content) == (429, wrong.content)
+    assert dict(right.headers) == dict(wrong.headers)

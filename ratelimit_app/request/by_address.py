@@ -1,0 +1,34 @@
+"""A refusal by address must be the same for right and wrong credentials, or guessing is free."""
+
+from ratelimit_app.request.decision import Decision
+from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.route import Route
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.keys import Need
+from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.steps import Steps
+
+
+def hide_caller(ticket: Ticket) -> None:
+    """If a rule by address has refused, the answer leaves out the rules that need the user."""
+    if _refuses_address(ticket.decision):
+        ticket.decision, ticket.is_rejected = ticket.decision.before_authentication(), True
+
+
+def reject_caller(
+    ticket: Ticket, route: Route, request: Incoming, rejection: Decision
+) -> Steps[None]:
+    """Refuse a caller for who it is, unless a rule by address that has waited refuses as well."""
+    waiting = route.stage(ticket, Need.USER).due.without_user
+    has_waited = any(rule.is_by_address for rule in waiting.rules) and not ticket.is_exempt
+    if has_waited and request.has_credentials():
+        charges = waiting.charges(ticket.caller)
+        if _refuses_address((yield from ticket.engine.look(charges, Op.LOOK))):
+            yield from ticket.spend(waiting, charges, 0, None)  # This may start a lockout.
+            hide_caller(ticket)
+    if not ticket.is_rejected:
+        yield from ticket.reject(rejection)
+
+
+def _refuses_address(decision: Decision) -> bool:
+    return any(reading.meter.rule.is_by_address for reading in decision.refusing)
