@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from ratelimit_app.callers import subjects
 from ratelimit_app.features.usage import costs, paying
-from ratelimit_app.features.usage import reading as console_usage
+from ratelimit_app.features.usage import reading as usage_reading
 from ratelimit_app.features.usage.reading import UsageRow
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.code.check import Check
@@ -60,7 +60,7 @@ def usage(client: Any, since: date | None = None, until: date | None = None) -> 
     if active.kinds.id_of(client) is None:
         raise ValueError(f"A {client.__class__.__name__} is no user, and of no kind of client.")
     own = subjects.of_row(client, active).clients
-    return list(console_usage.rows(active, console_usage.Span.of(since=since, until=until), own))
+    return list(usage_reading.rows(active, usage_reading.Span.of(since=since, until=until), own))
 
 
 class Limiter:

@@ -1,4 +1,4 @@
-"""A site that ran release 0.1.1 upgrades. That release's code comes from the git history."""
+"""A site that ran an earlier release upgrades. That release's code comes from the git history."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tests.deployment.test_services import Flask
 from tests.deployment.web_servers import Gunicorn
 from tests.servers import wait_until
 
-FIRST_RELEASE = "952bc26"
+MIGRATIONS = {"952bc26": 1, "df11e13": 6}  # By the commits of 0.1.1 and 0.2.0.
 ORDERS = "/limited/orders/"
 RULES = [
     rule("5/month", by_tier={"pro": "20/month"}, paths=[ORDERS]),
@@ -38,7 +38,7 @@ PEOPLE = """
 BLOCKED = "print(*sorted({r.who for r in Record.objects.filter(event='blocked')}))"
 
 
-class SiteOnFirstRelease(Site):
+class SiteOnOldRelease(Site):
     @property
     def environment(self):
         return super().environment | {
@@ -53,7 +53,8 @@ def databases(request, tmp_path):
     return {"default": request.getfixturevalue("site_postgresql").database}
 
 
-def test_nothing_is_lost(tmp_path, databases, site_redis):
+@pytest.mark.parametrize("release", MIGRATIONS)
+def test_nothing_is_lost(tmp_path, databases, site_redis, release):
     archive = tmp_path / "old.tar"
     run(
         "git",
@@ -61,14 +62,14 @@ def test_nothing_is_lost(tmp_path, databases, site_redis):
         "--prefix=old/",
         "-o",
         archive,
-        FIRST_RELEASE,
+        release,
         "ratelimit_app",
         cwd=REPOSITORY,
     )
     run("tar", "xf", archive, cwd=tmp_path)
     settings = {"DATABASES": databases, "CACHES": redis_caches(site_redis.url)}
-    old, new = SiteOnFirstRelease(tmp_path, **settings), Site(tmp_path, **settings)
-    assert old.manage("migrate").count("Applying ratelimit_app.") == 1
+    old, new = SiteOnOldRelease(tmp_path, **settings), Site(tmp_path, **settings)
+    assert old.manage("migrate").count("Applying ratelimit_app.") == MIGRATIONS[release]
     old.import_rules(*RULES, tiers=[{"name": "pro", "groups": ["paying"], "rank": 3}])
 
     def admitted(server, times, name=None, address=None):
