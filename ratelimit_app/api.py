@@ -164,7 +164,8 @@ class Limiter:
         self, keys: Iterable[object], timeout: float, cost: int | None, tier: str
     ) -> Steps[list[Decision]]:
         checks = yield from self._checks(keys, tier)
-        decisions = yield from together([check.take(timeout, cost) for check in checks])
+        takes = [check.take(timeout, cost) for check in checks]
+        decisions = [(yield from takes[0])] if len(takes) == 1 else (yield from together(takes))
         yield from current().save_if_need_be()
         return decisions
 

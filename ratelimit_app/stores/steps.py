@@ -48,8 +48,6 @@ def together(many: Sequence[Steps[T]]) -> Steps[list[T]]:
 
     An exception goes to the generators that waited for that step. If one lets it out, all end.
     """
-    if len(many) == 1:
-        return [(yield from many[0])]
     results: dict[int, T] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(many)))
     while answers:

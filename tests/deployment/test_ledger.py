@@ -68,7 +68,8 @@ def test_it_is_exact_across_workers_and_flushes(request, database, site_redis, s
         time.sleep(2)
     # The workers were killed.
     assert billed(site) == {("ann", "api"): 300, ("bob", "api"): 41}
-    assert (site.folder / "reached").read_text() == "ann 0 0.9\nann 0 1.0\n"
+    # Two workers may each send one of the signals, at the same moment.
+    assert sorted((site.folder / "reached").read_text().splitlines()) == ["ann 0 0.9", "ann 0 1.0"]
     assert "Traceback" not in server.output()
 
 
