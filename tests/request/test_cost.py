@@ -26,9 +26,14 @@ def test_python_calls_added_to_a_request(added_calls, case):
     assert 0 < added_calls[case] <= BUDGETS[case]
 
 
-def alive(kind):
+def alive():
+    """How many routes and targets the rulebook in force has. Earlier tests may have left others."""
     gc.collect()
-    return sum(type(each) is kind for each in gc.get_objects())
+    objects, routes = gc.get_objects(), runtime.current().engine.routes
+    return (
+        sum(type(each) is route.Route and each.rulebook is routes.rulebook for each in objects),
+        sum(type(each) is Target and each.routes is routes for each in objects),
+    )
 
 
 def test_invented_paths_and_methods_compile_nothing_new(client, rule, monkeypatch):
@@ -42,9 +47,11 @@ def test_invented_paths_and_methods_compile_nothing_new(client, rule, monkeypatc
         for n in numbers:
             for method, url in (("GET", f"/users/{n}/"), ("GET", f"/{n}"), (f"M{n}", "/page/")):
                 assert client.generic(method, url).status_code == NO
-        return alive(route.Route), alive(Target)
+        return alive()
 
-    assert invent(range(30)) == invent(range(30, 130))
+    first = invent(range(30))
+    assert all(first)
+    assert invent(range(30, 130)) == first
     paths = runtime.current().engine.routes.by_path
     assert len(paths) == 20
     paths.clear()
