@@ -24,7 +24,7 @@ demo-traffic: $(VENV)/has-demo
 	@$(BIN)/python -m project.traffic
 
 test: $(VENV)/has-dev
-	@.ci/install-missing redis sentinel nginx postgresql chromium curl openssl
+	@.ci/install-missing redis sentinel nginx postgresql pgbouncer chromium curl openssl
 	$(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 # Sentinel, TLS and Cluster are slow to start, and `make test` has them.

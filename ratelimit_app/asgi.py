@@ -61,13 +61,13 @@ class RateLimitMiddleware(Gateway):
             raise
         finally:
             ticket.record(request.method, self.route)  # If the client left before any response.
-            if ticket.slot_id:
+            if ticket.slot_id or ticket.states:
                 await drive(ticket.close())
 
     async def _until_shutdown(self, receive: Any) -> Any:
         message = await receive()
         if message["type"] == "lifespan.shutdown":  # Uvicorn skips `atexit`.
-            await asyncio.to_thread(self.follower.send_counts, is_last=True)
+            await asyncio.to_thread(self.process.leave)
         return message
 
 

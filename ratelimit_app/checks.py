@@ -7,7 +7,14 @@ from django.contrib.auth import get_user_model
 from django.core import checks
 
 from ratelimit_app.callers import tenants
-from ratelimit_app.conf import MIDDLEWARE, SettingsError, middleware_position, read_config
+from ratelimit_app.conf import (
+    MEMORY_WARNING,
+    MIDDLEWARE,
+    Config,
+    SettingsError,
+    middleware_position,
+    read_config,
+)
 from ratelimit_app.process.backend import check_store
 
 # Middleware that must come before ours: its path, the check's level and id, and what goes wrong.
@@ -110,6 +117,14 @@ def check_proxies_are_stated(**kwargs: Any) -> list[checks.CheckMessage]:
     return [checks.Warning(message, hint=_PROXIES_HINT, id="ratelimit_app.W004")]
 
 
+@checks.register("ratelimit_app", deploy=True)
+def check_store_is_shared(**kwargs: Any) -> list[checks.CheckMessage]:
+    if not ((config := _config_in_force()) and config.store == "memory"):
+        return []
+    hint = "Use Redis. If the site really has one process, silence this check."
+    return [checks.Warning(MEMORY_WARNING, hint=hint, id="ratelimit_app.W007")]
+
+
 @checks.register("ratelimit_app")
 def check_address_header(**kwargs: Any) -> list[checks.CheckMessage]:
     if not _lacks_trusted_proxies() or "ADDRESS_HEADER" not in getattr(settings, "RATELIMIT", {}):
@@ -119,8 +134,12 @@ def check_address_header(**kwargs: Any) -> list[checks.CheckMessage]:
 
 
 def _lacks_trusted_proxies() -> bool:
+    return bool((config := _config_in_force()) and not config.proxies.is_stated)
+
+
+def _config_in_force() -> Config | None:
     try:
         config = read_config()
     except SettingsError:  # `check_settings` reports it.
-        return False
-    return config.enabled and not config.proxies.is_stated
+        return None
+    return config if config.enabled else None

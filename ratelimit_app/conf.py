@@ -18,8 +18,13 @@ from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.rules import values
 from ratelimit_app.rules.keys import KINDS, USER
 from ratelimit_app.rules.thresholds import Thresholds
+from ratelimit_app.stores.platforms import runs_between_requests
 
 MIDDLEWARE = "ratelimit_app.middleware.RateLimitMiddleware"
+MEMORY_WARNING = (
+    'RATELIMIT["STORE"] is "memory", so each process counts by itself, and a site with N processes '
+    "admits N times each limit."
+)
 Hook = Callable[[HttpRequest], object]
 _CACHE_BACKENDS = {
     "django.core.cache.backends.redis.RedisCache": "django",
@@ -49,6 +54,7 @@ class Config:
     store: str = "redis"
     cluster_url: str | None = None
     timeout: float = 0.25
+    threads: bool = field(default_factory=runs_between_requests)
     trusted_proxies: int | Iterable[str] | None = None
     address_header: str = FORWARDED_FOR
     keys: Mapping[str, Hook | ClientKind] = field(default_factory=dict)
@@ -225,6 +231,7 @@ def _alerts(given: Any) -> AlertSettings:
 
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ENABLED": (_valid(lambda value: type(value) is bool), "Use True or False."),
+    "THREADS": (_valid(lambda value: type(value) is bool), "Use True or False."),
     "CACHE": (_valid(lambda value: isinstance(value, str)), "Name an alias in CACHES."),
     "STORE": (_valid(lambda value: value in ("redis", "memory")), 'Use "redis" or "memory".'),
     "CLUSTER_URL": (_cluster_url, 'Name one node, such as "redis://10.0.0.5:7000".'),

@@ -15,7 +15,7 @@ class RateLimitMiddleware(Gateway):
     """Wraps a WSGI application. `Gateway` describes the arguments."""
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if (watch := self.follower.server_watch) is None:
+        if (watch := self.process.server_watch) is None:
             return self._serve(environ, start_response)
         watch.begin(environ)
         try:

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from io import StringIO
 
 from django.core.management import call_command
+from django.db import OperationalError, connection
 
 from ratelimit_app.conf import MIDDLEWARE
 from ratelimit_app.process import runtime
@@ -95,3 +96,23 @@ def commands_sent(redis):
         while (seen := monitor.next_command())["command"] != "ECHO end":
             if seen["client_type"] != "lua":
                 commands.append(seen["command"].split(" "))
+
+
+def publish():
+    """Publish the test's rules in Redis, for a wrapper."""
+    runtime.up_to_date().keeper.publish()
+
+
+def save_what_waits():
+    """Save the batches that a wrapper has left in Redis."""
+    runtime.current().check_in()
+    runtime.catch_up()
+
+
+def failing_on(table):
+    def execute_unless(execute, sql, *args):
+        if table in sql:
+            raise OperationalError("down")
+        return execute(sql, *args)
+
+    return connection.execute_wrapper(execute_unless)

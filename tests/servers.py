@@ -8,10 +8,12 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
+import psycopg
 import redis
 
 
@@ -33,6 +35,19 @@ def wait_until(condition, seconds=15):
 def listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def frozen(*processes):
+    try:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 class RedisServer:
@@ -213,11 +228,29 @@ class PostgresServer:
         self.running = True
         return self
 
-    def stop(self):
+    def stop(self, mode="fast"):
         """Shut down at once, cutting off every client."""
         if self.running:
-            self._run("pg_ctl", "stop", "--wait", "--mode", "fast")
+            self._run("pg_ctl", "stop", "--wait", "--mode", mode)
             self.running = False
+
+    def query(self, sql):
+        with psycopg.connect(
+            f"host=127.0.0.1 port={self.port} user=postgres", autocommit=True
+        ) as own:
+            cursor = own.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
+    def our_connections(self):
+        own = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'ratelimit'"
+        return self.query(own)[0][0]
+
+    @contextmanager
+    def frozen(self):
+        pid = Path(self.folder.name, "data", "postmaster.pid").read_text().split()[0]
+        (main := psutil.Process(int(pid))).suspend()
+        with frozen(main, *main.children()):
+            yield
 
     def _run(self, program, *arguments):
         result = subprocess.run(
@@ -235,3 +268,25 @@ class PostgresServer:
     def __exit__(self, *exc_info):
         self.stop()
         self.folder.cleanup()
+
+
+@contextmanager
+def pgbouncer(postgresql):
+    """In transaction mode, with one server connection for all its clients. It gives its port."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={postgresql.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "PgBouncer is not installed; `make test` installs it"
+        command = [program, "--quiet", "pgbouncer.ini"]
+        with subprocess.Popen(command, cwd=folder, user=postgresql.user) as process:
+            try:
+                wait_until(lambda: listening(port))
+                yield port
+            finally:
+                process.kill()

@@ -20,8 +20,7 @@ from ratelimit_app.process.health import idle_edge_rules
 def notices(request: HttpRequest) -> Iterator[str]:
     if tenants.current():  # They are about the whole site.
         return
-    runtime.catch_up()
-    active = runtime.current()
+    active = runtime.up_to_date()
     if not active.config.enabled:
         yield _('Nothing is limited: RATELIMIT["ENABLED"] is False in the settings.')
     rules = active.rulebook.rules.values()

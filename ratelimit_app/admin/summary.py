@@ -15,7 +15,7 @@ from ratelimit_app.frameworks.django.coverage import (
     covered_routes,
 )
 from ratelimit_app.process import runtime
-from ratelimit_app.process.snapshot import read_stored
+from ratelimit_app.process.publication import read_stored
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
 

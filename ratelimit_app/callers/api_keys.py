@@ -1,7 +1,7 @@
 """djangorestframework-api-key. It checks keys in a permission, so DRF takes them for anonymous."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -71,9 +71,8 @@ def verify(model: Any, key: str) -> Any:
     return None if found.has_expired else found
 
 
-def still_valid(model: Any, pks: Collection[Any], using: str) -> list[Any]:
-    keys = model.objects.get_usable_keys().using(using).filter(pk__in=pks)
-    return [key for key in keys if not key.has_expired]
+def reread(model: Any, pk: Any, using: str) -> Any:
+    return model.objects.get_usable_keys().using(using).filter(pk=pk).first()
 
 
 def _flattened(classes: Iterable[Any]) -> Iterator[type]:

@@ -13,15 +13,14 @@ from django.utils.functional import SimpleLazyObject
 from ratelimit_app.callers import api_keys, drf, oauth, signs
 from ratelimit_app.callers.directory import Directory
 from ratelimit_app.callers.ninja import is_ninja_request
-from ratelimit_app.callers.verified import StillValid
-from ratelimit_app.models import database
+from ratelimit_app.callers.verified import Reread
 from ratelimit_app.request.events import Credentials
 
 _NOBODY = ("", "anon", "anonymous", "guest", "public")  # What optional authentication returns.
 _ID_CLAIMS = ("sub", "user_id", "client_id", "id")
 
-# A model, a secret, the function that verifies the secret, and the one that checks it later on.
-_Presented = tuple[Any, str, Callable[[], Any], StillValid]
+# A model, a secret, the function that verifies the secret, and the one that reads its row again.
+_Presented = tuple[Any, str, Callable[[], Any], Reread]
 
 
 def proven(request: HttpRequest, directory: Directory) -> tuple[Any, Any]:
@@ -105,16 +104,9 @@ def _attribute(credential: Any, name: str) -> Any:
 
 def _verified(request: HttpRequest, directory: Directory) -> Any:
     """The credential that the view will verify, but will not tell us of."""
-
-    def verify_now(verify: Callable[[], Any]) -> Any:
-        if not directory.database_answers:
-            return None
-        with database.in_request():
-            return verify()
-
     with suppress(Exception):  # The view will meet the same failure, and answer for it.
-        for model, secret, verify, check in _presented(request):
-            if row := directory.verified.get(model, secret, partial(verify_now, verify), check):
+        for presented in _presented(request):
+            if row := directory.verified.get(*presented, may_ask=directory.database_answers):
                 return row
     return None
 
@@ -126,7 +118,7 @@ def _presented(request: HttpRequest) -> Iterator[_Presented]:
         permissions = drf.setting_of(view, "permission_classes") if view else ()
         listed = permissions if isinstance(permissions, list | tuple) else ()
         for model, key in api_keys.presented(request, listed):
-            yield model, key, partial(api_keys.verify, model, key), api_keys.still_valid
+            yield model, key, partial(api_keys.verify, model, key), api_keys.reread
     # A DRF view has tried its own authentication classes.
     if oauth.token_model() and view is None and (token := oauth.presented(request)):
-        yield oauth.token_model(), token, partial(oauth.verify, request), oauth.still_valid
+        yield oauth.token_model(), token, partial(oauth.verify, request), oauth.reread

@@ -1,6 +1,5 @@
 """What a Django process knows of the site's callers."""
 
-import time
 from collections.abc import Hashable
 
 from ratelimit_app.callers import tenants
@@ -11,8 +10,6 @@ from ratelimit_app.conf import Config
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.cache import Cache
-
-_SILENT_SECONDS = 3  # A database that has not answered for this long is not asked by requests.
 
 
 class Directory:
@@ -30,8 +27,8 @@ class Directory:
         self.names: Cache[Hashable, tuple[str, str]] = Cache(10_000)
         self.has_tenants = tenants.are_in_use()
         self.may_warn_of_proxy = config.enabled and not config.proxies.is_stated
-        self.database_answered_at = float("-inf")
+        self.database_answers = True  # While it does not, requests look nothing up.
 
-    @property
-    def database_answers(self) -> bool:
-        return time.monotonic() - self.database_answered_at < _SILENT_SECONDS
+    def expire_callers(self) -> None:
+        self.members.expire()
+        self.verified.expire()

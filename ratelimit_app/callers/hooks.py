@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from django import db
 from django.contrib.auth.models import AnonymousUser
 from django.db.models import Model
 from django.http import HttpRequest
@@ -16,6 +17,7 @@ from django.utils import timezone
 
 from ratelimit_app.callers import tenants
 from ratelimit_app.clients import ClientKind, Users
+from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.rulebook import Rulebook
 
 logger = logging.getLogger("ratelimit_app")
@@ -26,12 +28,15 @@ FAILED: Any = object()  # In place of the answer of a hook that has raised.
 def text_from(hook: Callable[[Any], object], argument: Any) -> Any:
     """Text, None or `FAILED`."""
     try:
-        value = hook(argument)
-        value = value.pk if isinstance(value, Model) else value
-        if not isinstance(value, str | int | UUID | None):  # Other objects have no stable text.
-            raise TypeError(f"It returned {type(value).__name__}, where text was expected.")
+        return _text(hook(argument))
     except Exception as error:
         return _failed(hook, error)
+
+
+def _text(value: object) -> str | None:
+    value = value.pk if isinstance(value, Model) else value
+    if not isinstance(value, str | int | UUID | None):  # Other objects have no stable text.
+        raise TypeError(f"It returned {type(value).__name__}, where text was expected.")
     return None if value is None else str(value)
 
 
@@ -48,9 +53,17 @@ def client_from(kind: ClientKind, request: HttpRequest) -> Any:
     return client
 
 
-def tier_from(hook: Callable[[Any], object], argument: Any, rulebook: Rulebook) -> str | None:
-    name = text_from(hook, argument)
-    if not name or name is FAILED:
+def tier_from(
+    hook: Callable[[Any], object], argument: Any, rulebook: Rulebook, caller: Caller | None = None
+) -> str | None:
+    try:
+        name = _text(hook(argument))
+    except Exception as error:
+        if caller and isinstance(error, db.Error):
+            caller.is_tier_unknown = True
+        _failed(hook, error)
+        return None
+    if not name:
         return None
     if tier := rulebook.tier_named(name):
         return tier
@@ -58,9 +71,13 @@ def tier_from(hook: Callable[[Any], object], argument: Any, rulebook: Rulebook) 
     return None
 
 
+def has_billing_days(kind: ClientKind) -> bool:
+    return type(kind).billing_anchor is not ClientKind.billing_anchor
+
+
 def billing_day_from(kind: ClientKind, client: Any) -> int | None:
     """None if the kind has no billing days."""
-    if type(kind).billing_anchor is ClientKind.billing_anchor:
+    if not has_billing_days(kind):
         return None
     try:
         anchor = kind.billing_anchor(client)

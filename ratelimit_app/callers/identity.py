@@ -73,7 +73,7 @@ def add_client(caller: Caller, part: str, client: Any, directory: Directory) -> 
         return
     # The primary key, as a function in `KEYS` would return it: both then use one counter.
     caller.values[part] = scoped(its_id.tenant, str(client.pk))
-    tier, day = _tier(kind, client, its_id, directory), hooks.billing_day_from(kind, client)
+    tier, day = _tier(kind, client, its_id, caller, directory), hooks.billing_day_from(kind, client)
     caller.clients[part] = Client(its_id, name_of(client, its_id), tier, day)
 
 
@@ -122,7 +122,7 @@ def _describe(
         before, user = user, None if has_failed else found
         owner = user or (None if before else owner)
     with hooks.showing(request, user, credential):
-        tier = config.tier and hooks.tier_from(config.tier, request, directory.rulebook)
+        tier = config.tier and hooks.tier_from(config.tier, request, directory.rulebook, caller)
         _add_owner(caller, owner, tier, directory)
         for name in config.keys:
             if name in parts:
@@ -138,7 +138,7 @@ def _add_owner(caller: Caller, owner: Any, tier: str | None, directory: Director
     if its_id:
         caller.username = name_of(owner, its_id)
         kind = directory.kinds.by_name[its_id.kind]
-        caller.tier = tier or _tier(kind, owner, its_id, directory)
+        caller.tier = tier or _tier(kind, owner, its_id, caller, directory)
         day = hooks.billing_day_from(kind, owner)
         caller.clients[USER] = Client(its_id, caller.username, caller.tier, day)
         return
@@ -177,11 +177,13 @@ def _add_key(caller: Caller, name: str, request: HttpRequest, directory: Directo
     caller.lacks = caller.lacks | {name} if is_lacking else caller.lacks - {name}
 
 
-def _tier(kind: ClientKind, client: Any, its_id: ClientId, directory: Directory) -> str:
+def _tier(
+    kind: ClientKind, client: Any, its_id: ClientId, caller: Caller, directory: Directory
+) -> str:
     """The kind's own answer, or else the tier that the client is a member of. May block."""
     rulebook = directory.rulebook
     has_own_answer = type(kind).tier is not ClientKind.tier
-    if has_own_answer and (tier := hooks.tier_from(kind.tier, client, rulebook)):
+    if has_own_answer and (tier := hooks.tier_from(kind.tier, client, rulebook, caller)):
         return tier
     if not rulebook.tiers:
         return AUTHENTICATED
@@ -189,4 +191,6 @@ def _tier(kind: ClientKind, client: Any, its_id: ClientId, directory: Directory)
     if tier is None and directory.database_answers:
         with suppress(Error), database.in_request():
             tier = directory.members.look_up([its_id], rulebook.tiers)[its_id]
+    if tier is None and (tier := directory.members.last_known(its_id)) is None:
+        caller.is_tier_unknown = True
     return tier or AUTHENTICATED

@@ -1,5 +1,6 @@
 """Which tier a client is in, remembered only for the clients that call."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import AUTHENTICATED, Tier
 from ratelimit_app.stores.cache import Cache
 
+CACHE_SECONDS = 55  # Bulk writes and raw SQL send no signal.
 _MAX_REMEMBERED = 100_000
 _BATCH = 500
 
@@ -89,27 +91,30 @@ class Members:
     """A cache of the tiers of the clients that have called this process."""
 
     def __init__(self) -> None:
-        self._tiers: Cache[ClientId, str] = Cache(_MAX_REMEMBERED)
-        self._active: set[ClientId] = set()
+        self._tiers: Cache[ClientId, tuple[str, float]] = Cache(_MAX_REMEMBERED)  # With its time.
+        self._expired_at = 0.0
 
     def remembered(self, client: ClientId) -> str | None:
-        if len(self._active) < _MAX_REMEMBERED:
-            self._active.add(client)
-        return self._tiers.get(client)
+        """None if it is time to look the tier up."""
+        tier, at = self._tiers.get(client) or (None, 0)
+        return tier if at > self._expired_at and 0 <= time.time() - at < CACHE_SECONDS else None
+
+    def last_known(self, client: ClientId) -> str | None:
+        return self._tiers.get(client, (None,))[0]
 
     def look_up(
         self, clients: Sequence[ClientId], tiers: Mapping[str, Tier]
     ) -> dict[ClientId, str]:
         found: dict[ClientId, str] = {}
+        at = time.time()
         for start in range(0, len(clients), _BATCH):
             found |= best_tiers(clients[start : start + _BATCH], tiers)
-        self._tiers.update(found)
+        self._tiers.update((client, (tier, at)) for client, tier in found.items())
         return found
 
-    def recheck(self, tiers: Mapping[str, Tier]) -> None:
-        """Look recent callers up again, since bulk writes to memberships leave no marker."""
-        active, self._active = self._active, set()
-        self.look_up(list(active), tiers)
+    def expire(self) -> None:
+        """Each tier is looked up again at its next use. It stands until that succeeds."""
+        self._expired_at = time.time()
 
     def forget(self) -> None:
         self._tiers.clear()

@@ -1,6 +1,5 @@
 """django-oauth-toolkit. A token from client credentials has an application, and no user."""
 
-from collections.abc import Collection
 from functools import cache
 from importlib import import_module
 from io import BytesIO
@@ -62,6 +61,6 @@ def verify(request: HttpRequest) -> Any:
     return checked.access_token if is_valid else None
 
 
-def still_valid(model: Any, pks: Collection[Any], using: str) -> list[Any]:
-    tokens = model.objects.using(using).filter(pk__in=pks).select_related("application", "user")
-    return [token for token in tokens if token.is_valid()]
+def reread(model: Any, pk: Any, using: str) -> Any:
+    token = model.objects.using(using).filter(pk=pk).select_related("application", "user").first()
+    return token if token and token.is_valid() else None

@@ -2,68 +2,57 @@
 
 import copy
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from django.db import Error
+
 from ratelimit_app.callers import tenants
-from ratelimit_app.models.database import alias_for, as_the_sites
+from ratelimit_app.callers.members import CACHE_SECONDS
+from ratelimit_app.models.database import alias_for, in_request
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.cache import Cache
 
 _MAX_REMEMBERED = 20_000
-_IDLE_SECONDS = 30  # Each is read again about once a second, so idle ones are dropped.
-_BATCH = 500
 
-StillValid = Callable[[Any, Collection[Any], str], list[Any]]  # Given a model, keys and an alias.
+Reread = Callable[
+    [Any, Any, str], Any
+]  # Given a model, a primary key and an alias: the row if valid.
 Key = tuple[str, Any, str]  # The tenant, the model, and a digest of the secret.
 
 
-@dataclass(slots=True)
-class _Credential:
-    """A row that a secret has proved."""
-
-    row: Any
-    still_valid: StillValid
-    used_at: float
+def has_expired(row: Any) -> bool:
+    """Of an access token, or an API key."""
+    return bool(row.is_expired() if hasattr(row, "is_expired") else row.has_expired)
 
 
 class Verified:
-    """A cache of credentials. A job drops those that have been revoked or have expired."""
+    """A cache of the rows that secrets have proved. An old row is read again, but not verified."""
 
     def __init__(self) -> None:
-        self._credentials: Cache[Key, _Credential] = Cache(_MAX_REMEMBERED)
+        self._rows: Cache[Key, tuple[Any, float]] = Cache(_MAX_REMEMBERED)  # With its time.
+        self._expired_at = 0.0
 
-    def get(self, model: Any, secret: str, verify: Callable[[], Any], check: StillValid) -> Any:
-        """The row that this secret proves, or None."""
-        key = (tenants.owning(model), model, digest(secret, size=24))
-        if (known := self._credentials.get(key)) is None:
-            if (row := verify()) is None:
-                return None
-            self._credentials[key] = known = _Credential(row, check, time.monotonic())
-        known.used_at = time.monotonic()
-        return copy.copy(known.row)  # Hooks cache related rows on it.
+    def get(
+        self, model: Any, secret: str, verify: Callable[[], Any], reread: Reread, may_ask: bool
+    ) -> Any:
+        """The row that this secret proves, or None. Without the database, the last known row."""
+        key, now = (tenants.owning(model), model, digest(secret, size=24)), time.time()
+        row, at = self._rows.get(key) or (None, 0)
+        if may_ask and not (at > self._expired_at and 0 <= now - at < CACHE_SECONDS):
+            with suppress(Error), in_request():
+                row = verify() if row is None else reread(model, row.pk, alias_for(model))
+                if row is None:
+                    self._rows.pop(key, None)
+                else:
+                    self._rows[key] = row, now
+        return (
+            None if row is None or has_expired(row) else copy.copy(row)
+        )  # Hooks cache rows on it.
 
-    def recheck(self) -> None:
-        groups: defaultdict[tuple[str, Any, StillValid], list[Key]] = defaultdict(list)
-        credentials = dict(self._credentials.items())  # Requests add and drop some meanwhile.
-        for key, known in credentials.items():
-            if time.monotonic() - known.used_at > _IDLE_SECONDS:
-                self._credentials.pop(key, None)
-            else:
-                groups[key[0], key[1], known.still_valid].append(key)
-        for (tenant, model, still_valid), keys in groups.items():
-            alias = alias_for(model)
-            for start in range(0, len(keys), _BATCH):
-                pks = {key: credentials[key].row.pk for key in keys[start : start + _BATCH]}
-                with tenants.entered(tenant, alias):
-                    rows = {row.pk: row for row in still_valid(model, list(pks.values()), alias)}
-                for key, pk in pks.items():
-                    if pk in rows:
-                        credentials[key].row = as_the_sites(rows[pk])
-                    else:
-                        self._credentials.pop(key, None)
+    def expire(self) -> None:
+        self._expired_at = time.time()
 
     def forget(self) -> None:
-        self._credentials.clear()
+        self._rows.clear()

@@ -43,7 +43,7 @@ class Server:
         )
 
     def start(self) -> None:
-        self._edge.follower.get_ready()
+        self._edge.process.get_ready()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         self._server.start()
 
@@ -55,9 +55,9 @@ class Server:
     def _answer(self, message: bytes, context: Any) -> bytes:
         descriptors = _descriptors(message)
         if isinstance(descriptors, Rejection):
-            self._edge.follower.warn_once(f"A call was refused. {descriptors.detail}")
+            self._edge.process.warn_once(f"A call was refused. {descriptors.detail}")
             return _response(descriptors, 0)
-        decision = self._edge.follower.engine.drive(self._edge.decide(descriptors))
+        decision = self._edge.process.engine.drive(self._edge.decide(descriptors))
         return _response(decision, len(descriptors))
 
 

@@ -70,7 +70,9 @@ class Edge(Gateway):
 
     def decide(self, descriptors: Iterable[Descriptor]) -> Steps[Decision]:
         """One answer for all of a call's descriptors: if one is refused, none spends."""
-        engine = self.follower.engine
+        if not self.process.ready:
+            yield self.process.get_ready
+        engine = self.process.engine
         tickets: list[tuple[Ticket, str]] = []
         for entries, hits in self._usable(_merged(descriptors)):
             request = _Described(self, entries)
@@ -94,7 +96,7 @@ class Edge(Gateway):
         return Decision(list(latest.values()), now)
 
     def _usable(self, descriptors: list[Descriptor]) -> list[Descriptor]:
-        warn = self.follower.warn_once
+        warn = self.process.warn_once
         for entries, _ in descriptors:
             for key in entries.keys() - _KNOWN:
                 if not key.startswith(_HEADER):

@@ -14,8 +14,9 @@ from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLC
 
 from ratelimit_app.callers.addresses import CREDENTIAL_HEADERS, FORWARDED_FOR, Proxies
 from ratelimit_app.frameworks.caching import QUOTA_HEADERS, may_be_shared
-from ratelimit_app.process.follower import Follower
+from ratelimit_app.process.service import Service
 from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.clients import UNKNOWN_DAY, Client, ClientId
 from ratelimit_app.request.decide import Terms, decide_all
 from ratelimit_app.request.decision import PROBLEM, Decision
 from ratelimit_app.request.incoming import Incoming
@@ -27,6 +28,7 @@ from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS, R
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Connections, own_options
+from ratelimit_app.stores.platforms import runs_between_requests
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.steps import Steps
 
@@ -84,7 +86,7 @@ class ServiceRequest(Incoming):
         return rulebook.match(self.method, (self.path,), host=host)
 
     def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
-        identify, warn = self._gateway.identify, self._gateway.follower.warn_once
+        identify, warn = self._gateway.identify, self._gateway.process.warn_once
         try:
             identity = (yield partial(identify, self.raw)) if identify else None
         except Exception as error:  # As on a bad token.
@@ -103,8 +105,11 @@ class ServiceRequest(Incoming):
         if user is None:
             caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
-        named = self._gateway.follower.rulebook.tier_named(str(tier)) if tier else None
+        named = self._gateway.process.rulebook.tier_named(str(tier)) if tier else None
         caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
+        if caller.user:
+            day = UNKNOWN_DAY if self._gateway.process.settings.has_billing_days else None
+            caller.clients[USER] = Client(ClientId(USER, caller.user), "", caller.tier, day)
 
 
 class Gateway:
@@ -132,10 +137,12 @@ class Gateway:
         trusted_proxies: int | Iterable[str] | None = None,
         address_header: str = FORWARDED_FOR,
         timeout: float = 0.25,
+        threads: bool | None = None,
     ) -> None:
         if type(timeout) not in (int, float) or timeout <= 0:
             raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
         self.app = app
+        self._threads = runs_between_requests() if threads is None else threads
         self.identify = identify
         self.route = f"({name})"
         self._proxies = Proxies(trusted_proxies, address_header)
@@ -152,31 +159,33 @@ class Gateway:
             (ClusterConnections if cluster else Connections)(pool, timeout),
             key_prefix,
         )
-        self._followers: dict[int, Follower] = {}
+        self._processes: dict[int, Service] = {}
         self._lock = threading.Lock()
 
     @property
-    def follower(self) -> Follower:
+    def process(self) -> Service:
         """One for each process, made at its first request and so after any fork."""
         pid = os.getpid()
-        if pid not in self._followers:
+        if pid not in self._processes:
             with self._lock:
-                if pid not in self._followers:
-                    self._followers = {pid: Follower(self._redis(), self._proxies, self.at_edge)}
-        return self._followers[pid]
+                if pid not in self._processes:
+                    self._processes = {
+                        pid: Service(self._redis(), self._proxies, self.at_edge, self._threads)
+                    }
+        return self._processes[pid]
 
     def ticket_for(self, request: ServiceRequest) -> Ticket:
         origin = self._proxies.client(request.peer, request.header(self._proxies.header))
-        return Ticket(self.follower.engine, Caller(origin))
+        return Ticket(self.process.engine, Caller(origin))
 
     def arrive(self, request: ServiceRequest, ticket: Ticket, terms: Terms) -> Steps[Decision]:
-        follower = self.follower
-        if not follower.ready:
-            yield follower.get_ready
-        if not (route := request.route_in(follower.engine.routes)).is_idle:
+        process = self.process
+        if not process.ready:
+            yield process.get_ready
+        if not (route := request.route_in(process.engine.routes)).is_idle:
             yield from decide_all(ticket, route, request, terms)
         if not ticket.decision.allowed:
-            ticket.record(request.method, self.route)
+            yield from self._record(request, ticket)
         return ticket.decision
 
     def answer(
@@ -187,7 +196,14 @@ class Gateway:
             yield from ticket.cancel()  # The client pays when it follows the redirect.
         elif ticket.states:
             yield from ticket.count(request, status)
+        yield from self._record(request, ticket)
+
+    def _record(self, request: ServiceRequest, ticket: Ticket) -> Steps[None]:
         ticket.record(request.method, self.route)
+        for state in ticket.states.values():
+            state.settled()
+        if not self.process.has_threads:
+            yield self.process.send_now
 
 
 def _sentinel_pool(

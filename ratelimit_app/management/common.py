@@ -9,8 +9,6 @@ from typing import Any, BinaryIO
 
 from django.core.management.base import CommandError
 
-from ratelimit_app.conf import in_tests
-from ratelimit_app.process.publishing import publish_once
 from ratelimit_app.rules import rulefile
 
 Options = dict[str, Any]
@@ -18,12 +16,6 @@ CLIENT_HELP = "such as organisation:7 or api_key:PREFIX; or the client's whole n
 
 # Adds a subcommand, given its function and summary. The function's name is the subcommand's.
 AddCommand = Callable[[Callable[[Options], Iterable[str]], str], ArgumentParser]
-
-
-def publish_now() -> None:
-    """Publish the rules to Redis now, so that other services need not wait for a Django worker."""
-    if not in_tests():
-        publish_once()
 
 
 def rule_file(path: str) -> bytes:

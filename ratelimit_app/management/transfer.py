@@ -14,7 +14,8 @@ from ratelimit_app.conf import read_config
 from ratelimit_app.features.lists.grants import unexpired
 from ratelimit_app.frameworks.django.coverage import coverage_warnings, site_routes
 from ratelimit_app.models.database import primary
-from ratelimit_app.process.snapshot import read_stored, site_of, stored_rules
+from ratelimit_app.process.publication import read_stored
+from ratelimit_app.process.snapshot import site_of, stored_rules
 from ratelimit_app.rules import rulefile
 from ratelimit_app.rules.rule import Mode, Rule, Tier
 from ratelimit_app.rules.validation import RuleError, Site

@@ -1,29 +1,29 @@
 """Using the site's database without getting in the site's way."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from django.db import DataError, IntegrityError, connections, router, transaction
+from django.db import connections, router, transaction
 from django.db.models import Model, QuerySet
 
 from ratelimit_app.models import sqlite
 from ratelimit_app.models.rules import Rule
-from ratelimit_app.request.log import LineBudget
 
-logger = logging.getLogger("ratelimit_app")
-
-# What a database or its driver raises for a value that it cannot store.
-BAD_VALUE = (DataError, IntegrityError, ValueError, TypeError, OverflowError)
-_own_alias: ContextVar[str | None] = ContextVar("ratelimit_alias", default=None)
-_warnings = LineBudget()
+own_alias: ContextVar[str | None] = ContextVar("ratelimit_alias", default=None)  # Of a job.
+# A job waits only briefly for a lock, and the server ends its transaction if its process freezes.
+# On PostgreSQL the settings last for one transaction, since a pooler may share the session.
+_TIME_LIMITS = {
+    "postgresql": "SELECT set_config('lock_timeout', '1s', true), "
+    "set_config('idle_in_transaction_session_timeout', '10s', true)",
+    "mysql": "SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, wait_timeout = 10",
+}
 
 
 def primary() -> str:
     """The alias to read as well as write: a replica's lag would delay an edit."""
-    return _own_alias.get() or router.db_for_write(Rule)
+    return own_alias.get() or router.db_for_write(Rule)
 
 
 def alias_for(model: type[Model]) -> str:
@@ -41,83 +41,18 @@ def as_the_sites(row: Any) -> Any:
     return row
 
 
-class OwnConnection:
-    """A background job's connection. It is not from the site's pool, and the site never sees it.
-
-    It is opened by the first query, and closed after an error or when it is `max_age` seconds old.
-    """
-
-    def __init__(self, name: str, max_age: int) -> None:
-        self._alias = f"ratelimit-{name}"
-        self._max_age = max_age
-        self._connection: Any = None
-        self._is_in_use = False
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Inside the block, `primary()` names this connection."""
-        connections[self._alias] = self._connection = self._connection or self._make()
-        before, self._is_in_use = _own_alias.set(self._alias), True
-        try:
-            yield
-            self._connection.close_if_unusable_or_obsolete()
-        except BaseException:
-            self._close()
-            raise
-        finally:
-            self._is_in_use = False
-            _own_alias.reset(before)
-            del connections[self._alias]
-
-    def close_if_idle(self) -> None:
-        if not self._is_in_use:
-            self._close()
-
-    def _close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
-
-    def _make(self) -> Any:
-        template = connections.create_connection(router.db_for_write(Rule))
-        options = dict(template.settings_dict["OPTIONS"])
-        options.pop("pool", None)
-        if template.vendor == "sqlite":
-            options["transaction_mode"] = "EXCLUSIVE"
-        own = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": self._max_age}
-        # With the site's alias, so that its `connection_created` receivers set this one up too.
-        connection = type(template)(template.settings_dict | own, template.alias)
-        connection.inc_thread_sharing()  # A job's turns never overlap, but may change threads.
-        return connection
-
-
 @contextmanager
 def writing() -> Iterator[None]:
     """A transaction for background work."""
     alias = primary()
     connection = connections[alias]
-    is_own_sqlite = _own_alias.get() and connection.vendor == "sqlite"
-    if is_own_sqlite and not connection.in_atomic_block:
-        with sqlite.between_site_transactions(alias):
-            yield
-    else:
-        with transaction.atomic(alias):
-            yield
-
-
-def insert(rows: Sequence[Model], refusals: tuple[type[Exception], ...] = BAD_VALUE) -> None:
-    """Insert rows of one model. A row that meets one of `refusals` is dropped, and only that."""
-    if not rows:
-        return
-    try:
-        with transaction.atomic(primary()):
-            type(rows[0])._default_manager.using(primary()).bulk_create(rows, batch_size=500)
-    except refusals as error:
-        if len(rows) > 1:
-            insert(rows[: len(rows) // 2], refusals)
-            insert(rows[len(rows) // 2 :], refusals)
-        elif _warnings.take(type(error)) is not None:
-            logger.warning("The database refused a row of history: %s", type(error).__name__)
+    begins_own = own_alias.get() and not connection.in_atomic_block
+    is_gated = begins_own and connection.vendor == "sqlite"
+    with sqlite.between_site_transactions(alias) if is_gated else transaction.atomic(alias):
+        if begins_own and connection.vendor in _TIME_LIMITS:
+            with connection.cursor() as cursor:
+                cursor.execute(_TIME_LIMITS[connection.vendor])
+        yield
 
 
 @contextmanager
@@ -144,3 +79,15 @@ def delete_old(rows: QuerySet[Any]) -> None:
     if rows.using(primary()).exists():
         with writing():
             rows.using(primary()).delete()
+
+
+def update_all(rows: Sequence[Model], fields: list[str]) -> None:
+    """Save rows that exist. As one upsert, that takes a fraction of `bulk_update`'s time."""
+    names_key = connections[primary()].features.supports_update_conflicts_with_target
+    type(rows[0])._default_manager.using(primary()).bulk_create(
+        rows,
+        500,
+        update_conflicts=True,
+        update_fields=fields,
+        unique_fields=["pk"] if names_key else None,
+    )

@@ -4,8 +4,10 @@ import secrets
 from typing import Any, ClassVar, TypeVar
 
 from django.db import models, router, transaction
+from django.dispatch import Signal
 
 M = TypeVar("M", bound=models.Model)
+revised = Signal()  # Arguments: the marker's `name`, and `using`. It may not be committed yet.
 
 
 class Marker(models.Model):
@@ -17,6 +19,9 @@ class Marker(models.Model):
     ALERTS = "alerts"
     EVICTIONS = "evictions"
     MEMBERS = "members"
+    CREDENTIALS = "credentials"
+    OF_CALLERS = (MEMBERS, CREDENTIALS)  # These say that a process's caches are out of date.
+    SITE = "site"
     ROLL_UP = "roll-up"
     TEST = "test"
 
@@ -39,6 +44,21 @@ class Marker(models.Model):
     def revise(cls, name: str, using: str | None = None) -> None:
         # Random, not counted up: a rolled-back or restored number would come round again.
         cls.put(name, secrets.token_hex(8), using)
+        revised.send(cls, name=name, using=using or router.db_for_write(cls))
+
+
+class LedgerWriter(models.Model):
+    """The number of a process's last saved batch, so that a batch that is retried counts once."""
+
+    name = models.CharField(max_length=32, primary_key=True)
+    batch = models.BigIntegerField()
+    at = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class WatchedQuerySet(models.QuerySet[M]):

@@ -1,27 +1,31 @@
-"""Background work that can be slow, and that one worker does for the whole site."""
+"""Background work that can be slow, and that the keeper does for the whole site."""
 
 import time
 from collections.abc import Mapping, Sequence
 
+from ratelimit_app.callers.kinds import Kinds
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.models.rules import Member
+from ratelimit_app.process import saving
 from ratelimit_app.process.feature import SiteFeature
 
 _CHECK_SECONDS = 5
 _TIDY_SECONDS = 60
 
 
-def run(features: Sequence[SiteFeature], markers: Mapping[str, str]) -> bool:
-    """Returns whether this process had the turn of the chores that are done once a minute."""
+def run(features: Sequence[SiteFeature], kinds: Kinds, markers: Mapping[str, str]) -> None:
+    """Do those that are due. The markers say when they were last done, by whichever keeper."""
     for feature in features:
         feature.watch()
     if claim(Marker.ALERTS, markers.get(Marker.ALERTS), _CHECK_SECONDS):
         for feature in features:
             feature.check()
-    if has_turn := claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _TIDY_SECONDS):
+    if claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _TIDY_SECONDS):
         for feature in features:
             feature.tidy()
-    return has_turn
+        kinds.forget_deleted(Member)
+        saving.forget_old_senders()
 
 
 def claim(name: str, last: str | None, seconds: int) -> bool:

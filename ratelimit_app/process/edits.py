@@ -1,19 +1,25 @@
-"""Turns the ORM's signals into markers, which the workers poll."""
+"""Turns the ORM's signals into markers, and has an edit published once it is committed."""
 
 import contextlib
 from typing import Any
 
 from django.apps import apps
+from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
 from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
 
+from ratelimit_app.callers import api_keys, oauth
 from ratelimit_app.callers.members import groups_field
-from ratelimit_app.models.markers import Marker, Watched
+from ratelimit_app.callers.verified import has_expired
+from ratelimit_app.conf import in_tests
+from ratelimit_app.models.markers import Marker, Watched, revised
 from ratelimit_app.models.rules import Tier
+from ratelimit_app.process import runtime
 
 
 def watch() -> None:
+    revised.connect(_publish_on_commit)
     for model in apps.get_app_config("ratelimit_app").get_models():
         if issubclass(model, Watched):
             post_save.connect(_edited, model)
@@ -23,6 +29,26 @@ def watch() -> None:
     for through in memberships:
         m2m_changed.connect(_members_changed, through)
     post_delete.connect(_members_changed, Group)
+    # A cached token holds its application and its user, whose fields may decide the tier.
+    tokens = (
+        [token, oauth.Applications().model, get_user_model()]
+        if (token := oauth.token_model())
+        else []
+    )
+    for model in (*api_keys.models(), *tokens):
+        post_save.connect(_credential_changed, model)
+    for model in (*api_keys.models(), *tokens[:1]):
+        post_delete.connect(_credential_deleted, model)
+
+
+def _publish_on_commit(name: str, using: str, **kwargs: Any) -> None:
+    """Changes of callers are too frequent for that. The keeper notices those."""
+    if name not in Marker.OF_CALLERS and not in_tests():
+        transaction.on_commit(_publish, using, robust=True)
+
+
+def _publish() -> None:
+    runtime.current().note_edit()
 
 
 def _edited(sender: Any, using: str, **kwargs: Any) -> None:
@@ -30,11 +56,25 @@ def _edited(sender: Any, using: str, **kwargs: Any) -> None:
 
 
 def _members_changed(using: str, action: str = "post_delete", **kwargs: Any) -> None:
-    # After the commit, so that a site's sign-ups do not queue for the marker's row.
     if action.startswith("post_"):
-        transaction.on_commit(_revise_members, using)
+        _revise_on_commit(Marker.MEMBERS, using)
 
 
-def _revise_members() -> None:
-    with contextlib.suppress(DatabaseError):  # Our tables may not exist yet.
-        Marker.revise(Marker.MEMBERS)
+def _credential_changed(using: str, created: bool, update_fields: Any, **kwargs: Any) -> None:
+    if not created and update_fields != {"last_login"}:
+        _revise_on_commit(Marker.CREDENTIALS, using)
+
+
+def _credential_deleted(instance: Any, using: str, **kwargs: Any) -> None:
+    if not has_expired(instance):
+        _revise_on_commit(Marker.CREDENTIALS, using)
+
+
+def _revise_on_commit(name: str, using: str) -> None:
+    """After the commit, so that a site's sign-ups do not queue for the marker's row."""
+
+    def revise() -> None:
+        with contextlib.suppress(DatabaseError):  # Our tables may not exist yet.
+            Marker.revise(name)
+
+    transaction.on_commit(revise, using)

@@ -1,111 +1,191 @@
-"""What a Django site and the services that it governs pass each other through Redis.
+"""What a site's processes pass each other through Redis: rules, batches, questions and the lease.
 
-The site publishes its rules, and the services leave it their counts. Nothing here is on the
-path of a request, and every method raises one of `FAULTS` if Redis fails.
+Every method raises one of `FAULTS` if Redis fails.
 """
 
 import json
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from hashlib import sha1
+from importlib.resources import files
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from redis import RedisError
-from redis.exceptions import InvalidResponse
+from redis.exceptions import InvalidResponse, NoScriptError
 
-from ratelimit_app.process.feature import Batch
-from ratelimit_app.rules.rates import DAY
-from ratelimit_app.rules.rule import Tier
-from ratelimit_app.rules.text import digest
+from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
+from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
 
 FAULTS = (RedisError, OSError)
-# Raise it only for a change that older readers would misread: they then keep their last rules.
-VERSION = 1
-_BODY = ("zone", "languages", "tiers", "rules", "access", "overrides", "near_share")
-_BESIDE = ("counted_as", "ranks")
-_LIFETIME = 7 * DAY
+# Raise it only for a change that older readers would misread: services then keep their last rules.
+VERSION = 2
+LEASE_SECONDS = 10
+MAX_WAITING_BYTES = 64 * 2**20
+FULL, LOST = "full", "lost"
+_SCRIPT = files(__package__).joinpath("exchange.lua").read_bytes()
+_SHA = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _EDGE_SECONDS = 60
-_MAX_WAITING = 10_000  # Batches. Past that, services hold their counts, which add up in place.
-CountedAs = dict[str, dict[str, str]]  # The `rules` and `tiers` of a `Naming`.
-
-# Scripts, not MULTI: an ACL that refused MULTI would still run the commands after it.
-_PUT = "redis.call('HSET', KEYS[1], unpack(ARGV, 2)) return redis.call('EXPIRE', KEYS[1], ARGV[1])"
-_TAKE = """
-if redis.call('EXISTS', KEYS[2]) == 0 and redis.call('EXISTS', KEYS[1]) == 1 then
-  redis.call('RENAME', KEYS[1], KEYS[2])
-end
-return redis.call('HVALS', KEYS[2])
-"""
+_MAX_QUESTIONS = 2000
+_BATCHES_AT_ONCE = 500
+_BYTES_AT_ONCE = 2 * 2**20
+DatabaseState = Literal["up", "down", ""]
 
 
-@dataclass
-class Publication:
-    """A site's rules, lists and overrides, as plain data."""
+class Parcel(NamedTuple):
+    """A batch on its way to the database."""
 
-    zone: str
-    languages: list[str]
-    tiers: list[str]
-    rules: list[dict[str, Any]]
-    access: list[Any]  # The arguments of `AccessList.add`.
-    overrides: list[dict[str, Any]]
-    near_share: float
-    counted_as: CountedAs
-    ranks: dict[str, int]  # By tier.
+    sender: str
+    number: int  # Counted by its sender, from 1.
+    body: bytes
+    id: str = ""  # In Redis's stream, once it is there.
 
-    @cached_property
-    def content(self) -> dict[str, str]:
-        """What is stored. Release 0.1 refuses a body with more keys, so the rest is beside it."""
-        body = {name: getattr(self, name) for name in _BODY}
-        beside = {name: json.dumps(getattr(self, name)) for name in _BESIDE}
-        return {"body": json.dumps(body), **beside}
 
-    @cached_property
-    def stamp(self) -> str:
-        """Made from the content, so it changes however the edit was made."""
-        return digest(" ".join(self.content.values()))
+class News(NamedTuple):
+    """What a process learns when it checks in."""
 
-    @property
-    def lists(self) -> dict[str, list[Any]]:
-        return {"access": self.access, "overrides": self.overrides}
-
-    def tier_list(self) -> list[Tier]:
-        return [Tier(name, rank=self.ranks.get(name, 0)) for name in self.tiers]
+    digests: Digests  # Of what is published.
+    generation: str  # It changes when Redis loses its data.
+    keeper: str  # The name of the process that holds the lease, if any does.
+    is_database_down: bool
+    saved: int  # The number of this process's last saved batch.
+    is_lost: bool  # Redis has lost a batch of this process's.
 
 
 class Exchange:
-    """The site's own keys in Redis: above all its rules, and the counts that wait for Django."""
+    """Most keys belong to one `site`, so that two sites with one prefix stay apart."""
 
     def __init__(self, redis: RedisStore) -> None:
+        self.site = ""  # Empty until it is known.
         self._connections = redis.connections
-        self._rules, self._counts, self._generation, self._edge = (
-            f"{redis.prefix}{{site}}{name}" for name in ("rules", "counts", "generation", "edge")
+        self._prefix = f"{redis.prefix}{{site}}"
+
+    def check_in(
+        self, name: str, last_sent: Parcel | None, wants_lease: bool, database: DatabaseState
+    ) -> News:
+        """A keeper that no longer wants its lease gives it up."""
+        keys = ("rules", "generation", "lease", "database-down", "batches", f"saved:{name}")
+        lease = (int(wants_lease), LEASE_SECONDS * 1000)
+        arguments = (name, secrets.token_hex(8), *lease, database, *_place(last_sent))
+        digests, generation, keeper, is_down, saved, is_lost = self._run(
+            list, "check_in", self._own(*keys), *arguments
         )
-        self._taken: str | None = None  # Where counts are until we know that we have them.
+        return News(
+            json.loads(digests),
+            generation.decode(),
+            keeper.decode(),
+            is_down > 0,
+            saved,
+            is_lost > 0,
+        )
 
-    def stamp(self) -> str | None:
-        """The stamp of what is published."""
-        stamp = self._send(bytes | None, "HGET", self._rules, "stamp")
-        return stamp and stamp.decode(errors="replace")  # type: ignore[no-any-return]
+    # Rules.
 
-    def redis_generation(self) -> str:
-        """Some text that stays the same until Redis loses its data, or for a week."""
-        if (text := self._send(bytes | None, "GET", self._generation)) is None:
-            new = secrets.token_hex(8)
-            self._send(object, "SET", self._generation, new, "NX", "EX", _LIFETIME)
-            text = self._send(bytes | None, "GET", self._generation) or b""
-        return str(text.decode(errors="replace"))
+    def last_publisher(self) -> str:
+        """The site that has published last. Raises ValueError if it runs a newer release."""
+        version, site = self._send(list, "HMGET", f"{self._prefix}rules", "version", "site")
+        if int(version or VERSION) > VERSION:
+            raise ValueError("The published rules are from a newer release. Upgrade this process.")
+        return str((site or b"").decode())
+
+    def published(self) -> Digests:
+        return dict(
+            json.loads(self._send(bytes | None, "HGET", *self._own("rules"), "digests") or "{}")
+        )
+
+    def publish(self, publication: Publication, before: Digests) -> bool:
+        """Replace what was published `before`. False if another process has been quicker."""
+        changed = (
+            (name, json.dumps(part.data))
+            for name, part in publication.items()
+            if before.get(name) != part.digest
+        )
+        keys = [*self._own("rules"), f"{self._prefix}rules"]
+        digests = (json.dumps(before), VERSION, self.site, json.dumps(digests_of(publication)))
+        return bool(self._run(int, "publish", keys, *digests, *chain(*changed)))
+
+    def read(self, digests: Digests, known: Publication) -> Publication | None:
+        """Fetch the parts that are not `known`. None if these digests are out of date."""
+        names = [name for name in digests if digests[name] != digests_of(known).get(name)]
+        now, *texts = self._send(list, "HMGET", *self._own("rules"), "digests", *names)
+        if json.loads(now or "{}") != digests:
+            return None
+        new = {n: Part(json.loads(text), digests[n]) for n, text in zip(names, texts, strict=True)}
+        return {name: new.get(name) or known[name] for name in digests}
+
+    # Batches.
+
+    def leave(self, parcel: Parcel, previous: Parcel | None) -> str:
+        """Returns the parcel's id; or FULL; or LOST, if Redis has lost the `previous` one."""
+        keys = self._own("batches", "size", f"saved:{parcel.sender}")
+        arguments = (parcel.sender, parcel.number, parcel.body, MAX_WAITING_BYTES)
+        return str(self._run(bytes, "leave", keys, *arguments, *_place(previous)).decode())
+
+    def waiting(self) -> Iterator[list[Parcel]]:
+        """The batches that wait now, oldest first, in portions. Confirm each before the next."""
+        (key,) = self._own("batches")
+        for last, _ in self._send(list, "XREVRANGE", key, "+", "-", "COUNT", 1):
+            while page := self._send(list, "XRANGE", key, "-", last, "COUNT", _BATCHES_AT_ONCE):
+                yield from in_portions(
+                    Parcel(sender.decode(), int(number), body, its_id.decode())
+                    for its_id, (_, sender, _, number, _, body) in page
+                )
+
+    def has_waiting(self) -> bool:
+        return bool(self._send(int, "XLEN", *self._own("batches")))
+
+    def confirm(self, parcels: Sequence[Parcel]) -> None:
+        """These are in the database."""
+        keys = self._own("batches", "size", *(f"saved:{parcel.sender}" for parcel in parcels))
+        each = ((parcel.id, parcel.number, len(parcel.body)) for parcel in parcels)
+        self._run(int, "confirm", keys, *chain.from_iterable(each))
+
+    # Questions for the keeper.
+
+    def ask(self, question: Any) -> str:
+        """Returns the question's id."""
+        text = json.dumps([its_id := secrets.token_hex(8), question])
+        self._run(bytes, "post", self._own("questions"), _MAX_QUESTIONS, text)
+        return its_id
+
+    def answer_to(self, its_id: str, seconds: float) -> Any:
+        """None if no answer comes in time."""
+        (key,) = self._own(f"answer:{its_id}")
+        return next(iter(self._read(key, seconds).values()), None)
+
+    def take_questions(self, seconds: float) -> dict[str, Any]:
+        """By id. If there are none, it waits so long for one."""
+        (key,) = self._own("questions")
+        if found := self._read(key, seconds):
+            self._send(int, "XDEL", key, *found)
+        return dict(found.values())
+
+    def answer(self, answers: Mapping[str, Any]) -> None:
+        for its_id, answer in answers.items():
+            self._run(bytes, "post", self._own(f"answer:{its_id}"), 1, json.dumps(answer))
+
+    def call_keeper(self) -> None:
+        """For a service: wake an idle Django process."""
+        self._run(bytes, "post", [f"{self._prefix}calls"], 1, "")
+
+    def wait_for_call(self, goes_on: Callable[[], bool]) -> bool:
+        """It sends one command, however long it waits."""
+        command = ("XREAD", "BLOCK", 0, "STREAMS", f"{self._prefix}calls", "$")
+        with self._starting_over_on_faults():
+            return bool(self._connections.wait_for("site", command, goes_on))
+
+    # For the admin's notices.
 
     def report_edge(self) -> None:
-        self._send(object, "SET", self._edge, 1, "EX", _EDGE_SECONDS)
+        self._send(object, "SET", f"{self._prefix}edge", 1, "EX", _EDGE_SECONDS)
 
     def has_edge(self) -> bool:
         """Whether an Envoy service has reported in the last minute."""
-        return bool(self._send(int, "EXISTS", self._edge))
+        return bool(self._send(int, "EXISTS", f"{self._prefix}edge"))
 
     def evicted_keys(self) -> int:
         """How many keys Redis has evicted since it started. On a Cluster, all of its nodes."""
@@ -114,56 +194,59 @@ class Exchange:
         found = (re.search(rb"^evicted_keys:(\d+)", a, re.M) for a in answers if type(a) is bytes)
         return sum(int(each[1]) for each in found if each)
 
-    def publish(self, publication: Publication) -> None:
-        content = {"version": str(VERSION), "stamp": publication.stamp, **publication.content}
-        self._send(int, "EVAL", _PUT, 1, self._rules, _LIFETIME, *chain(*content.items()))
+    def _own(self, *names: str) -> list[str]:
+        return [f"{self._prefix}{self.site}:{name}" for name in names]
 
-    def read(self) -> Publication | None:
-        """Raises ValueError for a publication that this release cannot understand."""
-        version, body, *beside = self._send(list, "HMGET", self._rules, "version", "body", *_BESIDE)
-        if not body:
-            return None
-        if int(version or 1) > VERSION:
-            raise ValueError("The published rules are from a newer release. Upgrade this process.")
-        data = json.loads(body)
-        own = {name: data[name] for name in _BODY}
-        own |= {name: json.loads(text or "{}") for name, text in zip(_BESIDE, beside, strict=True)}
-        return Publication(**own)
+    def _read(self, key: str, seconds: float) -> dict[bytes, Any]:
+        """A stream's messages. Redis ends a wait a little late, and a frozen one never does."""
+        block = ("BLOCK", int(seconds * 1000)) if seconds >= 0.001 else ()
+        command, deadline = ("XREAD", *block, "STREAMS", key, 0), time.monotonic() + seconds + 0.2
+        with self._starting_over_on_faults():
+            streams = self._connections.wait_for(
+                "site", command, lambda: time.monotonic() < deadline
+            )
+        return {
+            its_id: json.loads(text) for _, found in streams or () for its_id, (_, text) in found
+        }
 
-    def leave(self, name: str, batch: Batch) -> bool:
-        """Under the same `name`, a batch that is sent again after a timeout replaces itself."""
-        if self._send(int, "HLEN", self._counts) >= _MAX_WAITING:
-            return False
-        body = json.dumps([batch["counts"], batch["blocks"], *batch["samples"]])
-        self._send(int, "EVAL", _PUT, 1, self._counts, _LIFETIME, name, body)
-        return True
-
-    def collect(self) -> list[Batch]:
-        """Take the waiting counts. If the reply is lost, the next call gets the same ones."""
-        if not self._taken and not self._send(int, "HLEN", self._counts):
-            return []
-        self._taken = self._taken or f"{self._counts}:{secrets.token_hex(8)}"
-        bodies = self._send(list, "EVAL", _TAKE, 2, self._counts, self._taken)
-        taken, self._taken = self._taken, None
-        with suppress(*FAULTS):  # The key expires by itself.
-            self._send(int, "DEL", taken)
-        return list(_readable(bodies))
-
-    def _send(self, expected: Any, *command: str | int) -> Any:
+    def _run(self, expected: Any, step: str, keys: list[str], *arguments: Any) -> Any:
+        rest: Command = (len(keys), *keys, step, *arguments)
         try:
+            return self._send(expected, "EVALSHA", _SHA, *rest)
+        except NoScriptError:
+            return self._send(expected, "EVAL", _SCRIPT, *rest)
+
+    def _send(self, expected: Any, *command: str | bytes | int) -> Any:
+        with self._starting_over_on_faults():
             (answer,) = self._connections.send_for("site", [command])
             if isinstance(answer, Exception):
                 raise answer
             if not isinstance(answer, expected):
-                raise InvalidResponse(f"{command[0]} was answered with {answer!r:.80}")
+                raise InvalidResponse(f"{command[0]!r} was answered with {answer!r:.80}")
+        return answer
+
+    @contextmanager
+    def _starting_over_on_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except NoScriptError:
+            raise
         except FAULTS:
             self._connections.start_over()  # The primary, or the slot, may have moved.
             raise
-        return answer
 
 
-def _readable(bodies: list[bytes]) -> Iterator[Batch]:
-    for body in bodies:
-        with suppress(ValueError, TypeError):  # One bad batch must not cost the others.
-            counts, blocks, *samples = json.loads(body)
-            yield {"counts": counts, "blocks": blocks, "samples": samples}
+def in_portions(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
+    """Few enough for one short transaction each."""
+    portion, size = [], 0
+    for parcel in parcels:
+        portion.append(parcel)
+        if (size := size + len(parcel.body)) >= _BYTES_AT_ONCE or len(portion) >= _BATCHES_AT_ONCE:
+            yield portion
+            portion, size = [], 0
+    if portion:
+        yield portion
+
+
+def _place(parcel: Parcel | None) -> tuple[int, str]:
+    return (parcel.number, parcel.id) if parcel else (0, "")

@@ -34,9 +34,13 @@ def note_serving() -> None:
     _serving_in = os.getpid()
 
 
+def is_serving() -> bool:
+    return os.getpid() == _serving_in
+
+
 def gives_notice() -> bool:
     """False in any other forked child, such as an RQ job: no hook is called when it ends."""
-    if os.getpid() == _serving_in or _is_celery_child() or _is_multiprocessing_child():
+    if is_serving() or _is_celery_child() or _is_multiprocessing_child():
         return True
     return os.getpid() == _imported_in and not _is_rq_job()
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ratelimit_app.process.base import Process
     from ratelimit_app.process.site import Runtime
 
-Batch = dict[str, list[Any]]  # Plain data, by name.
+Batch = dict[str, list[Any]]  # Lists of items, by name. It travels as JSON.
 
 
 class Feature:
@@ -19,6 +19,11 @@ class Feature:
 
     def __init__(self, process: "Process") -> None:
         self.process = process
+
+    @property
+    def has_more(self) -> bool:
+        """Whether it holds more than one batch can take."""
+        return False
 
     def follow(self, rulebook: Rulebook) -> None:
         """A new rulebook is about to come into force."""
@@ -29,16 +34,22 @@ class Feature:
     def read(self, events: Sequence[Event]) -> None:
         """Take in what has become of recent requests. It is called in the background."""
 
-    def take(self, at_once: bool) -> Batch:
-        """In a service: hand over what is to be saved. `at_once` means that nothing may wait."""
+    def take(self, is_last: bool) -> Batch:
+        """Hand over what is to be saved. Unless `is_last`, some may wait for a later batch."""
         return {}
 
-    def receive(self, batch: Batch) -> None:
-        """In Django: take in what a service has handed over."""
+    def trim(self) -> None:
+        """Nothing can be handed over for now. Keep what is held within bounds."""
+
+    def note_flush(self, recent: Sequence[Batch]) -> None:
+        """Redis has lost its data. The database lacks these batches, or did a moment ago."""
+
+    def note_lost(self, batch: Batch) -> None:
+        """This will never be saved."""
 
 
 class SiteFeature(Feature):
-    """A feature in a Django process, where it has the database."""
+    """A feature in a Django process. The keeper calls the methods that use the database."""
 
     process: "Runtime"
     # For each list in the rulebook: its marker's name, and the function that reads it.
@@ -46,24 +57,24 @@ class SiteFeature(Feature):
 
     @property
     def has_unsaved(self) -> bool:
-        """Whether it holds something that `flush` must not let the process lose."""
+        """Whether it holds something that a site's test expects to be saved at once."""
         return False
 
-    def save(self, at_once: bool) -> None:
-        """Write to the database. It is called about once a second."""
+    def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
+        """By name in a batch: a function that saves many batches' items, inside a transaction."""
+        return {}
 
-    def flush(self, timeout: float) -> bool:
-        """Save now what `save` does not. Returns whether that has worked."""
-        return True
+    def after_saving(self) -> None:
+        """What was waiting has been committed."""
 
     def watch(self) -> None:
-        """Chores for every process, once a second."""
+        """Chores, about twice a second."""
 
     def check(self) -> None:
-        """Chores for one of the site's processes, every five seconds."""
+        """Chores, every five seconds."""
 
     def tidy(self) -> None:
-        """Chores for one of the site's processes, once a minute."""
+        """Chores, once a minute."""
 
     def prepare_test(self) -> None:
         """In a site's tests, before each use: do what a thread would have done by now."""

@@ -26,14 +26,11 @@ def current() -> Runtime:
 def _make() -> Runtime:
     global _runtime
     with _lock:
-        if _runtime:
-            return _runtime
-        made = _runtime = Runtime(_clock, in_tests())
-    # Outside the lock: under gevent, starting a thread lets other requests run.
-    if not in_tests():
-        exits.call_at_exit(reset)
-        made.start()
-    return made
+        if not _runtime:
+            _runtime = Runtime(_clock, in_tests())
+            if not in_tests():
+                exits.call_at_exit(reset)
+        return _runtime
 
 
 def running() -> Runtime | None:
@@ -48,15 +45,14 @@ def reset() -> None:
 
 
 def catch_up() -> None:
-    """Call before reading history. In tests, no thread has saved the last request's counts."""
-    if _runtime:
-        _runtime.catch_up()
+    """Call before reading figures, so that they include the batches that wait."""
+    current().catch_up()
 
 
 def up_to_date() -> Runtime:
     """For pages and commands, which must show an edit that was saved a moment ago."""
     runtime = current()
-    catch_up()
+    runtime.catch_up()
     runtime.refresh()
     return runtime
 

@@ -1,187 +1,307 @@
-"""A Django process: where its rulebook comes from, and the jobs that work on the database."""
+"""A Django process: it can read the rules from the database, and can be the keeper."""
 
+import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-from django.db import Error, connections
+from django.conf import settings
+from django.db import connections
 
 from ratelimit_app.callers.directory import Directory
-from ratelimit_app.conf import read_config
+from ratelimit_app.conf import MEMORY_WARNING, read_config
 from ratelimit_app.models import database
 from ratelimit_app.models.markers import Marker
-from ratelimit_app.models.rules import Member
-from ratelimit_app.process import chores, exits
+from ratelimit_app.process import exits
 from ratelimit_app.process.backend import build_store
-from ratelimit_app.process.base import Process
+from ratelimit_app.process.base import IDLE_SECONDS, PATIENCE_SECONDS, Process
+from ratelimit_app.process.exchange import FAULTS, News
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.isolation import TestIsolation
-from ratelimit_app.process.publishing import Publisher
-from ratelimit_app.process.snapshot import Snapshot
+from ratelimit_app.process.keeper import Keeper
+from ratelimit_app.process.publication import CALLERS, Digests, Publication, Settings
+from ratelimit_app.process.snapshot import Snapshot, settings_of
 from ratelimit_app.request.engine import Clock, Engine
 from ratelimit_app.request.log import LineBudget
-from ratelimit_app.stores.background import Background, Job
+from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.steps import Steps
 
-_POLL_SECONDS = 0.3
-_SAVE_SECONDS = _RECHECK_SECONDS = 0.8
-_CONNECTION_SECONDS = 60
-# After start-up, how long requests wait for the database, then for Redis, then for the database.
-_FIRST_LOAD_SECONDS = (1, 2, 5)
+_FIRST_LOAD_SECONDS = 5
 _LAST_SAVE_SECONDS = 5
+_COMMAND_SECONDS = 120  # A command may find a long backlog, and nobody else waits for it.
+_OWN_READING_SECONDS = 2  # For so long, what was read from the database may be ahead of Redis.
+_VISIT_SECONDS = (3, 5)  # The range of the pause between a process's visits in an outage.
+_QUESTIONS_A_VISIT = 5
+_LISTEN_SECONDS = 5
 
 
 class Runtime(Process, Directory):
-    """A Django process's engine, features, callers and background jobs.
+    """In a site's tests it has no threads: the work is done when the test needs its result."""
 
-    Each job has its own thread and connection, so none can hold up another, or a request. In a
-    site's tests the same jobs run on the test's thread, the only one that sees the test's rows.
-    """
-
+    has_django = True
     features: list[SiteFeature]
 
     def __init__(self, clock: Clock, in_tests: bool) -> None:
         config = read_config()
         Directory.__init__(self, config)
+        self.in_tests, self.warnings = in_tests, LineBudget()
+        self.gives_notice = exits.gives_notice()
+        self.answer_questions: Callable[[list[Any]], list[Any]] = list  # A feature sets it.
         # A site's hook or signal receiver may open one of the site's connections on our thread.
-        self.background = background = Background(after_turn=connections.close_all)
-        self.in_tests = in_tests
-        # If the process may end without notice, counts are saved before each caller goes on.
-        self.saves_at_once = not in_tests and not exits.gives_notice()
-        self.warnings = LineBudget()
-        self._connections: list[database.OwnConnection] = []
+        background = Background(after_turn=connections.close_all)
         engine = Engine(build_store(config, clock, background), clock, background)
-        Process.__init__(self, engine, config.proxies, has_django=True, is_enabled=config.enabled)
+        uses_threads = config.threads and self.gives_notice and config.enabled and not in_tests
+        Process.__init__(self, engine, config.proxies, uses_threads, config.enabled)
         engine.near_share = config.alerts.quota_share
         if in_tests:
-            engine.events_at_once, engine.on_many_events = 1, self.read_events
-
-        self.snapshot = Snapshot(config, self.follow)
-        self.tests = TestIsolation(engine, self.snapshot, self.features) if in_tests else None
-        self._publisher = Publisher(engine.store, config)
-        self._has_waited = not config.enabled
-        self._cannot_save = self._is_closing = False
-        self._started_at = self._rechecked_at = time.monotonic()
-        self._memberships: object = None
-        self.rules_job = self.database_job("rules", self._follow_edits, _POLL_SECONDS)
-        self.history_job = self.database_job("history", self._save, _SAVE_SECONDS)
-        self.chores_job = self.database_job("chores", self._do_chores, 1, max_age=0)
-        self.exchange_job = background.add("exchange", self._exchange, _SAVE_SECONDS)
+            engine.events_at_once = 1
+        self.saves_at_once = False  # Whether each caller's counts leave before it goes on.
+        self.snapshot, self.keeper = Snapshot(config), Keeper(self)
+        self.tests = TestIsolation(self) if in_tests else None
+        self._listener = background.add(
+            "listener", self._listen, _LISTEN_SECONDS, is_needed=self._should_listen
+        )
+        self._load_by: float | None = None
+        self._published: Digests = {}
+        self._read_at = self._visit_at = float("-inf")
+        self._questions_left = _QUESTIONS_A_VISIT
 
     @property
-    def ready(self) -> bool:
-        return self._has_waited and not self.background.lacks_threads
-
-    def start(self) -> None:
-        if self.config.enabled:
-            for job in (self.rules_job, self.events_job, self.history_job, self.chores_job):
-                job.start()
+    def is_last_chance(self) -> bool:
+        """Whether the process may end without making another batch."""
+        return self.in_tests or self.is_ending or not self.gives_notice
 
     def get_ready(self) -> None:
-        """Call it whenever `ready` is false. It may block."""
         if self.tests:
-            self.members.forget()
-            self.verified.forget()
-            self.engine.routes.by_path.clear()  # A test may have patched a view.
-            if self.tests.enter_current_test():
-                self.rules_job.run()
-            for feature in self.features:
-                feature.prepare_test()
-            return
-        if not self._has_waited:
-            self._wait_for_first_rules()
-        self.background.run_jobs_without_threads()
+            self.tests.prepare()
+        elif not self.config.enabled:
+            self.checked_at, self.fresh_seconds = 0, float("inf")
+        else:
+            if time.time() - self.checked_at > IDLE_SECONDS:
+                self.expire_callers()
+                self.snapshot.expire()
+            self._load_first_rules()
+            was_keeper = self.keeper.lease.is_held
+            super().get_ready()
+            self.saves_at_once = self.is_ending or not self.has_threads
+            if not self.has_threads:
+                self._stand_in_for_keeper()
+            elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
+                self.keeper.publish(PATIENCE_SECONDS)  # Nobody has looked for edits meanwhile.
 
-    def catch_up(self) -> None:
-        """In tests, do now what the threads of a live site would have done by now."""
-        if self.tests:
-            self.get_ready()
-            self.history_job.run()
-            self.save_now()
+    # The rules.
 
     def refresh(self) -> None:
-        """Take up any edits, on the calling thread."""
-        self.snapshot.refresh()
-        memberships = (self.rulebook.tiers, self.snapshot.markers.get(Marker.MEMBERS))
-        if memberships != self._memberships:
-            self._memberships = memberships
-            self.members.forget()
-        self.database_answered_at = time.monotonic()
+        """Take up any edits from the database, on the calling thread."""
+        self.take_up(self.snapshot.read())
+        self._read_at = time.monotonic()
+
+    def read_database(self, published: Digests | None = None) -> Publication:
+        """A process that has only made an edit publishes it, and does not follow it."""
+        publication = self.snapshot.read(published)
+        if self._load_by is not None:
+            self._read_at = time.monotonic()
+            self.take_up(publication)
+        return publication
+
+    def note_edit(self) -> None:
+        """This process has committed an edit."""
+        if self.config.enabled and self.exchange and not self.in_tests:
+            self.keeper.publish(0 if self.has_threads else _LAST_SAVE_SECONDS)
+
+    def is_newer(self, published: Digests) -> bool:
+        has_changed, self._published = published != self._published, published
+        return super().is_newer(published) and (has_changed or not self._has_just_read)
+
+    def settings_for(self, publication: Publication) -> Settings:
+        return settings_of(self.config)  # In a rolling restart, the published ones may be older.
+
+    def take_up(self, publication: Publication) -> None:
+        tiers, before = self.rulebook.tiers, self.publication.get(CALLERS)
+        super().take_up(publication)
+        markers, now = before.data if before else {}, publication[CALLERS].data
+        if tiers != self.rulebook.tiers or markers.get(Marker.MEMBERS) != now[Marker.MEMBERS]:
+            self.members.expire()
+        if markers.get(Marker.CREDENTIALS) != now[Marker.CREDENTIALS]:
+            self.verified.expire()
+
+    @property
+    def _has_just_read(self) -> bool:
+        return time.monotonic() - self._read_at < _OWN_READING_SECONDS
+
+    def _load_first_rules(self) -> None:
+        """From the database; or else from Redis; or else from the database, with more patience."""
+        if self._load_by is None:
+            self._load_by = time.monotonic() + _FIRST_LOAD_SECONDS
+            if not self.exchange and not settings.DEBUG:
+                self.warn_once(MEMORY_WARNING)
+        if not self.fresh_seconds:
+            self.keeper.publish(PATIENCE_SECONDS)
+            if not self.publication:
+                self.exchange_job.run_and_wait(PATIENCE_SECONDS)
+            if not self.publication:
+                self.keeper.publish(self._load_by - time.monotonic())
+
+    # The lease.
+
+    def fetch_news(self) -> News | None:
+        lease = self.keeper.lease
+        if not self.exchange or not self.keeper.site:
+            return super().fetch_news() if self.exchange else None
+        state = lease.database if lease.is_held else ""
+        return self.exchange.check_in(
+            self.outbox.name, self.outbox.last_sent, lease.is_wanted, state
+        )
+
+    def check_in(self) -> None:
+        keeper, lease = self.keeper, self.keeper.lease
+        was_keeper = lease.is_held
+        super().check_in()
+        lease.note_news(self.news)
+        keeper.cut_silent_connections()
+        if lease.is_on_duty:
+            keeper.start()
+        elif was_keeper and self._should_listen():
+            self._listener.start()
+        if not self.news:
+            self._read_at = time.monotonic()  # What Redis has when it is back may be older.
+        is_down = (
+            self.news.is_database_down if self.news and keeper.site else lease.database == "down"
+        )
+        self.database_answers = not is_down
+        if self.exchange and self.is_awake:
+            self._visit_if_cut_off()
+
+    @property
+    def _reaches_keeper(self) -> bool:
+        return bool(self.news and self.keeper.site)
+
+    def _visit_if_cut_off(self) -> None:
+        is_cut_off, now = not self._reaches_keeper or self.engine.store.fault, time.monotonic()
+        if not is_cut_off:
+            self._visit_at = now + random.uniform(0, _VISIT_SECONDS[1])
+            self._questions_left = _QUESTIONS_A_VISIT
+        elif now >= self._visit_at:
+            self._visit_at = now + random.uniform(*_VISIT_SECONDS)
+            self._questions_left = _QUESTIONS_A_VISIT
+            self.keeper.do_all()
+
+    def _stand_in_for_keeper(self) -> None:
+        """Without threads, a request does the keeper's work, unless another process is at it."""
+        lease = self.keeper.lease
+        if not self._reaches_keeper:
+            if time.monotonic() >= self._visit_at:
+                self._visit_at = time.monotonic() + (_VISIT_SECONDS[0] if self.exchange else 0)
+                self._questions_left = _QUESTIONS_A_VISIT
+                self.keeper.do_all(PATIENCE_SECONDS)
+        elif not self.keeper.saving_job.is_busy:
+            lease.is_borrowed = True
+            self.check_in()
+            lease.is_borrowed = False
+            if lease.is_held:
+                self.keeper.do_all(PATIENCE_SECONDS)
+                self.check_in()
+
+    def _should_listen(self) -> bool:
+        return self.has_threads and not self.is_awake and not self.is_ending
+
+    def _listen(self) -> None:
+        """When the site falls idle, its last keeper waits for a service to need one."""
+        assert self.exchange
+        with suppress(*FAULTS):
+            if self._should_listen() and self.exchange.wait_for_call(self._should_listen):
+                self.wake(share=0.4)  # The service calls again if it needs more.
+
+    # Counts and usage.
+
+    def send(self, is_last: bool = False) -> bool:
+        return bool(self.keeper.site) and super().send(is_last)
+
+    def ask(self, question: Any, sends_first: bool = True) -> Any:
+        if self.in_tests:
+            return self.keeper.visit(0, question)
+        if not self.ready:  # A page or a command asks.
+            self.get_ready()
+        if self._reaches_keeper and not self.engine.store.fault:
+            answer = super().ask(question, sends_first)
+            if self._reaches_keeper:
+                return answer
+        if self.exchange:  # In an outage, only a few visits may come before their time.
+            self._questions_left -= 1
+            if self._questions_left < 0:
+                return None
+        return self.keeper.visit(PATIENCE_SECONDS, question)
+
+    def wait_for_answer(self, question_id: str) -> Any:
+        assert self.exchange
+        if self.has_threads:
+            return super().wait_for_answer(question_id)
+        answer, deadline = None, time.monotonic() + PATIENCE_SECONDS
+        while answer is None and time.monotonic() < deadline:
+            self._stand_in_for_keeper()
+            answer = self.exchange.answer_to(question_id, 0.02)
+        return answer
 
     def save_if_need_be(self) -> Steps[None]:
         if self.saves_at_once or (self.tests and any(f.has_unsaved for f in self.features)):
             yield self.save_now
 
     def save_now(self) -> None:
-        """Wait for the counts to be saved. A database in trouble holds up only one caller."""
-        if self.config.enabled and not self._cannot_save:
-            saved = [f.flush(_LAST_SAVE_SECONDS) for f in self.features]
-            if not self.tests:
-                saved.append(self.history_job.run_and_wait(_LAST_SAVE_SECONDS))
-                self._cannot_save = not all(saved)
+        """Have all that the process holds leave it: for Redis, or else for the database."""
+        self.read_events()
+        if self.tests:
+            self.tests.save()
+        elif not self.send(self.is_last_chance) and (self.exchange or self.is_last_chance):
+            self.keeper.visit(_LAST_SAVE_SECONDS if self.is_last_chance else PATIENCE_SECONDS)
+            if self.is_ending:
+                self.log_lost()
+
+    def catch_up(self) -> None:
+        """Have what waits saved, before figures are read."""
+        site_connection = connections[database.primary()]
+        if self.tests:
+            self.tests.prepare()
+            self.save_now()
+        # On SQLite, no job can write until the caller's own transaction has ended.
+        elif self.config.enabled and not (
+            site_connection.vendor == "sqlite" and site_connection.in_atomic_block
+        ):
+            if self.exchange and not self.keeper.site:
+                self.keeper.learn_site()
+            self._save_all(PATIENCE_SECONDS if exits.is_serving() else _COMMAND_SECONDS)
+
+    def leave(self) -> None:
+        """The process is ending. Later callers' counts leave at once."""
+        if self.tests or not self.config.enabled:
+            return
+        self.is_ending = self.saves_at_once = True
+        self.keeper.prepare_to_end(2 * _LAST_SAVE_SECONDS)
+        if self.used_at > 0:
+            self.save_now()
+            if self.outbox:  # It is safe in Redis, but safer in the database.
+                self._save_all(2 * PATIENCE_SECONDS)
+            if self.keeper.lease.is_held:
+                self.check_in()
 
     def close(self) -> None:
-        self._is_closing = True
-        self._cannot_save = False  # It is worth one more try.
-        if not self.tests:
-            self.save_now()
+        self.leave()
         for feature in self.features:
             feature.close()
         self.engine.close()
-        for connection in self._connections:
-            connection.close_if_idle()
+        self.keeper.close()
 
-    def database_job(
-        self, name: str, work: Callable[[], None], pause: float, max_age: int = _CONNECTION_SECONDS
-    ) -> Job:
-        self._connections.append(connection := database.OwnConnection(name, max_age))
-        surroundings = database.uncounted if self.in_tests else connection.in_use
-
-        def turn() -> None:
-            with surroundings():
-                work()
-
-        return self.background.add(name, turn, pause, expected=(Error,))
-
-    def _wait_for_first_rules(self) -> None:
-        jobs = (self.rules_job, self.exchange_job, self.rules_job)
-        for job, seconds in zip(jobs, _FIRST_LOAD_SECONDS, strict=True):
-            if not self.snapshot.is_loaded:
-                job.run_and_wait(self._started_at + seconds - time.monotonic())
-        self._has_waited = True
-
-    def _follow_edits(self) -> None:
-        reads = self.snapshot.reads
-        try:
-            self.refresh()
-        finally:
-            if not self.tests:
-                self.exchange_job.start()
-        if self.snapshot.reads != reads:
-            self.exchange_job.wake()
-        if time.monotonic() - self._rechecked_at >= _RECHECK_SECONDS:
-            self._rechecked_at = time.monotonic()
-            self.members.recheck(self.rulebook.tiers)
-            self.verified.recheck()
-
-    def _exchange(self) -> None:
-        if not self.snapshot.reads:
-            self._publisher.restore(self.snapshot)
-            return
-        self._publisher.publish(self.snapshot)
-        # Counts are safer in Redis than in a process that cannot save them.
-        if self.database_answers and not (self.saves_at_once or self._cannot_save):
-            for batch in self._publisher.collect():
-                for feature in self.features:
-                    feature.receive(batch)
-
-    def _save(self) -> None:
+    def _save_all(self, timeout: float) -> None:
         self.read_events()
-        for feature in self.features:
-            feature.save(at_once=self.in_tests or self.saves_at_once or self._is_closing)
-        self._cannot_save = False
-
-    def _do_chores(self) -> None:
-        if self.database_answers:
-            has_tidied = chores.run(self.features, self.snapshot.markers)
-            if has_tidied:
-                self.kinds.forget_deleted(Member)
+        self.check_in()
+        if self.exchange and self.send():
+            with suppress(*FAULTS):
+                if not self.exchange.has_waiting():
+                    return
+            if (
+                self.news
+                and self.news.keeper
+                and (super().ask(None) or timeout <= PATIENCE_SECONDS)
+            ):
+                return
+        self.keeper.visit(timeout)

@@ -42,6 +42,7 @@ class Caller:
     clients: dict[str, Client | None] = field(default_factory=dict)
     lacks: frozenset[str] = frozenset()  # Key parts that the request plainly does not have.
     other_readings: tuple[tuple[str, str], ...] = ()  # A part, and another value that it may have.
+    is_tier_unknown: bool = False  # The database could not be asked, so a tier is only assumed.
     chosen_tier: str = ""  # Code has asked for this tier's rows, whatever the client's tier is.
     tenant: str = ""
     submitted_name: str = ""  # The account that a failed login has tried.

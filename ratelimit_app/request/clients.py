@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 MAX_CLIENT_ID = 250
 CREDENTIAL = "credential"  # In place of a kind, for a verified caller that is of none.
+UNKNOWN_DAY = -1  # A service cannot look up a user's billing day, so the keeper does.
 
 
 class ClientId(NamedTuple):

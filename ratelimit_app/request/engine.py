@@ -25,7 +25,7 @@ from ratelimit_app.stores.steps import Steps, Wait
 
 T = TypeVar("T")
 # More would make Python's garbage collector run, and pause the site, on our account.
-_EVENTS_AT_ONCE = 150
+EVENTS_AT_ONCE = 150
 _MAX_EVENTS = 50_000  # If their reader hangs, in a log handler say, the oldest are dropped.
 
 
@@ -76,7 +76,7 @@ class Engine:
         self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.near_share = 0.9  # A client that has used this share of a limit is near it.
-        self.events_at_once = _EVENTS_AT_ONCE
+        self.events_at_once = EVENTS_AT_ONCE
         self.on_many_events: Callable[[], None] = self.events.clear
         self.drive: Driver = partial(steps.drive, self._wait_for)
 

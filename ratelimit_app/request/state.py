@@ -32,5 +32,8 @@ class RequestState:
     def recorded(self, ticket: "Ticket") -> None:
         """The outcome is final."""
 
+    def settled(self) -> None:
+        """In a service: what the request has paid is final, since its code cannot settle."""
+
     def closed(self) -> None:
         """The request's work has ended. This may be called twice, and from any thread."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 logger = logging.getLogger("ratelimit_app")
 
-_STOP_SECONDS = 5
+_STOP_SECONDS = 2
 _LEAST_PAUSE_WITHOUT_THREAD = 1  # Requests then do the work, and should not do it often.
 
 
@@ -28,26 +28,31 @@ class Background:
         work: Callable[[], None],
         pause: float,
         expected: tuple[type[Exception], ...] = (),
+        is_needed: Callable[[], bool] = lambda: True,
     ) -> "Job":
-        """A job that has not started yet. `expected` errors are logged without a traceback."""
-        self.jobs.append(job := Job(self, name, work, pause, expected))
+        """A job that has not started yet. `expected` errors are logged without a traceback.
+
+        Its thread ends after a turn that has begun with `is_needed` false. It can be started again.
+        """
+        self.jobs.append(job := Job(self, name, work, pause, expected, is_needed))
         return job
 
     def run_jobs_without_threads(self) -> None:
-        """Where the server allows no threads, each request calls this in their place."""
+        """Where the server allows no threads, requests call this in their place."""
         for job in self.jobs:
             if job.is_due_without_thread():
                 job.run()
 
     def note_no_thread(self, reason: object) -> None:
-        if not self.lacks_threads:
-            self.lacks_threads = True
+        is_exiting = not threading.main_thread().is_alive()  # Python may then refuse any thread.
+        if not self.lacks_threads and not is_exiting:
             logger.warning(
                 "This server does not let the rate limiter start threads (%s). Requests will do "
                 "its background work, which slows some of them. Allow threads; in uWSGI, set "
                 "enable-threads.",
                 reason,
             )
+        self.lacks_threads = True
 
     def stop(self) -> None:
         for job in self.jobs:
@@ -67,14 +72,16 @@ class Job:
         work: Callable[[], None],
         pause: float,
         expected: tuple[type[Exception], ...],
+        is_needed: Callable[[], bool],
     ) -> None:
         self.name = name
         self._background = background
         self._work = work
         self._pause = pause
         self._expected = expected
+        self._is_needed = is_needed
         self._thread: threading.Thread | None = None
-        self._unstarted = threading.Lock()
+        self._started = threading.Lock()
         self._is_stopped = self._is_failing = self._lacks_thread = False
         self._in_turn = threading.Lock()
         self._turn_ended = threading.Condition()
@@ -83,10 +90,15 @@ class Job:
         # Releasing it ends the pause. Unlike an Event, that is safe in a finalizer.
         self._asleep = threading.Lock()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._in_turn.locked()
+
     def start(self) -> None:
-        """Take the first turn now, on a new thread. Later calls do nothing."""
-        if not self._unstarted.acquire(blocking=False):
+        """Take a turn now, on a new thread, unless the job has its thread already."""
+        if self._is_stopped or not self._started.acquire(blocking=False):
             return
+        self.wake()
         thread = threading.Thread(target=self._repeat, name=f"ratelimit-{self.name}", daemon=True)
         try:
             # uWSGI would let the thread start, and then run it only during requests.
@@ -106,11 +118,10 @@ class Job:
 
     def run_soon(self) -> None:
         """Have a turn taken now: on the job's thread, or on this one if it has none."""
+        self.wake()
         self.start()
         if self._lacks_thread or self._is_stopped:
             self.run()
-        else:
-            self.wake()
 
     def run_and_wait(self, timeout: float) -> bool:
         """Have a whole new turn taken. False if it fails, or outlasts `timeout` seconds."""
@@ -132,8 +143,8 @@ class Job:
 
     def is_due_without_thread(self) -> bool:
         pause = max(self._pause, _LEAST_PAUSE_WITHOUT_THREAD)
-        is_idle = self._lacks_thread and not self._in_turn.locked()
-        return is_idle and time.monotonic() - self._ended_at >= pause
+        is_waiting = self._lacks_thread and not self.is_busy and self._is_needed()
+        return is_waiting and time.monotonic() - self._ended_at >= pause
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -148,8 +159,15 @@ class Job:
             self._asleep.acquire(timeout=self._pause)
             if self._is_stopped:
                 return
+            is_last = not self._is_needed()
             self.run()
             self._attempt(self._background.after_turn)
+            if is_last:
+                self._started.release()
+                # Whoever has asked for a turn meanwhile has found this thread, and started none.
+                is_wanted = self._is_needed() or not self._asleep.locked()
+                if not (is_wanted and self._started.acquire(blocking=False)):
+                    return
 
     def _attempt(self, work: Callable[[], None]) -> bool:
         try:

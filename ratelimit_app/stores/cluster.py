@@ -6,7 +6,7 @@ has failed.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,11 +49,10 @@ class ClusterConnections:
         return [self._follow(*pair) for pair in zip(commands, answers, strict=True)]
 
     def send_for(self, client: str, commands: Sequence[Command]) -> list[Any]:
-        if not self._owners:
-            self._load_map(unless_loaded=True)
-        if not (node := self.node_of(client)):
-            raise redis.ConnectionError("No node of the cluster serves this slot.")
-        return self._node(node).send(commands)
+        return self._owner(client).send(commands)
+
+    def wait_for(self, client: str, command: Command, goes_on: Callable[[], bool]) -> Any:
+        return self._owner(client).wait_for(client, command, goes_on)
 
     def start_over(self) -> None:
         self.close()
@@ -77,6 +76,13 @@ class ClusterConnections:
             except (RedisError, OSError) as error:
                 return error
         return answer
+
+    def _owner(self, client: str) -> Connections:
+        if not self._owners:
+            self._load_map(unless_loaded=True)
+        if not (node := self.node_of(client)):
+            raise redis.ConnectionError("No node of the cluster serves this slot.")
+        return self._node(node)
 
     def _node(self, name: str) -> Connections:
         if name not in self._nodes:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
@@ -22,6 +22,7 @@ from redis.retry import Retry
 
 Command = tuple[str | bytes | int, ...]
 _MAX_IDLE = 64
+_GLANCE_SECONDS = 0.25
 _MAX_CONNECTING = 8  # Hundreds of TLS handshakes at once would outlast the timeout.
 _CLUSTER_ERRORS: dict[str, type[ResponseError]] = {
     "ASK": AskError,
@@ -92,6 +93,18 @@ class Connections:
     def send_for(self, client: str, commands: Sequence[Command]) -> list[Any]:
         """Send any commands to the node that holds this client's keys."""
         return self.send(commands)
+
+    def wait_for(self, client: str, command: Command, goes_on: Callable[[], bool]) -> Any:
+        """Send a command that blocks in Redis. None if `goes_on` turns false before the reply."""
+        connection = self._take_idle() or self._connect()
+        connection.send_command(*command, check_health=False)
+        while not connection.can_read(timeout=_GLANCE_SECONDS):
+            if not goes_on():
+                connection.disconnect()
+                return None
+        reply = connection.read_response()
+        self._idle.append(connection)
+        return reply
 
     def close(self) -> None:
         self._idle.clear()

@@ -51,7 +51,9 @@ class Failover:
         # Sent when Redis is back.
         self._pending_refunds: deque[Call] = deque(maxlen=_MAX_PENDING_REFUNDS)
         self._lock = threading.Lock()
-        self._job = background.add("recovery", self._recover, _PROBE_SECONDS)
+        self._job = background.add(
+            "recovery", self._recover, _PROBE_SECONDS, is_needed=lambda: bool(self.faults)
+        )
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
         replies: dict[int, Reply] = {}

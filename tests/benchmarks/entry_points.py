@@ -108,7 +108,7 @@ async def asgi_app(scope, receive, send):
 def wrappers():
     """one limit by address on a bare WSGI and a bare ASGI application, one request at a time"""
     site.use_rules(rule(THREE[0]))
-    runtime.current().exchange_job.run_and_wait(5)
+    runtime.current().keeper.publish(5)
     on_wsgi = wsgi.RateLimitMiddleware(wsgi_app, site.redis.url)
     on_asgi = asgi.RateLimitMiddleware(asgi_app, site.redis.url)
     added = compare(
@@ -119,8 +119,8 @@ def wrappers():
         }
     )
     for name, wrapper in (("WSGI", on_wsgi), ("ASGI", on_asgi)):
-        assert wrapper.follower.rulebook.rules
-        wrapper.follower.close()
+        assert wrapper.process.rulebook.rules
+        wrapper.process.close()
         report(added[name] / added["limits"], f"of a sync `hit` of limits, under {name}")
 
 

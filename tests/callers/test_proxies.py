@@ -196,7 +196,7 @@ def test_a_page_shows_how_the_viewers_request_arrived(admin_client, configure, t
         ({"TRUSTED_PROXIES": 0}, []),
     ],
 )
-def test_the_deployment_check_asks_for_the_setting(configure, given, ids):
+def test_the_deployment_check_asks_for_the_setting(configure, given, ids, on_redis):
     configure(**given)
     messages = checks.run_checks(tags=["ratelimit_app"], include_deployment_checks=True)
     assert sorted(message.id[-4:] for message in messages) == ids

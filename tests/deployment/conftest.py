@@ -33,3 +33,10 @@ def site(tmp_path, migrated_database, site_redis):
     """A site with no rules yet, and its own Redis and SQLite database."""
     database = shutil.copy(migrated_database, tmp_path)
     return Site(tmp_path, DATABASES=sqlite_databases(database), CACHES=redis_caches(site_redis.url))
+
+
+@pytest.fixture
+def on_postgresql(site, site_postgresql):
+    site = site.but(DATABASES={"default": site_postgresql.database})
+    site.manage("migrate")
+    return site

@@ -19,6 +19,14 @@ class SlowProxy(socketserver.ThreadingTCPServer):
         self.flowing = threading.Event()
         self.flowing.set()
         self.reply_held = threading.Event()
+        self.relays = []
+        self.loses_commit_replies = False  # Of transactions that have saved counts.
+        self.lost_replies = 0
+
+    def silence_open_connections(self):
+        """As after a failover: they carry nothing more, and are not closed. New ones work."""
+        for relay in self.relays:
+            relay.is_silent = True
 
     @contextlib.contextmanager
     def holding_replies(self):
@@ -46,17 +54,34 @@ class SlowProxy(socketserver.ThreadingTCPServer):
 
 
 class Relay(socketserver.BaseRequestHandler):
+    is_silent = has_counted = is_committing = False
+
     def handle(self):
+        self.server.relays.append(self)
         with socket.create_connection(("127.0.0.1", self.server.upstream_port)) as upstream:
-            threading.Thread(target=copy, args=[self.request, upstream], daemon=True).start()
-            copy(upstream, self.request, self.server.before_reply)
+            arguments = [self.request, upstream, self.passes_request]
+            threading.Thread(target=copy, args=arguments, daemon=True).start()
+            copy(upstream, self.request, self.passes_reply)
+
+    def passes_request(self, data):
+        self.has_counted |= b'INSERT INTO "ratelimit_app_count"' in data
+        self.is_committing = self.has_counted and b"COMMIT" in data
+        self.has_counted &= not self.is_committing
+        return not self.is_silent
+
+    def passes_reply(self, data):
+        self.server.before_reply()
+        if self.is_committing and self.server.loses_commit_replies:
+            self.server.lost_replies += 1
+            raise ConnectionResetError
+        return not self.is_silent
 
 
-def copy(source, destination, before_sending=lambda: None):
+def copy(source, destination, passes):
     # Either side may hang up at any moment; the other must then see the end too.
     with contextlib.suppress(OSError):
         while data := source.recv(65536):
-            before_sending()
-            destination.sendall(data)
+            if passes(data):
+                destination.sendall(data)
     with contextlib.suppress(OSError):
         destination.shutdown(socket.SHUT_RDWR)

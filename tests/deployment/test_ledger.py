@@ -17,13 +17,6 @@ from tests.servers import RedisCluster, wait_until
 PATH = "/limited/orders/"
 
 
-@pytest.fixture
-def on_postgresql(site, site_postgresql):
-    site = site.but(DATABASES={"default": site_postgresql.database})
-    site.manage("migrate")
-    return site
-
-
 def priced(site):
     framework = {
         "DEFAULT_AUTHENTICATION_CLASSES": ["rest_framework.authentication.TokenAuthentication"]
@@ -196,13 +189,14 @@ def test_settling_and_restoring_on_a_cluster(site):
             assert left(server, ann) == 2400
 
 
-def test_a_script_that_cannot_save_logs_what_is_lost(site):
+def test_a_script_that_cannot_save_logs_what_is_lost(site, site_redis):
     site.import_rules(rule("1000/month", unit="tokens"))
+    site_redis.kill()
     script = """
         from unittest.mock import patch
         from django.db import OperationalError
         from ratelimit_app.api import Limiter
-        save = "ratelimit_app.features.usage.stored_ledger.save"
+        save = "ratelimit_app.process.saving.save"
         patch(save, side_effect=OperationalError).start()
         Limiter(rule="api").settle(7, 200)
     """

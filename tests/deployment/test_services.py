@@ -1,11 +1,13 @@
 """Flask and FastAPI under a Django site's rules."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ratelimit_app.wsgi import RateLimitMiddleware
+from tests.deployment.audit import billed, saved
 from tests.deployment.edge import Service
 from tests.deployment.responses import limits_seen, statuses, tally
 from tests.deployment.sites import rule, sleep_until
@@ -67,6 +69,42 @@ def test_edits_a_flush_and_an_outage(site, site_redis, service_class):
         site_redis.kill()
         assert tally(service.flood("/limited/sync/", 70, at_once=2)) == {200: 60, 429: 10}
         assert service.output().count("Rule 'odd' cannot be applied") == 1
+
+
+@each_service
+def test_a_services_requests_are_billed_and_its_quotas_outlast_redis(
+    site, site_redis, service_class
+):
+    site = site.but(RATELIMIT={"KEYS": {"user": "tests.deployment.site.customers.WithBillingDays"}})
+    site.import_rules(rule("20/month"))
+    site.shell("User.objects.create(pk=7)")
+    with Gunicorn(site) as django, service_class(Service(site)) as service:
+        client = service.client(headers={"X-User": "7 none"})
+        first = client.get("/limited/sync/")
+        own = django.client(headers={"X-User": "7"}).get("/limited/sync/")
+        renewals = [int(each.headers["X-RateLimit-Reset"]) for each in (first, own)]
+        assert abs(renewals[0] - renewals[1]) < 30  # Both follow the user's billing day.
+        assert tally(client.get("/limited/sync/") for _ in range(10)) == {200: 10}
+        wait_until(lambda: billed(site) == {"7": 12})
+        site_redis.client.flushall()
+        assert tally(client.get("/limited/sync/") for _ in range(10)) == {200: 8, 429: 2}
+        wait_until(lambda: billed(site) == {"7": 20})
+    (month,) = json.loads(site.manage("ratelimit", "usage", "--json"))
+    assert (month["kind"], month["since"][-2:], month["used"]) == ("user", "14", 20)
+
+
+def test_a_service_wakes_a_site_that_is_idle(on_postgresql, site_postgresql, site_redis):
+    site = on_postgresql.but(IDLE_SECONDS=2)
+    site.import_rules(rule("20/month"))
+    with Gunicorn(site):
+        wait_until(lambda: site_redis.client.info()["blocked_clients"])
+        wait_until(lambda: site_postgresql.our_connections() == 0)
+        site_redis.client.flushall()
+        with Flask(Service(site)) as service:
+            wait_until(lambda: limits_seen([service.client()]) == ["20"])
+            wait_until(lambda: site_postgresql.our_connections() == 0)
+            service.client(headers={"X-User": "7 none"}).get("/limited/sync/")
+            wait_until(lambda: saved(site_postgresql) == 1)
 
 
 def test_a_site_publishes_at_its_first_request(site, site_redis):

@@ -47,9 +47,9 @@ def test_a_site_started_before_its_migration_serves_and_then_picks_up_rules(site
 
 @pytest.mark.parametrize("server_class", [Gunicorn, Uvicorn])
 def test_limits_hold_through_a_database_outage_and_no_count_is_lost(
-    site_on_postgresql, site_postgresql, server_class
+    on_postgresql, site_postgresql, server_class
 ):
-    site = site_on_postgresql
+    site = on_postgresql
     site.import_rules(rule("10/hour"))
     with server_class(site) as server:
         workers = server.client_per_worker()
@@ -66,15 +66,8 @@ def test_limits_hold_through_a_database_outage_and_no_count_is_lost(
         wait_until(lambda: site.stats() == (12, 12))
 
 
-@pytest.fixture
-def site_on_postgresql(site, site_postgresql):
-    site = site.but(DATABASES={"default": site_postgresql.database})
-    site.manage("migrate")
-    return site
-
-
-def test_a_locked_history_holds_up_neither_edits_nor_tiers(site_on_postgresql, site_postgresql):
-    site = site_on_postgresql
+def test_a_locked_history_holds_up_neither_edits_nor_tiers(on_postgresql, site_postgresql):
+    site = on_postgresql
     site.import_rules(rule("100/hour", by_tier={"pro": "500/hour"}), tiers=[{"name": "pro"}])
     address = f"host=127.0.0.1 port={site_postgresql.port} user=postgres"
     with Gunicorn(site) as server, psycopg.connect(address) as indexer:
@@ -95,9 +88,9 @@ def test_a_locked_history_holds_up_neither_edits_nor_tiers(site_on_postgresql, s
 
 @pytest.mark.parametrize("fault", ["down", "silent"])
 def test_workers_that_start_without_the_database_take_the_rules_from_redis(
-    site_on_postgresql, site_postgresql, fault
+    on_postgresql, site_postgresql, fault
 ):
-    site = site_on_postgresql
+    site = on_postgresql
     site.import_rules(rule("10/hour", key=["ip"]))
     with SlowProxy(site_postgresql.port, delay=0) as proxy, proxy.holding_replies():
         port = proxy.port if fault == "silent" else free_port()

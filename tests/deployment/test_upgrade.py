@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.deployment.edge import Service
-from tests.deployment.responses import tally
+from tests.deployment.responses import limits_seen, tally
 from tests.deployment.sites import REPOSITORY, Site, redis_caches, rule, run, sqlite_databases
 from tests.deployment.test_services import Flask
 from tests.deployment.web_servers import Gunicorn
@@ -111,15 +111,10 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
             addresses = ("127.0.0.2", "127.0.0.8", "127.0.0.9")
             assert [admitted(server, 6, address=each) for each in addresses] == [0, 6, 0]
 
-            # The old wrapper shares the site's counters, and follows its edits.
+            # The old wrapper keeps its last rules, and shares the site's counters.
+            new.import_rules(RULES[1] | {"limits": [{"rate": "6/day"}]})
+            wait_until(lambda: limits_seen([server.client("127.0.0.5")]) == ["6"])
             assert admitted(server, 1, address="127.0.0.3") == 1
             assert admitted(wrapper, 5, address="127.0.0.3") == 2
-            new.import_rules(
-                RULES[1] | {"limits": [{"rate": "6/day"}]},
-                {"name": "overload", "paths": ["/**"], "shed_load": True},
-            )
-            looker = wrapper.client("127.0.0.2")
-            wait_until(lambda: looker.get("/limited/sync/").headers["X-RateLimit-Limit"] == "6")
-            assert admitted(wrapper, 9, address="127.0.0.4") == 6
-            allowed = counted["rules"]["by-address"]["allowed"] + 4 + 6
-            wait_until(lambda: new.stats("by-address")[0] == allowed)
+            if release != "952bc26":
+                wait_until(lambda: "newer release" in wrapper.output())

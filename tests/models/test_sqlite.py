@@ -23,9 +23,10 @@ settings.configure(
 django.setup()
 from django.db import OperationalError, connection, connections, transaction
 from ratelimit_app.models import database
+from ratelimit_app.models.own_connection import OwnConnection
 
 def write_ours():
-    own = database.OwnConnection("test", 60)
+    own = OwnConnection("test")
     for _ in range(100):
         try:
             with own.in_use(), database.writing():

@@ -5,25 +5,26 @@ import itertools
 import math
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
-from django.db import OperationalError, connection
+import time_machine
+from django.db import connection
 from django.db.models import F
 from redis import ConnectionPool
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.features.history.counting import History
-from ratelimit_app.models import Alert, Count, Record, Rule
-from ratelimit_app.process import runtime, snapshot
-from ratelimit_app.process.exchange import Exchange
+from ratelimit_app.models import Alert, Count, Record, Rule, Tier
+from ratelimit_app.process import runtime
 from ratelimit_app.request import leases
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore
-from tests.helpers import passed, stats
+from tests.helpers import failing_on, keep_rules_for_threads, passed, stats
 from tests.servers import free_port, wait_until
 from tests.stores.harness import meters
 
@@ -132,17 +133,8 @@ def test_no_text_of_a_callers_stops_the_history(db, text):
 def test_a_count_that_cannot_be_stored_is_dropped_alone(client, rule):
     rule("1/hour")
     passed(client, "/page/", 2)
-    runtime.current().feature(History).tally.merge({(60, "", "", ("huge",), (), ()): 10**30})
+    runtime.current().feature(History).tally.add((60, "", "", ("huge",), (), ()), 10**30)
     assert stats() == {"api": (1, 1, 0)}
-
-
-def failing_on(table):
-    def execute_unless(execute, sql, *args):
-        if table in sql:
-            raise OperationalError("down")
-        return execute(sql, *args)
-
-    return connection.execute_wrapper(execute_unless)
 
 
 def test_counts_are_kept_while_they_cannot_be_saved(client, rule):
@@ -173,84 +165,32 @@ def test_the_chores_job_raises_alerts_and_merges_history(client, rule, configure
     passed(client, "/page/", 3)
     runtime.catch_up()
     Count.objects.update(start=F("start") - 120)
-    runtime.current().chores_job.run()
+    runtime.current().keeper.do_all()
     assert Alert.objects.get().kind == "blocks"
     assert set(Count.objects.values_list("span", flat=True)) == {60}
 
 
-def published(server):
-    return server.client.hgetall("rl:{site}rules")
+def test_a_job_that_is_not_needed_ends_its_thread_and_can_start_again(background):
+    def threads():
+        return [each for each in threading.enumerate() if each.name == "ratelimit-brief"]
+
+    job = background.add("brief", list, 60, is_needed=lambda: False)
+    assert all(job.run_and_wait(5) for _ in range(500))
+    wait_until(lambda: not threads())
 
 
-def publish():
-    runtime.up_to_date().exchange_job.run()
+def test_a_tier_is_looked_up_again_within_a_minute(client, rule, member):
+    Tier.objects.create(name="pro")
+    rule("1/hour", {"tier": "pro", "rate": "9/hour"})
+    ada = member("ada")
 
+    def limit_after(seconds):
+        with time_machine.travel(time.time() + seconds):
+            return client.get("/api/items/", headers=ada.headers)["X-RateLimit-Limit"]
 
-def test_a_process_that_starts_without_the_database_takes_the_rules_from_redis(on_redis, rule):
-    rule("2/hour", key=["field:username"])
-    publish()
-    before = published(on_redis)
-    runtime.reset()
-    active = runtime.current()
-    with failing_on("ratelimit_app"):
-        active.rules_job.run()
-        active.exchange_job.run()
-    assert active.rulebook.rules["api"].key == ("field:username",)
-    assert published(on_redis) == before
-
-    Rule.objects.all().delete()
-    active.rules_job.run()
-    assert active.rulebook.rules == {}
-
-
-def test_the_stamp_changes_with_an_edit_by_sql_and_only_then(on_redis, rule, monkeypatch):
-    monkeypatch.setattr(snapshot, "_REREAD_SECONDS", 0)
-    rule("2/hour")
-    stamps = []
-    for rate in ("2/hour", "2/hour", "3/hour"):
-        connection.cursor().execute("UPDATE ratelimit_app_limit SET rate = %s", [rate])
-        publish()
-        stamps.append(published(on_redis)[b"stamp"])
-    assert stamps[0] == stamps[1] != stamps[2]
-    assert b"3/hour" in published(on_redis)[b"body"]
-
-
-def test_a_worker_does_not_publish_old_rules_over_newer_ones(on_redis, rule):
-    rule("2/hour")
-    publish()
-    on_redis.client.hset("rl:{site}rules", "stamp", "newer")
-    publish()
-    assert published(on_redis)[b"stamp"] == b"newer"
-
-
-def test_a_publication_has_a_version_and_a_newer_one_is_refused(on_redis, rule):
-    rule("2/hour")
-    publish()
-    exchange = Exchange(RedisStore(Connections(ConnectionPool.from_url(on_redis.url), 5)))
-    assert published(on_redis)[b"version"] == b"1"
-    on_redis.client.hdel("rl:{site}rules", "version")  # As 0.1 publishes.
-    assert exchange.read().rules[0]["name"] == "api"
-    on_redis.client.hset("rl:{site}rules", "version", 2)
-    with pytest.raises(ValueError, match="newer release"):
-        exchange.read()
-
-
-def test_a_services_counts_survive_a_reply_that_is_lost(on_redis, monkeypatch):
-    connections = Connections(ConnectionPool.from_url(on_redis.url), 5)
-    exchange = Exchange(RedisStore(connections))
-    batch = {"counts": [[[60, "", "", ["api"], [], []], 3]], "blocks": [], "samples": []}
-    exchange.leave("one", batch)
-    on_redis.client.hset("rl:{site}counts", "broken", "[1")
-
-    def lose_reply(commands, send=connections.send):
-        replies = send(commands)
-        if commands[0][0] == "EVAL":
-            raise TimeoutError
-        return replies
-
-    with monkeypatch.context() as patch:
-        patch.setattr(connections, "send", lose_reply)
-        with pytest.raises(TimeoutError):
-            exchange.collect()
-    assert [exchange.collect() for _ in range(2)] == [[batch], []]
-    assert on_redis.client.keys() == []
+    assert limit_after(0) == "1"
+    keep_rules_for_threads()
+    Tier.users.through.objects.bulk_create([Tier.users.through(tier=Tier.objects.get(), user=ada)])
+    assert [limit_after(5), limit_after(59)] == ["1", "9"]
+    with failing_on("ratelimit_app_tier_users"):
+        assert limit_after(200) == "9"  # The last known tier stands.

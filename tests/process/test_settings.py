@@ -8,7 +8,7 @@ from django.test import SimpleTestCase, TestCase, override_settings
 from rest_framework import throttling as drf_throttling
 
 from ratelimit_app import throttling
-from ratelimit_app.conf import MIDDLEWARE
+from ratelimit_app.conf import MIDDLEWARE, read_config
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import Rule
 from tests.helpers import NO, OK, passed
@@ -146,3 +146,18 @@ def test_the_drop_in_throttles_follow_a_swapped_cache_as_drfs_do(
     for _ in range(2):
         cache.clear()
         assert passed(client, "/", 3) == admitted
+
+
+def test_the_deployment_check_warns_of_the_memory_store(configure):
+    configure(STORE="memory", TRUSTED_PROXIES=0)
+    messages = checks.run_checks(tags=["ratelimit_app"], include_deployment_checks=True)
+    assert [message.id for message in messages] == ["ratelimit_app.W007"]
+
+
+@pytest.mark.parametrize("variable", ["AWS_LAMBDA_FUNCTION_NAME", "K_SERVICE", "VERCEL"])
+def test_threads_are_off_where_the_platform_freezes_them(configure, monkeypatch, variable):
+    assert read_config().threads
+    monkeypatch.setenv(variable, "1")
+    assert not read_config().threads
+    configure(THREADS=True)
+    assert read_config().threads

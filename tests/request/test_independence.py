@@ -21,7 +21,7 @@ from rest_framework.exceptions import AuthenticationFailed
 from ratelimit_app.models import AccessEntry, Override
 from ratelimit_app.process import runtime
 from ratelimit_app.wsgi import RateLimitMiddleware
-from tests.helpers import NO, OK, basic, commands_sent, statuses
+from tests.helpers import NO, OK, basic, commands_sent, publish, statuses
 from tests.site import urls, views
 
 checked = []
@@ -249,14 +249,14 @@ def test_a_view_that_uses_the_user_still_varies_by_cookie(
 def test_a_wrapper_identifies_nobody_whom_an_address_rule_refuses(rule, on_redis):
     rule("1/hour", key=["ip"])
     rule("9/hour", name="trial", mode="shadow")
-    runtime.up_to_date().exchange_job.run()
+    publish()
     asked, heard = [], []
     service = RateLimitMiddleware(
         lambda environ, start: start("200 OK", []) or [], on_redis.url, identify=asked.append
     )
     for _ in range(2):
         service({"REQUEST_METHOD": "GET"}, lambda status, headers: heard.append(int(status[:3])))
-    service.follower.close()
+    service.process.close()
     assert (heard, len(asked)) == ([OK, NO], 1)
 
 

@@ -9,10 +9,9 @@ from django.http import HttpResponse
 
 from ratelimit_app.decorators import limit
 from ratelimit_app.models import Rule
-from ratelimit_app.process import runtime
 from ratelimit_app.rules.rulefile import RuleFileError
 from ratelimit_app.wsgi import RateLimitMiddleware
-from tests.helpers import NO, OK, basic, command, passed, rule_form, statuses
+from tests.helpers import NO, OK, basic, command, passed, publish, rule_form, statuses
 
 pytestmark = pytest.mark.usefixtures("each_store")
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
@@ -131,13 +130,13 @@ def test_the_decorator_takes_them(client, serve):
 
 def test_a_wrapper_follows_hosts_only_with_and_the_method_in_any_case(rule, on_redis):
     rule("0/hour", hosts=["a.com"], only_with=["query:q"], methods=["POST"])
-    runtime.up_to_date().exchange_job.run()
+    publish()
     service = RateLimitMiddleware(lambda environ, start: start("200 OK", []) or [], on_redis.url)
     heard = []
     for host, query in (("A.com:80", "q=1"), ("a.com", "q=1&q="), ("a.com", ""), ("b.com", "q=1")):
         environ = {"REQUEST_METHOD": "post", "HTTP_HOST": host, "QUERY_STRING": query}
         service(environ, lambda status, headers: heard.append(int(status[:3])))
-    service.follower.close()
+    service.process.close()
     assert heard == [NO, NO, OK, OK]
 
 

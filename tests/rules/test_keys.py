@@ -7,7 +7,7 @@ import pytest
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.keys import KINDS, KeyKind, Need, Owner, key_part
 from ratelimit_app.wsgi import RateLimitMiddleware
-from tests.helpers import NO, OK, command
+from tests.helpers import NO, OK, command, publish
 
 
 @pytest.fixture
@@ -36,14 +36,14 @@ def test_one_row_is_all_that_a_kind_needs(client, admin_client, rule, on_redis, 
     assert [client.get(path).status_code for path in paths] == [OK, NO, OK]
     assert command("explain", "GET", "/api/other/").startswith("Refused by api")
 
-    runtime.up_to_date().exchange_job.run()
+    publish()
     heard = []
     service = RateLimitMiddleware(lambda environ, start: start("200 OK", []) or [], on_redis.url)
     for path in paths:
         service(
             {"REQUEST_METHOD": "GET", "PATH_INFO": path}, lambda status, _: heard.append(status)
         )
-    service.follower.close()
+    service.process.close()
     assert [int(status[:3]) for status in heard] == [OK, NO, OK]
 
     line = '192.0.2.1 - - [01/Mar/2027:00:00:00 +0000] "GET {} HTTP/1.1" 200 1\n'

@@ -1,8 +1,10 @@
 """API keys and OAuth applications, with no code from the site."""
 
+import time
 from datetime import timedelta
 
 import pytest
+import time_machine
 from django.db import connection
 from django.utils import timezone
 from oauth2_provider.models import AccessToken, Application
@@ -118,7 +120,10 @@ def test_verifying_a_token_leaves_the_body_to_the_view(client):
 
 
 @pytest.mark.parametrize("path", ["/api/key/", "/api/oauth-plain/"])
-def test_a_repeat_caller_costs_no_sql_and_a_revoked_one_is_noticed(client, path):
+@pytest.mark.parametrize("way", ["signals", "bulk update"])
+def test_a_repeat_caller_costs_no_sql_and_a_revoked_one_is_noticed(
+    client, path, way, django_capture_on_commit_callbacks
+):
     headers = key_headers("k") if "key" in path else token_headers(client, "app")
     client.get(path, headers=headers)
     keep_rules_for_threads()
@@ -127,12 +132,20 @@ def test_a_repeat_caller_costs_no_sql_and_a_revoked_one_is_noticed(client, path)
         assert client.get(path, headers=headers)["X-RateLimit-Limit"] == "3"
     assert len(queries) == 1  # The view's own.
 
-    runtime.current().verified.recheck()
-    assert client.get(path, headers=headers)["X-RateLimit-Remaining"] == "0"
-    APIKey.objects.update(revoked=True)
-    AccessToken.objects.update(expires=timezone.now())
-    runtime.current().verified.recheck()
-    assert client.get(path, headers=headers)["X-RateLimit-Limit"] == "2"
+    if way == "signals":
+        with django_capture_on_commit_callbacks(execute=True):
+            for key in APIKey.objects.all():
+                key.revoked = True
+                key.save()
+            for token in AccessToken.objects.all():
+                token.revoke()
+        runtime.current().refresh()
+    else:
+        APIKey.objects.update(revoked=True)
+        AccessToken.objects.update(expires=timezone.now())
+        assert client.get(path, headers=headers)["X-RateLimit-Limit"] == "3"
+    with time_machine.travel(time.time() + (0.1 if way == "signals" else 60)):
+        assert client.get(path, headers=headers)["X-RateLimit-Limit"] == "2"
 
 
 def test_support_finds_frees_and_denies_a_key_and_never_sees_its_secret(client, admin_client):

@@ -16,7 +16,7 @@ from ratelimit_app.api import Limiter
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.wsgi import RateLimitMiddleware
-from tests.helpers import keep_rules_for_threads, passed, stats
+from tests.helpers import keep_rules_for_threads, passed, publish, save_what_waits, stats
 from tests.servers import RedisCluster, RedisServer, SentinelServer, free_port, wait_until
 
 
@@ -70,13 +70,13 @@ def test_the_documented_acl_is_enough_for_everything(client, use, configure, rul
         configure(CLUSTER_URL=url if is_cluster else None)
         rows = [{"rate": "9/hour", "algorithm": name.value} for name in Algorithm]
         rule(*rows[:-1], {"concurrent": 2}, name="more", lockout=["1s"])
-        runtime.up_to_date().exchange_job.run()
+        publish()
 
         service = RateLimitMiddleware(hello, url, cluster=is_cluster)
         service({"REQUEST_METHOD": "GET", "REMOTE_ADDR": "192.0.2.1"}, lambda *response: None)
-        service.follower.close()
+        service.process.close()
         assert_limits_through_redis(client)
-        runtime.current().exchange_job.run()
+        save_what_waits()
         assert stats()["api"] == (4, 2, 0)
         assert Limiter(rule="more").reset("ada")
         refused = {entry["object"] for entry in server.client.acl_log()}

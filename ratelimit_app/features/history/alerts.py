@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 from urllib.request import Request, urlopen
 
 from django.core.mail import mail_admins
@@ -29,13 +30,30 @@ _REDIS_CALM = 4  # An outage's incident ends when no worker has reported it for 
 _WEBHOOK_TIMEOUT = 5
 
 
-def report_outage(fault: str, options: AlertSettings) -> None:
+class Finding(NamedTuple):
+    """What a process has noticed. It opens an incident, or ends one if `lasts` is 0."""
+
+    kind: str
+    incident: str
+    text: str = ""
+    lasts: float = 0
+
+
+def outage(fault: str) -> Finding:
     text = f"Redis failed, so rules follow their outage setting. {fault}"
-    open_incident("redis_down", "redis", text, _REDIS_CALM, options)
+    return Finding("redis_down", "redis", text, _REDIS_CALM)
+
+
+def act_on(finding: Finding, options: AlertSettings) -> None:
+    if finding.lasts:
+        open_incident(*finding, options)
+    elif (found := Alert.objects.using(primary()).filter(incident=finding.incident)).exists():
+        with writing():
+            found.update(until=0, incident=None)
 
 
 def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: True) -> None:
-    """Close ended incidents and raise new alerts. One worker runs this every few seconds."""
+    """Close ended incidents and raise new alerts. The keeper runs this every few seconds."""
     now = time.time()
     over = Alert.objects.using(primary()).filter(incident__isnull=False, until__lt=now)
     # Workers also stop reporting an outage when they restart, or have no requests.

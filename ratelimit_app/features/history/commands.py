@@ -26,6 +26,7 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _stats(options: Options) -> Iterable[str]:
+    runtime.catch_up()
     counted = totals.by_rule(totals.since(parse_period(options["since"]).seconds))
     names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
     rules = {name: counted.get(name, dict.fromkeys(totals.FIGURES, 0)) for name in sorted(names)}

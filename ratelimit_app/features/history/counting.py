@@ -1,18 +1,17 @@
-"""Counts what has become of requests, until a background job saves it."""
+"""Counts what has become of requests, until it goes into a batch."""
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ratelimit_app.features.history.journal import Entry, Journal, near
+from ratelimit_app.features.history.journal import Journal, near
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Batch, Feature
-from ratelimit_app.request.blocks import Block
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Event
+
+MAX_OUTCOMES = 20_000
 
 
 class Outcome(NamedTuple):
@@ -38,10 +37,18 @@ class Tally:
             counts, self._counts = self._counts, defaultdict(int)
         return counts
 
-    def merge(self, counts: Mapping[Outcome, int]) -> None:
+    def add(self, outcome: Outcome, requests: int) -> None:
         with self._lock:
-            for outcome, requests in counts.items():
-                self._counts[outcome] += requests
+            self._counts[outcome] += requests
+
+    def trim(self) -> None:
+        """Keep the totals, and give up the routes and the minutes."""
+        with self._lock:
+            if len(self._counts) > MAX_OUTCOMES:
+                counts, self._counts = self._counts, defaultdict(int)
+                minute = max(outcome.minute for outcome in counts)
+                for outcome, requests in counts.items():
+                    self._counts[outcome._replace(minute=minute, route="")] += requests
 
 
 class History(Feature):
@@ -73,28 +80,17 @@ class History(Feature):
                     self.journal.note_near(event, reading)
         for (minute, tier, route, (rules, blocked, would_block)), requests in outcomes.items():
             allowed = () if blocked else tuple(r.name for r in rules if r.name not in would_block)
-            self.tally.merge(
-                {Outcome(minute, tier, route, allowed, blocked, would_block): requests}
-            )
+            self.tally.add(Outcome(minute, tier, route, allowed, blocked, would_block), requests)
         for same in refusals.values():  # Last, because this runs the site's log filters.
             self.journal.note_refusals(same[0], len(same))
 
-    def take(self, at_once: bool) -> Batch:
-        blocks = [asdict(entry) for entry in self.journal.take()]
+    def take(self, is_last: bool) -> Batch:
+        blocks = [entry.as_data() for entry in self.journal.take()]
         return {"counts": list(self.tally.take().items()), "blocks": blocks}
 
-    def receive(self, batch: Batch) -> None:
-        with suppress(ValueError, TypeError, KeyError):  # One bad batch must not cost the others.
-            counts = {_outcome(*outcome): int(requests) for outcome, requests in batch["counts"]}
-            entries = [Entry(**{**e, "block": Block(*e["block"])}) for e in batch["blocks"]]
-            self.tally.merge(counts)
-            self.journal.merge(entries)
+    def trim(self) -> None:
+        self.tally.trim()
 
 
 def _tier_of_client(caller: Caller) -> str:
     return next((client.tier for client in caller.clients.values() if client), caller.tier)
-
-
-def _outcome(minute: int, tier: str, route: str, *rules: list[str]) -> Outcome:
-    allowed, blocked, would_block = map(tuple, rules)
-    return Outcome(minute, tier, route, allowed, blocked, would_block)

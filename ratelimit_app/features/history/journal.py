@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ratelimit_app.request.blocks import (
@@ -26,6 +27,7 @@ from ratelimit_app.stores.base import Reading
 logger = logging.getLogger("ratelimit_app.blocks")
 
 _MAX_PENDING = 500  # For each kind of event, between two saves.
+_MAX_MERGED = 1000  # Rows in one save, however many workers there are.
 _SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}
 _ALWAYS_NEAR = (Kind.LEAKY_BUCKET, Kind.SLOTS)
 
@@ -40,6 +42,9 @@ class Entry:
     count: int = 1
     counted_as: str = ""  # The client's part of the counters' keys, if `block` has another.
     repeats: int = 0  # Of `count`, the requests that another rule's entry has for this client too.
+
+    def as_data(self) -> list[Any]:
+        return [self.block, self.meters, self.at, self.count, self.counted_as, self.repeats]
 
 
 class Journal:
@@ -74,19 +79,6 @@ class Journal:
             shed = {(e.block.rule, e.block.tier, e.block.overload): e for e in others}
             taken += [*ranked[: _SAVED[event]], *shed.values()]
         return taken
-
-    def merge(self, entries: list[Entry]) -> None:
-        with self._lock:
-            for entry in entries:
-                own, block = self._pending[entry.block.event], entry.block
-                subject = (
-                    entry.meters[0][0] if block.event == NEAR else block.rule,
-                    entry.counted_as or block.client,
-                    *(block.route, block.tier, block.username, block.overload),
-                )
-                if (newer := own.setdefault(subject, entry)) is not entry:
-                    newer.count += entry.count
-                    newer.repeats += entry.repeats
 
     def _note(
         self,
@@ -126,6 +118,29 @@ class Journal:
                 *(event, block.rule, block.who, block.address, block.retry_after, left_out),
                 extra={"ratelimit": block._asdict() | {"left_out": left_out}},
             )
+
+
+def merged(items: Iterable[list[Any]]) -> list[Entry]:
+    """Many processes' entries, given as data, with those of the same subject added up."""
+    entries: dict[tuple[str, ...], Entry] = {}
+    for entry in (Entry(Block(*block), *rest) for block, *rest in items):
+        block = entry.block
+        subject = (
+            entry.meters[0][0] if block.event == NEAR else block.rule,
+            entry.counted_as or block.client,
+            *(block.event, block.route, block.tier, block.username, block.overload),
+        )
+        if earlier := entries.get(subject):
+            entry.count += earlier.count
+            entry.repeats += earlier.repeats
+        entries[subject] = entry
+    ranked = sorted(entries.values(), key=_importance, reverse=True)
+    notable = (
+        entry
+        for entry in ranked[_MAX_MERGED:]
+        if entry.block.event == LOCKED_OUT or entry.block.overload
+    )
+    return [*ranked[:_MAX_MERGED], *islice(notable, _MAX_MERGED)]
 
 
 def near(readings: Sequence[Reading], share: float) -> list[Reading]:

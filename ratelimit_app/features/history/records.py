@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from datetime import UTC
 from typing import Any
 
-from django.db import DatabaseError
 from django.db.models import F, Max, Q, QuerySet, Sum
 
 from ratelimit_app.callers import identity
@@ -13,7 +12,7 @@ from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history.journal import Entry
 from ratelimit_app.features.history.models import Record
-from ratelimit_app.models.database import BAD_VALUE, insert, primary
+from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import LOCKED_OUT, NEAR
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.keys import field_text
@@ -29,9 +28,7 @@ _KEPT_LOCKS = 2000
 
 
 def save(entries: Iterable[Entry]) -> None:
-    # Entries contain text from clients, which the database may reject. A rejected entry must not
-    # stop the other entries, or the counts, from being saved.
-    insert([_record(entry) for entry in entries], (DatabaseError, *BAD_VALUE))
+    Record.objects.using(primary()).bulk_create(map(_record, entries), batch_size=500)
 
 
 def _record(entry: Entry) -> Record:

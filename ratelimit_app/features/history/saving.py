@@ -1,58 +1,61 @@
 """The history in a Django process: saving it, raising alerts, and merging old rows."""
 
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from django.db.models import Q
 
 from ratelimit_app import signals
-from ratelimit_app.features.history import alerts, records, totals
+from ratelimit_app.features.history import alerts, journal, records, totals
+from ratelimit_app.features.history.alerts import Finding
 from ratelimit_app.features.history.counting import History
 from ratelimit_app.features.history.models import Alert, follow_rename
 from ratelimit_app.features.history.setup_watch import SetupWatch
 from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.models.rules import Rule, Tier
-from ratelimit_app.process.feature import SiteFeature
+from ratelimit_app.process.feature import Batch, SiteFeature
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.events import Event
 from ratelimit_app.rules.rates import DAY
 
 _RENAME_SECONDS = 120
+_MAX_FINDINGS = 1000
 
 
 class SavedHistory(SiteFeature, History):
-    """Each process inserts its own rows. One at a time raises alerts and merges them."""
+    """Each process also reports what should raise an alert, and the keeper raises it."""
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
         self.setup_watch = SetupWatch(process.config)
         self._outage: str | None = None
+        self._findings: deque[list[Any]] = deque(maxlen=_MAX_FINDINGS)
         signals.outage_changed.connect(self._note_outage)
 
     def read(self, events: Sequence[Event]) -> None:
         super().read(events)
         self.setup_watch.read(events)
 
-    def save(self, at_once: bool) -> None:
-        counts, entries = self.tally.take(), self.journal.take()
-        if counts or entries:
-            try:
-                with writing():
-                    totals.save(counts)
-                    records.save(entries)
-            except BaseException:
-                self.tally.merge(counts)
-                self.journal.merge(entries)
-                raise
-        if self.process.in_tests and self.process.database_answers:
-            self.setup_watch.judge()
-
-    def watch(self) -> None:
+    def take(self, is_last: bool) -> Batch:
+        findings = self.setup_watch.take()
         fault, self._outage = self.process.engine.store.fault or self._outage, None
         if fault:
-            alerts.report_outage(fault, self.process.config.alerts)
-        self.setup_watch.judge()
+            findings.append(alerts.outage(fault))
+        return super().take(is_last) | {"findings": findings}
+
+    def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
+        return {
+            "counts": totals.save,
+            "blocks": lambda items: records.save(journal.merged(items)),
+            "findings": self._findings.extend,  # An alert is not sent from inside a transaction.
+        }
+
+    def watch(self) -> None:
+        findings = (Finding(*self._findings.popleft()) for _ in range(len(self._findings)))
+        for finding in {each.incident: each for each in findings}.values():
+            alerts.act_on(finding, self.process.config.alerts)
 
     def check(self) -> None:
         config, store = self.process.config, self.process.engine.store
@@ -65,10 +68,10 @@ class SavedHistory(SiteFeature, History):
         delete_old(Alert.objects.filter(at__lt=time.time() - days * DAY))
 
     def forget(self) -> None:
-        self.take(at_once=True)
+        self.take(is_last=True)
 
     def _note_outage(self, reason: str | None, **kwargs: Any) -> None:
-        self._outage = reason or self._outage  # An outage may end before the job's next turn.
+        self._outage = reason or self._outage  # An outage may end before the next batch.
 
 
 def follow_renames() -> None:

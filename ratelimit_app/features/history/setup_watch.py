@@ -8,9 +8,9 @@ from typing import TypeVar
 from django.db.models import QuerySet
 
 from ratelimit_app.conf import Config
-from ratelimit_app.features.history import alerts
+from ratelimit_app.features.history.alerts import Finding
 from ratelimit_app.features.history.models import Alert
-from ratelimit_app.models.database import primary, writing
+from ratelimit_app.models.database import primary
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.rules.keys import USER
@@ -24,10 +24,9 @@ _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
 
 
 class SetupWatch:
-    """Gathers evidence from events. A background job judges it and raises the alerts."""
+    """Gathers evidence from events. Its findings travel with the batches."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
         # The hooks are in the incidents' names, so that adding one ends the warning.
         self._hooks = digest(f"{sorted(config.keys)} {bool(config.users)} {bool(config.tier)}", 6)
         self._anonymous: Counter[str] = Counter()  # By route.
@@ -71,25 +70,19 @@ class SetupWatch:
             elif not caller.values[part] and not (has_any and part in rule.only_with):
                 self._missing[rule.name, part] += 1
 
-    def judge(self) -> None:
-        options = self._config.alerts
+    def take(self) -> list[Finding]:
+        findings = []
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
-            alerts.open_incident("anonymous", incident, _advice(route), _EVIDENT_SECONDS, options)
+            findings.append(Finding("anonymous", incident, _advice(route), _EVIDENT_SECONDS))
         for rule, part in set(_with_evidence(self._missing)) - self._seen:
             text = (
                 f"Rule {rule} reads {part}, but the requests that it covers do not have that "
                 "field. Name the field that the form or the client really sends."
             )
-            alerts.open_incident(
-                "field", _field_incident(rule, part), text, _EVIDENT_SECONDS, options
-            )
-
+            findings.append(Finding("field", _field_incident(rule, part), text, _EVIDENT_SECONDS))
         seen, self._newly_seen = self._newly_seen, set()
-        disproved = _open().filter(incident__in=[_field_incident(*each) for each in seen])
-        if seen and disproved.exists():
-            with writing():
-                disproved.update(until=0, incident=None)
+        return findings + [Finding("field", _field_incident(*each)) for each in list(seen)]
 
     def warnings(self, rules: list[Rule]) -> list[str]:
         """The findings that still stand, whichever worker has made them."""

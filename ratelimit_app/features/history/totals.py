@@ -6,7 +6,7 @@ rows into rows with a longer span: minutes, then hours, then days.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -15,9 +15,8 @@ from django.db.models import Q, QuerySet, Sum
 from django.utils import timezone
 
 from ratelimit_app.features.history import records
-from ratelimit_app.features.history.counting import Outcome
 from ratelimit_app.features.history.models import MAX_ROUTE, Count, Record
-from ratelimit_app.models.database import insert, primary, writing
+from ratelimit_app.models.database import primary, writing
 from ratelimit_app.rules.rates import DAY, Period
 from ratelimit_app.rules.text import printable
 from ratelimit_app.rules.values import MAX_NAME
@@ -33,9 +32,10 @@ M = TypeVar("M", Count, Record)
 Sums = defaultdict[tuple[Any, ...], Counter[str]]
 
 
-def save(counts: Mapping[Outcome, int]) -> None:
+def save(counts: Iterable[Any]) -> None:
+    """Given pairs of an `Outcome` and its number of requests."""
     sums: Sums = defaultdict(Counter)
-    for outcome, requests in counts.items():
+    for outcome, requests in counts:
         minute, tier, route, *rules = outcome
         tier, route = printable(tier, MAX_NAME), printable(route, MAX_ROUTE)
         for figure, names in zip(FIGURES, rules, strict=True):
@@ -54,7 +54,7 @@ def _insert(sums: Sums, span: int) -> None:
         for labels, figures in sums.items()
         if any(figures.values())
     ]
-    insert(rows)
+    Count.objects.using(primary()).bulk_create(rows, batch_size=500)
 
 
 def roll_up(days: int, now: float) -> None:

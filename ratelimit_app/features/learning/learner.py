@@ -1,10 +1,9 @@
-"""What clients have asked of each rule in this process, until a background job saves it."""
+"""What clients have asked of each rule in this process, until it goes into a batch."""
 
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ratelimit_app.features.learning.peaks import KEPT, Peaks, hash_of
@@ -59,7 +58,6 @@ class Learner:
 
     def __init__(self) -> None:
         self._series: dict[tuple[Rule, str], _Series] = {}
-        self._received: list[Sample] = []
         self._taken_at = time.monotonic()
         self._lock = threading.Lock()
 
@@ -83,18 +81,14 @@ class Learner:
                     if len(series.units) >= KEPT:
                         series.summarise()
 
-    def receive(self, samples: list[Sample]) -> None:
-        """Those that another service has left."""
-        with self._lock:
-            self._received += samples
-
     def take(self, naming: Naming, at_once: bool = False) -> list[Sample]:
         """Unless `at_once`, it gives nothing for a few seconds, so that few rows are written."""
         if not at_once and time.monotonic() - self._taken_at < _SAVE_SECONDS:
             return []
         self._taken_at = time.monotonic()
         with self._lock:
-            taken, samples, self._series, self._received = self._series, self._received, {}, []
+            taken, self._series = self._series, {}
+        samples = []
         for (rule, tier), series in taken.items():
             series.summarise()
             subject = naming.series(rule), naming.tiers.get(tier, tier), series.period
@@ -112,9 +106,5 @@ class Learning(Feature):
     def read(self, events: Sequence[Event]) -> None:
         self.learner.add(events)
 
-    def take(self, at_once: bool) -> Batch:
-        return {"samples": self.learner.take(self.process.rulebook.naming, at_once)}
-
-    def receive(self, batch: Batch) -> None:
-        with suppress(TypeError):  # One bad batch must not cost the others.
-            self.learner.receive([Sample(*each) for each in batch["samples"]])
+    def take(self, is_last: bool) -> Batch:
+        return {"samples": self.learner.take(self.process.rulebook.naming, is_last)}

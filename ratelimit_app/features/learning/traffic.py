@@ -1,4 +1,4 @@
-"""What is learnt from traffic, in the database. Workers insert rows, and one of them merges."""
+"""What is learnt from traffic, in the database. The keeper inserts rows, and merges them."""
 
 import json
 from collections import defaultdict
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ratelimit_app.features.learning.learner import Sample
 from ratelimit_app.features.learning.models import Traffic
 from ratelimit_app.features.learning.peaks import Peaks
-from ratelimit_app.models.database import delete_old, insert, primary, writing
+from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.rules.rates import DAY
 
 DAYS = 7
@@ -16,7 +16,8 @@ _ROWS_AT_ONCE = 500
 
 
 def save(samples: Iterable[Sample]) -> None:
-    insert([Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in samples])
+    rows = [Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in samples]
+    Traffic.objects.using(primary()).bulk_create(rows, _ROWS_AT_ONCE)
 
 
 def read(series: str, now: float) -> dict[tuple[str, int], Peaks]:

@@ -9,7 +9,7 @@ from ratelimit_app.features.history import search
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.networks import read_networks
-from ratelimit_app.management.common import AddCommand, Options, publish_now
+from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
 
@@ -30,7 +30,6 @@ def _allow(options: Options) -> Iterable[str]:
     period = options["length"] and parse_period(options["length"])
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
     listing.put(listing.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends))
-    publish_now()
     lasting = (
         f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"
     )

@@ -14,6 +14,7 @@ from ratelimit_app.features.replay.logfile import LogFile
 from ratelimit_app.features.replay.replay import Replay
 from ratelimit_app.management.common import AddCommand, Options, opened, rule_file, table
 from ratelimit_app.process import snapshot
+from ratelimit_app.process.publication import RulebookReader
 from ratelimit_app.rules import rulefile
 from ratelimit_app.rules.rates import UNTOUCHED
 from ratelimit_app.rules.rule import Rule
@@ -44,9 +45,8 @@ def _replay(options: Options) -> Iterable[str]:
 
 def _rules_to_try(path: str | None, config: Config) -> Iterable[Rule]:
     if path is None:
-        stored = snapshot.Snapshot(config)
-        stored.refresh()
-        return stored.rulebook.rules.values()
+        stored = snapshot.Snapshot(config).read()
+        return RulebookReader().read(stored, snapshot.settings_of(config)).rules.values()
     site = Site(keys=list(config.keys))
     with suppress(Error):  # A file that defines its own tiers needs no database.
         site = Site(snapshot.site_of(config).tiers, site.keys)

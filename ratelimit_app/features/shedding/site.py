@@ -26,10 +26,6 @@ class SiteShedding(SiteFeature, Shedding):
         request_started.connect(self._begin)
         request_finished.connect(self._end)
 
-    def watch_load(self) -> None:
-        if not self.process.in_tests:
-            super().watch_load()
-
     def prepare_test(self) -> None:
         if self.process.config.load:  # Tests must not depend on the machine's real load.
             self.load_job.run()

@@ -66,7 +66,7 @@ class Shedding(Feature):
         self.shedder = Shedder(process.engine.clock.monotonic)
         self.timer = QueueTimer(process.proxies)
         self.load = Load(Thresholds(), self.read_load)
-        self.load_job = process.engine.background.add("load", self._sample_load, 1)
+        self.load_job = process.add_job("load", self._sample_load, 1)
         # Callers who were shed a moment ago, and until when that is remembered.
         self._just_shed: Cache[Hashable, tuple[float, Caller]] = Cache(_MAX_REMEMBERED)
 
@@ -92,7 +92,9 @@ class Shedding(Feature):
         self.process.server_watch = self.timer
 
     def watch_load(self) -> None:
-        self.load_job.start()
+        self.process.regular_jobs.add(self.load_job)
+        if self.process.is_awake:
+            self.load_job.start()
 
     def level(self, rules: Collection[Rule], route: Route, caller: Caller) -> int:
         """The caller's place in the order of shedding. Of several rules', the highest counts."""

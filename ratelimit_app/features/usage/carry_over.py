@@ -84,7 +84,7 @@ class CarryOver:
                     sweep.run()
                 sweep.look()
             if not sweep.is_done and not self._process.in_tests:
-                sweep.start(self._process.background)
+                sweep.start(self._process.engine.background)
             self._checked.add(name)
 
 

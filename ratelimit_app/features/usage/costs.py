@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ratelimit_app.features.usage.record import UsageRecord
+from ratelimit_app.features.usage.steps import spare_quotas
 from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.ticket import Ticket
@@ -25,7 +26,7 @@ def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Step
         ticket.note_asked(rule, max(cost, ticket.asked.get(rule, rule.cost_on_admission)))
     rules = rules_in(ticket, unit)
     whole = [(r.meter.but(cost=cost, phase=Phase.BOTH), r.client) for r in _rates(ticket, rules)]
-    rest = _still_to_pay(ticket, whole)
+    rest = spare_quotas(ticket.caller, _still_to_pay(ticket, whole))
     if rest:
         before, kept = ticket.decision, ticket.kept
         if unit != REQUESTS:  # The work for which earlier charges were made has been done.

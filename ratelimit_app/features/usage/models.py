@@ -14,7 +14,7 @@ from ratelimit_app.rules.values import MAX_NAME, MAX_UNIT
 
 
 class AccountRow(models.Model):
-    """The base of rows about one client's use of one rule: an `engine.ledger.Account`."""
+    """The base of rows about one client's use of one rule: a `ledger.Account`."""
 
     client = models.CharField(max_length=32)
     rule = models.CharField(max_length=MAX_NAME + 16)
@@ -78,22 +78,8 @@ class UsageReset(AccountRow):
         default_permissions = ()
 
 
-class LedgerWriter(models.Model):
-    """The number of a process's last saved batch, so that a batch that is retried counts once."""
-
-    name = models.CharField(max_length=32, primary_key=True)
-    batch = models.BigIntegerField()
-    at = models.FloatField()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.name
-
-
 class Doubt(models.Model):
-    """A counter that has missed spends in an outage. Any worker tells Redis when it is back."""
+    """A counter that has missed spends. The keeper tells Redis, once that answers."""
 
     client = models.CharField(max_length=32)
     counter = models.CharField(max_length=16)

@@ -107,6 +107,9 @@ class UsageRecord(RequestState):
         self.closed()
         self.lines, self._readings, self._is_closed = {}, (), False
 
+    def settled(self) -> None:
+        self.closed()
+
     def closed(self) -> None:
         if not self._is_closed:
             self._is_closed = True
@@ -130,7 +133,7 @@ class UsageRecord(RequestState):
             is_near = (
                 reading.remaining * 10 <= meter.capacity or reading.remaining < meter.rule.cost
             )
-            if is_near and meter.rule in self.lines and _is_quota(meter) and not reading.short:
+            if is_near and meter.rule in self.lines and is_quota(meter) and not reading.short:
                 self._note_milestones(reading)
 
     def _note_milestones(self, reading: Reading) -> None:
@@ -150,14 +153,14 @@ class UsageRecord(RequestState):
                 self._ledger.note(Milestone(key, *words, renews_at, ends))
 
 
-def _is_quota(meter: Meter) -> bool:
+def is_quota(meter: Meter) -> bool:
     return meter.period.seconds >= DAY and meter.kind not in (Kind.LOCK, Kind.LEAKY_BUCKET)
 
 
 @lru_cache(maxsize=4096)
 def _quota_and_counters(meters: tuple[Meter, ...]) -> tuple[tuple[int, int] | None, frozenset[str]]:
     counters = frozenset(meter.counter for meter in meters)
-    longest = max(filter(_is_quota, meters), key=lambda meter: meter.period.seconds, default=None)
+    longest = max(filter(is_quota, meters), key=lambda meter: meter.period.seconds, default=None)
     if longest is None:
         return None, counters
     return (

@@ -10,31 +10,43 @@ from typing import NamedTuple
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
 from ratelimit_app.rules.calendar import Month, day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
-from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Charge, Key, LedgerTotal, Op, Reply
+from ratelimit_app.stores.base import (
+    NEEDS_RESTORE,
+    Call,
+    Charge,
+    Key,
+    LedgerTotal,
+    Op,
+    Reply,
+    Store,
+)
 from ratelimit_app.stores.cache import Cache
-from ratelimit_app.stores.steps import Steps
+from ratelimit_app.stores.steps import Steps, drive
 
 _WARY_SECONDS = 3  # Long enough for every worker to have told Redis what it has missed.
 _LONGEST_MONTH = timedelta(days=62)  # The one in which a billing day changes.
 _MAX_REMEMBERED = 100_000
+_MAX_FOLLOWED = 5000
+_FOLLOW_SECONDS, _FOLLOW_PAUSE_SECONDS = 60, 1
 
 
 class Question(NamedTuple):
-    """What is asked of the ledger."""
+    """What is asked of the ledger. It travels as JSON, so days are ordinals."""
 
-    accounts: frozenset[Account]
-    since: date
-    months_of: frozenset[str]  # Clients.
+    accounts: list[Account]
+    since: int
+    # Clients. Where the asker does not know the billing day, each has its id; otherwise "".
+    months_of: dict[str, str]
 
 
 class Answer(NamedTuple):
-    """What the ledger says. It may say more than was asked."""
+    """What the ledger says."""
 
-    counted: Mapping[Account, Mapping[date, int]]
-    last_months: Mapping[str, Month]
+    counted: list[list[tuple[int, int]]]  # For each account: days, and their units.
+    last_months: dict[str, tuple[int, int]]  # By client: the start and the end.
 
 
-LookUp = Callable[[Question], Answer | None]  # It may block. None if the database is slow or down.
+LookUp = Callable[[Question], Answer | None]  # It may block. None if the keeper is slow or down.
 
 
 class Restorer:
@@ -51,6 +63,9 @@ class Restorer:
         self._redis_generation: int | None = -1
         self._wary_until = 0.0
         self._checked: Cache[Key, bool] = Cache(_MAX_REMEMBERED)
+        self.owners: Cache[str, str] = Cache(_MAX_REMEMBERED)  # See `Question.months_of`.
+        self._used_in_outage: Cache[Key, tuple[Charge, float]] = Cache(_MAX_FOLLOWED)
+        self._followed_at = float("-inf")
 
     def ask(self, call: Call) -> Steps[Reply]:
         own = [charge for charge in call.charges if charge[0].needs_ledger]
@@ -58,14 +73,29 @@ class Restorer:
         if call.op is Op.RESET:
             for account in {_account(meter, client) for meter, client in own if meter.ledger}:
                 self._ledger.reset(account)
-            yield from self._totals(own)  # This waits for the reset to be saved.
+            yield from self._totals(own, self._look_up)  # This waits for the reset to be saved.
             totals = None
         elif self._needs_look_up(own):
-            totals = yield from self._totals(own)
+            totals = yield from self._totals(own, self._look_up)
         reply: Reply = yield self._with_months(call, totals)
         if any(reading.short == NEEDS_RESTORE for reading in reply.readings):
-            reply = yield self._with_months(call, (yield from self._totals(own)))
+            reply = yield self._with_months(call, (yield from self._totals(own, self._look_up)))
         return reply
+
+    def follow_ledger(self, store: Store, look_up: LookUp) -> None:
+        """In an outage: add what other processes have saved to the local counters in use."""
+        now, charges = time.monotonic(), []
+        if now - self._followed_at < _FOLLOW_PAUSE_SECONDS:
+            return
+        self._followed_at = now
+        for key, (charge, used_at) in list(self._used_in_outage.items()):
+            if store.fault and now - used_at < _FOLLOW_SECONDS:
+                charges.append(charge)
+            else:  # Its next request will ask.
+                self._used_in_outage.pop(key, None)
+                self._checked.pop(key, None)
+        if charges and (totals := drive(lambda ask: ask(), self._totals(charges, look_up))):
+            store.run([self._with_months(Call(Op.LOOK, [charge]), totals) for charge in charges])
 
     def _needs_look_up(self, charges: Sequence[Charge]) -> bool:
         """Whether a counter may lack spends, for a reason that Redis does not know of yet."""
@@ -74,43 +104,48 @@ class Restorer:
             self._checked.clear()
             self._wary_until = time.monotonic() + _WARY_SECONDS
         is_wary = redis_generation is None or time.monotonic() < self._wary_until
+        for meter, client in charges if redis_generation is None else ():
+            self._used_in_outage[client, meter.counter] = (meter, client), time.monotonic()
         for meter, client in charges:
             key = (client, meter.counter)
             if meter.calendar and not self._running_month(meter, client):
                 return True
             if meter.ledger and is_wary and key not in self._checked:
                 return True
-            if (
-                meter.ledger
-                and redis_generation is not None
-                and key in self._ledger.unsaved.needs_restore
-            ):
+            if meter.ledger and redis_generation is not None and key in self._ledger.needs_restore:
                 return True
         return False
 
-    def _totals(self, charges: Sequence[Charge]) -> Steps[dict[Key, LedgerTotal] | None]:
+    def _totals(
+        self, charges: Sequence[Charge], look_up: LookUp
+    ) -> Steps[dict[Key, LedgerTotal] | None]:
         """None if the ledger does not answer. The call then goes on, and restores nothing."""
         now = self._clock()
         starts = (day_of(m.edges(now)[0] / MICROSECONDS, m.zone) for m, _ in charges)
-        months_of = frozenset(client for meter, client in charges if meter.calendar)
-        question = Question(
-            frozenset(_account(meter, client) for meter, client in charges if meter.ledger),
-            min(starts) - _LONGEST_MONTH * bool(months_of),
-            months_of,
+        months_of = {c: self.owners.get(c, "") for meter, c in charges if meter.calendar}
+        accounts = list({_account(meter, client) for meter, client in charges if meter.ledger})
+        since = min(starts) - _LONGEST_MONTH * bool(months_of)
+        answer: Answer | None = yield partial(
+            look_up, Question(accounts, since.toordinal(), months_of)
         )
-        answer: Answer | None = yield partial(self._look_up, question)
         if answer is None:
             return None
 
-        totals = {}
+        totals, counted = {}, dict(zip(accounts, answer.counted, strict=True))
         for meter, client in charges:
             if meter.calendar:
-                self._note_month(meter, client, answer.last_months.get(client), now)
+                days = answer.last_months.get(client)
+                self._note_month(
+                    meter, client, Month(*map(date.fromordinal, days)) if days else None, now
+                )
             if meter.ledger:
                 start, end, _ = self._in_its_month(meter, client).edges(now)
-                first, last = (day_of(edge / MICROSECONDS, meter.zone) for edge in (start, end))
-                days = answer.counted.get(_account(meter, client), {})
-                used = sum(units for day, units in days.items() if first <= day < last)
+                first, last = (
+                    day_of(e / MICROSECONDS, meter.zone).toordinal() for e in (start, end)
+                )
+                used = sum(
+                    units for day, units in counted[_account(meter, client)] if first <= day < last
+                )
                 totals[client, meter.counter] = LedgerTotal(max(0, used), start, end)
         self._checked.update(dict.fromkeys(totals, True))
         return totals

@@ -1,120 +1,135 @@
-"""Usage in a Django process: the steps that feed the ledger, and its upkeep."""
+"""Usage in a Django process: saving it, answering questions from the ledger, and its upkeep."""
 
-import time
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from datetime import date
+from functools import lru_cache
+from typing import Any
 
+from django.utils import timezone
+
+from ratelimit_app.callers import hooks
 from ratelimit_app.features.usage import milestones, stored_ledger
-from ratelimit_app.features.usage.bookkeeper import PAUSE_SECONDS, Bookkeeper
 from ratelimit_app.features.usage.carry_over import CarryOver
-from ratelimit_app.features.usage.record import InLedger, UsageRecord
-from ratelimit_app.models.database import uncounted
+from ratelimit_app.features.usage.ledger import Account, Entry
+from ratelimit_app.features.usage.restore import Answer, Question
+from ratelimit_app.features.usage.steps import Metering
+from ratelimit_app.models.database import as_the_sites
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.incoming import Incoming
+from ratelimit_app.request.clients import UNKNOWN_DAY, ClientId
 from ratelimit_app.request.route import Route
-from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.calendar import day_of
-from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.calendar import BillingCalendar, day_of
+from ratelimit_app.rules.meters import Meter
 from ratelimit_app.rules.rulebook import Rulebook
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.base import Call, Op
+from ratelimit_app.stores.failover import PROBE
 
 
-class SavedUsage(SiteFeature):
-    """Adds its steps to the routes that have a quota, or a unit of their own, for each client."""
+class SavedUsage(SiteFeature, Metering):
+    """What the keeper does for the ledger."""
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
-        job = partial(process.database_job, "ledger", pause=PAUSE_SECONDS)
-        self.bookkeeper = Bookkeeper(process.engine, job, process.in_tests)
-        process.engine.ask_with_ledger = self.bookkeeper.restorer.ask
+        process.answer_questions = self._answer
         self._carry_over = CarryOver(process)
+        self._has_milestones = False  # Some have been saved, and wait to be announced.
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self.ledger)
 
     def follow(self, rulebook: Rulebook) -> None:
         self._carry_over.follow(rulebook)
 
     def attach(self, route: Route) -> None:
         self._carry_over.attach(route)
-        rules_with_ledger = {
-            rule: InLedger(name, frozenset(_calendar_counters(route, rule)))
-            for rule in route.rules
-            if (name := route.rulebook.naming.in_ledger(rule))
+        super().attach(route)
+
+    def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
+        return {
+            "resets": stored_ledger.forgive,
+            "usage": self._save_usage,
+            "marks": stored_ledger.keep_marks,
+            "milestones": self._save_milestones,
         }
-        if any(_calendar_counters(route, r) for r in route.rules if r.need is Need.USER):
-            route.changes.append(partial(_for_clients, rules_with_ledger))
-        if rules_with_ledger:
-            route.after_spending.append(partial(self._open_record, rules_with_ledger))
 
-    @property
-    def has_unsaved(self) -> bool:
-        return self.bookkeeper.has_unsaved
-
-    def flush(self, timeout: float) -> bool:
-        tests = self.process.tests
-        if tests and tests.forbids_database:
-            self.forget()
-        if not self.has_unsaved:
-            return True
-        has_saved = self.bookkeeper.save_now(timeout)
-        if has_saved and tests:
-            with uncounted():
-                self.watch()
-        return has_saved
+    def after_saving(self) -> None:
+        store = self.process.engine.store
+        self.restorer.follow_ledger(store, lambda question: self._answer([question])[0])
+        # Only now, so that whoever restores a marked counter finds its usage in the ledger.
+        while (generation := self.ledger.redis_generation) is not None and (
+            marked := stored_ledger.marks()
+        ):
+            store.run(
+                [Call(Op.MARK, [(_meter(counter), client)]) for client, counter in marked.values()]
+            )
+            if generation == self.ledger.redis_generation:
+                stored_ledger.drop_marks(marked)
 
     def watch(self) -> None:
-        if self.bookkeeper.has_milestones:
-            self._announce_milestones()
+        if self._has_milestones:
+            self.check()
+
+    def check(self) -> None:
+        """It also announces the milestones that a process has saved just before it ended."""
+        self._has_milestones = False
+        if milestones.announce(self.process.kinds):
+            self._has_milestones = True
 
     def tidy(self) -> None:
-        self._announce_milestones()  # Also those that a process has saved and then ended.
-        today = day_of(time.time(), self.process.rulebook.zone)
-        stored_ledger.prune(self.process.config.usage_days, today)
+        stored_ledger.prune(self.process.config.usage_days, self._today())
 
     def forget(self) -> None:
-        self.bookkeeper.forget()
+        self.ledger.forget()
+        self.restorer.forget()
 
-    def close(self) -> None:
-        if not self.process.in_tests:
-            self.bookkeeper.log_unsaved()
+    def _save_usage(self, items: list[Any]) -> None:
+        entries = [Entry.from_data(item) for item in items]
+        unknown = [entry for entry in entries if entry.customer.billing_day == UNKNOWN_DAY]
+        days = self._billing_days({entry.customer.owner for entry in unknown})
+        for entry in unknown:
+            entry.customer = entry.customer._replace(billing_day=days[entry.customer.owner])
+        stored_ledger.add(entries)
 
-    def _announce_milestones(self) -> None:
-        self.bookkeeper.has_milestones = False
-        if milestones.announce(self.process.kinds):
-            self.bookkeeper.has_milestones = True
+    def _save_milestones(self, items: list[Any]) -> None:
+        stored_ledger.keep_milestones(items)
+        self._has_milestones = True
 
-    def _open_record(
-        self,
-        rules_with_ledger: Mapping[Rule, InLedger],
-        ticket: Ticket,
-        route: Route,
-        request: Incoming,
-    ) -> None:
-        """A caller on the allow list is not limited, but is billed."""
-        if ticket.decision.allowed or ticket.op is Op.LOOK:
-            if UsageRecord not in ticket.states:
-                ticket.states[UsageRecord] = UsageRecord(
-                    self.bookkeeper.ledger, route.rulebook.zone
-                )
-            ticket.states[UsageRecord].open(rules_with_ledger, ticket)
+    def _answer(self, items: list[Any]) -> list[Answer]:
+        questions = [Question([Account(*a) for a in accounts], *rest) for accounts, *rest in items]
+        counted = stored_ledger.counted(questions)
+        owners = {
+            client: owner for q in questions for client, owner in q.months_of.items() if owner
+        }
+        last = stored_ledger.last_months({client for q in questions for client in q.months_of})
+        days = self._billing_days(set(owners.values()))
+        for client, owner in owners.items():
+            last[client] = BillingCalendar(days[owner], last.get(client)).month_of(self._today())
+        months = {
+            client: (start.toordinal(), end.toordinal()) for client, (start, end) in last.items()
+        }
+        return [
+            Answer(
+                [counted.get(account, []) for account in question.accounts],
+                {client: months[client] for client in question.months_of if client in months},
+            )
+            for question in questions
+        ]
+
+    def _billing_days(self, owners: Collection[str]) -> dict[str, int]:
+        """For the clients of services, by id."""
+        kinds, days = self.process.kinds, dict.fromkeys(owners, 1)
+        for client, row in kinds.fetch_all(map(ClientId.parse, owners)).items():
+            days[str(client)] = (
+                hooks.billing_day_from(kinds.by_name[client.kind], as_the_sites(row)) or 1
+            )
+        return days
+
+    def _today(self) -> date:
+        return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())
 
 
-def _calendar_counters(route: Route, rule: Rule) -> list[str]:
-    meters = (m for tier in {row.tier for row in rule.limits} for m in route.meters(rule, tier))
-    return [meter.counter for meter in meters if meter.follows_calendar]
-
-
-def _for_clients(
-    rules_with_ledger: Mapping[Rule, InLedger], caller: Caller, charges: list[Charge]
-) -> list[Charge]:
-    """Give each calendar quota its client's billing day, and its name in the ledger."""
-    changed = []
-    for meter, client in charges:
-        if meter.follows_calendar:
-            key, kept = meter.rule.key, rules_with_ledger.get(meter.rule)
-            name = kept.name if kept and caller.billed_as(key) else ""
-            owner = caller.owner(key)
-            meter = meter.for_client(name, owner.billing_day if owner else None)
-        changed.append((meter, client))
-    return changed
+@lru_cache(maxsize=4096)
+def _meter(counter: str) -> Meter:
+    """To mark a counter for a restore, only its name matters."""
+    return PROBE.but(counter=counter)

@@ -2,24 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from typing import Any, TypeVar
 
 from django.db import connections
 from django.db.models import QuerySet
 
-from ratelimit_app.features.usage.ledger import Account, Customer, Entry, UsageBatch
-from ratelimit_app.features.usage.models import (
-    DailyUsage,
-    Doubt,
-    LedgerWriter,
-    Milestone,
-    Usage,
-    UsageReset,
-)
-from ratelimit_app.features.usage.restore import Answer, Question
-from ratelimit_app.models.database import primary, writing
+from ratelimit_app.features.usage import ledger
+from ratelimit_app.features.usage.ledger import Account, Customer, Entry
+from ratelimit_app.features.usage.models import DailyUsage, Doubt, Milestone, Usage, UsageReset
+from ratelimit_app.features.usage.restore import Question
+from ratelimit_app.models.database import primary, update_all, writing
 from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.calendar import BillingCalendar, Month
 from ratelimit_app.rules.rates import DAY
@@ -29,51 +23,56 @@ from ratelimit_app.stores.base import Key
 
 T = TypeVar("T")
 Row = TypeVar("Row", DailyUsage, Usage)
-Entries = Mapping[tuple[Account, date], Entry]
 
 _BATCH = 500
 _MAX_PRUNED = 5000  # Rows a minute, so that no transaction is long.
-_MEMORY_SECONDS = 7 * DAY  # A worker that cannot save for longer might count one batch twice.
+_MEMORY_SECONDS = 7 * DAY  # For resets and milestones. No batch is expected to wait for longer.
 
 
-def save(writer: str, number: int, batch: UsageBatch, keeps_marks: bool) -> None:
-    """Add a batch, unless this writer has saved the one of this number already."""
-    with writing():
-        writers = LedgerWriter.objects.using(primary())
-        mark = {"batch": number, "at": time.time()}
-        # The update waits for any earlier attempt whose commit is still under way.
-        if not writers.filter(name=writer, batch__lt=number).update(**mark):
-            if writers.filter(name=writer).exists():
-                return
-            writers.create(name=writer, **mark)
-        _forgive(batch.resets)
-        _add_to_days({key: entry for key, entry in batch.entries.items() if key[0].rule})
-        _add_to_months(batch.entries)
-        if keeps_marks:
-            _insert_new(
-                [Doubt(client=c, counter=counter) for c, counter in sorted(batch.needs_restore)]
-            )
-        _insert_new(
-            [
-                Milestone(key=each.key, details=each._asdict(), expires_at=each.expires_at)
-                for each in sorted(batch.milestones, key=lambda each: each.key)
-            ]
-        )
+def add(entries: Sequence[Entry]) -> None:
+    _add_to_days([entry for entry in entries if entry.account.rule])
+    _add_to_months(entries)
 
 
-def answer(questions: Collection[Question]) -> Answer:
-    accounts = {account for question in questions for account in question.accounts}
-    days = DailyUsage.objects.using(primary()).filter(day__gte=min(q.since for q in questions))
-    counted: defaultdict[Account, dict[date, int]] = defaultdict(dict)
-    for rows in _of_clients(days, {account.client for account in accounts}):
-        for client, rule, unit, day, units in rows.values_list(*Account._fields, "day", "counted"):
-            counted[Account(client, rule, unit)][day] = units
-    months = _months_of({client for question in questions for client in question.months_of})
-    return Answer(counted, {client: max(own) for client, own in months.items()})
+def forgive(resets: Iterable[Any]) -> None:
+    """Given pairs of an account and the time of its reset."""
+    for its_account, at in resets:
+        account = Account(*its_account)._asdict()
+        UsageReset.objects.using(primary()).create(at=at, **account)
+        DailyUsage.objects.using(primary()).filter(**account).exclude(counted=0).update(counted=0)
+
+
+def keep_marks(keys: Iterable[Key]) -> None:
+    _insert_new([Doubt(client=client, counter=counter) for client, counter in sorted(keys)])
+
+
+def keep_milestones(items: Iterable[Any]) -> None:
+    passed = sorted((ledger.Milestone(*item) for item in items), key=lambda each: each.key)
+    _insert_new(
+        [Milestone(each.key, each._asdict(), expires_at=each.expires_at) for each in passed]
+    )
+
+
+def counted(questions: Collection[Question]) -> dict[Account, list[tuple[int, int]]]:
+    """For each account that is asked about: days, as ordinals, and their settled units."""
+    since = date.fromordinal(min(question.since for question in questions))
+    days = DailyUsage.objects.using(primary()).filter(day__gte=since)
+    folded = _folding()
+    asked = {folded(account): account for question in questions for account in question.accounts}
+    found = defaultdict(list)
+    for rows in _of_clients(days, {account.client for account in asked.values()}):
+        for *names, day, units in rows.values_list(*Account._fields, "day", "counted"):
+            if account := asked.get(folded(Account(*names))):
+                found[account].append((day.toordinal(), units))
+    return found
+
+
+def last_months(clients: set[str]) -> dict[str, Month]:
+    return {client: max(months) for client, months in _months_of(clients).items()}
 
 
 def marks() -> dict[int, Key]:
-    """Counters that need a restore, and that could not be marked while Redis was down."""
+    """Counters that need a restore, and that Redis has not been told of yet."""
     rows = Doubt.objects.using(primary()).values_list("pk", "client", "counter")[:_BATCH]
     return {pk: (client, counter) for pk, client, counter in rows}
 
@@ -92,7 +91,6 @@ def prune(days: int, today: date) -> None:
         DailyUsage.objects.filter(day__lt=running.start if running else oldest),
         Usage.objects.filter(end__lte=oldest),
         UsageReset.objects.filter(at__lt=long_ago),
-        LedgerWriter.objects.filter(at__lt=long_ago),
         Milestone.objects.filter(expires_at__lt=long_ago),
     ):
         pks: list[Any] = list(old.using(primary()).values_list("pk", flat=True)[:_MAX_PRUNED])
@@ -101,37 +99,31 @@ def prune(days: int, today: date) -> None:
                 old.using(primary()).filter(pk__in=some).delete()
 
 
-def _forgive(resets: Mapping[Account, float]) -> None:
-    for account, at in sorted(resets.items()):
-        UsageReset.objects.using(primary()).create(at=at, **account._asdict())
-        days = DailyUsage.objects.using(primary()).filter(**account._asdict())
-        days.exclude(counted=0).update(counted=0)
-
-
-def _add_to_days(entries: Entries) -> None:
+def _add_to_days(entries: Sequence[Entry]) -> None:
     if not entries:
         return
-    blanks = {key: {"owner": _owner(entry.customer)} for key, entry in entries.items()}
+    blanks = {(entry.account, entry.day): {"owner": _owner(entry.customer)} for entry in entries}
     rows = _locked(DailyUsage, "day", blanks)
-    since = min(entry.counted_since for entry in entries.values())
+    since = min(entry.counted_since for entry in entries)
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
-    for key, entry in entries.items():
-        rows[key].used += entry.used
-        if entry.counted_since >= reset_at.get(key[0], 0):
-            rows[key].counted += entry.counted
-    _write(list(rows.values()), ["used", "counted"])
+    for entry in entries:
+        row = rows[entry.account, entry.day]
+        row.used += entry.used
+        if entry.counted_since >= reset_at.get(entry.account, 0):
+            row.counted += entry.counted
+    update_all(list(set(rows.values())), ["used", "counted"])
 
 
-def _add_to_months(entries: Entries) -> None:
-    if not entries:
-        return
-    known = _months_of({account.client for account, _ in entries}, min(day for _, day in entries))
-    known |= _months_of({a.client for a, day in entries if not _has(known.get(a.client, ()), day)})
+def _add_to_months(entries: Sequence[Entry]) -> None:
+    days = {(entry.account.client, entry.day) for entry in entries}
+    known = _months_of({client for client, _ in days}, min(day for _, day in days))
+    known |= _months_of({client for client, day in days if not _has(known.get(client, ()), day)})
     blanks: dict[tuple[Account, date], dict[str, Any]] = {}
     added: defaultdict[tuple[Account, date], list[Entry]] = defaultdict(list)
     begun: defaultdict[Month, set[str]] = defaultdict(set)
-    for (account, day), entry in sorted(entries.items(), key=lambda pair: pair[0][1]):
+    for entry in sorted(entries, key=lambda entry: entry.day):
+        account, day = entry.account, entry.day
         own = known.setdefault(account.client, set())
         last = max((month for month in own if month.start <= day), default=None)
         calendar = BillingCalendar(entry.customer.billing_day or 1, last)
@@ -147,7 +139,7 @@ def _add_to_months(entries: Entries) -> None:
         customer = added[key][-1].customer
         row.used += sum(entry.used for entry in added[key])
         row.tier, row.quota = customer.tier[:MAX_NAME], _quota(customer, row)
-    _write(list(rows.values()), ["used", "tier", "quota"])
+    update_all(list(set(rows.values())), ["used", "tier", "quota"])
     for month, clients in begun.items():  # A changed billing day has moved the end of this month.
         before = Usage.objects.using(primary()).filter(end=month.start).exclude(next_end=month.end)
         for some in _of_clients(before, clients):
@@ -182,34 +174,30 @@ def _owner(customer: Customer) -> str:
 def _locked(
     model: type[Row], when: str, blanks: Mapping[tuple[Account, date], dict[str, Any]]
 ) -> dict[tuple[Account, date], Row]:
-    """These rows, created if need be. All workers lock in one order, so that none deadlock."""
+    """These rows, created if need be. They are locked in one order, to avoid deadlocks."""
     rows = model.objects.using(primary()).filter(**{f"{when}__in": {day for _, day in blanks}})
     batches = list(_of_clients(rows, {account.client for account, _ in blanks}))
-    columns = (*Account._fields, when)
+    columns, folded = (*Account._fields, when), _folding()
 
     def keys() -> dict[tuple[Account, date], int]:
         listed = (row for some in batches for row in some.values_list(*columns, "pk"))
-        return {(Account(*row[:3]), row[3]): row[4] for row in listed}
+        found = {(folded(Account(*row[:3])), row[3]): row[4] for row in listed}
+        return {(a, day): pk for a, day in blanks if (pk := found.get((folded(a), day)))}
 
     if missing := sorted(blanks.keys() - (pks := keys())):
         _insert_new([model(**a._asdict(), **{when: day}, **blanks[a, day]) for a, day in missing])
         pks = keys()
     in_order = model.objects.using(primary()).select_for_update().order_by("pk")
-    wanted = _in_batches(sorted(pks[key] for key in blanks))
-    locked = (row for some in wanted for row in in_order.filter(pk__in=some))
-    return {(Account(row.client, row.rule, row.unit), getattr(row, when)): row for row in locked}
+    wanted = _in_batches(sorted({pks[key] for key in blanks}))
+    locked = {row.pk: row for some in wanted for row in in_order.filter(pk__in=some)}
+    return {key: locked[pks[key]] for key in blanks}
 
 
-def _write(rows: list[Row], fields: list[str]) -> None:
-    """Save rows that exist. As one upsert, that takes a fraction of `bulk_update`'s time."""
-    names_key = connections[primary()].features.supports_update_conflicts_with_target
-    type(rows[0]).objects.using(primary()).bulk_create(
-        rows,
-        _BATCH,
-        update_conflicts=True,
-        update_fields=fields,
-        unique_fields=["pk"] if names_key else None,
-    )
+def _folding() -> Callable[[Account], Account]:
+    """MySQL and MariaDB keep names that differ only in case in one row."""
+    if connections[primary()].vendor != "mysql":
+        return lambda account: account
+    return lambda account: Account(account.client, account.rule.lower(), account.unit.lower())
 
 
 def _insert_new(rows: Sequence[Any]) -> None:

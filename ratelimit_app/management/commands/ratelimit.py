@@ -8,7 +8,7 @@ from django.db import Error
 
 from ratelimit_app import features
 from ratelimit_app.management import transfer
-from ratelimit_app.management.common import CLIENT_HELP, Options, publish_now, rule_file
+from ratelimit_app.management.common import CLIENT_HELP, Options, rule_file
 from ratelimit_app.management.explain import Explanation, explain
 from ratelimit_app.process import runtime
 
@@ -50,7 +50,6 @@ class Command(BaseCommand):
             add_commands(add)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        runtime.catch_up()
         try:
             for line in options["run"](options):
                 self.stdout.write(line)
@@ -67,7 +66,6 @@ def _import(options: Options) -> Iterable[str]:
     lines = transfer.import_file(content, prune=options["prune"], dry_run=options["dry_run"])
     if lines and options["dry_run"]:
         return [*lines, "This was a dry run: nothing was saved."]
-    publish_now()
     return lines or ["Nothing to change."]
 
 
@@ -82,7 +80,6 @@ def _explain(options: Options) -> Iterable[str]:
 
 def _disable(options: Options) -> Iterable[str]:
     transfer.disable(options["name"])
-    publish_now()
     return [f"Rule {options['name']} is off."]
 
 

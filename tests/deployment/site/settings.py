@@ -51,8 +51,16 @@ LOGGING = {
 
 # Makes this a host whose clock is wrong by so many seconds.
 CLOCK_OFFSET = 0
+# Has a process fall idle sooner.
+IDLE_SECONDS = 0
 
 globals().update(json.loads(os.environ["SITE_SETTINGS"]))
 
 if CLOCK_OFFSET:
     time_machine.travel(time.time() + CLOCK_OFFSET).start()
+
+
+if IDLE_SECONDS:
+    from ratelimit_app.process import base
+
+    base.IDLE_SECONDS = IDLE_SECONDS

@@ -1,6 +1,7 @@
 """Rules in these tests cover `/limited/**`; nothing covers the other paths."""
 
 import asyncio
+import threading
 import time
 
 from django.contrib import admin
@@ -49,8 +50,14 @@ def sign_up(request, username):
     return JsonResponse({"token": Token.objects.create(user=user).key})
 
 
+def our_threads(request):
+    names = (thread.name for thread in threading.enumerate())
+    return JsonResponse([name for name in names if name.startswith("ratelimit-")], safe=False)
+
+
 urlpatterns = [
     path("admin/", admin.site.urls),
+    path("threads/", our_threads),
     path("sign-up/<username>/", sign_up),
     path("open/", async_view),
     path("me/", Me.as_view()),

@@ -79,7 +79,7 @@ def test_every_way_of_sending(
 
 def test_a_dead_webhook_is_logged_without_its_address(configure, caplog, mailoutbox):
     configure(ALERTS={"webhook": f"http://127.0.0.1:{free_port()}/secret"})
-    alerts.report_outage("refused", runtime.current().config.alerts)
+    alerts.act_on(alerts.outage("refused"), runtime.current().config.alerts)
     assert "not delivered (webhook)" in caplog.text
     assert "secret" not in caplog.text
     assert (Alert.objects.count(), mailoutbox) == (1, [])

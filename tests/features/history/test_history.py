@@ -2,7 +2,7 @@ import logging
 import time
 
 import pytest
-from django.db import connection
+from django.db import DataError, connection
 
 from ratelimit_app.features.history import totals
 from ratelimit_app.models import Count, Marker, Record
@@ -16,7 +16,7 @@ DAY = 86_400
 
 def record(seconds_ago, requests):
     minute = totals.start_of(time.time() - seconds_ago, 60)
-    totals.save({(minute, "pro", "page", ("api",), (), ()): requests})
+    totals.save([((minute, "pro", "page", ("api",), (), ()), requests)])
 
 
 def test_counts_are_kept_per_rule_tier_and_route(client, rule, member):
@@ -66,10 +66,9 @@ def test_one_process_a_minute_rolls_up():
 
 def test_a_record_that_the_database_refuses_does_not_hold_up_the_counts(client, rule):
     def refuse_records(execute, sql, *args):
-        is_record = sql.startswith("INSERT") and "ratelimit_app_record" in sql
-        return (
-            execute("INSERT nonsense", None, False, args[-1]) if is_record else execute(sql, *args)
-        )
+        if sql.startswith("INSERT") and "ratelimit_app_record" in sql:
+            raise DataError("invalid byte sequence")
+        return execute(sql, *args)
 
     rule("1/hour")
     passed(client, "/page/", 2)

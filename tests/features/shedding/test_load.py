@@ -9,7 +9,7 @@ from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.features.shedding.load import Load
 from ratelimit_app.features.shedding.machine import Machine
 from ratelimit_app.features.shedding.steps import Shedding
-from ratelimit_app.process.follower import Follower
+from ratelimit_app.process.service import Service
 from ratelimit_app.rules.thresholds import Thresholds
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
@@ -76,7 +76,7 @@ def test_the_dashboard_shows_the_factor_and_its_cause(admin_client, rule, config
 def test_a_slow_redis_is_noticed(redis_server):
     with SlowProxy(redis_server.port, 0.02) as proxy:
         pool = ConnectionPool.from_url(f"redis://127.0.0.1:{proxy.port}")
-        service = Follower(RedisStore(Connections(pool, 5)), Proxies())
+        service = Service(RedisStore(Connections(pool, 5)), Proxies())
         load = service.feature(Shedding).load
         for _ in range(3):
             load.sample()

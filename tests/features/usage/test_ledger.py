@@ -1,5 +1,6 @@
 """What the ledger keeps, and quotas that are restored from it."""
 
+import json
 from datetime import date
 
 import pytest
@@ -9,14 +10,16 @@ from django.http import HttpResponse
 
 from ratelimit_app import api, signals
 from ratelimit_app.api import Limiter
+from ratelimit_app.callers import members
 from ratelimit_app.clients import Users
 from ratelimit_app.decorators import limit
 from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.features.usage.saving import SavedUsage
 from ratelimit_app.models import AccessEntry, DailyUsage, Rule, Tier, Usage
-from ratelimit_app.process import runtime
+from ratelimit_app.process import runtime, saving
+from ratelimit_app.process.exchange import Parcel
 from tests.features.usage.test_usage_follows import spend_as_released
-from tests.helpers import NO, act, command, find, keep_rules_for_threads, passed, statuses
+from tests.helpers import NO, act, command, find, keep_rules_for_threads, passed, stats, statuses
 
 PATH = "/api/items/"
 
@@ -85,13 +88,11 @@ def test_a_rule_in_code_is_kept_too(ada):
 
 def test_a_save_that_is_retried_counts_once(use, ada, monkeypatch):
     use(1)
-    save = stored_ledger.save
-    monkeypatch.setattr(
-        stored_ledger, "save", lambda *args, **kwargs: failing(save(*args, **kwargs))
-    )
+    save = saving.save
+    monkeypatch.setattr(saving, "save", lambda *args: failing(save(*args)))
     use(3)
     monkeypatch.undo()
-    assert billed(ada) == {"api": 4}
+    assert (billed(ada), stats()) == ({"api": 4}, {"api": (4, 0, 0)})
 
 
 def test_a_repeat_caller_costs_one_call_and_no_sql(client, use, ada, on_redis, monkeypatch):
@@ -181,7 +182,7 @@ def test_an_estimate_is_billed_at_once_but_never_restored(client, rule, ada, set
 def test_without_the_database_it_admits_and_restores_later(use, monkeypatch):
     use(9)
     cache.clear()
-    monkeypatch.setattr(stored_ledger, "answer", failing)
+    monkeypatch.setattr(stored_ledger, "counted", failing)
     assert use(3) == 3
     monkeypatch.undo()
     assert use(1) == 0
@@ -210,13 +211,13 @@ def test_a_reset_is_for_good_and_leaves_the_bill(use, ada, admin_client, way):
 
 def test_spends_that_another_worker_saves_after_a_reset_stay_forgiven(use, ada, monkeypatch):
     use(1)
-    keeper = runtime.current().feature(SavedUsage).bookkeeper
+    usage = runtime.current().feature(SavedUsage)
     with monkeypatch.context() as patch:
         patch.setattr(runtime.current(), "save_now", lambda: None)
         use(6)
-    elsewhere = keeper.ledger.take()
+    elsewhere = usage.ledger.take()
     Limiter(rule="api").reset(ada)
-    stored_ledger.save("other", 1, elsewhere, keeps_marks=False)
+    saving.save([Parcel("other", 1, json.dumps(elsewhere).encode())], [usage])
     cache.clear()
     assert (use(11), billed(ada)) == (10, {"api": 17})
 
@@ -259,7 +260,7 @@ def test_a_changed_anchor_waits_for_the_month_to_end(use, ada, go_to, anchor, ru
         go_to(f"2031-{day} 12:00")
         if forgets:
             runtime.catch_up()
-            runtime.current().feature(SavedUsage).bookkeeper.forget()
+            runtime.current().feature(SavedUsage).forget()
             cache.clear() if key == ["user"] else None
         assert (day, use(times)) == (day, admitted)
         anchor(date(2031, 3, 14))
@@ -279,7 +280,7 @@ def test_the_site_hears_of_90_and_100_percent_once_a_period(use, ada, go_to):
     signals.quota_reached.connect(receive)
     assert (use(8), heard) == (8, [])
     assert (use(1), heard) == (1, [(ada, "api", 0.9, 10, "2031-03-31 22:00:00+00:00")])
-    runtime.current().feature(SavedUsage).bookkeeper.forget()  # As another worker would be.
+    runtime.current().feature(SavedUsage).forget()  # As another worker would be.
     use(5)
     Limiter(rule="api").reset(ada)
     use(10)
@@ -335,3 +336,38 @@ def test_a_key_that_bills_nobody_is_logged(ada, caplog):
     assert caplog.messages == []
     Limiter(rule="api").spend("ada")
     assert "nobody is billed" in caplog.text
+
+
+@pytest.mark.parametrize("source", ["membership", "TIER"])
+@pytest.mark.parametrize("algorithm", ["fixed_window", "token_bucket", "sliding_log"])
+def test_while_a_tier_cannot_be_looked_up_quotas_count_but_do_not_refuse(
+    use, ada, rule, configure, monkeypatch, source, algorithm
+):
+    quota = {"rate": "3/month" if algorithm == "fixed_window" else "3/day", "algorithm": algorithm}
+    rule(
+        quota, "6/minute", {**quota, "tier": "pro", "rate": f"1{quota['rate']}"}, paths=["/api/**"]
+    )
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    if source == "TIER":
+        configure(TIER=failing)
+        ada.ratelimit_tiers.clear()
+    else:
+        monkeypatch.setattr(members, "memberships", failing)
+    assert use(9) == 6  # Short limits still hold.
+    monkeypatch.undo()
+    configure(TIER=lambda request: "pro")
+    assert (use(9), billed(ada)) == (7, {"api": 13})
+
+
+def test_a_charge_is_not_refused_by_the_quota_of_an_assumed_tier(
+    client, rule, ada, settings, monkeypatch
+):
+    settings.ROOT_URLCONF = "tests.features.usage.views"
+    rule("100/month", {"tier": "pro", "rate": "5000/month"}, unit="tokens")
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    with monkeypatch.context() as patch:
+        patch.setattr(members, "memberships", failing)
+        for _ in range(2):
+            response = client.get("/v/streamed?charge=400&settle=300", headers=ada.headers)
+            assert (response.status_code, bool(list(response))) == (200, True)
+    assert (billed(ada), Limiter(rule="api").peek(ada).remaining) == ({"api": 600}, 4400)

@@ -15,7 +15,7 @@ from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.wsgi import RateLimitMiddleware
-from tests.helpers import NO, act, commands_sent, find, passed, stats
+from tests.helpers import NO, act, commands_sent, find, passed, publish, stats
 from tests.servers import wait_until
 from tests.stores.harness import meters
 
@@ -105,7 +105,7 @@ def test_a_new_rule_under_a_freed_name_counts_apart(client, rule):
 def test_counts_that_are_saved_just_after_a_rename_follow_it(rule, clock):
     rule("3/hour")
     tally = runtime.up_to_date().feature(History).tally
-    tally.merge({Outcome(int(clock.time()) // 60 * 60, "", "", ("api",), (), ()): 1})
+    tally.add(Outcome(int(clock.time()) // 60 * 60, "", "", ("api",), (), ()), 1)
     rename(Rule, "api", "plans")
     runtime.catch_up()
     follow_renames()
@@ -115,11 +115,11 @@ def test_counts_that_are_saved_just_after_a_rename_follow_it(rule, clock):
 @pytest.mark.real_clock
 def test_a_wrapper_follows_a_rename(rule, on_redis):
     def status():
-        runtime.up_to_date().exchange_job.run()
+        publish()
         service = RateLimitMiddleware(lambda environ, start: start("200 OK", []), on_redis.url)
         heard = []
         service({"REQUEST_METHOD": "GET"}, lambda status, headers: heard.append(int(status[:3])))
-        service.follower.close()
+        service.process.close()
         return heard[0]
 
     rule("1/month", key=["ip"])
@@ -180,7 +180,7 @@ def test_a_second_pass_finds_what_old_workers_spend_meanwhile(rule, ada, on_redi
     active, limiter = runtime.current(), Limiter(rule="api")
     moves = dict(carry_over._moves([active.rulebook.rules["api"]], active.rulebook))
     sweep = carry_over._Sweep(active.engine.store.redis, "flag", "stamp", moves)
-    sweep.start(active.background)
+    sweep.start(active.engine.background)
     assert limiter.peek(ada).remaining == 7
     spend_as_released("api", f"u{ada.pk}", "pro", "10/month", "fixed_window", 1)
     sweep._again_at = 0

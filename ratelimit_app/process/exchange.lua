@@ -1,0 +1,83 @@
+-- The steps of the exchange between a site's processes that must be atomic. See exchange.py.
+-- A script, not MULTI: an ACL that refused MULTI would still run the commands after it.
+--
+-- ARGV[1] names the step. Each step's comment lists its keys, and then its other arguments.
+
+local LIFETIME, SAVED_LIFETIME = 90 * 86400, 3600
+local steps = {}
+
+-- A sender's batch is lost if it is neither saved nor waiting, as after a flush or a failover.
+local function is_lost(batches, saved, number, id)
+  if id == '' or tonumber(redis.call('GET', saved) or 0) >= tonumber(number) then return false end
+  return #redis.call('XRANGE', batches, id, id) == 0
+end
+
+-- publication, generation, lease, database_down, batches, saved
+function steps.check_in(sender, new_generation, wants_lease, lease_ms, database, number, id)
+  local generation, keeper, is_down, saved =
+    unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[4], KEYS[6]))
+  if not generation then
+    generation = new_generation
+    redis.call('SET', KEYS[2], generation, 'EX', LIFETIME)
+  end
+  if wants_lease == '1' and (not keeper or keeper == sender) then
+    keeper = sender
+    redis.call('SET', KEYS[3], sender, 'PX', lease_ms)
+  elseif keeper == sender then
+    keeper = false
+    redis.call('DEL', KEYS[3])
+  end
+  if database == 'down' then
+    is_down = redis.call('SET', KEYS[4], 1, 'PX', 2 * lease_ms)
+  elseif database == 'up' and is_down then
+    is_down = false
+    redis.call('DEL', KEYS[4])
+  end
+  return {
+    redis.call('HGET', KEYS[1], 'digests') or '{}', generation, keeper or '', is_down and 1 or 0,
+    tonumber(saved or 0), is_lost(KEYS[5], KEYS[6], number, id) and 1 or 0,
+  }
+end
+
+-- publication, last_published. It fails if another process has published since `expected` was read.
+function steps.publish(expected, version, site, digests, ...)
+  if (redis.call('HGET', KEYS[1], 'digests') or '{}') ~= expected then return 0 end
+  redis.call('HSET', KEYS[1], 'digests', digests, ...)
+  -- Services of earlier releases watch `stamp`, and then find that the version is too new.
+  redis.call('HSET', KEYS[2], 'version', version, 'site', site, 'stamp', digests)
+  for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, LIFETIME) end
+  return 1
+end
+
+-- batches, size, saved. A batch never follows a lost one, since only the last number is recorded.
+function steps.leave(sender, number, body, max_bytes, previous_number, previous_id)
+  if is_lost(KEYS[1], KEYS[3], previous_number, previous_id) then return 'lost' end
+  local size = redis.call('XLEN', KEYS[1]) > 0 and tonumber(redis.call('GET', KEYS[2])) or 0
+  if size > tonumber(max_bytes) then return 'full' end
+  local id = redis.call('XADD', KEYS[1], '*', 'sender', sender, 'number', number, 'body', body)
+  redis.call('SET', KEYS[2], size + #body, 'EX', LIFETIME)
+  redis.call('EXPIRE', KEYS[1], LIFETIME)
+  return id
+end
+
+-- batches, size, and each batch's `saved`. The arguments are each batch's id, number and size.
+function steps.confirm(...)
+  local given, freed = { ... }, 0
+  for place = 1, #given / 3 do
+    local id, number, size = unpack(given, 3 * place - 2, 3 * place)
+    freed = freed + redis.call('XDEL', KEYS[1], id) * size
+    redis.call('SET', KEYS[2 + place], number, 'EX', SAVED_LIFETIME)
+  end
+  local left = (tonumber(redis.call('GET', KEYS[2])) or 0) - freed
+  redis.call('SET', KEYS[2], math.max(0, left), 'EX', LIFETIME)
+  return 1
+end
+
+-- Any stream of short-lived messages.
+function steps.post(most, text)
+  local id = redis.call('XADD', KEYS[1], 'MAXLEN', most, '*', 'text', text)
+  redis.call('EXPIRE', KEYS[1], 60)
+  return id
+end
+
+return steps[ARGV[1]](unpack(ARGV, 2))

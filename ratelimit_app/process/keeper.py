@@ -1,0 +1,222 @@
+"""All background work on the database. One process at a time does it for the whole site."""
+
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from django.db import Error, connections
+
+from ratelimit_app.models.database import primary, uncounted, writing
+from ratelimit_app.models.markers import Marker
+from ratelimit_app.models.own_connection import OwnConnection
+from ratelimit_app.process import chores, saving
+from ratelimit_app.process.exchange import FAULTS, VERSION, in_portions
+from ratelimit_app.process.lease import Lease
+from ratelimit_app.process.publication import digests_of
+from ratelimit_app.rules.text import digest
+from ratelimit_app.stores.background import Job
+
+if TYPE_CHECKING:
+    from ratelimit_app.process.site import Runtime
+
+_PAUSE_SECONDS = 0.4
+_SILENT_SECONDS = 7
+_SILENT_CHORE_SECONDS = 60  # A chore's query may be slow.
+
+
+@dataclass
+class _Errand:
+    """Someone in this process waits for its batches to be saved, and perhaps for an answer."""
+
+    question: Any = None
+    answer: Any = None
+    is_done: threading.Event = field(default_factory=threading.Event)
+
+
+class Keeper:
+    """Two jobs, each with a connection, so that slow chores hold up no batch.
+
+    They run while this process holds the lease. Otherwise one of them makes a single visit to the
+    database when that is needed, and closes its connection again.
+    """
+
+    def __init__(self, process: "Runtime") -> None:
+        self.site = ""  # The site's name in Redis, once the database has told us.
+        self.lease = Lease(process)
+        self._process = process
+        self._site_marker: str | None = None
+        self._errands: deque[_Errand] = deque()
+        self._is_slow = self._must_do_all = self._must_publish = self._is_publishing = False
+        self._connections: list[OwnConnection] = []
+        self.saving_job = self._add_job("keeper", self._take_saving_turn)
+        self.chores_job = self._add_job("chores", self._take_chores_turn)
+
+    # For other threads.
+
+    def start(self) -> None:
+        self.saving_job.start()
+        self.chores_job.start()
+
+    def publish(self, timeout: float = 0) -> None:
+        """Have the rules read from the database, and published."""
+        self._must_publish = True
+        self._have_turn(self.chores_job, timeout)
+
+    def do_all(self, timeout: float = 0) -> None:
+        """Have all of a keeper's work done in one visit."""
+        self._must_do_all = True
+        if not self.saving_job.is_busy:
+            self._have_turn(self.saving_job, timeout)
+
+    def visit(self, timeout: float, question: Any = None) -> Any:
+        """Have this process save what waits, and answer the question. None if that fails."""
+        if self._is_slow and not self._process.in_tests:  # No one waits until a turn succeeds.
+            return None
+        self._errands.append(errand := _Errand(question))
+        self._have_turn(self.saving_job, 0)
+        errand.is_done.wait(timeout)
+        self._is_slow = errand.answer is None
+        return errand.answer
+
+    def prepare_to_end(self, timeout: float) -> None:
+        self._is_slow = False  # It is worth one more try.
+        if self._must_publish or self._is_publishing:
+            self.chores_job.run_and_wait(timeout)
+
+    def cut_silent_connections(self) -> None:
+        for_saving, for_chores = self._connections
+        if for_saving.is_silent_for(_SILENT_SECONDS):
+            for_saving.cut()
+            for_chores.cut()
+        elif for_chores.is_silent_for(_SILENT_CHORE_SECONDS):
+            for_chores.cut()
+
+    def close(self) -> None:
+        for connection in self._connections:
+            connection.close_if_idle()
+
+    def learn_site(self) -> None:
+        """The database's name is part of it, so that a copy of the database is another site."""
+        markers = Marker.objects.using(primary()).filter(name=Marker.SITE)
+        if not markers.exists():
+            with suppress(Error), writing():  # A read-only database still has rules.
+                markers.get_or_create(name=Marker.SITE, defaults={"value": secrets.token_hex(8)})
+        if (marker := markers.first()) and self._process.exchange:
+            name = connections[primary()].settings_dict["NAME"]
+            self._site_marker = marker.value
+            self.site = self._process.exchange.site = digest(f"{VERSION} {marker.value} {name}")
+
+    # The jobs.
+
+    def _add_job(self, name: str, work: Callable[[], None]) -> Job:
+        self._connections.append(connection := OwnConnection(name))
+        surroundings = uncounted if self._process.in_tests else connection.in_use
+
+        def turn() -> None:
+            with surroundings():
+                work()
+            if not self.lease.is_on_duty:
+                connection.close_if_idle()
+
+        background = self._process.engine.background
+        return background.add(name, turn, _PAUSE_SECONDS, (Error,), lambda: self.lease.is_on_duty)
+
+    def _have_turn(self, job: Job, timeout: float) -> None:
+        if self._process.in_tests:  # Only the test's own thread sees the test's rows.
+            job.run()
+        else:
+            job.run_and_wait(timeout)
+
+    def _take_chores_turn(self) -> None:
+        self._is_publishing, self._must_publish = self._must_publish, False
+        try:
+            if self._is_publishing or self.lease.is_on_duty:
+                self._publish()
+            if self.lease.is_on_duty and not self._is_publishing:  # Someone waits for this turn.
+                self._do_chores()
+        finally:
+            self._is_publishing = False
+
+    def _take_saving_turn(self) -> None:
+        process, lease = self._process, self.lease
+        errands = [self._errands.popleft() for _ in range(len(self._errands))]
+        does_all, self._must_do_all = self._must_do_all, False
+        try:
+            if does_all or (lease.is_on_duty and lease.seconds_since_read > 1):
+                self._publish()
+            if errands or does_all or (lease.is_on_duty and not process.exchange):
+                self._save_own()
+            elif not lease.is_on_duty:
+                return
+            self._save_and_answer(errands, waits=lease.is_on_duty and not errands)
+        finally:
+            for errand in errands:
+                errand.is_done.set()
+        self._is_slow = False
+        lease.note_saved()
+        if does_all:
+            self._do_chores()
+
+    def _publish(self) -> None:
+        process, exchange = self._process, self._process.exchange
+        with self.lease.reading():
+            if exchange and (
+                not self.site or process.snapshot.markers.get(Marker.SITE) != self._site_marker
+            ):
+                self.learn_site()
+            if exchange and self.site and not process.engine.store.fault:
+                with suppress(*FAULTS):
+                    # Redis is asked first, so that an older reading cannot replace a newer one.
+                    for _ in range(3):
+                        before = exchange.published()
+                        publication = process.read_database(before)
+                        if digests_of(publication) == before or exchange.publish(
+                            publication, before
+                        ):
+                            return
+            process.read_database()
+
+    def _save_own(self) -> None:
+        process = self._process
+        process.make_batches(process.is_last_chance)
+        for parcels in in_portions(process.outbox.unsaved()):
+            saving.save(parcels, process.features)
+            process.outbox.confirm(parcels[-1].number)
+
+    def _save_and_answer(self, errands: list[_Errand], waits: bool) -> None:
+        """Questions are taken first, so that each answer includes what its asker has sent."""
+        process, asked, has_waited = self._process, {}, False
+        exchange = process.exchange if self.site and process.news else None
+        if exchange:
+            with suppress(*FAULTS):
+                asked = (
+                    exchange.take_questions(_PAUSE_SECONDS * waits) if self.lease.is_held else {}
+                )
+                for parcels in exchange.waiting():
+                    saving.save(parcels, process.features)
+                    exchange.confirm(parcels)
+                    self.lease.note_saved()
+                has_waited = waits
+        for feature in process.features:
+            feature.after_saving()
+        answers = iter(self._answers([*(errand.question for errand in errands), *asked.values()]))
+        for errand in errands:
+            errand.answer = next(answers)
+        if exchange and asked:
+            with suppress(*FAULTS):
+                exchange.answer(dict(zip(asked, answers, strict=True)))
+        if has_waited or (errands and self.lease.is_on_duty):
+            self.saving_job.wake()  # It pauses in Redis, where a question can end the pause.
+
+    def _answers(self, questions: list[Any]) -> list[Any]:
+        """None asks only whether what was waiting is saved."""
+        real = [question for question in questions if question is not None]
+        answers = iter(self._process.answer_questions(real) if real else ())
+        return [True if question is None else next(answers) for question in questions]
+
+    def _do_chores(self) -> None:
+        chores.run(self._process.features, self._process.kinds, self._process.snapshot.markers)

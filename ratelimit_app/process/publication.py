@@ -1,0 +1,93 @@
+"""A site's rules, lists and settings as plain data, and the rulebook that a process makes of it."""
+
+import json
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from ratelimit_app.rules.naming import Naming
+from ratelimit_app.rules.rule import Mode, Rule, Tier
+from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.rules.text import digest
+from ratelimit_app.rules.validation import RuleError, Site, read_rule
+
+logger = logging.getLogger("ratelimit_app")
+
+# The parts of a publication. Any other part is one of the rulebook's lists.
+RULES, SETTINGS, CALLERS = "rules", "settings", "callers"
+Digests = dict[str, str]  # By the name of a part.
+
+
+class Part(NamedTuple):
+    """Parts are read and sent separately, so an edit of a rule does not move a long list."""
+
+    data: Any
+    digest: str
+
+    @classmethod
+    def of(cls, data: Any) -> "Part":
+        return cls(data, digest(json.dumps(data)))
+
+
+Publication = Mapping[str, Part]
+
+
+class Settings(NamedTuple):
+    """What a service must know of the site's settings."""
+
+    zone: str = "UTC"
+    languages: Collection[str] = ()
+    keys: Collection[str] = ()
+    kinds: Collection[str] = ()  # Those of `keys` that are kinds of client.
+    near_share: float = 0.9
+    has_billing_days: bool = False  # For users.
+
+
+def digests_of(publication: Publication) -> Digests:
+    return {name: part.digest for name, part in publication.items()}
+
+
+def read_stored(data: dict[str, Any], site: Site) -> Rule:
+    """Read a rule that is in force. Rows for a tier that has gone just apply to nobody."""
+    named = {row["tier"] for row in data["limits"] if "tier" in row}
+    return read_rule(data, replace(site, tiers=named))
+
+
+class RulebookReader:
+    """Reads one publication after another. `adapt` may change a rule, or leave it out."""
+
+    def __init__(self, adapt: Callable[[Rule], Rule | None] = lambda rule: rule) -> None:
+        self._adapt = adapt
+        self._source: tuple[str, Settings] | None = None
+        self._stored: dict[str, dict[str, Any]] = {}
+        self._rulebook = Rulebook()
+
+    def read(self, publication: Publication, settings: Settings) -> Rulebook:
+        if (source := (publication[RULES].digest, settings)) != self._source:
+            self._rulebook = self._read_rules(publication[RULES].data, settings)
+            self._source = source
+        lists = publication.keys() - {RULES, SETTINGS, CALLERS}
+        return self._rulebook.with_lists({name: publication[name].data for name in lists})
+
+    def _read_rules(self, part: dict[str, Any], settings: Settings) -> Rulebook:
+        stored = {data.get("name", ""): data for data in part["rules"]}
+        rules = [rule for name in stored if (rule := self._rule(name, stored[name], settings))]
+        self._stored = stored
+        tiers = [Tier(name, rank=rank) for name, rank in part["ranks"].items()]
+        naming = Naming(settings.kinds, **part["counted_as"])
+        return Rulebook(rules, tiers, ZoneInfo(settings.zone), settings.languages, naming)
+
+    def _rule(self, name: str, data: dict[str, Any], settings: Settings) -> Rule | None:
+        last_good = self._rulebook.rules.get(name)
+        if data == self._stored.get(name):
+            return last_good
+        try:
+            return self._adapt(read_stored(data, Site(keys=list(settings.keys))))
+        except RuleError as error:
+            if data.get("mode") == Mode.OFF:
+                return None
+            outcome = "its last good form stays in force" if last_good else "it is not applied"
+            logger.error("Rule %r is not valid, so %s: %s", name, outcome, error)
+            return last_good

@@ -1,0 +1,89 @@
+"""The process of a service without Django: a wrapper, or the Envoy service."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ratelimit_app.callers.addresses import Proxies
+from ratelimit_app.process import exits
+from ratelimit_app.process.base import Process
+from ratelimit_app.process.exchange import FAULTS, News
+from ratelimit_app.request.engine import Engine
+from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
+from ratelimit_app.stores.background import Background
+from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.shared import SharedStore
+
+_REPORT_SECONDS = 20
+
+
+class Service(Process):
+    """It cannot be the keeper, so it wakes a Django process when it needs one."""
+
+    def __init__(
+        self, redis: RedisStore, proxies: Proxies, at_edge: bool = False, threads: bool = True
+    ) -> None:
+        self._at_edge = at_edge
+        background = Background()
+        engine = Engine(SharedStore(redis, background), background=background)
+        super().__init__(engine, proxies, threads)
+        self._report_job = background.add("edge", self._report_edge, _REPORT_SECONDS)
+        exits.call_at_exit(self.close)
+
+    def get_ready(self) -> None:
+        super().get_ready()
+        if self._at_edge:
+            self._report_job.start()
+        if not self.publication:
+            self.warn_once("No Django site has published rules here, so nothing is limited yet.")
+
+    def send_now(self) -> None:
+        self.read_events()
+        self.send()
+
+    def leave(self) -> None:
+        """The process is ending."""
+        self.read_events()
+        if self.used_at > 0:
+            self.check_in()
+            if self.send(is_last=True) and self.outbox:
+                self.check_in()  # It calls a keeper, if there is none.
+        self.log_lost()
+
+    def close(self) -> None:
+        self.is_ending = True
+        self.leave()
+        self.engine.close()
+
+    def fetch_news(self) -> News | None:
+        assert self.exchange
+        before, news = self.news, super().fetch_news()
+        if not (news and news.digests) or (self.outbox and not news.keeper):
+            self.exchange.call_keeper()
+        if news and (not before or before.generation != news.generation):
+            self._report_job.wake()
+        return news
+
+    def wait_for_answer(self, question_id: str) -> Any:
+        if self.exchange and self.news and not self.news.keeper:
+            self.exchange.call_keeper()
+        return super().wait_for_answer(question_id)
+
+    def adapt(self, rule: Rule) -> Rule | None:
+        if rule.mode is Mode.OFF or rule.edge != self._at_edge:
+            return None
+        cannot = f"Rule {rule.name!r} cannot be applied here"
+        if lacking := [p.text for p in rule.needed_parts if not p.kind.works_without_django]:
+            self.warn_once(f"{cannot}: its key {lacking[0]} needs Django")
+            return None
+        if rule.count == FAILED_LOGINS:
+            self.warn_once(f"{cannot}: only Django reports failed logins")
+            return None
+        if rule.views or rule.scopes:
+            self.warn_once(f"{cannot} by its views or scopes.")
+        return replace(rule, views=(), scopes=())
+
+    def _report_edge(self) -> None:
+        assert self.exchange
+        with suppress(*FAULTS):
+            self.exchange.report_edge()
