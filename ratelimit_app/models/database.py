@@ -1,6 +1,6 @@
 """Using the site's database without getting in the site's way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -79,15 +79,3 @@ def delete_old(rows: QuerySet[Any]) -> None:
     if rows.using(primary()).exists():
         with writing():
             rows.using(primary()).delete()
-
-
-def update_all(rows: Sequence[Model], fields: list[str]) -> None:
-    """Save rows that exist. As one upsert, that takes a fraction of `bulk_update`'s time."""
-    names_key = connections[primary()].features.supports_update_conflicts_with_target
-    type(rows[0])._default_manager.using(primary()).bulk_create(
-        rows,
-        500,
-        update_conflicts=True,
-        update_fields=fields,
-        unique_fields=["pk"] if names_key else None,
-    )

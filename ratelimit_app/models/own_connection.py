@@ -73,7 +73,7 @@ class OwnConnection:
             options["transaction_mode"] = "EXCLUSIVE"
         own = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_MAX_AGE": None}
         # With the site's alias, so that its `connection_created` receivers set this one up too.
-        connection = type(template)(template.settings_dict | own, template.alias)
+        connection: Any = type(template)(template.settings_dict | own, template.alias)
         connection.inc_thread_sharing()  # A job's turns never overlap, but may change threads.
         if template.vendor == "postgresql":
             connection.execute_wrappers.append(self._execute)

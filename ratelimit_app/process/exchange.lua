@@ -28,7 +28,7 @@ function steps.check_in(sender, new_generation, wants_lease, lease_ms, database,
     redis.call('DEL', KEYS[3])
   end
   if database == 'down' then
-    is_down = redis.call('SET', KEYS[4], 1, 'PX', 2 * lease_ms)
+    is_down = redis.call('SET', KEYS[4], 1, 'PX', 3 * lease_ms)
   elseif database == 'up' and is_down then
     is_down = false
     redis.call('DEL', KEYS[4])

@@ -24,7 +24,7 @@ from ratelimit_app.stores.redis import RedisStore
 FAULTS = (RedisError, OSError)
 # Raise it only for a change that older readers would misread: services then keep their last rules.
 VERSION = 2
-LEASE_SECONDS = 10
+_LEASE_SECONDS = 5
 MAX_WAITING_BYTES = 64 * 2**20
 FULL, LOST = "full", "lost"
 _SCRIPT = files(__package__).joinpath("exchange.lua").read_bytes()
@@ -69,7 +69,7 @@ class Exchange:
     ) -> News:
         """A keeper that no longer wants its lease gives it up."""
         keys = ("rules", "generation", "lease", "database-down", "batches", f"saved:{name}")
-        lease = (int(wants_lease), LEASE_SECONDS * 1000)
+        lease = (int(wants_lease), _LEASE_SECONDS * 1000)
         arguments = (name, secrets.token_hex(8), *lease, database, *_place(last_sent))
         digests, generation, keeper, is_down, saved, is_lost = self._run(
             list, "check_in", self._own(*keys), *arguments

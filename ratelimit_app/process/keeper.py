@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +15,11 @@ from ratelimit_app.models.database import primary, uncounted, writing
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.own_connection import OwnConnection
 from ratelimit_app.process import chores, saving
-from ratelimit_app.process.exchange import FAULTS, VERSION, in_portions
+from ratelimit_app.process.base import PATIENCE_SECONDS
+from ratelimit_app.process.exchange import FAULTS, VERSION, News, in_portions
 from ratelimit_app.process.lease import Lease
 from ratelimit_app.process.publication import digests_of
+from ratelimit_app.process.visits import Visits
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.background import Job
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from ratelimit_app.process.site import Runtime
 
 _PAUSE_SECONDS = 0.4
+_SLOW_SECONDS = 5
 _SILENT_SECONDS = 7
 _SILENT_CHORE_SECONDS = 60  # A chore's query may be slow.
 
@@ -46,20 +50,44 @@ class Keeper:
 
     def __init__(self, process: "Runtime") -> None:
         self.site = ""  # The site's name in Redis, once the database has told us.
-        self.lease = Lease(process)
+        self.lease, self.visits = Lease(process), Visits()
         self._process = process
         self._site_marker: str | None = None
         self._errands: deque[_Errand] = deque()
-        self._is_slow = self._must_do_all = self._must_publish = self._is_publishing = False
+        self._slow_until = 0.0
+        self._must_do_all = self._must_publish = self._is_publishing = False
         self._connections: list[OwnConnection] = []
         self.saving_job = self._add_job("keeper", self._take_saving_turn)
         self.chores_job = self._add_job("chores", self._take_chores_turn)
 
     # For other threads.
 
-    def start(self) -> None:
-        self.saving_job.start()
-        self.chores_job.start()
+    @property
+    def is_reachable(self) -> bool:
+        """Whether this process can reach its site's keeper through Redis."""
+        return bool(self._process.news and self.site)
+
+    def note_news(self, news: News | None) -> None:
+        """After each check-in, with None if that has failed."""
+        process = self._process
+        self.lease.note_news(news)
+        self._cut_silent_connections()
+        if self.lease.is_on_duty:
+            self.saving_job.start()
+            self.chores_job.start()
+        is_cut_off = not self.is_reachable or bool(process.engine.store.fault)
+        if process.exchange and process.is_awake and self.visits.is_due(is_cut_off):
+            self.do_all()
+
+    def stand_in(self) -> None:
+        """Without threads, a request does the keeper's work, unless another process is at it."""
+        if not self.is_reachable:
+            if not self._process.exchange or self.visits.is_due(is_cut_off=True):
+                self.do_all(PATIENCE_SECONDS)
+        elif not self.saving_job.is_busy:
+            with self.lease.borrowed() as is_held:
+                if self.visits.is_due(is_cut_off=False) or is_held:
+                    self.do_all(PATIENCE_SECONDS)
 
     def publish(self, timeout: float = 0) -> None:
         """Have the rules read from the database, and published."""
@@ -69,25 +97,25 @@ class Keeper:
     def do_all(self, timeout: float = 0) -> None:
         """Have all of a keeper's work done in one visit."""
         self._must_do_all = True
-        if not self.saving_job.is_busy:
-            self._have_turn(self.saving_job, timeout)
+        self._have_turn(self.saving_job, 0 if self.saving_job.is_busy else timeout)
 
     def visit(self, timeout: float, question: Any = None) -> Any:
         """Have this process save what waits, and answer the question. None if that fails."""
-        if self._is_slow and not self._process.in_tests:  # No one waits until a turn succeeds.
+        if time.monotonic() < self._slow_until and not self._process.in_tests:
             return None
         self._errands.append(errand := _Errand(question))
         self._have_turn(self.saving_job, 0)
         errand.is_done.wait(timeout)
-        self._is_slow = errand.answer is None
+        if errand.answer is None:  # The next callers do not wait, unless a turn succeeds.
+            self._slow_until = time.monotonic() + _SLOW_SECONDS
         return errand.answer
 
     def prepare_to_end(self, timeout: float) -> None:
-        self._is_slow = False  # It is worth one more try.
+        self._slow_until = 0  # It is worth one more try.
         if self._must_publish or self._is_publishing:
             self.chores_job.run_and_wait(timeout)
 
-    def cut_silent_connections(self) -> None:
+    def _cut_silent_connections(self) -> None:
         for_saving, for_chores = self._connections
         if for_saving.is_silent_for(_SILENT_SECONDS):
             for_saving.cut()
@@ -156,7 +184,7 @@ class Keeper:
         finally:
             for errand in errands:
                 errand.is_done.set()
-        self._is_slow = False
+        self._slow_until = 0
         lease.note_saved()
         if does_all:
             self._do_chores()

@@ -10,8 +10,9 @@ from typing import Any
 
 from django.db import DataError, Error, IntegrityError, transaction
 
-from ratelimit_app.models.database import delete_old, primary, update_all, writing
+from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.models.markers import LedgerWriter
+from ratelimit_app.models.upsert import upsert
 from ratelimit_app.process.exchange import Parcel
 from ratelimit_app.process.feature import Batch, SiteFeature
 from ratelimit_app.request.log import LineBudget
@@ -47,19 +48,19 @@ def forget_old_senders() -> None:
 
 
 def _not_saved_before(parcels: Sequence[Parcel]) -> list[Parcel]:
-    writers, now = LedgerWriter.objects.using(primary()), time.time()
-    names = sorted({parcel.sender for parcel in parcels})
-    writers.bulk_create([LedgerWriter(name, 0, now) for name in names], ignore_conflicts=True)
-    # The lock waits for any earlier attempt whose commit is still under way.
-    rows = {
-        row.name: row for row in writers.filter(name__in=names).select_for_update().order_by("name")
-    }
+    now = time.time()
+    rows = {(parcel.sender,): {"batch": 0, "at": now} for parcel in parcels}
+    # This locks the rows, and so waits for any earlier attempt whose commit is still under way.
+    upsert(LedgerWriter, ["name"], rows, sets=["at"])
+    writers = LedgerWriter.objects.using(primary()).filter(name__in=[name for (name,) in rows])
+    for name, number in writers.values_list("name", "batch"):
+        rows[name,]["batch"] = number
     new = []
     for parcel in parcels:
-        if parcel.number > (row := rows[parcel.sender]).batch:
-            row.batch, row.at = parcel.number, now
+        if parcel.number > (row := rows[parcel.sender,])["batch"]:
+            row["batch"] = parcel.number
             new.append(parcel)
-    update_all(list(rows.values()), ["batch", "at"])
+    upsert(LedgerWriter, ["name"], rows, sets=["batch"])
     return new
 
 

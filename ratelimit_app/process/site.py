@@ -1,6 +1,5 @@
 """A Django process: it can read the rules from the database, and can be the keeper."""
 
-import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,9 +30,6 @@ _FIRST_LOAD_SECONDS = 5
 _LAST_SAVE_SECONDS = 5
 _COMMAND_SECONDS = 120  # A command may find a long backlog, and nobody else waits for it.
 _OWN_READING_SECONDS = 2  # For so long, what was read from the database may be ahead of Redis.
-_VISIT_SECONDS = (3, 5)  # The range of the pause between a process's visits in an outage.
-_QUESTIONS_A_VISIT = 5
-_LISTEN_SECONDS = 5
 
 
 class Runtime(Process, Directory):
@@ -59,13 +55,9 @@ class Runtime(Process, Directory):
         self.saves_at_once = False  # Whether each caller's counts leave before it goes on.
         self.snapshot, self.keeper = Snapshot(config), Keeper(self)
         self.tests = TestIsolation(self) if in_tests else None
-        self._listener = background.add(
-            "listener", self._listen, _LISTEN_SECONDS, is_needed=self._should_listen
-        )
         self._load_by: float | None = None
         self._published: Digests = {}
-        self._read_at = self._visit_at = float("-inf")
-        self._questions_left = _QUESTIONS_A_VISIT
+        self._read_at = float("-inf")
 
     @property
     def is_last_chance(self) -> bool:
@@ -86,7 +78,7 @@ class Runtime(Process, Directory):
             super().get_ready()
             self.saves_at_once = self.is_ending or not self.has_threads
             if not self.has_threads:
-                self._stand_in_for_keeper()
+                self.keeper.stand_in()
             elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
                 self.keeper.publish(PATIENCE_SECONDS)  # Nobody has looked for edits meanwhile.
 
@@ -146,72 +138,19 @@ class Runtime(Process, Directory):
     # The lease.
 
     def fetch_news(self) -> News | None:
-        lease = self.keeper.lease
-        if not self.exchange or not self.keeper.site:
-            return super().fetch_news() if self.exchange else None
-        state = lease.database if lease.is_held else ""
-        return self.exchange.check_in(
-            self.outbox.name, self.outbox.last_sent, lease.is_wanted, state
-        )
+        if self.exchange and self.keeper.site:
+            return self.keeper.lease.check_in(self.exchange)
+        return super().fetch_news() if self.exchange else None
 
     def check_in(self) -> None:
-        keeper, lease = self.keeper, self.keeper.lease
-        was_keeper = lease.is_held
         super().check_in()
-        lease.note_news(self.news)
-        keeper.cut_silent_connections()
-        if lease.is_on_duty:
-            keeper.start()
-        elif was_keeper and self._should_listen():
-            self._listener.start()
+        self.keeper.note_news(self.news)
+        if self.keeper.is_reachable and self.news:
+            self.database_answers = not self.news.is_database_down
+        else:
+            self.database_answers = self.keeper.lease.database != "down"
         if not self.news:
             self._read_at = time.monotonic()  # What Redis has when it is back may be older.
-        is_down = (
-            self.news.is_database_down if self.news and keeper.site else lease.database == "down"
-        )
-        self.database_answers = not is_down
-        if self.exchange and self.is_awake:
-            self._visit_if_cut_off()
-
-    @property
-    def _reaches_keeper(self) -> bool:
-        return bool(self.news and self.keeper.site)
-
-    def _visit_if_cut_off(self) -> None:
-        is_cut_off, now = not self._reaches_keeper or self.engine.store.fault, time.monotonic()
-        if not is_cut_off:
-            self._visit_at = now + random.uniform(0, _VISIT_SECONDS[1])
-            self._questions_left = _QUESTIONS_A_VISIT
-        elif now >= self._visit_at:
-            self._visit_at = now + random.uniform(*_VISIT_SECONDS)
-            self._questions_left = _QUESTIONS_A_VISIT
-            self.keeper.do_all()
-
-    def _stand_in_for_keeper(self) -> None:
-        """Without threads, a request does the keeper's work, unless another process is at it."""
-        lease = self.keeper.lease
-        if not self._reaches_keeper:
-            if time.monotonic() >= self._visit_at:
-                self._visit_at = time.monotonic() + (_VISIT_SECONDS[0] if self.exchange else 0)
-                self._questions_left = _QUESTIONS_A_VISIT
-                self.keeper.do_all(PATIENCE_SECONDS)
-        elif not self.keeper.saving_job.is_busy:
-            lease.is_borrowed = True
-            self.check_in()
-            lease.is_borrowed = False
-            if lease.is_held:
-                self.keeper.do_all(PATIENCE_SECONDS)
-                self.check_in()
-
-    def _should_listen(self) -> bool:
-        return self.has_threads and not self.is_awake and not self.is_ending
-
-    def _listen(self) -> None:
-        """When the site falls idle, its last keeper waits for a service to need one."""
-        assert self.exchange
-        with suppress(*FAULTS):
-            if self._should_listen() and self.exchange.wait_for_call(self._should_listen):
-                self.wake(share=0.4)  # The service calls again if it needs more.
 
     # Counts and usage.
 
@@ -223,14 +162,12 @@ class Runtime(Process, Directory):
             return self.keeper.visit(0, question)
         if not self.ready:  # A page or a command asks.
             self.get_ready()
-        if self._reaches_keeper and not self.engine.store.fault:
+        if self.keeper.is_reachable and not self.engine.store.fault:
             answer = super().ask(question, sends_first)
-            if self._reaches_keeper:
+            if self.keeper.is_reachable:
                 return answer
-        if self.exchange:  # In an outage, only a few visits may come before their time.
-            self._questions_left -= 1
-            if self._questions_left < 0:
-                return None
+        if self.exchange and not self.keeper.visits.allows_question():
+            return None
         return self.keeper.visit(PATIENCE_SECONDS, question)
 
     def wait_for_answer(self, question_id: str) -> Any:
@@ -239,7 +176,7 @@ class Runtime(Process, Directory):
             return super().wait_for_answer(question_id)
         answer, deadline = None, time.monotonic() + PATIENCE_SECONDS
         while answer is None and time.monotonic() < deadline:
-            self._stand_in_for_keeper()
+            self.keeper.stand_in()
             answer = self.exchange.answer_to(question_id, 0.02)
         return answer
 
@@ -252,7 +189,7 @@ class Runtime(Process, Directory):
         self.read_events()
         if self.tests:
             self.tests.save()
-        elif not self.send(self.is_last_chance) and (self.exchange or self.is_last_chance):
+        elif not self.send(self.is_last_chance):
             self.keeper.visit(_LAST_SAVE_SECONDS if self.is_last_chance else PATIENCE_SECONDS)
             if self.is_ending:
                 self.log_lost()

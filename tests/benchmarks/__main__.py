@@ -35,9 +35,18 @@ def main(chosen):
     with RedisServer() as redis:
         site.set_up(folder, redis)
         # They need Django set up.
-        from tests.benchmarks import edge, entry_points, ledger, overload, scale, speed, throughput
+        from tests.benchmarks import (
+            edge,
+            entry_points,
+            guest,
+            ledger,
+            overload,
+            scale,
+            speed,
+            throughput,
+        )
 
-        modules = (speed, entry_points, scale, ledger, throughput, overload, edge)
+        modules = (speed, entry_points, scale, ledger, guest, throughput, overload, edge)
         cases = {case.__name__: case for module in modules for case in module.CASES}
         if not cases.keys() >= set(chosen):
             sys.exit(f"The cases are: {' '.join(cases)}")

@@ -58,7 +58,7 @@ def test_each_gets_exactly_its_own_limit(site, site_postgresql, server_class):
 
         client = server.client(headers={"Authorization": f"Bearer {second}"})
         assert '"plan";q=30' in client.get("/api/bearer-key/").headers["RateLimit-Policy"]
-        site.shell("OrganisationKey.objects.update(revoked=True)")
+        site.shell("for key in OrganisationKey.objects.all(): key.revoked = True; key.save()")
         time.sleep(2)
         assert client.get("/api/bearer-key/").headers["RateLimit-Policy"] == '"api";q=2;w=3600'
     assert "Traceback" not in server.output()

@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import date, timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -13,7 +14,8 @@ from ratelimit_app.features.usage import ledger
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry
 from ratelimit_app.features.usage.models import DailyUsage, Doubt, Milestone, Usage, UsageReset
 from ratelimit_app.features.usage.restore import Question
-from ratelimit_app.models.database import primary, update_all, writing
+from ratelimit_app.models.database import primary, writing
+from ratelimit_app.models.upsert import upsert
 from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.calendar import BillingCalendar, Month
 from ratelimit_app.rules.rates import DAY
@@ -102,48 +104,53 @@ def prune(days: int, today: date) -> None:
 def _add_to_days(entries: Sequence[Entry]) -> None:
     if not entries:
         return
-    blanks = {(entry.account, entry.day): {"owner": _owner(entry.customer)} for entry in entries}
-    rows = _locked(DailyUsage, "day", blanks)
     since = min(entry.counted_since for entry in entries)
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
+    rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in entries:
-        row = rows[entry.account, entry.day]
-        row.used += entry.used
+        if (row := rows.get(key := (*entry.account, entry.day))) is None:
+            row = rows[key] = {"owner": _owner(entry.customer), "used": 0, "counted": 0}
+        row["used"] += entry.used
         if entry.counted_since >= reset_at.get(entry.account, 0):
-            row.counted += entry.counted
-    update_all(list(set(rows.values())), ["used", "counted"])
+            row["counted"] += entry.counted
+    upsert(DailyUsage, (*Account._fields, "day"), rows, adds=("used", "counted"))
 
 
 def _add_to_months(entries: Sequence[Entry]) -> None:
     days = {(entry.account.client, entry.day) for entry in entries}
     known = _months_of({client for client, _ in days}, min(day for _, day in days))
     known |= _months_of({client for client, day in days if not _has(known.get(client, ()), day)})
-    blanks: dict[tuple[Account, date], dict[str, Any]] = {}
-    added: defaultdict[tuple[Account, date], list[Entry]] = defaultdict(list)
+    rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     begun: defaultdict[Month, set[str]] = defaultdict(set)
     for entry in sorted(entries, key=lambda entry: entry.day):
-        account, day = entry.account, entry.day
+        account, customer = entry.account, entry.customer
         own = known.setdefault(account.client, set())
-        last = max((month for month in own if month.start <= day), default=None)
-        calendar = BillingCalendar(entry.customer.billing_day or 1, last)
-        if (month := calendar.month_of(day)) not in own:
+        last = max((month for month in own if month.start <= entry.day), default=None)
+        month, after = _month_and_next(BillingCalendar(customer.billing_day or 1, last), entry.day)
+        if month not in own:
             own.add(month)
             begun[month].add(account.client)
-        ends = {"end": month.end, "next_end": calendar.after(month).end}
-        blanks[account, month.start] = {"owner": _owner(entry.customer), **ends}
-        added[account, month.start].append(entry)
+        if (row := rows.get(key := (*account, month.start))) is None:
+            row = rows[key] = {
+                "owner": _owner(customer),
+                "end": month.end,
+                "next_end": after.end,
+                "used": 0,
+            }
+        row["used"] += entry.used
+        row["tier"], row["quota"] = customer.tier[:MAX_NAME], _quota(customer, month)
 
-    rows = _locked(Usage, "start", blanks)
-    for key, row in rows.items():
-        customer = added[key][-1].customer
-        row.used += sum(entry.used for entry in added[key])
-        row.tier, row.quota = customer.tier[:MAX_NAME], _quota(customer, row)
-    update_all(list(set(rows.values())), ["used", "tier", "quota"])
+    upsert(Usage, (*Account._fields, "start"), rows, adds=("used",), sets=("tier", "quota"))
     for month, clients in begun.items():  # A changed billing day has moved the end of this month.
         before = Usage.objects.using(primary()).filter(end=month.start).exclude(next_end=month.end)
         for some in _of_clients(before, clients):
             some.update(next_end=month.end)
+
+
+@lru_cache(maxsize=1024)
+def _month_and_next(calendar: BillingCalendar, day: date) -> tuple[Month, Month]:
+    return (month := calendar.month_of(day)), calendar.after(month)
 
 
 def _months_of(clients: set[str], since: date | None = None) -> dict[str, set[Month]]:
@@ -159,38 +166,16 @@ def _has(months: Iterable[Month], day: date) -> bool:
     return any(month.start <= day < month.end for month in months)
 
 
-def _quota(customer: Customer, row: Usage) -> int | None:
+def _quota(customer: Customer, month: Month) -> int | None:
     """What the client's longest limit admits in this month."""
     if customer.quota is None:
         return None
     amount, days = customer.quota
-    return amount * (row.end - row.start).days // days if days else amount
+    return amount * (month.end - month.start).days // days if days else amount
 
 
 def _owner(customer: Customer) -> str:
     return printable(customer.owner, MAX_CLIENT_ID)
-
-
-def _locked(
-    model: type[Row], when: str, blanks: Mapping[tuple[Account, date], dict[str, Any]]
-) -> dict[tuple[Account, date], Row]:
-    """These rows, created if need be. They are locked in one order, to avoid deadlocks."""
-    rows = model.objects.using(primary()).filter(**{f"{when}__in": {day for _, day in blanks}})
-    batches = list(_of_clients(rows, {account.client for account, _ in blanks}))
-    columns, folded = (*Account._fields, when), _folding()
-
-    def keys() -> dict[tuple[Account, date], int]:
-        listed = (row for some in batches for row in some.values_list(*columns, "pk"))
-        found = {(folded(Account(*row[:3])), row[3]): row[4] for row in listed}
-        return {(a, day): pk for a, day in blanks if (pk := found.get((folded(a), day)))}
-
-    if missing := sorted(blanks.keys() - (pks := keys())):
-        _insert_new([model(**a._asdict(), **{when: day}, **blanks[a, day]) for a, day in missing])
-        pks = keys()
-    in_order = model.objects.using(primary()).select_for_update().order_by("pk")
-    wanted = _in_batches(sorted({pks[key] for key in blanks}))
-    locked = {row.pk: row for some in wanted for row in in_order.filter(pk__in=some)}
-    return {key: locked[pks[key]] for key in blanks}
 
 
 def _folding() -> Callable[[Account], Account]:

@@ -53,6 +53,7 @@ LOGGING = {
 CLOCK_OFFSET = 0
 # Has a process fall idle sooner.
 IDLE_SECONDS = 0
+WITHOUT_APP = False
 
 globals().update(json.loads(os.environ["SITE_SETTINGS"]))
 
@@ -64,3 +65,6 @@ if IDLE_SECONDS:
     from ratelimit_app.process import base
 
     base.IDLE_SECONDS = IDLE_SECONDS
+
+if WITHOUT_APP:
+    del INSTALLED_APPS[-1], MIDDLEWARE[-1]
