@@ -8,6 +8,7 @@ from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
 from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
+from django.db.transaction import TransactionManagementError
 
 from ratelimit_app.callers import api_keys, oauth
 from ratelimit_app.callers.members import groups_field
@@ -44,7 +45,8 @@ def watch() -> None:
 def _publish_on_commit(name: str, using: str, **kwargs: Any) -> None:
     """Changes of callers are too frequent for that. The keeper notices those."""
     if name not in Marker.OF_CALLERS and not in_tests():
-        transaction.on_commit(_publish, using, robust=True)
+        with contextlib.suppress(TransactionManagementError):  # Commits are manual on this site.
+            transaction.on_commit(_publish, using, robust=True)
 
 
 def _publish() -> None:
@@ -77,4 +79,7 @@ def _revise_on_commit(name: str, using: str) -> None:
         with contextlib.suppress(DatabaseError):  # Our tables may not exist yet.
             Marker.revise(name)
 
-    transaction.on_commit(revise, using)
+    try:
+        transaction.on_commit(revise, using)
+    except TransactionManagementError:
+        revise()

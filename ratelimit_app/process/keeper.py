@@ -112,6 +112,9 @@ class Keeper:
 
     def prepare_to_end(self, timeout: float) -> None:
         self._slow_until = 0  # It is worth one more try.
+        self.finish_publishing(timeout)
+
+    def finish_publishing(self, timeout: float) -> None:
         if self._must_publish or self._is_publishing:
             self.chores_job.run_and_wait(timeout)
 

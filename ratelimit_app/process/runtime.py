@@ -12,6 +12,7 @@ from ratelimit_app.process import exits
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.engine import Clock
 
+_FORK_SECONDS = 2
 _runtime: Runtime | None = None
 _inherited: list[Runtime | None] = []
 _lock = threading.Lock()
@@ -65,6 +66,12 @@ def use_clock(clock: Clock) -> Clock:
     return before
 
 
+def _prepare_fork() -> None:
+    """A site may edit rules as it loads. Its workers must not inherit our half-made query."""
+    if _runtime and not _runtime.in_tests:
+        _runtime.keeper.finish_publishing(_FORK_SECONDS)
+
+
 def _forget_parent() -> None:
     global _runtime, _lock
     _inherited.append(_runtime)  # If it were freed, it would close the parent's connections.
@@ -72,7 +79,7 @@ def _forget_parent() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(before=_prepare_fork, after_in_child=_forget_parent)
 
 
 @receiver(setting_changed)

@@ -173,7 +173,7 @@ def refused():
     before, start = site.script_calls(), time.monotonic()
     rounds = timing.time_rounds({"refused": flooder, "bare": bare})
     print(
-        f"  {(site.script_calls() - before) / (time.monotonic() - start):.1f} Redis calls a second"
+        f"  {(site.script_calls() - before) / (time.monotonic() - start):.1f} scripts a second, with the background jobs’"
     )
     print(f"  {statistics.median(rounds['refused']):.1f} µs for the whole request")
     ratios = (a / b for a, b in zip(rounds["refused"], rounds["bare"], strict=True))

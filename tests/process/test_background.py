@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 import time_machine
-from django.db import connection
+from django.db import connection, transaction
 from django.db.models import F
 from redis import ConnectionPool
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.features.history.counting import History
-from ratelimit_app.models import Alert, Count, Record, Rule, Tier
-from ratelimit_app.process import runtime
+from ratelimit_app.models import Alert, Count, Marker, Record, Rule, Tier
+from ratelimit_app.process import edits, runtime
 from ratelimit_app.request import leases
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Op
@@ -194,3 +194,17 @@ def test_a_tier_is_looked_up_again_within_a_minute(client, rule, member):
     assert [limit_after(5), limit_after(59)] == ["1", "9"]
     with failing_on("ratelimit_app_tier_users"):
         assert limit_after(200) == "9"  # The last known tier stands.
+
+
+@pytest.mark.django_db(transaction=True)
+def test_edits_work_where_commits_are_manual(monkeypatch):
+    monkeypatch.setattr(edits, "in_tests", lambda: False)
+    transaction.set_autocommit(False)
+    try:
+        Marker.objects.all().delete()
+        Marker.revise(Marker.RULES)
+        edits._members_changed(using="default")
+        assert Marker.objects.count() == 2
+    finally:
+        transaction.rollback()
+        transaction.set_autocommit(True)
