@@ -201,7 +201,7 @@ def _tightest(readings: Sequence[Reading]) -> Reading | None:
     """The limit that holds the client back longest, or else has fewest requests left."""
     tightest, least = None, 0
     for reading in readings:
-        left = -1 if reading.short else reading.remaining // reading.meter.cost
+        left = -1 if reading.short else reading.remaining // (reading.meter.cost or 1)
         if left > 0 and not reading.meter.counts_requests:
             left += _BEYOND_ANY_AMOUNT  # Nobody knows how many requests that is.
         if tightest is None or left < least or (left == least and reading.wait > tightest.wait):

@@ -363,7 +363,7 @@ def test_a_charge_is_not_refused_by_the_quota_of_an_assumed_tier(
     client, rule, ada, settings, monkeypatch
 ):
     settings.ROOT_URLCONF = "tests.features.usage.views"
-    rule("100/month", {"tier": "pro", "rate": "5000/month"}, unit="tokens")
+    rule("100/month", "9000/hour", {"tier": "pro", "rate": "5000/month"}, unit="tokens")
     ada.ratelimit_tiers.set(Tier.objects.all())
     with monkeypatch.context() as patch:
         patch.setattr(members, "memberships", failing)
