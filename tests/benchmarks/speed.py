@@ -172,9 +172,8 @@ def refused():
     flooder, bare = Caller(OURS, addresses=itertools.repeat("10.9.9.9"), status=429), Caller()
     before, start = site.script_calls(), time.monotonic()
     rounds = timing.time_rounds({"refused": flooder, "bare": bare})
-    print(
-        f"  {(site.script_calls() - before) / (time.monotonic() - start):.1f} scripts a second, with the background jobs’"
-    )
+    scripts = (site.script_calls() - before) / (time.monotonic() - start)
+    print(f"  {scripts:.1f} scripts a second, with those of the background jobs")
     print(f"  {statistics.median(rounds['refused']):.1f} µs for the whole request")
     ratios = (a / b for a, b in zip(rounds["refused"], rounds["bare"], strict=True))
     judge(statistics.median(ratios), "of an empty view with no limiter", 1.5)
