@@ -10,6 +10,7 @@ from django.db.models import Model, QuerySet
 
 from ratelimit_app.models import sqlite
 from ratelimit_app.models.rules import Rule
+from ratelimit_app.rules.text import digest
 
 own_alias: ContextVar[str | None] = ContextVar("ratelimit_alias", default=None)  # Of a job.
 # A job waits only briefly for a lock, and the server ends its transaction if its process freezes.
@@ -79,3 +80,9 @@ def delete_old(rows: QuerySet[Any]) -> None:
     if rows.using(primary()).exists():
         with writing():
             rows.using(primary()).delete()
+
+
+def address_of_database() -> str:
+    """A digest of where the settings say that the site's database is."""
+    own = connections.settings[router.db_for_write(Rule)]
+    return digest(str([own[name] for name in ("HOST", "PORT", "NAME")]))

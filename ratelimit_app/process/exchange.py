@@ -18,6 +18,7 @@ from redis import RedisError
 from redis.exceptions import InvalidResponse, NoScriptError
 
 from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
+from ratelimit_app.rules.rates import DAY
 from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
 
@@ -84,6 +85,15 @@ class Exchange:
         )
 
     # Rules.
+
+    def note_database(self, database: str) -> None:
+        """For processes that will start while the database at this address is down."""
+        self._send(object, "SET", f"{self._prefix}database:{database}", self.site, "EX", 90 * DAY)
+
+    def site_at(self, database: str) -> str:
+        """The site that was last found at this address, if any was."""
+        site = self._send(bytes | None, "GET", f"{self._prefix}database:{database}")
+        return str((site or b"").decode())
 
     def last_publisher(self) -> str:
         """The site that has published last. Raises ValueError if it runs a newer release."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import Error, connections
 
-from ratelimit_app.models.database import primary, uncounted, writing
+from ratelimit_app.models.database import address_of_database, primary, uncounted, writing
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.own_connection import OwnConnection
 from ratelimit_app.process import chores, saving
@@ -140,6 +140,12 @@ class Keeper:
             name = connections[primary()].settings_dict["NAME"]
             self._site_marker = marker.value
             self.site = self._process.exchange.site = digest(f"{VERSION} {marker.value} {name}")
+            self._tell_redis_of_site()
+
+    def _tell_redis_of_site(self) -> None:
+        assert self._process.exchange
+        with suppress(*FAULTS):
+            self._process.exchange.note_database(address_of_database())
 
     # The jobs.
 
@@ -208,6 +214,8 @@ class Keeper:
                         if digests_of(publication) == before or exchange.publish(
                             publication, before
                         ):
+                            if not before:  # Redis has been flushed.
+                                self._tell_redis_of_site()
                             return
             process.read_database()
 

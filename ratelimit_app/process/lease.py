@@ -10,7 +10,7 @@ from ratelimit_app.process.exchange import FAULTS, DatabaseState, Exchange, News
 if TYPE_CHECKING:
     from ratelimit_app.process.site import Runtime
 
-_LISTEN_SECONDS = 5
+_LISTEN_SECONDS = 0.5  # Between its tries, while Redis is down.
 _DOWN_SECONDS = 3  # A database that has not answered for this long is taken to be down.
 # A keeper that has not saved for the first of these leaves the lease to others for the second.
 _STALLED_SECONDS, _ASIDE_SECONDS = 10, 2

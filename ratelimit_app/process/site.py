@@ -11,6 +11,7 @@ from django.db import connections
 from ratelimit_app.callers.directory import Directory
 from ratelimit_app.conf import MEMORY_WARNING, read_config
 from ratelimit_app.models import database
+from ratelimit_app.models.database import address_of_database
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.process import exits
 from ratelimit_app.process.backend import build_store
@@ -57,6 +58,7 @@ class Runtime(Process, Directory):
         self.tests = TestIsolation(self) if in_tests else None
         self._load_by: float | None = None
         self._published: Digests = {}
+        self._likely_site = ""  # Until the database itself has told us.
         self._read_at = float("-inf")
 
     @property
@@ -138,9 +140,16 @@ class Runtime(Process, Directory):
     # The lease.
 
     def fetch_news(self) -> News | None:
-        if self.exchange and self.keeper.site:
+        if not self.exchange:
+            return None
+        if self.keeper.site:
+            self.exchange.site = self.keeper.site
             return self.keeper.lease.check_in(self.exchange)
-        return super().fetch_news() if self.exchange else None
+        self._likely_site = self._likely_site or self.exchange.site_at(address_of_database())
+        if not self._likely_site:
+            return super().fetch_news()
+        self.exchange.site = self._likely_site
+        return self.exchange.check_in(self.outbox.name, self.outbox.last_sent, False, "")
 
     def check_in(self) -> None:
         super().check_in()
@@ -155,7 +164,8 @@ class Runtime(Process, Directory):
     # Counts and usage.
 
     def send(self, is_last: bool = False) -> bool:
-        return bool(self.keeper.site) and super().send(is_last)
+        """Not to the site that has merely published last, which may be another."""
+        return bool(self.keeper.site or self._likely_site) and super().send(is_last)
 
     def ask(self, question: Any, sends_first: bool = True) -> Any:
         if self.in_tests:

@@ -276,3 +276,15 @@ def test_the_memory_store_says_that_each_process_counts_by_itself(site, site_pos
         sleep_until(site.shell("Limit.objects.update(rate='25/month')") + 1)
         assert limits_seen([server.client(headers=ANN)]) == ["25"]
         assert server.output().count("each process counts by itself") == 1
+
+
+def test_a_worker_that_starts_and_is_killed_while_the_database_is_down_has_billed(
+    site, site_postgresql, site_redis
+):
+    site.import_rules(rule("50/month"))
+    site_postgresql.stop()
+    with OneWorker(site) as server:
+        assert tally(server.flood(PATH, 10, 1, headers=ANN)) == {200: 10}
+        time.sleep(2)
+    site_postgresql.start()
+    assert billed(site) == {"1": 10}

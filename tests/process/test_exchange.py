@@ -50,16 +50,21 @@ def billed():
     return dict(DailyUsage.objects.values_list("client", "used"))
 
 
-def test_a_process_that_starts_without_the_database_takes_the_rules_from_redis(on_redis, rule):
+@pytest.mark.parametrize("is_same_address", [True, False])
+def test_a_process_that_starts_without_the_database_takes_the_rules_from_redis(
+    on_redis, rule, is_same_address
+):
     rule("2/hour", key=["field:username"])
     publish()
     runtime.reset()
+    if not is_same_address:
+        on_redis.client.delete(*on_redis.client.keys("*database:*"))
     active = runtime.current()
     with failing_on("ratelimit_app"):
         active.keeper.publish()
         active.check_in()
     assert active.rulebook.rules["api"].key == ("field:username",)
-    assert not active.send()  # The site that has published last may be another.
+    assert active.send() == is_same_address  # The site that has published last may be another.
 
     Rule.objects.all().delete()
     assert runtime.up_to_date().rulebook.rules == {}

@@ -52,7 +52,9 @@ def in_force(rulebook: Rulebook, given: Rule | str) -> Rule | None:
     """A missing rule limits nothing: deleting one in the admin must not break its views."""
     rule = rulebook.rules.get(given) if isinstance(given, str) else given
     if rule is None:
-        warn_once(f"Code names the rule {given!r}, which the admin lacks, so it limits nothing.")
+        warn_once(
+            f"Code names the rule {given!r}, which is missing or unreadable, so it limits nothing."
+        )
     elif rule.edge:
         warn_once(f"Code names the rule {given!r}, which only the edge enforces.")
         return None
