@@ -9,7 +9,7 @@ from ratelimit_app.models import Rule
 USER_HINT = "Counted by user, from a token"
 HINTS = {
     "anonymous": "Counted by address",
-    "wile": "A user who also spends from Acme’s plan",
+    "wile": "A user who also spends from Acme’s plan, whose page in the admin shows a top-up",
     "storefront": "An API key that also spends from Acme’s plan",
 }
 

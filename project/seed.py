@@ -10,6 +10,7 @@ from rest_framework.authtoken.models import Token
 
 from project import state
 from project.shop.models import Organisation, OrganisationKey, Product
+from ratelimit_app import api
 from ratelimit_app.admin import presets
 from ratelimit_app.management import transfer
 from ratelimit_app.rules import rulefile
@@ -54,3 +55,4 @@ def seed_once() -> None:
     transfer.import_file(rulefile.write_file([], guards).encode())
     rules = state.BASE_DIR / "project" / "rules.toml"
     call_command("ratelimit", "import", str(rules), stdout=io.StringIO())
+    transaction.on_commit(lambda: api.grant(acme, "organisation", 1000))

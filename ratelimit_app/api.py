@@ -4,13 +4,15 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import date
 from typing import Any, Unpack
+from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
 
 from ratelimit_app.callers import subjects
-from ratelimit_app.features.usage import costs, paying
+from ratelimit_app.features.usage import granting, paying, settling
 from ratelimit_app.features.usage import reading as usage_reading
 from ratelimit_app.features.usage.reading import UsageRow
+from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.frameworks.code.given_keys import checks_for
@@ -28,9 +30,13 @@ __all__ = [
     "acharge",
     "asettle",
     "charge",
+    "grant",
     "settle",
     "usage",
 ]
+
+
+Id = str | int | UUID | None
 
 
 def charge(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
@@ -49,6 +55,16 @@ def settle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
 
 async def asettle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
     return await current().engine.adrive(paying.settle(request, cost, unit))
+
+
+def grant(client: Any, rule: str, units: int, *, id: Id = None) -> bool:
+    """Add units to the client's quota under the admin's rule of this name, until it next renews.
+
+    With an `id`, a repeated call does nothing, and returns False.
+    """
+    active = current()
+    active.refresh()
+    return granting.grant(active, client, rule, units, id) is not None
 
 
 def usage(client: Any, since: date | None = None, until: date | None = None) -> list[UsageRow]:
@@ -117,14 +133,20 @@ class Limiter:
     ) -> list[Decision]:
         return await current().engine.adrive(self._take(keys, 0, cost, tier))
 
-    def settle(self, key: object, cost: int, reserved: int = 0, *, tier: str = "") -> Decision:
-        """Pay `cost` for work of which `reserved` was spent beforehand. It never refuses."""
-        return current().engine.drive(self._settle(key, cost, reserved, tier))
+    def settle(
+        self, key: object, cost: int, reserved: int | str = 0, *, tier: str = "", id: Id = None
+    ) -> Decision:
+        """Pay `cost` for work that is done. It never refuses.
+
+        `reserved` is the `receipt` of what was spent beforehand, or a number of units that were
+        spent in this period. With an `id`, a repeated call does nothing.
+        """
+        return current().engine.drive(self._settle(key, cost, reserved, tier, id))
 
     async def asettle(
-        self, key: object, cost: int, reserved: int = 0, *, tier: str = ""
+        self, key: object, cost: int, reserved: int | str = 0, *, tier: str = "", id: Id = None
     ) -> Decision:
-        return await current().engine.adrive(self._settle(key, cost, reserved, tier))
+        return await current().engine.adrive(self._settle(key, cost, reserved, tier, id))
 
     def peek(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
         """What `spend` would say, without spending."""
@@ -169,9 +191,12 @@ class Limiter:
         yield from current().save_if_need_be()
         return decisions
 
-    def _settle(self, key: object, cost: int, reserved: int, tier: str) -> Steps[Decision]:
+    def _settle(
+        self, key: object, cost: int, reserved: int | str, tier: str, id: Id
+    ) -> Steps[Decision]:
         check = yield from self._check(key, tier)
-        decision = yield from costs.settle_later(check, cost, reserved)
+        ledger = current().feature(Metering).ledger
+        decision = yield from settling.settle_later(check, cost, reserved, id, ledger)
         yield from current().save_if_need_be()
         return decision
 

@@ -30,7 +30,7 @@ class ClientKind:
         return None
 
     def billing_anchor(self, client: Any) -> date | None:
-        """A date on whose day of the month the client's monthly quotas renew. None is the 1st."""
+        """The date of the client's subscription, from which its quotas renew. None is the 1st."""
         return None
 
 

@@ -25,7 +25,7 @@ _PROBLEM = {
     "title": {"type": "string"},
     "status": {"type": "integer"},
     **_DETAIL,
-    "retry_after": {"type": "integer"},
+    "retry_after": {"type": "integer", "nullable": True},
     "violated-policies": {"type": "array", "items": {"type": "string"}},
 }
 _REFUSAL = {

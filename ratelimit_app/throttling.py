@@ -76,7 +76,7 @@ class Throttle(throttling.BaseThrottle):
             visit.throttle(False, rules_of([self], request, view), Terms(now=now))
 
     def wait(self) -> float | None:
-        return None if self._decision is None else self._decision.retry_after
+        return None if self._decision is None else self._decision.true_wait
 
 
 class RuleThrottle(Throttle):

@@ -29,6 +29,8 @@ class RateLimitSerializer(serializers.Serializer[OwnLimit]):
     """One limit, and what is left of it. An unlimited plan has only what is used."""
 
     name = serializers.CharField()
+    tier = serializers.CharField(help_text="Of the client that this limit counts.")
+    paths = serializers.ListField(child=serializers.CharField(), help_text="What its rule covers.")
     unit = serializers.CharField()
     limit = serializers.IntegerField(allow_null=True)
     period = serializers.IntegerField(

@@ -24,6 +24,8 @@ from ratelimit_app.features.lists import grants, listing
 from ratelimit_app.features.lists.entry_form import check_entries, may_replace
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.features.usage import granting
+from ratelimit_app.features.usage.granting import TopUpForm
 from ratelimit_app.features.usage.pages import charts
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import NEAR
@@ -39,6 +41,7 @@ _PERMISSIONS = {
     "deny": "add_accessentry",
     "override": "add_override",
     "end": "add_override",
+    "top_up": "add_override",
     "tier": "change_tier",
 }
 _UNUSED_LISTED = 20
@@ -84,6 +87,8 @@ class ClientPage:
                 self._list(request, subject, action)
             elif action == "tier":
                 self._place(request, subject, runtime)
+            elif action == "top_up":
+                self._top_up(request, subject, runtime)
             elif action == "end":
                 self._end(request, subject)
             elif (grant := GrantForm(request.POST, instance=_blank_override(subject))).is_valid():
@@ -120,6 +125,7 @@ class ClientPage:
             "records": records.about(subject).exclude(event=NEAR)[:20],
             "charts": charts(subject, runtime),
             "grant": grant,
+            "top_up": TopUpForm(quotas) if (quotas := _quotas_of(subject, runtime)) else None,
             "listing": ListingForm(auto_id="listing_%s"),
         }
         return self.admin.page(request, "client", subject.label, context)
@@ -243,6 +249,20 @@ class ClientPage:
                 )
                 self.admin.message_user(request, warning % words, messages.WARNING)
 
+    def _top_up(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
+        form = TopUpForm(_quotas_of(subject, runtime), request.POST)
+        if not form.is_valid():
+            raise ValueError(_("Choose a quota, and a whole number of units from 1 to a trillion."))
+        rule, units, click, note = (
+            form.cleaned_data[n] for n in ("rule", "units", "click", "note")
+        )
+        with subject.in_its_tenant():
+            override = granting.grant(runtime, subject.row, rule, units, click, note)
+        if override:
+            self._added(request, override)
+        else:
+            self.admin.message_user(request, _("That top-up has been saved already."))
+
     def _end(self, request: HttpRequest, subject: Subject) -> None:
         for override in _overrides_of(subject):
             if str(override.pk) == request.POST.get("override"):
@@ -258,6 +278,16 @@ class ClientPage:
     def _url(self, query: dict[str, Any]) -> str:
         page = self.admin.url_of("dashboard_client")
         return f"{page}?{urlencode(query, doseq=True)}"
+
+
+def _quotas_of(subject: Subject, runtime: Runtime) -> list[str]:
+    """The rules under which the subject itself can have a quota that the ledger keeps."""
+    if not subject.id:
+        return []
+    naming, rules = runtime.rulebook.naming, runtime.rulebook.rules.values()
+    part = subject.id.kind if subject.id.kind in naming.kinds else USER
+    own = (rule for rule in rules if rule.key == (part,) and naming.in_ledger(rule))
+    return [rule.name for rule in own if any(row.is_calendar_quota for row in rule.limits)]
 
 
 def _blank_override(subject: Subject) -> models.Override:

@@ -191,7 +191,7 @@ class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
 
     class Meta:
         model = models.Limit
-        fields = ["tier", "rate", "burst", "algorithm", "concurrent"]
+        fields = ["tier", "rate", "burst", "algorithm", "concurrent", "overage"]
         widgets = {
             "tier": forms.Select,
             "rate": forms.TextInput({"placeholder": "100/minute", "size": 16}),

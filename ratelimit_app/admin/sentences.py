@@ -7,6 +7,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app.rules.keys import GLOBAL, IP, USER, Need
+from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import Period, Rate
 from ratelimit_app.rules.rule import (
     ANONYMOUS,
@@ -71,6 +72,10 @@ def limit_in_words(limit: Limit) -> str:
         if limit.burst:
             return _("%(pace)s, while up to %(burst)s more wait their turn") % words
         return _("%(pace)s, and none sooner") % words
+    if limit.overage:
+        return (
+            _("%(amount)s every %(period)s, by the calendar; more is admitted as overage") % words
+        )
     if rate.period.follows_calendar:
         return _("%(amount)s every %(period)s, by the calendar") % words
     return _("%(amount)s every %(period)s, by the clock") % words
@@ -152,6 +157,20 @@ def remarks(rule: Rule) -> Iterator[str]:
             "A sync request that waits holds a worker thread. So it waits at most %(seconds)d "
             "seconds, and at most %(waiters)d wait in a process; the rest get 429."
         ) % {"seconds": MAX_SYNC_WAIT_SECONDS, "waiters": MAX_SYNC_WAITERS}
+
+
+def about_the_ledger(rule: Rule, naming: Naming) -> str:
+    reason = {
+        "key": _("it does not count per exactly one client: user, or a kind"),
+        "count": _("it counts only failures"),
+        "edge": _("it is for the edge"),
+        "limits": _("it counts requests, and has no limit of a day or longer"),
+    }.get(naming.left_out_of_ledger(rule) or "")
+    if not reason and naming.in_ledger(rule):
+        return _("The ledger keeps what each user or client uses of it, for invoices.")
+    return _("The ledger does not keep its usage, because %s.") % (
+        reason or _("it is not enforced")
+    )
 
 
 def in_brief(rule: Rule) -> tuple[str, str]:

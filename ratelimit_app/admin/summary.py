@@ -16,6 +16,8 @@ from ratelimit_app.frameworks.django.coverage import (
 )
 from ratelimit_app.process import runtime
 from ratelimit_app.process.publication import read_stored
+from ratelimit_app.process.snapshot import settings_of
+from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
 
@@ -39,12 +41,12 @@ def warnings(rule: Rule) -> list[str]:
 def summary(rule: Rule | str | None) -> SafeString:
     context: dict[str, Any] = {"problem": rule}
     if isinstance(rule, Rule):
-        routes = covered_routes(rule)
+        routes, naming = covered_routes(rule), Naming(settings_of(runtime.current().config).kinds)
         tiers = models.Tier.objects.values_list("name", flat=True)
         context = {
             "rule": rule,
             "rows": sentences.rows_in_words(rule),
-            "remarks": list(sentences.remarks(rule)),
+            "remarks": [*sentences.remarks(rule), sentences.about_the_ledger(rule, naming)],
             "unlimited": sentences.unlimited_tiers(rule, tiers),
             "shed_order": order_of_shedding() if rule.shed_load else (),
             "warnings": warnings(rule),

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import date, datetime
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -18,6 +18,7 @@ from django.utils import timezone
 from ratelimit_app.callers import tenants
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.request.caller import Caller
+from ratelimit_app.rules.calendar import THE_FIRST
 from ratelimit_app.rules.rulebook import Rulebook
 
 logger = logging.getLogger("ratelimit_app")
@@ -75,18 +76,18 @@ def has_billing_days(kind: ClientKind) -> bool:
     return type(kind).billing_anchor is not ClientKind.billing_anchor
 
 
-def billing_day_from(kind: ClientKind, client: Any) -> int | None:
+def anchor_from(kind: ClientKind, client: Any) -> date | None:
     """None if the kind has no billing days."""
     if not has_billing_days(kind):
         return None
     try:
-        anchor = kind.billing_anchor(client)
+        anchor = kind.billing_anchor(client) or THE_FIRST
         if isinstance(anchor, datetime) and timezone.is_aware(anchor):
             anchor = anchor.astimezone(timezone.get_default_timezone())
-        return 1 if anchor is None else anchor.day
+        return date(anchor.year, anchor.month, anchor.day)
     except Exception as error:
         _failed(kind.billing_anchor, error)
-        return 1
+        return THE_FIRST
 
 
 @contextmanager

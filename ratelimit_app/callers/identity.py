@@ -73,8 +73,8 @@ def add_client(caller: Caller, part: str, client: Any, directory: Directory) -> 
         return
     # The primary key, as a function in `KEYS` would return it: both then use one counter.
     caller.values[part] = scoped(its_id.tenant, str(client.pk))
-    tier, day = _tier(kind, client, its_id, caller, directory), hooks.billing_day_from(kind, client)
-    caller.clients[part] = Client(its_id, name_of(client, its_id), tier, day)
+    tier, anchor = _tier(kind, client, its_id, caller, directory), hooks.anchor_from(kind, client)
+    caller.clients[part] = Client(its_id, name_of(client, its_id), tier, anchor)
 
 
 def name_of(client: Any, its_id: ClientId) -> str:
@@ -139,8 +139,8 @@ def _add_owner(caller: Caller, owner: Any, tier: str | None, directory: Director
         caller.username = name_of(owner, its_id)
         kind = directory.kinds.by_name[its_id.kind]
         caller.tier = tier or _tier(kind, owner, its_id, caller, directory)
-        day = hooks.billing_day_from(kind, owner)
-        caller.clients[USER] = Client(its_id, caller.username, caller.tier, day)
+        anchor = hooks.anchor_from(kind, owner)
+        caller.clients[USER] = Client(its_id, caller.username, caller.tier, anchor)
         return
     caller.clients.pop(USER, None)
     caller.tier = tier or (ANONYMOUS if owner is None else AUTHENTICATED)

@@ -16,12 +16,13 @@ from ratelimit_app.callers.addresses import CREDENTIAL_HEADERS, FORWARDED_FOR, P
 from ratelimit_app.frameworks.caching import QUOTA_HEADERS, may_be_shared
 from ratelimit_app.process.service import Service
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.clients import UNKNOWN_DAY, Client, ClientId
+from ratelimit_app.request.clients import Client, ClientId
 from ratelimit_app.request.decide import Terms, decide_all
 from ratelimit_app.request.decision import PROBLEM, Decision
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.calendar import UNKNOWN_ANCHOR
 from ratelimit_app.rules.hosts import host_name
 from ratelimit_app.rules.keys import USER, Unclear
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS, Rule
@@ -108,8 +109,8 @@ class ServiceRequest(Incoming):
         named = self._gateway.process.rulebook.tier_named(str(tier)) if tier else None
         caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
         if caller.user:
-            day = UNKNOWN_DAY if self._gateway.process.settings.has_billing_days else None
-            caller.clients[USER] = Client(ClientId(USER, caller.user), "", caller.tier, day)
+            anchor = UNKNOWN_ANCHOR if self._gateway.process.settings.has_billing_days else None
+            caller.clients[USER] = Client(ClientId(USER, caller.user), "", caller.tier, anchor)
 
 
 class Gateway:

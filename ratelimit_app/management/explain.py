@@ -282,6 +282,8 @@ def _outcome(decision: Decision, source: _Imagined, has_rules: bool, runtime: Ru
     if decision.allowed:
         return _("Admitted.")
     words = {"rules": ", ".join(decision.blocked_by), "seconds": decision.retry_after}
+    if decision.true_wait is None:
+        return _("Refused by %(rules)s, and no wait will help.") % words
     starts_lock = any(lock.starts_lock and not lock.meter.shadow for lock in decision.locks)
     lockout = _(" The request itself starts that lockout.") if starts_lock else ""
     return _("Refused by %(rules)s, for another %(seconds)d seconds.") % words + lockout

@@ -1,7 +1,14 @@
 from ratelimit_app.features.history.models import Alert, Count, Dashboard, Record
 from ratelimit_app.features.learning.models import Traffic
 from ratelimit_app.features.lists.models import AccessEntry, Override
-from ratelimit_app.features.usage.models import DailyUsage, Doubt, Milestone, Usage, UsageReset
+from ratelimit_app.features.usage.models import (
+    DailyUsage,
+    Doubt,
+    Milestone,
+    Once,
+    Usage,
+    UsageReset,
+)
 from ratelimit_app.models.markers import LedgerWriter, Marker
 from ratelimit_app.models.rules import Change, Limit, Member, Rule, Tier
 
@@ -18,6 +25,7 @@ __all__ = [
     "Marker",
     "Member",
     "Milestone",
+    "Once",
     "Override",
     "Record",
     "Rule",

@@ -153,6 +153,7 @@ class Limit(Watched):
     concurrent = models.PositiveIntegerField(
         _("or concurrent"), null=True, blank=True, default=None
     )
+    overage = models.BooleanField(_("overage"), default=False, db_default=False)
 
     class Meta:
         ordering = ["pk"]

@@ -35,6 +35,7 @@ PATIENCE_SECONDS = 1  # The longest that a request waits for a job, or for the k
 _TURN_SECONDS = 0.3
 _BATCH_SECONDS = 0.5
 _FRESH_SECONDS = 2  # After this long without a check-in, a request has one made first.
+_SLOW_SECONDS = 10
 _MAX_WARNINGS = 1000
 
 
@@ -69,8 +70,7 @@ class Process:
         self.is_ending = False
         self._uses_threads, self._is_enabled = uses_threads, is_enabled
         self.fresh_seconds: float = 0  # How long a check-in lasts. 0 until the first request.
-        self._generation = ""
-        self._is_keeper_slow = False
+        self._keeper_is_slow_until = 0.0
         self._said: set[str] = set()
         self._reader = RulebookReader(self.adapt)
         self._reading, self._taking, self._following = (threading.Lock() for _ in range(3))
@@ -154,10 +154,11 @@ class Process:
 
     def check_in(self) -> None:
         """Learn from Redis what has been published, and what has been saved."""
+        is_back = self.news is None
         try:
             self.news = self.fetch_news()
             if self.news:
-                self._act_on(self.news)
+                self._act_on(self.news, is_back)
         except FAULTS:  # Requests will meet the fault too, and report it.
             self.news = None
 
@@ -204,20 +205,17 @@ class Process:
         self.rulebook = rulebook
         self.engine.routes = Routes(rulebook, attachers, self._is_enabled)
 
-    def _act_on(self, news: News) -> None:
+    def _act_on(self, news: News, is_back: bool) -> None:
         assert self.exchange
-        before, self._generation = self._generation, news.generation
-        if before not in ("", news.generation):
-            recent = self.outbox.recent()
-            for feature in self.features:
-                feature.note_flush(recent)
         if self.outbox.confirm(news.saved):
-            self._is_keeper_slow = False
+            self._keeper_is_slow_until = 0.0
         if news.is_lost:
             self.outbox.note_lost()
         is_newer = news.digests and self.is_newer(news.digests)
         if is_newer and (publication := self.exchange.read(news.digests, self.publication)):
             self.take_up(publication)
+        for feature in self.features:
+            feature.checked_in(self.exchange, is_back)
 
     # Counts and usage.
 
@@ -257,13 +255,16 @@ class Process:
 
     def ask(self, question: Any, sends_first: bool = True) -> Any:
         """The keeper's answer, once it has saved what waits. None if it is slow or cut off."""
-        if self._is_keeper_slow or not (self.send() if sends_first else self.news):
+        if time.monotonic() < self._keeper_is_slow_until or not (
+            self.send() if sends_first else self.news
+        ):
             return None
         assert self.exchange
         answer = None
         try:
             answer = self.wait_for_answer(self.exchange.ask(question))
-            self._is_keeper_slow = answer is None  # Until a batch has been saved, no one waits.
+            if answer is None:  # The next requests do not wait, unless a batch is saved.
+                self._keeper_is_slow_until = time.monotonic() + _SLOW_SECONDS
         except FAULTS:
             self.news = None
         return answer

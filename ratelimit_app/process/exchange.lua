@@ -12,31 +12,38 @@ local function is_lost(batches, saved, number, id)
   return #redis.call('XRANGE', batches, id, id) == 0
 end
 
--- publication, generation, lease, database_down, batches, saved
-function steps.check_in(sender, new_generation, wants_lease, lease_ms, database, number, id)
-  local generation, keeper, is_down, saved =
-    unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[4], KEYS[6]))
-  if not generation then
-    generation = new_generation
-    redis.call('SET', KEYS[2], generation, 'EX', LIFETIME)
-  end
+-- publication, lease, database_down, batches, saved
+function steps.check_in(sender, wants_lease, lease_ms, database, number, id)
+  local keeper, is_down, saved = unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[5]))
   if wants_lease == '1' and (not keeper or keeper == sender) then
     keeper = sender
-    redis.call('SET', KEYS[3], sender, 'PX', lease_ms)
+    redis.call('SET', KEYS[2], sender, 'PX', lease_ms)
   elseif keeper == sender then
     keeper = false
-    redis.call('DEL', KEYS[3])
+    redis.call('DEL', KEYS[2])
   end
   if database == 'down' then
-    is_down = redis.call('SET', KEYS[4], 1, 'PX', 3 * lease_ms)
+    is_down = redis.call('SET', KEYS[3], 1, 'PX', 3 * lease_ms)
   elseif database == 'up' and is_down then
     is_down = false
-    redis.call('DEL', KEYS[4])
+    redis.call('DEL', KEYS[3])
   end
   return {
-    redis.call('HGET', KEYS[1], 'digests') or '{}', generation, keeper or '', is_down and 1 or 0,
-    tonumber(saved or 0), is_lost(KEYS[5], KEYS[6], number, id) and 1 or 0,
+    redis.call('HGET', KEYS[1], 'digests') or '{}', keeper or '', is_down and 1 or 0,
+    tonumber(saved or 0), is_lost(KEYS[4], KEYS[5], number, id) and 1 or 0,
   }
+end
+
+-- Any keys. Each gets its value, unless that is empty. Returns the milliseconds since one changed.
+function steps.note(...)
+  local left = 0
+  for place, value in ipairs({ ... }) do
+    if value ~= '' and redis.call('GET', KEYS[place]) ~= value then
+      redis.call('SET', KEYS[place], value, 'EX', LIFETIME)
+    end
+    left = math.max(left, redis.call('PTTL', KEYS[place]))
+  end
+  return LIFETIME * 1000 - left
 end
 
 -- publication, last_published. It fails if another process has published since `expected` was read.

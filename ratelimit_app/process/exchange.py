@@ -14,7 +14,7 @@ from importlib.resources import files
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from redis import RedisError
+import redis
 from redis.exceptions import InvalidResponse, NoScriptError
 
 from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
@@ -22,7 +22,7 @@ from ratelimit_app.rules.rates import DAY
 from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
 
-FAULTS = (RedisError, OSError)
+FAULTS = (redis.RedisError, OSError)
 # Raise it only for a change that older readers would misread: services then keep their last rules.
 VERSION = 2
 _LEASE_SECONDS = 5
@@ -50,7 +50,6 @@ class News(NamedTuple):
     """What a process learns when it checks in."""
 
     digests: Digests  # Of what is published.
-    generation: str  # It changes when Redis loses its data.
     keeper: str  # The name of the process that holds the lease, if any does.
     is_database_down: bool
     saved: int  # The number of this process's last saved batch.
@@ -60,29 +59,27 @@ class News(NamedTuple):
 class Exchange:
     """Most keys belong to one `site`, so that two sites with one prefix stay apart."""
 
-    def __init__(self, redis: RedisStore) -> None:
+    def __init__(self, store: RedisStore) -> None:
         self.site = ""  # Empty until it is known.
-        self._connections = redis.connections
-        self._prefix = f"{redis.prefix}{{site}}"
+        self._connections = store.connections
+        self._prefix = f"{store.prefix}{{site}}"
 
     def check_in(
         self, name: str, last_sent: Parcel | None, wants_lease: bool, database: DatabaseState
     ) -> News:
         """A keeper that no longer wants its lease gives it up."""
-        keys = ("rules", "generation", "lease", "database-down", "batches", f"saved:{name}")
-        lease = (int(wants_lease), _LEASE_SECONDS * 1000)
-        arguments = (name, secrets.token_hex(8), *lease, database, *_place(last_sent))
-        digests, generation, keeper, is_down, saved, is_lost = self._run(
-            list, "check_in", self._own(*keys), *arguments
-        )
-        return News(
-            json.loads(digests),
-            generation.decode(),
-            keeper.decode(),
-            is_down > 0,
-            saved,
-            is_lost > 0,
-        )
+        keys = self._own("rules", "lease", "database-down", "batches", f"saved:{name}")
+        arguments = (name, int(wants_lease), _LEASE_SECONDS * 1000, database, *_place(last_sent))
+        digests, keeper, is_down, saved, is_lost = self._run(list, "check_in", keys, *arguments)
+        return News(json.loads(digests), keeper.decode(), is_down > 0, saved, is_lost > 0)
+
+    def seconds_unchanged(self, quotas: str) -> float:
+        """For how long the site has had this Redis process, and these quotas if given."""
+        with self._starting_over_on_faults():
+            (info,) = self._connections.send_for("site", [("INFO", "server")])
+        run_id = re.search(rb"^run_id:(\w+)", info, re.M) if type(info) is bytes else None
+        keys = self._own("server", "quotas")
+        return float(self._run(int, "note", keys, run_id[1] if run_id else "?", quotas) / 1000)
 
     # Rules.
 
@@ -241,7 +238,9 @@ class Exchange:
             yield
         except NoScriptError:
             raise
-        except FAULTS:
+        except FAULTS as error:
+            if isinstance(error, redis.ConnectionError):
+                self._connections.note_lost()
             self._connections.start_over()  # The primary, or the slot, may have moved.
             raise
 

@@ -9,6 +9,7 @@ from ratelimit_app.rules.rulebook import Rulebook
 
 if TYPE_CHECKING:
     from ratelimit_app.process.base import Process
+    from ratelimit_app.process.exchange import Exchange
     from ratelimit_app.process.site import Runtime
 
 Batch = dict[str, list[Any]]  # Lists of items, by name. It travels as JSON.
@@ -41,8 +42,8 @@ class Feature:
     def trim(self) -> None:
         """Nothing can be handed over for now. Keep what is held within bounds."""
 
-    def note_flush(self, recent: Sequence[Batch]) -> None:
-        """Redis has lost its data. The database lacks these batches, or did a moment ago."""
+    def checked_in(self, exchange: "Exchange", is_back: bool) -> None:
+        """Redis has answered. `is_back` if this is the first time, or the last check-in failed."""
 
     def note_lost(self, batch: Batch) -> None:
         """This will never be saved."""

@@ -182,14 +182,19 @@ class Keeper:
         process, lease = self._process, self.lease
         errands = [self._errands.popleft() for _ in range(len(self._errands))]
         does_all, self._must_do_all = self._must_do_all, False
+        if not (errands or does_all or lease.is_on_duty):
+            return
         try:
             if does_all or (lease.is_on_duty and lease.seconds_since_read > 1):
                 self._publish()
-            if errands or does_all or (lease.is_on_duty and not process.exchange):
-                self._save_own()
-            elif not lease.is_on_duty:
-                return
-            self._save_and_answer(errands, waits=lease.is_on_duty and not errands)
+            # Questions are taken first, so that each answer includes what its asker has sent.
+            asked = self._take_questions(waits=lease.is_on_duty and not errands)
+            try:
+                self._save(own=bool(errands or does_all or not process.exchange))
+            except Error:  # A database that is read-only can still answer.
+                self._answer(errands, asked, is_whole=False)
+                raise
+            self._answer(errands, asked, is_whole=True)
         finally:
             for errand in errands:
                 errand.is_done.set()
@@ -197,6 +202,8 @@ class Keeper:
         lease.note_saved()
         if does_all:
             self._do_chores()
+        if lease.is_on_duty and self.is_reachable:
+            self.saving_job.wake()  # It pauses in Redis, where a question can end the pause.
 
     def _publish(self) -> None:
         process, exchange = self._process, self._process.exchange
@@ -219,43 +226,41 @@ class Keeper:
                             return
             process.read_database()
 
-    def _save_own(self) -> None:
+    def _take_questions(self, waits: bool) -> dict[str, Any]:
+        if self._process.exchange and self.is_reachable and self.lease.is_held:
+            try:
+                return self._process.exchange.take_questions(_PAUSE_SECONDS * waits)
+            except FAULTS:
+                self._process.news = None
+        return {}
+
+    def _save(self, own: bool) -> None:
         process = self._process
-        process.make_batches(process.is_last_chance)
-        for parcels in in_portions(process.outbox.unsaved()):
+        if own:
+            process.make_batches(process.is_last_chance)
+        for parcels in in_portions(process.outbox.unsaved() if own else ()):
             saving.save(parcels, process.features)
             process.outbox.confirm(parcels[-1].number)
-
-    def _save_and_answer(self, errands: list[_Errand], waits: bool) -> None:
-        """Questions are taken first, so that each answer includes what its asker has sent."""
-        process, asked, has_waited = self._process, {}, False
-        exchange = process.exchange if self.site and process.news else None
-        if exchange:
+        if process.exchange and self.is_reachable:
             with suppress(*FAULTS):
-                asked = (
-                    exchange.take_questions(_PAUSE_SECONDS * waits) if self.lease.is_held else {}
-                )
-                for parcels in exchange.waiting():
+                for parcels in process.exchange.waiting():
                     saving.save(parcels, process.features)
-                    exchange.confirm(parcels)
+                    process.exchange.confirm(parcels)
                     self.lease.note_saved()
-                has_waited = waits
         for feature in process.features:
             feature.after_saving()
-        answers = iter(self._answers([*(errand.question for errand in errands), *asked.values()]))
-        for errand in errands:
-            errand.answer = next(answers)
-        if exchange and asked:
-            with suppress(*FAULTS):
-                exchange.answer(dict(zip(asked, answers, strict=True)))
-        if has_waited or (errands and self.lease.is_on_duty):
-            self.saving_job.wake()  # It pauses in Redis, where a question can end the pause.
 
-    def _answers(self, questions: list[Any]) -> list[Any]:
-        """None asks only whether what was waiting is saved."""
+    def _answer(self, errands: list[_Errand], asked: dict[str, Any], is_whole: bool) -> None:
+        """A question of None asks only whether what was waiting is saved."""
+        process, questions = self._process, [*(e.question for e in errands), *asked.values()]
         real = [question for question in questions if question is not None]
-        answers = iter(self._process.answer_questions(real) if real else ())
-        return [True if question is None else next(answers) for question in questions]
+        found = iter(process.answer_questions(real, is_whole) if real else ())
+        answers = iter([is_whole if question is None else next(found) for question in questions])
+        for errand in errands:
+            errand.answer = next(answers) or None
+        if process.exchange and asked:
+            with suppress(*FAULTS):
+                process.exchange.answer(dict(zip(asked, answers, strict=True)))
 
     def _do_chores(self) -> None:
         chores.run(self._process.features, self._process.kinds, self._process.snapshot.markers)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _LISTEN_SECONDS = 0.5  # Between its tries, while Redis is down.
 _DOWN_SECONDS = 3  # A database that has not answered for this long is taken to be down.
 # A keeper that has not saved for the first of these leaves the lease to others for the second.
-_STALLED_SECONDS, _ASIDE_SECONDS = 10, 2
+_STALLED_SECONDS, _ASIDE_SECONDS = 10, 0.5
 
 
 class Lease:

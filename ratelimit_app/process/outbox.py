@@ -3,14 +3,12 @@
 import json
 import secrets
 import threading
-import time
 from collections import deque
 
 from ratelimit_app.process.exchange import FULL, LOST, Exchange, Parcel
 from ratelimit_app.process.feature import Batch
 
 MAX_BYTES = 8 * 2**20
-_RECENT_SECONDS = 3  # A flush of Redis is noticed well within this time.
 
 
 class Outbox:
@@ -21,7 +19,6 @@ class Outbox:
         self._number = self._bytes = 0
         self._sent: deque[Parcel] = deque()
         self._unsent: deque[Parcel] = deque()
-        self._just_saved: deque[tuple[float, Parcel]] = deque()
         self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
@@ -66,24 +63,15 @@ class Outbox:
     def confirm(self, number: int) -> bool:
         """The batches up to this number are saved. Returns whether that is news."""
         with self._lock:
-            before, now = self._bytes, time.monotonic()
+            before = self._bytes
             for parcels in (self._sent, self._unsent):
                 while parcels and parcels[0].number <= number:
-                    self._bytes -= len(parcels[0].body)
-                    self._just_saved.append((now, parcels.popleft()))
-            while self._just_saved and now - self._just_saved[0][0] > _RECENT_SECONDS:
-                self._just_saved.popleft()
+                    self._bytes -= len(parcels.popleft().body)
             return self._bytes != before
 
     def unsaved(self) -> list[Parcel]:
         with self._lock:
             return [*self._sent, *self._unsent]
-
-    def recent(self) -> list[Batch]:
-        """The batches that are not saved, or were not a moment ago."""
-        with self._lock:
-            parcels = [*(parcel for _, parcel in self._just_saved), *self._sent, *self._unsent]
-        return [json.loads(parcel.body) for parcel in parcels]
 
     def drop_unsent(self) -> list[Batch]:
         with self._lock:

@@ -60,7 +60,7 @@ class Service(Process):
         before, news = self.news, super().fetch_news()
         if not (news and news.digests) or (self.outbox and not news.keeper):
             self.exchange.call_keeper()
-        if news and (not before or before.generation != news.generation):
+        if news and not (before and before.digests):  # Redis is back, or was flushed.
             self._report_job.wake()
         return news
 

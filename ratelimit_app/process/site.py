@@ -38,13 +38,14 @@ class Runtime(Process, Directory):
 
     has_django = True
     features: list[SiteFeature]
+    # A feature sets it. It is also told whether all that was waiting has been saved.
+    answer_questions: Callable[[list[Any], bool], list[Any]]
 
     def __init__(self, clock: Clock, in_tests: bool) -> None:
         config = read_config()
         Directory.__init__(self, config)
         self.in_tests, self.warnings = in_tests, LineBudget()
         self.gives_notice = exits.gives_notice()
-        self.answer_questions: Callable[[list[Any]], list[Any]] = list  # A feature sets it.
         # A site's hook or signal receiver may open one of the site's connections on our thread.
         background = Background(after_turn=connections.close_all)
         engine = Engine(build_store(config, clock, background), clock, background)
@@ -172,6 +173,8 @@ class Runtime(Process, Directory):
             return self.keeper.visit(0, question)
         if not self.ready:  # A page or a command asks.
             self.get_ready()
+        if not self.database_answers:
+            return None
         if self.keeper.is_reachable and not self.engine.store.fault:
             answer = super().ask(question, sends_first)
             if self.keeper.is_reachable:

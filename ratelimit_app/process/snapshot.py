@@ -30,7 +30,9 @@ _REREAD_SECONDS = 55  # Raw SQL and data migrations leave no marker.
 
 def site_of(config: Config) -> Site:
     tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
-    return Site(list(tiers), list(config.keys), middleware_position(MIDDLEWARE) is not None)
+    functions = [name for name, key in config.keys.items() if not isinstance(key, ClientKind)]
+    has_middleware = middleware_position(MIDDLEWARE) is not None
+    return Site(list(tiers), list(config.keys), has_middleware, functions)
 
 
 def settings_of(config: Config) -> Settings:

@@ -1,10 +1,10 @@
 """Clients that are rows of the site's database: users, API keys, organisations and the like."""
 
+from datetime import date
 from typing import NamedTuple
 
 MAX_CLIENT_ID = 250
 CREDENTIAL = "credential"  # In place of a kind, for a verified caller that is of none.
-UNKNOWN_DAY = -1  # A service cannot look up a user's billing day, so the keeper does.
 
 
 class ClientId(NamedTuple):
@@ -31,7 +31,7 @@ class Client(NamedTuple):
     id: ClientId
     name: str
     tier: str
-    billing_day: int | None = None  # None unless its kind has a `billing_anchor`.
+    anchor: date | None = None  # None unless its kind has a `billing_anchor`.
 
 
 def scoped(tenant: str, text: str) -> str:

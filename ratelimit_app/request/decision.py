@@ -1,6 +1,7 @@
 """What the limits said of one request, and how that is told to the client."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from http import HTTPStatus
@@ -33,6 +34,7 @@ class Decision:
     longest_waits: tuple[Reading, ...] = ()  # One for each rule that refuses, or would.
     blocked_by: tuple[str, ...] = ()  # Rule names.
     shadowed_by: tuple[str, ...] = ()
+    paid: tuple[int, int] = (0, 0)  # For the receipt: the units, and the time in microseconds.
 
     def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
         self.everything = self.readings = readings  # `readings` leaves out locks and shadow rules.
@@ -93,6 +95,25 @@ class Decision:
         return max((max(1, reading.seconds) for reading in self.refusing), default=0)
 
     @property
+    def true_wait(self) -> int | None:
+        """`retry_after` as a client is told it: None where no wait can help."""
+        for meter in (reading.meter for reading in self.refusing):
+            if meter.can_never_fit and not (meter.rule.adaptive and meter.amount):
+                return None
+        return self.retry_after
+
+    @property
+    def receipt(self) -> str:
+        """What was paid and when, for `Limiter.settle`."""
+        return "{}@{}".format(*self.paid)
+
+    def with_receipt(self, units: int, now: float) -> "Decision":
+        """For an admission. `now` serves if no store was asked."""
+        own = Decision(()) if self is NO_LIMITS else self
+        own.paid = units, self.now or int(now * MICROSECONDS)
+        return own
+
+    @property
     def violated(self) -> list[str]:
         return [reading.meter.name for reading in self.refusing]
 
@@ -129,7 +150,7 @@ class Decision:
             "title": HTTPStatus(self.status).phrase,
             "status": self.status,
             "detail": self.detail,
-            "retry_after": self.retry_after,
+            "retry_after": self.true_wait,
             "violated-policies": self.violated,
         }
 
@@ -160,8 +181,8 @@ class Decision:
                 "X-RateLimit-Remaining": str(tightest.remaining),
                 "X-RateLimit-Reset": str((self.now + tightest.wait + _ROUND_UP) // MICROSECONDS),
             }
-        if self.refusing:
-            headers["Retry-After"] = str(self.retry_after)
+        if self.refusing and (wait := self.true_wait):
+            headers["Retry-After"] = str(wait)
         return headers
 
 
@@ -195,6 +216,13 @@ class RateLimited(Exception):
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.detail)
         self.decision = decision
+
+
+def read_receipt(receipt: str) -> tuple[int, int]:
+    """The units, and the time in microseconds."""
+    if not (found := re.fullmatch("([0-9]{1,13})@([0-9]{1,16})", receipt.strip())):
+        raise ValueError(f"{receipt!r:.40} is not a receipt. Give `decision.receipt`, or a number.")
+    return int(found[1]), int(found[2])
 
 
 def _tightest(readings: Sequence[Reading]) -> Reading | None:

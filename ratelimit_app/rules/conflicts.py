@@ -1,10 +1,11 @@
 """Fields of a rule that are each valid, but cannot work together."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ratelimit_app.rules.keys import key_part
-from ratelimit_app.rules.rates import MAX_LOG_AMOUNT
+from ratelimit_app.rules.naming import Naming
+from ratelimit_app.rules.rates import MAX_LOG_AMOUNT, MAX_WHOLE
 from ratelimit_app.rules.rule import MAX_LIMITS, MAX_QUEUE_SECONDS, REQUESTS, Algorithm, Limit, Rule
 
 
@@ -27,6 +28,11 @@ def limit_conflicts(limit: Limit) -> Iterator[Problem]:
     if rate and limit.algorithm is Algorithm.SLIDING_LOG and rate.amount > MAX_LOG_AMOUNT:
         advice = f"so its amount is at most {MAX_LOG_AMOUNT:,}. Choose sliding_window for more"
         yield Problem("rate", f"A sliding log remembers every request, {advice}.")
+    if rate and rate.amount > MAX_WHOLE and limit.algorithm is not Algorithm.FIXED_WINDOW:
+        yield Problem("rate", f"Only a fixed_window can have an amount over {MAX_WHOLE:,}.")
+    if limit.overage and not limit.is_calendar_quota:
+        quota = "a fixed window of a day or longer, with an amount above zero"
+        yield Problem("overage", f"Only a quota has overage: {quota}.")
     if burst is None:
         return
     if rate is None or rate.amount == 0:
@@ -94,7 +100,25 @@ def _edge_conflicts(rule: Rule) -> Iterator[Problem]:
             yield problem("burst", "must answer at once, so it holds no queue", row)
 
 
-def rule_conflicts(rule: Rule, has_middleware: bool) -> Iterator[Problem]:
+def _overage_conflicts(rule: Rule, kinds: Collection[str]) -> Iterator[Problem]:
+    reason = {
+        "key": "its key is not exactly one client: user, or a kind",
+        "count": "it counts only failures",
+        "edge": "it is for the edge",
+    }.get(Naming(kinds).left_out_of_ledger(rule) or "")
+    for row, limit in enumerate(rule.limits):
+        if limit.overage and reason:
+            yield Problem(
+                "overage",
+                f"Nobody could be billed. The ledger leaves this rule out: {reason}.",
+                row,
+            )
+        elif limit.overage and any(r.overage and r.tier == limit.tier for r in rule.limits[:row]):
+            yield Problem("overage", "This tier already has a quota with overage.", row)
+
+
+def rule_conflicts(rule: Rule, has_middleware: bool, kinds: Collection[str]) -> Iterator[Problem]:
+    yield from _overage_conflicts(rule, kinds)
     if rule.edge:
         yield from _edge_conflicts(rule)
     if rule.shed_load:

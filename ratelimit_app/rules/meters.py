@@ -3,14 +3,21 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import tzinfo
+from datetime import date, tzinfo
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 from ratelimit_app.rules.calendar import BillingCalendar, day_of, midnight
 from ratelimit_app.rules.naming import Naming
-from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_LOG_AMOUNT, MAX_SECONDS, MONTH, Period, Rate
+from ratelimit_app.rules.rates import (
+    MAX_AMOUNT,
+    MAX_LOG_AMOUNT,
+    MAX_SECONDS,
+    MAX_WHOLE,
+    Period,
+    Rate,
+)
 from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
 
 MICROSECONDS = 1_000_000
@@ -58,7 +65,8 @@ class Meter:
     phase: Phase = Phase.BOTH
     spans_tiers: bool = False  # Rows of other tiers use the same counter.
     ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
-    calendar: BillingCalendar | None = None  # For a monthly quota, if clients have billing days.
+    calendar: BillingCalendar | None = None  # For a quota of months, if clients have anchors.
+    overage: bool = False
 
     def __post_init__(self) -> None:
         is_leaky = self.kind is Kind.LEAKY_BUCKET
@@ -69,7 +77,8 @@ class Meter:
         # A number for the rule, whose meters spend together or not at all.
         self.group = zlib.crc32(self.rule.name.encode())
         self.largest_cost = self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
-        self.can_never_fit = self.cost > self.largest_cost
+        self.admits_overage = self.overage and bool(self.ledger)  # Only what can be billed.
+        self.can_never_fit = self.cost > self.largest_cost and not self.admits_overage
         # The most that one client can send at once.
         self.capacity = self.burst + self.cost if is_leaky else self.largest_cost
         # The most use of a token bucket that counts. What a larger row has admitted must be paid
@@ -126,12 +135,14 @@ class Meter:
         is_log = self.kind is Kind.SLIDING_LOG
         return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
 
-    def for_client(self, ledger: str, billing_day: int | None) -> "Meter":
+    def for_client(self, ledger: str, anchor: date | None) -> "Meter":
         """This meter for an identified client, whose calendar quotas the ledger can restore."""
         if not self.follows_calendar:
             return self
-        has_day = billing_day and self.period == MONTH
-        calendar = BillingCalendar(billing_day or 1) if has_day else None
+        is_monthly = self.period.unit == "month"
+        calendar = (
+            BillingCalendar(anchor, None, self.period.count) if anchor and is_monthly else None
+        )
         return self.but(ledger=ledger, calendar=calendar)
 
     def scaled(self, factor: float) -> "Meter":
@@ -140,7 +151,8 @@ class Meter:
             return self
 
         def scale(size: int, least: int) -> int:
-            return max(min(size, least), min(int(size * factor + 1e-6), MAX_AMOUNT))
+            most = MAX_AMOUNT if self.kind is Kind.FIXED_WINDOW else MAX_WHOLE
+            return max(min(size, least), min(int(size * factor + 1e-6), most))
 
         least_burst = 0 if self.kind is Kind.LEAKY_BUCKET else self.cost
         return self.but(amount=scale(self.amount, self.cost), burst=scale(self.burst, least_burst))
@@ -179,6 +191,7 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
             cost=1 if kind is Kind.SLOTS else rule.cost,
             phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
             spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
+            overage=limit.overage,
         )
 
 

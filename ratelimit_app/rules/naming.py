@@ -47,14 +47,21 @@ class Naming:
 
     def in_ledger(self, rule: Rule) -> str | None:
         """The name under which the ledger keeps the rule's usage, or None if it keeps none."""
-        is_quota = any(row.rate and row.rate.period.seconds >= DAY for row in rule.limits)
-        has_one_client = len(rule.key) == 1 and self._follows_client(rule)
-        if rule.mode is not Mode.ENFORCE or rule.counts_only_failures or not has_one_client:
-            return None
-        if rule.edge or (not is_quota and rule.unit == REQUESTS):
+        if rule.mode is not Mode.ENFORCE or self.left_out_of_ledger(rule):
             return None
         # Rules in code may share a name. What follows "~" is not shown.
         return f"{rule.name}~{digest(str(rule.identity), 6)}" if rule.source else self.of_rule(rule)
+
+    def left_out_of_ledger(self, rule: Rule) -> str | None:
+        """The field because of which the ledger would not keep the rule, even if it is enforced."""
+        is_quota = any(row.rate and row.rate.period.seconds >= DAY for row in rule.limits)
+        reasons = {
+            "key": len(rule.key) != 1 or not self._follows_client(rule),
+            "count": rule.counts_only_failures,
+            "edge": rule.edge,
+            "limits": not is_quota and rule.unit == REQUESTS,
+        }
+        return next((field for field, holds in reasons.items() if holds), None)
 
     def series(self, rule: Rule) -> str:
         """The name of what is learnt of a rule. It changes with what is counted, and for whom."""

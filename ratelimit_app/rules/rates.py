@@ -8,12 +8,13 @@ from datetime import date, tzinfo
 from ratelimit_app.rules.calendar import day_of, midnight
 
 DAY = 86_400
-MAX_AMOUNT = 1_000_000_000
+MAX_AMOUNT = 10**12  # Of a fixed window, and of a cost that code gives.
+MAX_WHOLE = 10**9  # Of any other rate, and of the numbers in a rule.
 MAX_LOG_AMOUNT = 10_000
 MAX_SECONDS = 366 * DAY
 UNLIMITED = "unlimited"
 # Suggested rates have one of these amounts, and leave this share of clients alone.
-ROUND_AMOUNTS = (*(step * 10**power for power in range(9) for step in (1, 2, 5)), MAX_AMOUNT)
+ROUND_AMOUNTS = (*(step * 10**power for power in range(9) for step in (1, 2, 5)), MAX_WHOLE)
 UNTOUCHED = 0.999
 
 # Outside calendar windows, a month is 30 days.

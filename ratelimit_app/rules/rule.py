@@ -62,6 +62,7 @@ class Limit:
     chosen_algorithm: Algorithm | None = None
     burst: int | None = None
     concurrent: int | None = None
+    overage: bool = False  # A quota admits past its amount, and the ledger says by how much.
 
     @property
     def unlimited(self) -> bool:
@@ -70,6 +71,13 @@ class Limit:
     @property
     def algorithm(self) -> Algorithm | None:
         return self.chosen_algorithm or (Algorithm.default_for(self.rate) if self.rate else None)
+
+    @property
+    def is_calendar_quota(self) -> bool:
+        is_window = self.algorithm is Algorithm.FIXED_WINDOW
+        return bool(
+            is_window and self.rate and self.rate.amount and self.rate.period.follows_calendar
+        )
 
     @property
     def queues(self) -> bool:
@@ -89,6 +97,7 @@ class Limit:
             "algorithm": self.chosen_algorithm and self.chosen_algorithm.value,
             "burst": self.burst,
             "concurrent": self.concurrent,
+            "overage": self.overage or None,
         }
         return {name: value for name, value in data.items() if value is not None}
 

@@ -9,7 +9,7 @@ from typing import Any
 from ratelimit_app.rules import values
 from ratelimit_app.rules.conflicts import Problem, limit_conflicts, rule_conflicts
 from ratelimit_app.rules.keys import GLOBAL, IP, KINDS, ROUTE
-from ratelimit_app.rules.rates import MAX_AMOUNT, UNLIMITED, parse_period, parse_rate
+from ratelimit_app.rules.rates import MAX_WHOLE, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.rules.rule import (
     BUILT_IN_TIERS,
     FAILED_LOGINS,
@@ -33,6 +33,7 @@ class Site:
     tiers: Collection[str] = ()
     keys: Collection[str] = ()
     has_middleware: bool = True
+    functions: Collection[str] = ()  # Those of `keys` that are known not to be kinds of client.
 
 
 class RuleError(ValueError):
@@ -47,7 +48,7 @@ def read_tier(data: Mapping[str, Any]) -> Tier:
     readers: Readers = {
         "name": _tier_name,
         "groups": lambda value: values.many(value, values.text),
-        "rank": lambda value: values.whole(value, -MAX_AMOUNT),
+        "rank": lambda value: values.whole(value, -MAX_WHOLE),
     }
     fields, problems = _read({"name": "", **data}, readers)
     if problems:
@@ -87,7 +88,9 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
     if problems:
         raise RuleError(problems)
     rule = Rule(**fields, limits=tuple(limits))
-    if problems := list(rule_conflicts(rule, site.has_middleware)):
+    if problems := list(
+        rule_conflicts(rule, site.has_middleware, set(site.keys) - set(site.functions))
+    ):
         raise RuleError(problems)
     return rule
 
@@ -167,6 +170,7 @@ def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Proble
         "algorithm": lambda value: Algorithm(values.one_of(value, list(Algorithm))),
         "burst": lambda value: values.whole(value, 0),
         "concurrent": lambda value: values.whole(value, 1),
+        "overage": values.yes_or_no,
     }
     fields, problems = _read(data, readers)
     limit = Limit(chosen_algorithm=fields.pop("algorithm", None), **fields)

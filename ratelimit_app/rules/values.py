@@ -8,7 +8,7 @@ from http import HTTPMethod
 from typing import Any, TypeVar
 
 from ratelimit_app.rules.hosts import MAX_HOST, host_name
-from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_WHOLE
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ def whole(value: object, least: int) -> int:
     number = value
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}", value.strip()):
         number = int(value)
-    if type(number) is not int or not least <= number <= MAX_AMOUNT:
-        raise ValueError(f"{shown(value)} must be a whole number from {least:,} to {MAX_AMOUNT:,}.")
+    if type(number) is not int or not least <= number <= MAX_WHOLE:
+        raise ValueError(f"{shown(value)} must be a whole number from {least:,} to {MAX_WHOLE:,}.")
     return number
 
 

@@ -5,10 +5,12 @@ from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
 from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.stores.base import STARTS_LOCK, Call, Key, Op
+from ratelimit_app.stores.base import STARTS_LOCK, Call, Key, LedgerTotal, Op
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
+QUIET = 2 * MICROSECONDS  # By then, every process has sent its usage to the ledger.
+KEEPS_EXPIRY = -1  # In place of an entry's expiry.
 
 
 class Spent(NamedTuple):
@@ -51,9 +53,8 @@ class Counter(ABC):
         self.period = meter.period.seconds * MICROSECONDS
         self.spent_at = call.receipt.now if call.receipt else now
         self.free = self.load(state)
-        self.short: int = meter.phase is not Phase.SPEND and (
-            self.free < meter.cost or meter.can_never_fit
-        )
+        can_refuse = meter.phase is not Phase.SPEND and not meter.admits_overage
+        self.short: int = can_refuse and (self.free < meter.cost or meter.can_never_fit)
         if self.short:
             self.wait = self.period if meter.can_never_fit else self.wait_for(meter.cost)
 
@@ -130,20 +131,22 @@ class TokenBucket(Counter):
 
 
 class FixedWindow(Counter):
-    """A count that starts again when its window ends, from what is still owed."""
+    """A count that starts again when its window ends, from what is still owed.
 
-    def load(self, state: tuple[int, int, int, int, bool] | None) -> int:
+    A quota that the ledger keeps is checked against it when it is new, when it has been marked, and
+    when its last check is no longer trusted. A check raises it to the ledger's total. That total is
+    a little behind, so the counter stays unsure until a second check, once it has been quiet. That
+    one also lowers it, but only by its `excess`: what checks have added, or marks have doubted.
+    """
+
+    def load(self, state: tuple[int, int, int, int, bool, int, int, int] | None) -> int:
         meter, now = self.meter, self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
-        self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state or (
-            0,
-            0,
-            0,
-            0,
-            False,
-        )
-        self.is_new = self.ends <= now
-        if self.is_new:
+        state = state or (0, 0, 0, 0, False, 0, 0, 0)
+        self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state[:5]
+        is_new = self.ends <= now
+        self.checked_at, self.unsure_since, self.excess = (0, 0, 0) if is_new else state[5:]
+        if is_new:
             start = now - now % self.period
             start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
             missed = max(0, (start - self.ends + self.length // 2) // self.length)
@@ -151,21 +154,20 @@ class FixedWindow(Counter):
             self.overdraft = max(0, self.used - meter.amount)
             self.opened = self.opened if self.used else now
             self.needs_restore = bool(meter.ledger)
-        self.is_restored = bool(
-            self.ledger_total and self.ledger_total.start <= now < self.ledger_total.end
-        )
-        if self.ledger_total and self.is_restored:
-            self.ends = self.ledger_total.end if self.needs_restore else self.ends
-            self.used, self.needs_restore = max(self.used, self.ledger_total.used), False
-        self.is_marked = self.call.op is Op.MARK and not self.is_new and not self.is_restored
-        self.needs_restore |= self.is_marked
-        asks = bool(meter.ledger) and self.call.ledger_totals is not None
-        self.stops_call = asks and self.needs_restore and not self.ledger_total
-        return meter.amount - self.used
 
-    def restored(self) -> Entry | None:
-        """The state to save before anything is spent, if a restore or a mark has changed it."""
-        return self._add(0) if self.is_restored or self.is_marked else None
+        self.restored: Entry | None = None  # What to save before anything is spent.
+        is_quiet = 0 < self.unsure_since <= now - QUIET
+        if (total := self.ledger_total) and total.start <= now < total.end:
+            self._check(total, is_final=is_quiet and total.is_whole)
+            self.restored = self._add(0)
+        elif self.call.op is Op.MARK and not is_new:
+            self.needs_restore, self.unsure_since = True, now
+            self.excess += meter.cost
+            self.restored = self._state(), KEEPS_EXPIRY
+        is_trusted = self.checked_at and self.checked_at >= now - self.call.trusted_for
+        asks = bool(meter.ledger) and self.call.ledger_totals is not None and not total
+        self.stops_call = asks and (self.needs_restore or is_quiet or not is_trusted)
+        return meter.amount - self.used
 
     def wait_for(self, units: int) -> int:
         owed = self._owed()
@@ -181,21 +183,37 @@ class FixedWindow(Counter):
         is_due = self.spent_at >= self.opened and self.used
         return self._add(-self.meter.cost) if is_due else None
 
+    def _check(self, total: LedgerTotal, is_final: bool) -> None:
+        if total.restarts and self.ends != total.end:
+            self.used, self.opened, self.needs_restore = 0, self.now, True
+        self.ends = total.end if self.needs_restore else self.ends
+        if total.used > self.used:
+            self.excess += total.used - self.used
+            self.used, self.opened = total.used, min(self.opened, total.start)
+        if is_final:
+            self.used, self.excess = max(total.used, self.used - self.excess), 0
+        self.unsure_since = 0 if is_final else self.now
+        self.checked_at, self.needs_restore = self.now, False
+
     def _owed(self) -> int:
         return max(0, min(self.overdraft, self.used - self.meter.amount))
 
     def _add(self, units: int) -> Entry:
         amount = self.meter.amount
         self.used = max(0, self.used + units)
-        most = LONGEST_OVERDRAFT // self.length * amount
+        self.unsure_since = self.unsure_since and self.now
+        most = 0 if self.meter.admits_overage else LONGEST_OVERDRAFT // self.length * amount
         self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
         extra = _ceil(self.overdraft, amount) + 1 if self.overdraft else 0
-        state = (self.used, self.ends, self.opened, self.overdraft, self.needs_restore)
-        return state, self.ends + extra * self.length
+        return self._state(), self.ends + extra * self.length
+
+    def _state(self) -> tuple[int, ...]:
+        checks = (self.checked_at, self.unsure_since, self.excess)
+        return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (spent.used, spent.free_at, spent.seen_at, 0, False), spent.free_at
+        return (spent.used, spent.free_at, spent.seen_at, 0, False, 0, 0, 0), spent.free_at
 
 
 class SlidingWindow(Counter):

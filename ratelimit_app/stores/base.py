@@ -1,5 +1,6 @@
 """The one interface of every store. All times are whole microseconds."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class LedgerTotal(NamedTuple):
     used: int
     start: int
     end: int
+    is_whole: bool = True  # False if usage that waited could not be saved first.
+    restarts: bool = False  # The window is a subscription's first, and replaces any other.
 
 
 class Op(IntEnum):
@@ -54,7 +57,7 @@ class Op(IntEnum):
     LOOK = 1  # Only test.
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
-    MARK = 4  # Mark calendar quotas as needing a restore: the ledger has spends that they lack.
+    MARK = 4  # Mark calendar quotas for a restore. Each may be too high by up to its cost.
     FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 
@@ -90,9 +93,10 @@ class Call:
     max_wait: float = 0  # The longest that the request will wait in a leaky bucket's queue.
     slot_id: str = ""  # Names the request in concurrency slots.
     now: int | None = None  # In place of the store's clock, for a DRF throttle's own `timer`.
-    # Counters are first raised to these totals. A counter needs such a restore when it is new, or
-    # has been marked. Unless this is None, the call stops at one that has no total here.
+    # Counters are first checked against these totals; `FixedWindow` says when one needs that.
+    # Unless this is None, the call stops at such a counter if it has no total here.
     ledger_totals: Mapping[Key, LedgerTotal] | None = None
+    trusted_for: float = math.inf  # An older check no longer holds.
 
 
 class Store(Protocol):
@@ -103,8 +107,11 @@ class Store(Protocol):
         """Why Redis is not being used, if it should be."""
 
     @property
-    def outages(self) -> int:
-        """How often Redis has failed."""
+    def unbroken_since(self) -> float:
+        """The `time.monotonic` at which the counters may last have lost their newest spends."""
+
+    def take_missed(self) -> dict[Key, int]:
+        """Quotas that Redis has missed calls for, and by how much each may be too high."""
 
     def latency(self) -> float | None:
         """Seconds for a call to Redis, if there is one that answers."""

@@ -35,6 +35,13 @@ class ClusterConnections:
         self._lock = threading.Lock()
         self._map_failed_at = float("-inf")
 
+    @property
+    def lost_at(self) -> float:
+        return max((node.lost_at for node in list(self._nodes.values())), default=0)
+
+    def note_lost(self) -> None:
+        self._node(self._first_node).note_lost()
+
     def node_of(self, client: str) -> str:
         return self._owners.get(key_slot(client.encode()), "")
 

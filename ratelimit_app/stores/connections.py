@@ -67,6 +67,7 @@ class Connections:
         self._idle: deque[Any] = deque(maxlen=_MAX_IDLE)
         self._connecting = threading.Semaphore(_MAX_CONNECTING)
         self._failed_at = float("-inf")
+        self.lost_at = float("-inf")  # When one was last found closed. Redis may have restarted.
 
     def node_of(self, client: str) -> str:
         return ""
@@ -106,6 +107,9 @@ class Connections:
         self._idle.append(connection)
         return reply
 
+    def note_lost(self) -> None:
+        self.lost_at = time.monotonic()
+
     def close(self) -> None:
         self._idle.clear()
 
@@ -124,7 +128,8 @@ class Connections:
                 if not connection.can_read():
                     return connection
             except RedisError:
-                continue
+                connection.disconnect()
+            self.note_lost()
 
     def _connect(self) -> Any:
         asked_at = time.monotonic()

@@ -15,10 +15,11 @@ local SPEND, LOOK, REFUND, RESET, MARK, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.
 local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2 -- Phases.
 
 local FIXED_WINDOW = 2 -- A kind. `open` names the others.
-local LONGEST_OVERDRAFT = 10 * 366 * 86400e6
+local OVERAGE = 2 -- A value of `in_ledger`, which is otherwise 0 or 1.
+local LONGEST_OVERDRAFT, QUIET = 10 * 366 * 86400e6, 2e6
 
-local op, asks_time, wants_restore, now, spent_at, max_wait, position =
-  struct.unpack('<BBBddd', ARGV[1])
+local op, asks_time, wants_restore, now, spent_at, max_wait, trusted_for, position =
+  struct.unpack('<BBBdddd', ARGV[1])
 if asks_time == 1 then
   -- Where TIME is refused, the caller's clock serves. No algorithm lets it run backwards.
   local time = redis.pcall('TIME')
@@ -33,33 +34,40 @@ local function load(key)
   local state = redis.call('GET', key)
   if not state then return end
   local count, second, third = struct.unpack('<ddd', state)
-  return count, second, third, #state > 24 and struct.unpack('<d', state, 25) or 0
+  return count, second, third, #state > 24 and struct.unpack('<d', state, 25) or 0, state
 end
 
 -- With no `lifetime`, the key exists and keeps its expiry. That takes Redis half the time.
-local function save(key, count, second, third, lifetime, overdraft)
+local function save(key, count, second, third, lifetime, overdraft, more)
   local state = struct.pack('<ddd', count > 0 and count or 0, second, third)
-  if overdraft and overdraft > 0 then state = state .. struct.pack('<d', overdraft) end
+  if more or (overdraft and overdraft > 0) then
+    state = state .. struct.pack('<d', overdraft) .. (more or '')
+  end
   if not lifetime then return redis.call('SETRANGE', key, '0', state) end
   redis.call('SET', key, state, 'PX', math.floor(lifetime / 1000) + 1)
 end
 
--- The units, start and end of a meter's ledger total, if it has one.
+-- A meter's ledger total, if it has one: see `LedgerTotal`.
 local function ledger_total_of(index)
-  for at = 1, #(ARGV[3] or ''), 26 do
-    local place, used, start, ends = struct.unpack('<Hddd', ARGV[3], at)
-    if place == index then return used, start, ends end
+  for at = 1, #(ARGV[3] or ''), 28 do
+    local place, used, start, ends, is_whole, restarts = struct.unpack('<HdddBB', ARGV[3], at)
+    if place == index then return used, start, ends, is_whole == 1, restarts == 1 end
   end
 end
 
 -- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
 -- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
-local function open_window(index, is_restorable, amount, period, times, times_at)
+-- A quota of the ledger's stores three more numbers, which `FixedWindow` in algorithms.py explains.
+local function open_window(index, in_ledger, cost, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
-  local used, ends, opened, overdraft = load(key)
+  local used, ends, opened, overdraft, state = load(key)
   if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
   local is_new, needs_restore, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
+  local checked_at, unsure_since, excess = 0, 0, 0
+  if not is_new and #state > 32 then
+    checked_at, unsure_since, excess = struct.unpack('<ddd', state, 33)
+  end
   opened = math.abs(opened)
   local function owed() return math.max(0, math.min(overdraft, used - amount)) end
 
@@ -73,34 +81,50 @@ local function open_window(index, is_restorable, amount, period, times, times_at
     end
     local missed = math.max(0, math.floor((start - ends) / length + 0.5))
     used, ends = math.max(0, owed() - missed * amount), next_end
-    overdraft, needs_restore = math.max(0, used - amount), is_restorable
+    overdraft, needs_restore = math.max(0, used - amount), in_ledger > 0
     if used == 0 then opened = now end
   end
 
+  local function write(lifetime)
+    local checks = checked_at + unsure_since > 0
+      and struct.pack('<ddd', checked_at, unsure_since, excess)
+    save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft, checks)
+  end
   local function add(units)
     if units < 0 and (spent_at < opened or used == 0) then return end
     used = math.max(0, used + units)
-    local most = math.floor(LONGEST_OVERDRAFT / length) * amount
+    if unsure_since > 0 then unsure_since = now end
+    local most = in_ledger == OVERAGE and 0 or math.floor(LONGEST_OVERDRAFT / length) * amount
     overdraft = math.max(0, math.min(overdraft + math.max(0, units), used - amount, most))
     local extra = overdraft > 0 and math.ceil(overdraft / amount) + 1 or 0
-    local lifetime = (ends ~= saved_ends or extra > 0) and ends + extra * length - now
-    save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft)
+    write((ends ~= saved_ends or extra > 0) and ends + extra * length - now)
   end
   local function wait_for(units)
     local later = owed() > 0 and math.ceil((owed() + units) / amount) - 1 or 0
     return ends + later * length - now, times > 0 and later > 0
   end
 
-  local total, total_start, total_end = ledger_total_of(index)
+  local is_quiet = unsure_since > 0 and now - unsure_since >= QUIET
+  local total, total_start, total_end, is_whole, restarts = ledger_total_of(index)
   if total and total_start <= now and now < total_end then
-    ends = needs_restore and total_end or ends
-    used, needs_restore = math.max(used, total), false
+    if restarts and ends ~= total_end then used, opened, needs_restore = 0, now, true end
+    if needs_restore then ends = total_end end
+    if total > used then
+      used, excess, opened = total, excess + total - used, math.min(opened, total_start)
+    end
+    if is_quiet and is_whole then
+      used, unsure_since, excess = math.max(total, used - excess), 0, 0
+    else
+      unsure_since = now
+    end
+    checked_at, needs_restore = now, false
     add(0)
   elseif op == MARK and not is_new then
-    needs_restore = true
-    add(0)
+    needs_restore, unsure_since, excess = true, now, excess + cost
+    write()
   end
-  local stops_call = is_restorable and needs_restore and wants_restore == 1 and not total
+  local is_due = needs_restore or is_quiet or checked_at == 0 or checked_at < now - trusted_for
+  local stops_call = in_ledger > 0 and is_due and wants_restore == 1 and not total
   return amount - used, add, wait_for, nil, stops_call
 end
 
@@ -257,19 +281,19 @@ local refused_for = {} -- For each rule that has a meter short: its longest wait
 local is_refused = false
 for index = 1, #KEYS do
   -- A shadow rule's number is negative.
-  local kind, phase, can_never_fit, is_restorable, times, rule, capacity, cost, amount, burst,
+  local kind, phase, can_never_fit, in_ledger, times, rule, capacity, cost, amount, burst,
     ceiling, period, times_at = struct.unpack('<BBBBHddddddd', ARGV[1], position)
   position = times_at + 8 * times
   local free, add, wait_for, start_lock, needs_restore
   if kind == FIXED_WINDOW then
     free, add, wait_for, start_lock, needs_restore =
-      open_window(index, is_restorable == 1, amount, period, times, times_at)
+      open_window(index, in_ledger, cost, amount, period, times, times_at)
   else
     free, add, wait_for, start_lock =
       open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)
   end
   local wait, is_estimate -- Set only if the cost does not fit.
-  if free < cost and phase ~= SPEND_ONLY then
+  if free < cost and phase ~= SPEND_ONLY and in_ledger ~= OVERAGE then
     if can_never_fit == 1 then wait = period else wait, is_estimate = wait_for(cost) end
     refused_for[rule] = math.max(wait, refused_for[rule] or 0)
     is_refused = is_refused or rule >= 0

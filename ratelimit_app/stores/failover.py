@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +15,8 @@ from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT, Period
 from ratelimit_app.rules.rule import OnOutage, Rule
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Op, Reading, Reply, wall_clock
+from ratelimit_app.stores.base import Call, Key, Op, Reading, Reply, wall_clock
+from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.memory import MemoryStore
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.spent import SpentCounters
@@ -24,6 +26,7 @@ logger = logging.getLogger("ratelimit_app")
 _PROBE_SECONDS = 0.2
 _OUTAGE_WAIT = 5 * MICROSECONDS  # A guess, for `Retry-After`.
 _MAX_PENDING_REFUNDS = 10_000
+_MAX_MISSED = 100_000
 _MAX_PIPELINE = 1000  # A longer one could take Redis more than the timeout to read.
 # The probe writes, because a full or read-only Redis still answers PING.
 PROBE = Meter(
@@ -43,7 +46,8 @@ class Failover:
         self.redis = redis
         self.local = MemoryStore(redis.clock or wall_clock)
         self.faults: dict[str, str] = {}  # By node.
-        self.outages = 0
+        self.changed_at = float("-inf")  # When an outage last began or ended.
+        self._missed: Cache[Key, int] = Cache(_MAX_MISSED)
         self._probe_clients: dict[str, str] = {}  # By failed node: a client whose keys it holds.
         self.spent = SpentCounters(self.local.clock)
         self._on_change = on_change
@@ -60,6 +64,7 @@ class Failover:
         by_node = defaultdict(list)
         for index, call in enumerate(calls):
             if call.receipt and call.receipt.local:
+                self._note_missed(call, may_be_over=True)
                 replies[index] = self.local.ask(call)
             elif (node := self._node_of(call)) not in self.faults:
                 by_node[node].append(index)
@@ -103,13 +108,29 @@ class Failover:
             self._pending_refunds.append(Call(Op.REFUND, slots, slot_id=call.slot_id))
         node = self._node_of(call)
         with self._lock:
-            self.outages += node not in self.faults
+            if node not in self.faults:
+                self.changed_at = time.monotonic()
             self.faults.setdefault(node, f"{type(error).__name__}: {error}")
             self._probe_clients[node] = call.charges[0][1]
         self._job.start()
+        self._note_missed(call, may_be_over=call.op is Op.SPEND)
         return self._without_redis(call)
 
+    def take_missed(self) -> dict[Key, int]:
+        with self._lock:
+            missed, self._missed = self._missed, Cache(_MAX_MISSED)
+        return missed
+
+    def _note_missed(self, call: Call, may_be_over: bool) -> None:
+        """A spend that has timed out may still be made, and a refund may never be."""
+        with self._lock:
+            for meter, client in call.charges if call.op in (Op.SPEND, Op.REFUND) else ():
+                if meter.ledger and (meter.spends or call.op is Op.REFUND):
+                    key = (client, meter.counter)
+                    self._missed[key] = self._missed.get(key, 0) + meter.cost * may_be_over
+
     def _without_redis(self, call: Call) -> Reply:
+        self._note_missed(call, may_be_over=call.op is Op.REFUND)
         if call.receipt or call.op is Op.MARK:  # It is about a counter in Redis, not a local one.
             return Reply(self.local.clock(), [], local=True)
         denied = [
@@ -137,6 +158,7 @@ class Failover:
             if self._answers(client):
                 with self._lock:
                     del self.faults[node], self._probe_clients[node]
+                    self.changed_at = time.monotonic()
                 self.run(
                     [self._pending_refunds.popleft() for _ in range(len(self._pending_refunds))]
                 )

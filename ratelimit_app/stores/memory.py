@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ratelimit_app.stores.algorithms import COUNTERS, Counter, FixedWindow, Lock
+from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, FixedWindow, Lock
 from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Key, Op, Reading, Reply, wall_clock
 
 
@@ -13,7 +13,7 @@ class MemoryStore:
     """A store in this process's memory. Past `max_keys`, it drops the least recently used."""
 
     fault = None
-    outages = 0
+    unbroken_since = float("-inf")
 
     def __init__(self, clock: Callable[[], int] = wall_clock, max_keys: int = 50_000) -> None:
         self.clock = clock
@@ -37,6 +37,9 @@ class MemoryStore:
     def put(self, key: Key, entry: tuple[Any, int] | None) -> None:
         with self._lock:
             self._save(key, entry)
+
+    def take_missed(self) -> dict[Key, int]:
+        return {}
 
     def latency(self) -> None:
         return None
@@ -93,7 +96,7 @@ class MemoryStore:
         op = call.op
         for key, window in counters.items():
             if isinstance(window, FixedWindow):
-                self._save(key, window.restored())
+                self._save(key, window.restored)
                 op = Op.LOOK if window.stops_call else op
         return op
 
@@ -107,6 +110,7 @@ class MemoryStore:
 
     def _save(self, key: Key, entry: tuple[Any, int] | None) -> None:
         if entry is not None:
-            self._states[key] = entry
+            state, expires = entry
+            self._states[key] = state, self._states[key][1] if expires == KEEPS_EXPIRY else expires
             if len(self._states) > self._max_keys:
                 self._states.popitem(last=False)

@@ -17,8 +17,8 @@ from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
-_TOTAL = struct.Struct("<Hddd")
-_HEAD = struct.Struct("<BBBddd")
+_TOTAL = struct.Struct("<HdddBB")
+_HEAD = struct.Struct("<BBBdddd")
 _INTEGERS = frozenset([int])
 _MAX_PACKED = 20_000
 _REPACK_AFTER = 60.0 * MICROSECONDS  # Packed calendar edges go out of date.
@@ -87,6 +87,7 @@ class RedisStore:
             now if call.now is None else call.now,
             call.receipt.now if call.receipt else 0.0,
             call.max_wait,
+            call.trusted_for,
         )
         keys, packed_totals = [], b""
         for meter, client in call.charges:
@@ -103,7 +104,8 @@ class RedisStore:
     def _pack(self, meter: Meter, now: float) -> bytes:
         edges = meter.edges(now / MICROSECONDS)
         times = (meter.period.mean_seconds * MICROSECONDS, *edges) if edges else meter.steps
-        flags = (meter.kind, meter.phase, meter.can_never_fit, bool(meter.ledger), len(times))
+        in_ledger = bool(meter.ledger) + meter.admits_overage
+        flags = (meter.kind, meter.phase, meter.can_never_fit, in_ledger, len(times))
         rule = ~meter.group if meter.shadow else meter.group
         sizes = (meter.capacity, meter.cost, meter.amount, meter.burst, meter.ceiling)
         period = meter.period.seconds * MICROSECONDS

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Op, Reply
+from ratelimit_app.stores.base import Call, Key, Op, Reply
 from ratelimit_app.stores.batcher import AsyncBatcher
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.cluster_split import run_split
@@ -33,8 +33,12 @@ class SharedStore:
         return next(iter(self.failover.faults.copy().values()), None)
 
     @property
-    def outages(self) -> int:
-        return self.failover.outages
+    def unbroken_since(self) -> float:
+        failover = self.failover
+        return max(failover.changed_at, 0 if failover.faults else self.redis.connections.lost_at)
+
+    def take_missed(self) -> dict[Key, int]:
+        return self.failover.take_missed()
 
     def ask(self, call: Call) -> Reply:
         failover = self.failover

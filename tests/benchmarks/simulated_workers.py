@@ -32,7 +32,7 @@ def batch_of(chance, clients):
     from ratelimit_app.request.blocks import BLOCKED, Block
 
     def usage(pk):
-        customer = Customer(f"user:{pk}", "pro", None, (1_000_000, 0), frozenset(["counter"]))
+        customer = Customer(f"user:{pk}", "pro", quota=(1_000_000, 0))
         return Entry(Account(f"u{pk}", "api", "requests"), date.today(), customer, 1, 1).as_data()
 
     minute, who = int(time.time()) // 60 * 60, f"10.0.0.{chance.randrange(100)}"

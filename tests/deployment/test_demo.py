@@ -80,6 +80,8 @@ def test_the_printed_curl_line_ends_in_a_429_and_the_printed_login_works(tmp_pat
         links = re.findall(r'(?:href|src)="([^"]+)"', admin.get("/").text)
         assert "/admin/ratelimit_app/dashboard/" in links
         assert set(statuses(admin.get(link) for link in links)) == {200}
+        acme = admin.get("/admin/ratelimit_app/dashboard/client/?id=organisation:1").text
+        assert ("Acme: +1,000" in acme, "6,000" in acme) == (True, True)
 
         site.manage("check", "--fail-level", "WARNING")
         site.manage("makemigrations", "--check")

@@ -9,6 +9,7 @@ import time
 import psycopg
 import pytest
 
+from tests.deployment.audit import saved
 from tests.deployment.responses import tally
 from tests.deployment.sites import rule
 from tests.deployment.web_servers import Gunicorn, Uvicorn
@@ -77,13 +78,13 @@ def test_spends_from_just_before_a_flush_are_restored_soon_after(on_postgresql, 
             first.get(PATH)
         site_redis.client.flushall()
         second.get(PATH)
-        time.sleep(2)
+        time.sleep(2.5)
         assert second.get(PATH).headers["X-RateLimit-Remaining"] == "86"
 
 
 @pytest.mark.parametrize("workers_survive", [True, False])
 def test_what_is_spent_in_an_outage_is_billed_and_restored(
-    on_postgresql, site_redis, workers_survive
+    on_postgresql, site_postgresql, site_redis, workers_survive
 ):
     site = on_postgresql
     site.import_rules(rule("100/month"))
@@ -93,12 +94,17 @@ def test_what_is_spent_in_an_outage_is_billed_and_restored(
         time.sleep(4)
         site_redis.freeze()
         assert admitted(server, ann, 30) == 30
-        time.sleep(2)
-        assert billed(site) == {("ann", "api"): 40}
+        wait_until(lambda: saved(site_postgresql) == 40)
         if not workers_survive:
             server.kill()
         site_redis.thaw()
-        time.sleep(2)
+        marks = "SELECT count(*) FROM ratelimit_app_doubt"
+        wait_until(lambda: site_postgresql.query(marks) == [(0,)])
+        if not workers_survive:
+            wait_until(
+                lambda: site_postgresql.our_connections() == 2
+            )  # One may have been the keeper.
+        time.sleep(1)
         # Calls that had timed out have now run, but the counter is not added to twice.
         assert admitted(other, ann, 100) == 60
         time.sleep(2)

@@ -129,6 +129,8 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
             "limits": [
                 {
                     "name": "api",
+                    "tier": "pro",
+                    "paths": ["/api/items/"],
                     "unit": "requests",
                     "used": 1,
                     "renews_at": None,
@@ -140,6 +142,8 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
                 },
                 {
                     "name": "drf-user",
+                    "tier": "pro",
+                    "paths": [],
                     "unit": "requests",
                     "used": 0,
                     "renews_at": None,

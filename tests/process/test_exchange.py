@@ -40,9 +40,9 @@ def rate_in(process):
 
 
 def use(process, units, client="u1", rule="api"):
-    customer = Customer(f"user:{client[1:]}", "", None, None, frozenset())
+    customer = Customer(f"user:{client[1:]}")
     account = Account(client, rule, "requests")
-    process.feature(Metering).ledger.add(account, date(2031, 3, 1), customer, units, units)
+    process.feature(Metering).ledger.add(account, date(2031, 3, 1), customer, units)
 
 
 def billed():

@@ -56,7 +56,17 @@ def test_a_cost_that_can_never_fit_says_so(client, rule, path, cost):
     response = client.get(path, {"n": cost})
     assert (response.status_code, response["X-RateLimit-Remaining"]) == (NO, "10")
     assert "at most 10 at once. Waiting will not help" in response.json()["detail"]
-    assert response["Retry-After"] == "3600"
+    assert ("Retry-After" in response, response.json().get("retry_after")) == (False, None)
+
+
+@pytest.mark.parametrize("has_middleware", [True, False])
+def test_a_limit_of_zero_sends_no_wait(client, rule, settings, has_middleware):
+    if not has_middleware:
+        without_middleware(settings)
+    rule("0/month")
+    response = client.get("/api/items/")
+    assert (response.status_code, "Retry-After" in response) == (NO, False)
+    assert "available in" not in response.text
 
 
 def test_a_charge_works_with_the_throttle_alone(client, rule, settings):

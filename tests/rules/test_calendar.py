@@ -23,17 +23,45 @@ def month(start, end):
     ],
 )
 def test_a_month_starts_on_the_billing_day_or_a_shorter_months_last(day, today, expected):
-    assert BillingCalendar(day).month_of(date.fromisoformat(today)) == expected
+    assert BillingCalendar(date(2020, 1, day)).month_of(date.fromisoformat(today)) == expected
 
 
 @given(st.dates(date(2027, 1, 1), date(2029, 1, 1)), st.lists(st.integers(1, 31), min_size=2))
 def test_months_follow_each_other_and_none_is_short_however_the_day_changes(first, days):
-    last = BillingCalendar(days[0]).month_of(first)
+    last = BillingCalendar(date(2020, 1, days[0])).month_of(first)
     for day in days[1:]:
-        calendar = BillingCalendar(day, last)
+        calendar = BillingCalendar(date(2020, 1, day), last)
         assert calendar.month_of(last.end - timedelta(days=1)) == last
         following = calendar.month_of(last.end)
         assert following.start == last.end
         assert 28 <= (following.end - following.start).days <= 62
-        assert BillingCalendar(day).month_of(following.end).start == following.end
+        assert BillingCalendar(date(2020, 1, day)).month_of(following.end).start == following.end
         last = following
+
+
+@pytest.mark.parametrize(
+    ("anchor", "today", "expected"),
+    [
+        ("2027-03-14", "2027-03-14", month("2027-03-14", "2027-04-14")),
+        ("2027-03-14", "2027-04-03", month("2027-03-14", "2027-04-14")),
+        ("2027-04-14", "2027-04-14", month("2027-04-14", "2027-05-14")),
+        ("2027-03-14", "2027-03-13", month("2027-03-01", "2027-04-01")),
+        ("2026-07-14", "2027-03-20", month("2027-03-01", "2027-04-01")),
+    ],
+)
+def test_a_new_subscription_starts_a_month(anchor, today, expected):
+    calendar = BillingCalendar(date.fromisoformat(anchor), month("2027-03-01", "2027-04-01"))
+    assert calendar.month_of(date.fromisoformat(today)) == expected
+
+
+@given(st.dates(date(2020, 1, 2), date(2027, 1, 1)), st.integers(2, 12), st.integers(0, 2000))
+def test_longer_periods_follow_each_other_from_the_anchor(anchor, months, days):
+    calendar, today = BillingCalendar(anchor, months=months), anchor + timedelta(days=days)
+    period = calendar.month_of(anchor)
+    assert period.start == anchor
+    while period.end <= today:
+        following = calendar.after(period)
+        assert following.start == period.end
+        assert 28 * months <= (period.end - period.start).days <= 31 * months
+        period = following
+    assert calendar.month_of(today) == period

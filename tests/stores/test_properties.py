@@ -1,6 +1,7 @@
 """Random timelines through the Lua script, the memory store and the plain model."""
 
 from dataclasses import replace
+from datetime import date
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
@@ -114,10 +115,11 @@ def test_both_stores_decide_as_the_model_through_refunds_and_overdrafts(
 @settings(max_examples=100)
 @given(
     st.sampled_from(["day", "week", "month"]),
+    st.booleans(),
     st.lists(
         st.tuples(
             st.sampled_from([Op.SPEND, Op.SPEND, *Op]),
-            st.sampled_from([0, 0, 1, 20, 24 * 9, 24 * 40]),
+            st.sampled_from([0, 0, 0.0002, 1, 20, 24 * 9, 24 * 40]),
             st.integers(1, 30),
             st.sampled_from([Phase.BOTH, Phase.SPEND]),
             st.sampled_from([None, "ask", 0, 4, 9]),
@@ -125,18 +127,26 @@ def test_both_stores_decide_as_the_model_through_refunds_and_overdrafts(
         max_size=20,
     ),
 )
-def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(redis_server, unit, timeline):
+def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(
+    redis_server, unit, overage, timeline
+):
     benches = Bench(redis_server), Bench()
     (quota,) = meters(f"5/{unit}", zone=ZoneInfo("Europe/Berlin"))
-    quota = quota.for_client("r", 31)
+    quota = quota.but(overage=overage).for_client("r", date(2020, 1, 31))
     for op, hours, cost, phase, floor in timeline:
         for bench in benches:
             bench.wait(hours * 3600)
             start, end, _ = quota.edges(bench.now / SECOND)
             floors = {None: None, "ask": {}}.get(
-                floor, {("a", quota.counter): LedgerTotal(floor, start, end)}
+                floor,
+                {("a", quota.counter): LedgerTotal(floor, start, end, cost % 5 > 0, cost % 7 == 0)},
             )
-            bench.call(op, [replace(quota, cost=cost, phase=phase)], ledger_totals=floors)
+            bench.call(
+                op,
+                [replace(quota, cost=cost, phase=phase)],
+                ledger_totals=floors,
+                trusted_for=7200 * SECOND,
+            )
         assert answer(benches[0]) == answer(benches[1])
     for bench in benches:
         if refusing := bench.look([quota]).refusing:

@@ -38,6 +38,7 @@ def _stored_overrides() -> list[Any]:
             "multiplier": row.multiplier,
             "tier": row.tier,
             "rules": row.rules,
+            "extra": row.extra,
             "for_user": row.user_id is not None or bool(row.client),
         }
         for row in rows

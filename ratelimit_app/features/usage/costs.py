@@ -1,15 +1,15 @@
 """A request's own cost: what the view charges before its work, and settles after it."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 from ratelimit_app.features.usage.record import UsageRecord
 from ratelimit_app.features.usage.steps import spare_quotas
-from ratelimit_app.frameworks.code.check import Check
-from ratelimit_app.request.decision import NO_LIMITS, Decision
+from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.meters import Kind, Meter, Phase
-from ratelimit_app.rules.rule import REQUESTS, Rule
+from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Call, Charge, Op, Reading, Reply
 from ratelimit_app.stores.steps import Steps
@@ -28,17 +28,16 @@ def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Step
     whole = [(r.meter.but(cost=cost, phase=Phase.BOTH), r.client) for r in _rates(ticket, rules)]
     rest = spare_quotas(ticket.caller, _still_to_pay(ticket, whole))
     if rest:
-        before, kept = ticket.decision, ticket.kept
-        if unit != REQUESTS:  # The work for which earlier charges were made has been done.
-            ticket.keep(list(ticket.totals))
+        before = ticket.decision
         yield from ticket.charge_in_turn(rest, max_wait)
         if not ticket.decision.allowed:
             return (yield from _refusal(ticket, whole, before))
-        ticket.kept = kept
     for rule in rules if ticket.decision.allowed else ():
         if cost > ticket.paid(rule):
             ticket.note_paid(rule, valid_cost(cost), ticket.now)
-    return _in_unit(ticket.decision, unit)
+    decision = _in_unit(ticket.decision, unit)
+    paid = max(map(ticket.paid, rules), default=0)
+    return copy(decision).with_receipt(paid, ticket.now) if decision.allowed else decision
 
 
 def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
@@ -60,33 +59,13 @@ def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
     for rule in rules:
         ticket.note_paid(rule, cost, ticket.engine.clock.time())
     if not any(units for _, units in changes):
-        return _in_unit(Decision(_as_served(ticket.readings), ticket.decision.now), unit)
+        return _in_unit(Decision(as_served(ticket.readings), ticket.decision.now), unit)
 
     less = {(client, meter.counter): -units for (meter, client), units in changes if units < 0}
-    return (yield from _pay_difference(ticket, changes, ticket.refund_calls(less)))
+    return (yield from pay_difference(ticket, changes, ticket.refund_calls(less)))
 
 
-def settle_later(check: Check, cost: int, reserved: int) -> Steps[Decision]:
-    """For a `Limiter`: spend the difference to an earlier call, limit or not, or refund it."""
-    cost, reserved, ticket = valid_cost(cost), valid_cost(reserved), check.ticket
-    looked = yield from check.look(Op.LOOK, None, with_slots=False, may_lock=False)
-    charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
-    for rule in ticket.rules:
-        ticket.correct_asked(rule, cost - reserved)
-    if record := ticket.states.get(UsageRecord):
-        record.correct(cost - reserved, looked.readings, ticket.now)
-    ticket.decision, ticket.readings = NO_LIMITS, ()
-    try:
-        changes = [((m, c), m.countable(cost) - m.countable(reserved)) for m, c in charges]
-        less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
-        ticket.engine.refusal_cache.bypass_for(less)
-        refunds = [Call(Op.REFUND, less)] if less else []
-        return (yield from _pay_difference(ticket, changes, refunds)) if charges else looked
-    finally:
-        ticket.close_soon()
-
-
-def _pay_difference(
+def pay_difference(
     ticket: Ticket, changes: Sequence[tuple[Charge, int]], refunds: list[Call]
 ) -> Steps[Decision]:
     """Make the refunds, spend the changes that are above zero, and read what is then left."""
@@ -96,7 +75,7 @@ def _pay_difference(
     replies: list[Reply] = yield calls
     if more:
         ticket.receipts += (replies[-2],)
-    left, now = _as_served(replies[-1].readings), replies[-1].now
+    left, now = as_served(replies[-1].readings), replies[-1].now
     if ticket.decision.allowed:
         ticket.take_up(left, now)
     if record := ticket.states.get(UsageRecord):
@@ -152,7 +131,7 @@ def _usual(meter: Meter) -> Meter:
     return meter.but(cost=meter.rule.cost, phase=Phase.TEST)
 
 
-def _as_served(readings: Sequence[Reading]) -> list[Reading]:
+def as_served(readings: Sequence[Reading]) -> list[Reading]:
     return [replace(reading, short=0) for reading in readings]
 
 

@@ -2,13 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import islice
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from ratelimit_app.process.feature import Batch
+from ratelimit_app.rules.calendar import THE_FIRST
+from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Key, Store
 from ratelimit_app.stores.cache import Cache
 
@@ -26,38 +29,38 @@ class Account(NamedTuple):
 
 
 class Customer(NamedTuple):
-    """Who the client is, and on what plan."""
+    """Who the client is, and on what plan. Days are ordinals, since it travels as JSON."""
 
     owner: str  # The client's id.
-    tier: str
-    billing_day: int | None
+    tier: str = ""
+    anchor: int = THE_FIRST.toordinal()
     # The amount and the days of the longest limit; 0 days is a month.
-    quota: tuple[int, int] | None
-    counters: frozenset[str]  # Those that the ledger can restore.
+    quota: tuple[int, int] | None = None
+    # The amount of a quota that admits overage, its window's first day, and the next one's.
+    overage: tuple[int, int, int] | None = None
 
 
 @dataclass(slots=True)
 class Entry:
-    """A change to one account on one day."""
+    """A change to one account on one day. An estimate counts at once, and may be refunded."""
 
     account: Account
     day: date
     customer: Customer
-    used: int = 0  # What is billed. It includes estimates that may yet be refunded.
-    # A restored counter includes only settled costs. An estimate may already have been refunded.
-    counted: int = 0
+    used: int = 0  # What is billed.
+    counted: int = 0  # What a counter is restored to, unless it has been reset since this time:
     counted_since: float = field(default_factory=time.time)
+    once: str = ""  # Of all the entries with this key, only the first is saved.
+    overage: int = 0  # The keeper works it out.
 
     def as_data(self) -> list[Any]:
-        *about, counters = self.customer
-        amounts = (self.used, self.counted, self.counted_since)
-        return [self.account, self.day.toordinal(), about, sorted(counters), *amounts]
+        amounts = (self.used, self.counted, self.counted_since, self.once)
+        return [self.account, self.day.toordinal(), self.customer, *amounts]
 
     @classmethod
     def from_data(cls, data: list[Any]) -> "Entry":
-        account, day, (owner, tier, billing_day, quota), counters, *amounts = data
-        customer = Customer(owner, tier, billing_day, quota, frozenset(counters))
-        return cls(Account(*account), date.fromordinal(day), customer, *amounts)
+        account, day, customer, *amounts = data
+        return cls(Account(*account), date.fromordinal(day), Customer(*customer), *amounts)
 
 
 class Milestone(NamedTuple):
@@ -77,11 +80,11 @@ class Ledger:
     """This process's part of the ledger, since its last batch."""
 
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
-        self.entries: dict[tuple[Account, date], Entry] = {}
+        self.entries: dict[Hashable, Entry] = {}
         self.resets: dict[Account, float] = {}
-        self.needs_restore: set[Key] = set()  # Counters in Redis that lack some of the usage.
+        # Counters that disagree with the usage, and by how much each may be too high.
+        self.marks: Cache[Key, int] = Cache(MAX_ENTRIES)
         self.has_more = False  # The last batch could not take all.
-        self.flushes = 0  # How often Redis has been seen to lose all of its data.
         self._milestones: list[Milestone] = []
         self._store = store
         self._on_first_entry = on_first_entry  # Of each batch.
@@ -90,27 +93,27 @@ class Ledger:
         self._lock = threading.RLock()
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.resets or self.needs_restore or self._milestones)
+        return bool(self.entries or self.resets or self.marks or self._milestones)
 
-    @property
-    def redis_generation(self) -> int | None:
-        """Changes whenever Redis may have lost or missed spends. None during an outage."""
-        return None if self._store.fault else self._store.outages + self.flushes
-
-    def add(self, account: Account, day: date, customer: Customer, used: int, counted: int) -> None:
+    def add(self, account: Account, day: date, customer: Customer, units: int) -> None:
         with self._lock:
             is_first = not self.entries
-            if (entry := self.entries.get((account, day))) is None:
-                entry = self.entries[account, day] = Entry(account, day, customer)
-            entry.customer = customer
-            entry.used += used
-            entry.counted += counted
+            if (entry := self.entries.get(key := (account, day, customer))) is None:
+                entry = self.entries[key] = Entry(account, day, customer)
+            entry.used += units
+            entry.counted += units
         if is_first:
             self._on_first_entry()
 
-    def mark_for_restore(self, client: str, counters: frozenset[str]) -> None:
+    def add_apart(self, entry: Entry) -> None:
+        """An entry that is not added up with others."""
         with self._lock:
-            self.needs_restore.update((client, counter) for counter in counters)
+            self.entries[object()] = entry
+        self._on_first_entry()
+
+    def mark_for_restore(self, key: Key, excess: int = 0) -> None:
+        with self._lock:
+            self.marks[key] = self.marks.get(key, 0) + excess
 
     def reset(self, account: Account) -> None:
         """What the client has used so far stays billed, and is never restored to a counter."""
@@ -129,12 +132,14 @@ class Ledger:
             self._milestones.append(milestone)
 
     def take(self) -> Batch:
+        for key, excess in self._store.take_missed().items():
+            self.mark_for_restore(key, excess)
         with self._lock:
             entries, resets, self.resets = self._take_entries(ENTRIES_A_BATCH), self.resets, {}
             batch: Batch = {"resets": list(resets.items())}
             self.has_more = bool(self.entries)
             if not self.has_more:  # Whoever restores a marked counter must find its usage saved.
-                batch["marks"], self.needs_restore = list(self.needs_restore), set()
+                batch["marks"], self.marks = list(self.marks.items()), Cache(MAX_ENTRIES)
                 batch["milestones"], self._milestones = self._milestones, []
         return batch | {"usage": [entry.as_data() for entry in entries]}
 
@@ -142,14 +147,22 @@ class Ledger:
         """The oldest entries, where there are too many."""
         with self._lock:
             excess = self._take_entries(max(0, len(self.entries) - MAX_ENTRIES))
-            for entry in excess:
-                self.needs_restore -= {(entry.account.client, c) for c in entry.customer.counters}
             del self._milestones[:-MAX_ENTRIES]
         return excess
 
     def forget(self) -> None:
-        self.entries, self.resets, self.needs_restore, self._milestones = {}, {}, set(), []
+        self.entries, self.resets, self._milestones = {}, {}, []
+        self.marks.clear()
         self._passed.clear()
 
     def _take_entries(self, most: int) -> list[Entry]:
         return [self.entries.pop(key) for key in list(islice(self.entries, most))]
+
+
+def once_key(action: str, rule: str, client: str, its_id: object) -> str:
+    """What stands for the `id` of a grant or a settlement. Empty if there is none."""
+    if its_id is None:
+        return ""
+    if not isinstance(its_id, str | int | UUID) or its_id == "":
+        raise ValueError(f"An id is text, a number or a UUID, not {its_id!r:.40}.")
+    return digest(f"{action} {rule} {client} {its_id}", size=15)

@@ -33,8 +33,9 @@ class DailyUsage(AccountRow):
     day = models.DateField(db_index=True)
     owner = models.CharField(max_length=MAX_CLIENT_ID)
     used = models.BigIntegerField(default=0)
-    # What a counter is restored to: without estimates, and without what a reset has forgiven.
+    # What a counter is restored to: without what a reset has forgiven.
     counted = models.BigIntegerField(default=0)
+    overage = models.BigIntegerField(default=0, db_default=0)  # Of `used`.
 
     class Meta:
         default_permissions = ()
@@ -57,6 +58,7 @@ class Usage(AccountRow):
     used = models.BigIntegerField(default=0)
     tier = models.CharField(max_length=MAX_NAME)  # This and the quota are as of the latest use.
     quota = models.BigIntegerField(null=True)
+    overage = models.BigIntegerField(default=0, db_default=0)
 
     class Meta:
         default_permissions = ()
@@ -79,10 +81,11 @@ class UsageReset(AccountRow):
 
 
 class Doubt(models.Model):
-    """A counter that has missed spends. The keeper tells Redis, once that answers."""
+    """A counter that disagrees with the ledger. The keeper tells Redis, once that answers."""
 
     client = models.CharField(max_length=32)
     counter = models.CharField(max_length=16)
+    excess = models.BigIntegerField(default=0, db_default=0)  # By this much it may be too high.
 
     class Meta:
         default_permissions = ()
@@ -92,6 +95,19 @@ class Doubt(models.Model):
 
     def __str__(self) -> str:
         return self.client
+
+
+class Once(models.Model):
+    """A grant or a settlement with an id has been made."""
+
+    key = models.CharField(max_length=32, primary_key=True)
+    at = models.FloatField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key
 
 
 class Milestone(models.Model):

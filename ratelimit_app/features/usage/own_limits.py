@@ -1,18 +1,20 @@
 """A caller's limits and usage, as `LimitsView` reports them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from typing import Any
 
 from django.db.models import Sum
 
+from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import BillingCalendar, Month, day_of, midnight
+from ratelimit_app.rules.calendar import THE_FIRST, BillingCalendar, Month, day_of, midnight
 from ratelimit_app.rules.meters import MICROSECONDS, Kind
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
@@ -31,19 +33,26 @@ class OwnLimit:
     burst: int | None = None
     remaining: int | None = None
     more_in: int | None = None
+    tier: str = ""  # Of the client that the rule counts, which need not be the caller's own.
+    paths: Sequence[str] = ()
 
 
 def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -> list[OwnLimit]:
     limited = {reading.meter.rule for reading in decision.readings}
     unlimited = [
-        _without_limit(rule, name, caller, runtime)
+        (rule, _without_limit(rule, name, caller, runtime))
         for rule in route.rules
         if (name := route.rulebook.naming.in_ledger(rule))
         and rule not in limited
         and caller.billed_as(rule.key)
         and caller.lacks.isdisjoint(rule.only_with)
     ]
-    return [_limit(reading, decision.now) for reading in decision.readings] + unlimited
+    found = [(reading.meter.rule, _limit(reading, decision.now)) for reading in decision.readings]
+    tier_under = runtime.feature(Lists).tier_under
+    return [
+        replace(own, tier=tier_under(route, rule, caller), paths=rule.paths)
+        for rule, own in found + unlimited
+    ]
 
 
 def _limit(reading: Reading, now: int) -> OwnLimit:
@@ -79,7 +88,7 @@ def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime)
     )
     months = Usage.objects.using(primary()).filter(client=client).order_by("-start")
     last = months.values_list("start", "end").first()
-    calendar = BillingCalendar((owner and owner.billing_day) or 1, last and Month(*last))
+    calendar = BillingCalendar((owner and owner.anchor) or THE_FIRST, last and Month(*last))
     month = calendar.month_of(day_of(runtime.engine.clock.time(), zone))
     used = _days(client, in_ledger, rule, month.start).aggregate(total=Sum("used"))["total"]
     return OwnLimit(rule.name, rule.unit, int(used or 0), _moment(midnight(month.end, zone)))

@@ -49,7 +49,9 @@ class UsageAdmin(ConsoleAdmin):
 
         rule_names, months = reading.RuleNames(runtime), reading.months(period, runtime)
         groups = months.order_by().values("rule", "unit", "tier")
-        totals: list[Any] = list(groups.annotate(clients=Count("pk"), total=Sum("used")))
+        totals: list[Any] = list(
+            groups.annotate(clients=Count("pk"), total=Sum("used"), over=Sum("overage"))
+        )
         shown = [row for row in totals if only.items() <= row.items()]
         for row in shown:
             row["name"] = rule_names[row["rule"]]
@@ -64,6 +66,7 @@ class UsageAdmin(ConsoleAdmin):
             "rules": sorted({(rule_names[row["rule"]], row["rule"]) for row in totals}),
             "tiers": sorted({row["tier"] for row in totals}),
             "totals": shown,
+            "has_overage": any(row["over"] for row in shown),
             "heaviest": [
                 {
                     "rule": rule_names[rule],

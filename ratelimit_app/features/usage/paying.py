@@ -51,7 +51,7 @@ def _ticket(request: Any, call: str, unit: str, max_wait: float | None) -> Steps
     if visit := open_visit(request):
         yield from visit.apply_shadow_rules(Terms(max_wait))
     ticket, is_late = ticket_to_pay(request)
-    if is_late:
+    if is_late and call == "charge":
         problem = "came after the response had closed, and was ignored"
     elif (
         unit == REQUESTS

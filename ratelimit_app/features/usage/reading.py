@@ -33,6 +33,7 @@ class UsageRow(TypedDict):
     since: date
     until: date
     rule_id: str  # It stays the same when the rule is renamed, and no later rule gets it.
+    overage: int  # The part of `used` that was past a quota with overage.
 
 
 class Span(NamedTuple):
@@ -80,7 +81,7 @@ def rows(
     for chunk in chunks:
         ids = [ClientId.parse(owner) for owner, *_ in chunk]
         found = names(ids, runtime)
-        for client, (_, rule, unit, used, since, until) in zip(ids, chunk, strict=True):
+        for client, (_, rule, unit, used, overage, since, until) in zip(ids, chunk, strict=True):
             yield UsageRow(
                 kind=client.kind,
                 id=scoped(client.tenant, client.id),
@@ -91,6 +92,7 @@ def rows(
                 since=since,
                 until=until,
                 rule_id=rule,
+                overage=int(overage),
             )
 
 
@@ -118,7 +120,7 @@ class RuleNames(dict[str, str]):
 
 def _by_month(found: QuerySet[Usage]) -> Iterator[Sequence[Any]]:
     # In pages, not through a cursor, which a connection pooler may not keep open.
-    columns, last = ("pk", "owner", "rule", "unit", "used", "start", "end"), 0
+    columns, last = ("pk", "owner", "rule", "unit", "used", "overage", "start", "end"), 0
     while page := list(found.filter(pk__gt=last).order_by("pk").values_list(*columns)[:_CHUNK]):
         last = page[-1][0]
         yield [(*row[1:-1], row[-1] - _ONE_DAY) for row in page]
@@ -131,11 +133,11 @@ def _by_days(span: Span, days: QuerySet[DailyUsage], latest: date) -> Iterator[S
         last = page[-1]
         groups = days.filter(client__in=page).order_by("client", "rule", "unit")
         sums = groups.values_list("client", "rule", "unit").annotate(
-            Max("owner"), Sum("used"), Min("day")
+            Max("owner"), Sum("used"), Sum("overage"), Min("day")
         )
         yield [
-            (owner, rule, unit, used, span.since or first, span.until or latest)
-            for _, rule, unit, owner, used, first in sums
+            (owner, rule, unit, used, overage, span.since or first, span.until or latest)
+            for _, rule, unit, owner, used, overage, first in sums
             if used
         ]
 

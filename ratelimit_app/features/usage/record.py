@@ -6,10 +6,10 @@ from datetime import date, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
-from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, Milestone
+from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.calendar import day_of
+from ratelimit_app.rules.calendar import THE_FIRST, day_of, midnight
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 from ratelimit_app.rules.rates import DAY, MONTH
 from ratelimit_app.rules.rule import Rule
@@ -26,7 +26,7 @@ class _Line:
     account: Account
     customer: Customer
     uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
-    redis_generation: int | None
+    overage: Meter | None
     by_day: dict[date, int] = field(default_factory=dict)
 
 
@@ -38,7 +38,7 @@ class InLedger(NamedTuple):
 
 
 class UsageRecord(RequestState):
-    """Passes each of a request's payments to the ledger, and at the end makes them final."""
+    """Passes each of a request's payments to the ledger."""
 
     def __init__(self, ledger: Ledger, zone: tzinfo) -> None:
         self.lines: dict[Rule, _Line] = {}
@@ -56,14 +56,14 @@ class UsageRecord(RequestState):
                 continue
             own = (r.meter for r in ticket.readings if r.meter.rule is rule)
             meters = tuple(meter for meter in own if meter.kind is not Kind.LOCK)
-            quota, counted = _quota_and_counters(meters)
+            quota, counted, overage = _plan_of(meters)
             client = caller.clients.get(rule.key[0])
-            tier, day = caller.tier_under(rule.key), client.billing_day if client else None
+            anchor = (client and client.anchor) or THE_FIRST
             self.lines[rule] = _Line(
                 Account(caller.client(rule.key), kept.name, rule.unit),
-                Customer(str(owner), tier, day, quota, kept.counters),
+                Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal(), quota),
                 kept.counters - counted,
-                self._ledger.redis_generation,
+                overage,
             )
             if rule.spends_on_admission and ticket.op is Op.SPEND:
                 self.paid(rule, rule.cost, ticket.now)
@@ -83,16 +83,25 @@ class UsageRecord(RequestState):
             self._add(line, day, -refund)
             more += refund
 
-    def correct(self, units: int, before: Sequence[Reading], now: float) -> None:
-        """Bill only this difference to what an earlier call has paid. It may be negative."""
-        day = _day(int(now) // _QUARTER_HOUR, self._zone)
+    def correct(
+        self, units: int, before: Sequence[Reading], now: float, paid_at: float, once: str
+    ) -> None:
+        """Bill only this difference to what an earlier call has paid. It may be negative.
+
+        A refund comes off the day of that call, if a receipt has told us `paid_at`.
+        """
+        is_dated = units < 0 and paid_at
+        day = _day(int(paid_at if is_dated else now) // _QUARTER_HOUR, self._zone)
         for rule, line in self.lines.items():
-            self._add(line, day, units - self.total(rule))
+            line.by_day[day] = units
+            entry = Entry(line.account, day, _on(day, line), units, units, once=once)
             own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
-            if own and all(r.remaining and not r.outage for r in own):
+            if is_dated:
+                entry.counted_since = paid_at
+            elif own and all(r.remaining and not r.outage for r in own):
                 # A counter never goes below zero, so its ledger total must not either.
-                held = max(r.meter.capacity - r.remaining for r in own)
-                self._ledger.add(line.account, day, line.customer, 0, max(0, -units - held))
+                entry.counted = max(units, min(r.remaining - r.meter.capacity for r in own))
+            self._ledger.add_apart(entry)
 
     def note(self, readings: Sequence[Reading], now: float) -> None:
         """How the client's quotas stand after the latest payment."""
@@ -113,21 +122,18 @@ class UsageRecord(RequestState):
     def closed(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            for line in self.lines.values():
-                for day, units in line.by_day.items():
-                    self._ledger.add(line.account, day, line.customer, 0, units)
             self._conclude()
 
     def _add(self, line: _Line, day: date, units: int) -> None:
         line.by_day[day] = line.by_day.get(day, 0) + units
-        self._ledger.add(line.account, day, line.customer, units, units * self._is_closed)
+        self._ledger.add(
+            line.account, day, _on(day, line) if line.overage else line.customer, units
+        )
 
     def _conclude(self) -> None:
-        redis_generation = self._ledger.redis_generation
         for line in self.lines.values():
-            is_safe = redis_generation is not None and redis_generation == line.redis_generation
-            if line.by_day and (missed := line.uncounted if is_safe else line.customer.counters):
-                self._ledger.mark_for_restore(line.account.client, missed)
+            for counter in line.uncounted if line.by_day else ():
+                self._ledger.mark_for_restore((line.account.client, counter))
         for reading in self._readings:
             meter = reading.meter
             is_near = (
@@ -158,15 +164,31 @@ def is_quota(meter: Meter) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _quota_and_counters(meters: tuple[Meter, ...]) -> tuple[tuple[int, int] | None, frozenset[str]]:
+def _plan_of(
+    meters: tuple[Meter, ...],
+) -> tuple[tuple[int, int] | None, frozenset[str], Meter | None]:
+    """The `quota` of a `Customer`, the counters, and the meter that admits overage."""
     counters = frozenset(meter.counter for meter in meters)
     longest = max(filter(is_quota, meters), key=lambda meter: meter.period.seconds, default=None)
     if longest is None:
-        return None, counters
-    return (
-        longest.amount,
-        0 if longest.period == MONTH else longest.period.seconds // DAY,
-    ), counters
+        return None, counters, None
+    days = 0 if longest.period == MONTH else longest.period.seconds // DAY
+    return (longest.amount, days), counters, next((m for m in meters if m.admits_overage), None)
+
+
+def _on(day: date, line: _Line) -> Customer:
+    return line.customer._replace(overage=_allowance(line.overage, day) if line.overage else None)
+
+
+@lru_cache(maxsize=4096)
+def _allowance(meter: Meter, day: date) -> tuple[int, int, int]:
+    return meter.amount, *days_of(meter, midnight(day, meter.zone))
+
+
+def days_of(meter: Meter, moment: float) -> tuple[int, int]:
+    """The first day of a calendar window and of the next one, as ordinals."""
+    start, end, _ = (day_of(edge / MICROSECONDS, meter.zone) for edge in meter.edges(moment))
+    return start.toordinal(), end.toordinal()
 
 
 @lru_cache(maxsize=16)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import date
-from functools import lru_cache
 from typing import Any
 
 from django.utils import timezone
 
 from ratelimit_app.callers import hooks
-from ratelimit_app.features.usage import milestones, stored_ledger
+from ratelimit_app.features.usage import billing_months, milestones, stored_ledger
 from ratelimit_app.features.usage.carry_over import CarryOver
 from ratelimit_app.features.usage.ledger import Account, Entry
 from ratelimit_app.features.usage.restore import Answer, Question
@@ -16,9 +15,9 @@ from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.models.database import as_the_sites
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.clients import UNKNOWN_DAY, ClientId
+from ratelimit_app.request.clients import ClientId
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import BillingCalendar, day_of
+from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, day_of
 from ratelimit_app.rules.meters import Meter
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.base import Call, Op
@@ -40,6 +39,7 @@ class SavedUsage(SiteFeature, Metering):
 
     def follow(self, rulebook: Rulebook) -> None:
         self._carry_over.follow(rulebook)
+        super().follow(rulebook)
 
     def attach(self, route: Route) -> None:
         self._carry_over.attach(route)
@@ -55,16 +55,12 @@ class SavedUsage(SiteFeature, Metering):
 
     def after_saving(self) -> None:
         store = self.process.engine.store
-        self.restorer.follow_ledger(store, lambda question: self._answer([question])[0])
+        self.restorer.follow_ledger(lambda question: self._answer([question], is_whole=False)[0])
         # Only now, so that whoever restores a marked counter finds its usage in the ledger.
-        while (generation := self.ledger.redis_generation) is not None and (
-            marked := stored_ledger.marks()
-        ):
-            store.run(
-                [Call(Op.MARK, [(_meter(counter), client)]) for client, counter in marked.values()]
-            )
-            if generation == self.ledger.redis_generation:
-                stored_ledger.drop_marks(marked)
+        while not store.fault and (marked := stored_ledger.marks()):
+            store.run([Call(Op.MARK, [(_meter(m.counter, m.excess), m.client)]) for m in marked])
+            if not store.fault:
+                stored_ledger.drop_marks([each.pk for each in marked])
 
     def watch(self) -> None:
         if self._has_milestones:
@@ -85,51 +81,48 @@ class SavedUsage(SiteFeature, Metering):
 
     def _save_usage(self, items: list[Any]) -> None:
         entries = [Entry.from_data(item) for item in items]
-        unknown = [entry for entry in entries if entry.customer.billing_day == UNKNOWN_DAY]
-        days = self._billing_days({entry.customer.owner for entry in unknown})
+        unknown = [
+            entry for entry in entries if entry.customer.anchor == UNKNOWN_ANCHOR.toordinal()
+        ]
+        anchors = self._anchors({entry.customer.owner for entry in unknown})
         for entry in unknown:
-            entry.customer = entry.customer._replace(billing_day=days[entry.customer.owner])
+            entry.customer = entry.customer._replace(anchor=anchors[entry.customer.owner])
         stored_ledger.add(entries)
 
     def _save_milestones(self, items: list[Any]) -> None:
         stored_ledger.keep_milestones(items)
         self._has_milestones = True
 
-    def _answer(self, items: list[Any]) -> list[Answer]:
+    def _answer(self, items: list[Any], is_whole: bool) -> list[Answer]:
         questions = [Question([Account(*a) for a in accounts], *rest) for accounts, *rest in items]
         counted = stored_ledger.counted(questions)
-        owners = {
-            client: owner for q in questions for client, owner in q.months_of.items() if owner
-        }
-        last = stored_ledger.last_months({client for q in questions for client in q.months_of})
-        days = self._billing_days(set(owners.values()))
-        for client, owner in owners.items():
-            last[client] = BillingCalendar(days[owner], last.get(client)).month_of(self._today())
-        months = {
-            client: (start.toordinal(), end.toordinal()) for client, (start, end) in last.items()
-        }
+        last = billing_months.last_months({client for q in questions for client in q.months_of})
+        months = {c: (start.toordinal(), end.toordinal()) for c, (start, end) in last.items()}
+        anchors = self._anchors(
+            {owner for q in questions for owner in q.months_of.values() if owner}
+        )
         return [
             Answer(
                 [counted.get(account, []) for account in question.accounts],
                 {client: months[client] for client in question.months_of if client in months},
+                {client: anchors[owner] for client, owner in question.months_of.items() if owner},
+                is_whole,
             )
             for question in questions
         ]
 
-    def _billing_days(self, owners: Collection[str]) -> dict[str, int]:
-        """For the clients of services, by id."""
-        kinds, days = self.process.kinds, dict.fromkeys(owners, 1)
+    def _anchors(self, owners: Collection[str]) -> dict[str, int]:
+        """For the clients of services, by id. They are ordinals."""
+        kinds, anchors = self.process.kinds, dict.fromkeys(owners, THE_FIRST)
         for client, row in kinds.fetch_all(map(ClientId.parse, owners)).items():
-            days[str(client)] = (
-                hooks.billing_day_from(kinds.by_name[client.kind], as_the_sites(row)) or 1
-            )
-        return days
+            anchor = hooks.anchor_from(kinds.by_name[client.kind], as_the_sites(row))
+            anchors[str(client)] = anchor or THE_FIRST
+        return {owner: anchor.toordinal() for owner, anchor in anchors.items()}
 
     def _today(self) -> date:
         return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())
 
 
-@lru_cache(maxsize=4096)
-def _meter(counter: str) -> Meter:
-    """To mark a counter for a restore, only its name matters."""
-    return PROBE.but(counter=counter)
+def _meter(counter: str, excess: int) -> Meter:
+    """To mark a counter for a restore, only these matter."""
+    return PROBE.but(counter=counter, cost=excess)

@@ -1,23 +1,28 @@
 """The steps that feed the ledger, and restore quotas from it. They need no Django."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
 from ratelimit_app.features.usage.ledger import Entry, Ledger
 from ratelimit_app.features.usage.record import InLedger, UsageRecord, is_quota
 from ratelimit_app.features.usage.restore import Answer, Question, Restorer
+from ratelimit_app.features.usage.top_ups import TopUps
 from ratelimit_app.process.base import Process
+from ratelimit_app.process.exchange import Exchange
 from ratelimit_app.process.feature import Batch, Feature
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.request.clients import UNKNOWN_DAY
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.calendar import UNKNOWN_ANCHOR
 from ratelimit_app.rules.keys import Need
 from ratelimit_app.rules.meters import Meter, Phase
 from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Charge, Op
 
 logger = logging.getLogger("ratelimit_app")
@@ -29,12 +34,34 @@ class Metering(Feature):
     def __init__(self, process: Process) -> None:
         super().__init__(process)
         self.ledger = Ledger(process.engine.store, on_first_entry=process.wake)
-        self.restorer = Restorer(self.ledger, self._look_up, process.engine.clock.time)
+        self.restorer = Restorer(
+            self.ledger, process.engine.store, self._look_up, process.engine.clock.time
+        )
+        self._top_ups = TopUps((), process.engine.clock.time)
+        self._quotas = ""  # A digest of the ledger's counters.
+        self._has_told_redis = False
         process.engine.ask_with_ledger = self.restorer.ask
 
     @property
     def has_more(self) -> bool:
         return self.ledger.has_more
+
+    def follow(self, rulebook: Rulebook) -> None:
+        self._top_ups = TopUps(rulebook.lists.get("overrides", ()), self.process.engine.clock.time)
+        naming = rulebook.naming
+        kept = (rule for rule in rulebook.rules.values() if naming.in_ledger(rule))
+        quotas = digest(str(sorted({naming.counter(r, row) for r in kept for row in r.limits})))
+        if quotas != self._quotas:  # A counter that comes back has missed what was used meanwhile.
+            self._quotas, self._has_told_redis = quotas, False
+            self.restorer.trusted_since = time.monotonic()
+
+    def checked_in(self, exchange: Exchange, is_back: bool) -> None:
+        """Redis also knows what has changed before this process started."""
+        if self.process.publication and (is_back or not self._has_told_redis):
+            # A service sees only some of the rules.
+            seconds = exchange.seconds_unchanged(self._quotas if self.process.has_django else "")
+            self.restorer.trusted_since = time.monotonic() - seconds
+            self._has_told_redis = True
 
     def attach(self, route: Route) -> None:
         rules_with_ledger = {
@@ -42,6 +69,8 @@ class Metering(Feature):
             for rule in route.rules
             if (name := route.rulebook.naming.in_ledger(rule))
         }
+        if self._top_ups.concern(route.rules):
+            route.changes.append(self._top_ups.add_to)
         if any(_calendar_counters(route, r) for r in route.rules if r.need is Need.USER):
             route.changes.append(partial(self._for_clients, rules_with_ledger))
         if any(is_quota(m) for rule in route.rules if rule.has_tiers for m in _meters(route, rule)):
@@ -55,20 +84,13 @@ class Metering(Feature):
     def trim(self) -> None:
         _log_lost(self.ledger.take_excess())
 
-    def note_flush(self, recent: Sequence[Batch]) -> None:
-        """Another process may have restored a counter without our latest usage."""
-        self.ledger.flushes += 1
-        sent = (Entry.from_data(item) for batch in recent for item in batch.get("usage", ()))
-        for entry in [*list(self.ledger.entries.values()), *sent]:
-            self.ledger.mark_for_restore(entry.account.client, entry.customer.counters)
-
     def note_lost(self, batch: Batch) -> None:
         with suppress(ValueError, TypeError):  # What is not even an entry has no amounts to log.
             _log_lost(map(Entry.from_data, batch.get("usage", ())))
 
     def _look_up(self, question: Question) -> Answer | None:
         clients = {*question.months_of, *(account.client for account in question.accounts)}
-        held = (account.client for account, _ in list(self.ledger.entries))
+        held = (entry.account.client for entry in list(self.ledger.entries.values()))
         sends_first = (
             self.ledger.resets or self.process.outbox.has_unsent or not clients.isdisjoint(held)
         )
@@ -78,16 +100,16 @@ class Metering(Feature):
     def _for_clients(
         self, rules_with_ledger: Mapping[Rule, InLedger], caller: Caller, charges: list[Charge]
     ) -> list[Charge]:
-        """Give each calendar quota its client's billing day, and its name in the ledger."""
+        """Give each calendar quota its client's anchor, and its name in the ledger."""
         changed = []
         for meter, client in charges:
             if meter.follows_calendar:
                 key, kept = meter.rule.key, rules_with_ledger.get(meter.rule)
                 name = kept.name if kept and caller.billed_as(key) else ""
-                day = owner.billing_day if (owner := caller.owner(key)) else None
-                if owner and day == UNKNOWN_DAY:  # The keeper's answer will give the month.
-                    self.restorer.owners[client], day = str(owner.id), 1
-                meter = meter.for_client(name, day)
+                anchor = owner.anchor if (owner := caller.owner(key)) else None
+                if owner and anchor == UNKNOWN_ANCHOR:
+                    self.restorer.owners[client] = str(owner.id)
+                meter = meter.for_client(name, anchor)
             changed.append((meter, client))
         return changed
 

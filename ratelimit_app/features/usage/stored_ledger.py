@@ -1,39 +1,53 @@
 """The ledger in the database: adding to it, and reading what a counter is restored to."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from datetime import date, timedelta
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-from django.db import connections
-from django.db.models import QuerySet
+from django.db import Error, connections
 
-from ratelimit_app.features.usage import ledger
+from ratelimit_app.features.usage import billing_months, ledger
+from ratelimit_app.features.usage.billing_months import BATCH, MONTH_KEY, in_batches, of_clients
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry
-from ratelimit_app.features.usage.models import DailyUsage, Doubt, Milestone, Usage, UsageReset
+from ratelimit_app.features.usage.models import (
+    DailyUsage,
+    Doubt,
+    Milestone,
+    Once,
+    Usage,
+    UsageReset,
+)
 from ratelimit_app.features.usage.restore import Question
-from ratelimit_app.models.database import primary, writing
+from ratelimit_app.models.database import in_request, primary, writing
 from ratelimit_app.models.upsert import upsert
 from ratelimit_app.request.clients import MAX_CLIENT_ID
-from ratelimit_app.rules.calendar import BillingCalendar, Month
+from ratelimit_app.rules.calendar import Month
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.text import printable
 from ratelimit_app.rules.values import MAX_NAME
-from ratelimit_app.stores.base import Key
 
-T = TypeVar("T")
-Row = TypeVar("Row", DailyUsage, Usage)
-
-_BATCH = 500
-_MAX_PRUNED = 5000  # Rows a minute, so that no transaction is long.
+_DAY_KEY = (*Account._fields, "day")
+_ID_SECONDS = 8 * DAY
+_MAX_PRUNED = 50_000  # Rows a minute, so that no transaction is long.
 _MEMORY_SECONDS = 7 * DAY  # For resets and milestones. No batch is expected to wait for longer.
 
 
 def add(entries: Sequence[Entry]) -> None:
-    _add_to_days([entry for entry in entries if entry.account.rule])
-    _add_to_months(entries)
+    entries = [entry for entry in _without_repeats(entries) if entry.account.client]
+    if entries:
+        months = billing_months.place(entries)  # First, as a new subscription moves saved days.
+        _add_to_days([entry for entry in entries if entry.account.rule])
+        _add_to_months(entries, months)
+
+
+def has_seen(once: str) -> bool:
+    """On the caller's own connection. If that fails, the keeper will still recognise a repeat."""
+    with suppress(Error), in_request():
+        return Once.objects.using(primary()).filter(key=once).exists()
+    return False
 
 
 def forgive(resets: Iterable[Any]) -> None:
@@ -44,8 +58,12 @@ def forgive(resets: Iterable[Any]) -> None:
         DailyUsage.objects.using(primary()).filter(**account).exclude(counted=0).update(counted=0)
 
 
-def keep_marks(keys: Iterable[Key]) -> None:
-    _insert_new([Doubt(client=client, counter=counter) for client, counter in sorted(keys)])
+def keep_marks(items: Iterable[Any]) -> None:
+    """Given pairs of a counter's key and its excess."""
+    rows: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
+    for key, excess in items:
+        rows[tuple(key)]["excess"] += excess
+    upsert(Doubt, ("client", "counter"), rows, adds=["excess"])
 
 
 def keep_milestones(items: Iterable[Any]) -> None:
@@ -62,21 +80,16 @@ def counted(questions: Collection[Question]) -> dict[Account, list[tuple[int, in
     folded = _folding()
     asked = {folded(account): account for question in questions for account in question.accounts}
     found = defaultdict(list)
-    for rows in _of_clients(days, {account.client for account in asked.values()}):
+    for rows in of_clients(days, {account.client for account in asked.values()}):
         for *names, day, units in rows.values_list(*Account._fields, "day", "counted"):
             if account := asked.get(folded(Account(*names))):
                 found[account].append((day.toordinal(), units))
     return found
 
 
-def last_months(clients: set[str]) -> dict[str, Month]:
-    return {client: max(months) for client, months in _months_of(clients).items()}
-
-
-def marks() -> dict[int, Key]:
+def marks() -> list[Doubt]:
     """Counters that need a restore, and that Redis has not been told of yet."""
-    rows = Doubt.objects.using(primary()).values_list("pk", "client", "counter")[:_BATCH]
-    return {pk: (client, counter) for pk, client, counter in rows}
+    return list(Doubt.objects.using(primary())[:BATCH])
 
 
 def drop_marks(pks: Collection[int]) -> None:
@@ -93,12 +106,28 @@ def prune(days: int, today: date) -> None:
         DailyUsage.objects.filter(day__lt=running.start if running else oldest),
         Usage.objects.filter(end__lte=oldest),
         UsageReset.objects.filter(at__lt=long_ago),
+        Once.objects.filter(at__lt=time.time() - _ID_SECONDS),
         Milestone.objects.filter(expires_at__lt=long_ago),
     ):
         pks: list[Any] = list(old.using(primary()).values_list("pk", flat=True)[:_MAX_PRUNED])
-        for some in _in_batches(pks):
+        for some in in_batches(pks):
             with writing():
                 old.using(primary()).filter(pk__in=some).delete()
+
+
+def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+    if not (keys := {entry.once for entry in entries if entry.once}):
+        return list(entries)
+    # A row has this time only if this save has made it, even if two saves run at once.
+    now, rows = time.time(), Once.objects.using(primary())
+    _insert_new([Once(key, now) for key in sorted(keys)])
+    new = {row.key for some in in_batches(list(keys)) for row in rows.filter(key__in=some, at=now)}
+    kept = []
+    for entry in entries:
+        if not entry.once or entry.once in new:
+            new.discard(entry.once)
+            kept.append(entry)
+    return kept
 
 
 def _add_to_days(entries: Sequence[Entry]) -> None:
@@ -107,63 +136,52 @@ def _add_to_days(entries: Sequence[Entry]) -> None:
     since = min(entry.counted_since for entry in entries)
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
-    rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in entries:
-        if (row := rows.get(key := (*entry.account, entry.day))) is None:
-            row = rows[key] = {"owner": _owner(entry.customer), "used": 0, "counted": 0}
+        entry.counted *= entry.counted_since >= reset_at.get(entry.account, 0)
+    _work_out_overage(entries)
+    rows = _day_rows(entries)
+    for entry in entries:
+        row = rows[*entry.account, entry.day]
         row["used"] += entry.used
-        if entry.counted_since >= reset_at.get(entry.account, 0):
-            row["counted"] += entry.counted
-    upsert(DailyUsage, (*Account._fields, "day"), rows, adds=("used", "counted"))
+        row["counted"] += entry.counted
+        row["overage"] += entry.overage
+    upsert(DailyUsage, _DAY_KEY, rows, adds=("used", "counted", "overage"))
 
 
-def _add_to_months(entries: Sequence[Entry]) -> None:
-    days = {(entry.account.client, entry.day) for entry in entries}
-    known = _months_of({client for client, _ in days}, min(day for _, day in days))
-    known |= _months_of({client for client, day in days if not _has(known.get(client, ()), day)})
+def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]:
+    zeros = {"used": 0, "counted": 0, "overage": 0}
+    return {(*e.account, e.day): {"owner": _owner(e.customer), **zeros} for e in entries}
+
+
+def _work_out_overage(entries: Sequence[Entry]) -> None:
+    """The part of each entry that lies past the quota that its request had."""
+    windows = {entry.account: own for entry in entries if (own := entry.customer.overage)}
+    if not windows:
+        return
+    entries = [entry for entry in entries if entry.account in windows]
+    upsert(DailyUsage, _DAY_KEY, _day_rows(entries), adds=["used"])  # It only locks the rows.
+    since = min(own[1] for entry in entries if (own := entry.customer.overage))
+    days = counted([Question(list(windows), since, {})])
+    for entry in entries:
+        own_days = days.setdefault(entry.account, [])
+        if entry.customer.overage:
+            amount, first, end = entry.customer.overage
+            over = sum(units for day, units in own_days if first <= day < end) - amount
+            entry.overage = max(0, over + entry.counted) - max(0, over)
+        own_days.append((entry.day.toordinal(), entry.counted))
+
+
+def _add_to_months(entries: Sequence[Entry], months: Sequence[tuple[Month, Month]]) -> None:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
-    begun: defaultdict[Month, set[str]] = defaultdict(set)
-    for entry in sorted(entries, key=lambda entry: entry.day):
-        account, customer = entry.account, entry.customer
-        own = known.setdefault(account.client, set())
-        last = max((month for month in own if month.start <= entry.day), default=None)
-        month, after = _month_and_next(BillingCalendar(customer.billing_day or 1, last), entry.day)
-        if month not in own:
-            own.add(month)
-            begun[month].add(account.client)
-        if (row := rows.get(key := (*account, month.start))) is None:
-            row = rows[key] = {
-                "owner": _owner(customer),
-                "end": month.end,
-                "next_end": after.end,
-                "used": 0,
-            }
+    for entry, (month, after) in zip(entries, months, strict=True):
+        customer = entry.customer
+        if (row := rows.get(key := (*entry.account, month.start))) is None:
+            ends = {"end": month.end, "next_end": after.end}
+            row = rows[key] = {"owner": _owner(customer), **ends, "used": 0, "overage": 0}
         row["used"] += entry.used
+        row["overage"] += entry.overage
         row["tier"], row["quota"] = customer.tier[:MAX_NAME], _quota(customer, month)
-
-    upsert(Usage, (*Account._fields, "start"), rows, adds=("used",), sets=("tier", "quota"))
-    for month, clients in begun.items():  # A changed billing day has moved the end of this month.
-        before = Usage.objects.using(primary()).filter(end=month.start).exclude(next_end=month.end)
-        for some in _of_clients(before, clients):
-            some.update(next_end=month.end)
-
-
-@lru_cache(maxsize=1024)
-def _month_and_next(calendar: BillingCalendar, day: date) -> tuple[Month, Month]:
-    return (month := calendar.month_of(day)), calendar.after(month)
-
-
-def _months_of(clients: set[str], since: date | None = None) -> dict[str, set[Month]]:
-    rows = Usage.objects.using(primary())
-    found: dict[str, set[Month]] = {}
-    for some in _of_clients(rows.filter(end__gt=since) if since else rows, clients):
-        for client, start, end in some.values_list("client", "start", "end"):
-            found.setdefault(client, set()).add(Month(start, end))
-    return found
-
-
-def _has(months: Iterable[Month], day: date) -> bool:
-    return any(month.start <= day < month.end for month in months)
+    upsert(Usage, MONTH_KEY, rows, adds=("used", "overage"), sets=("tier", "quota"))
 
 
 def _quota(customer: Customer, month: Month) -> int | None:
@@ -187,12 +205,4 @@ def _folding() -> Callable[[Account], Account]:
 
 def _insert_new(rows: Sequence[Any]) -> None:
     if rows:
-        type(rows[0]).objects.using(primary()).bulk_create(rows, _BATCH, ignore_conflicts=True)
-
-
-def _of_clients(rows: QuerySet[Row], clients: Collection[str]) -> Iterator[QuerySet[Row]]:
-    return (rows.filter(client__in=some) for some in _in_batches(sorted(clients)))
-
-
-def _in_batches(items: list[T]) -> Iterator[list[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+        type(rows[0]).objects.using(primary()).bulk_create(rows, BATCH, ignore_conflicts=True)

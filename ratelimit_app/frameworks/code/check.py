@@ -81,7 +81,10 @@ class Check:
                 for rule in self.ticket.rules:
                     self.ticket.note_asked(rule, min(cost or rule.cost, MAX_AMOUNT))
                 self._finish(cost if decision.allowed else 0)
-                return decision
+                paid = cost or sum(rule.cost for rule in self.ticket.rules)
+                return (
+                    decision.with_receipt(paid, self.ticket.now) if decision.allowed else decision
+                )
             yield from self.ticket.cancel()
             yield max(pauses)
 

@@ -41,7 +41,12 @@ def serve(
         if visit and not visit.ticket.decision.allowed:
             answer = yield from refuse(request, visit.ticket.decision)
             return answer
-        response: HttpResponseBase = yield Respond(get_response, request)
+        try:
+            response: HttpResponseBase = yield Respond(get_response, request)
+        except CancelledError:  # The client has gone, but a sync view runs on in its thread.
+            if (visit := state.get(VISIT)) and visit.ticket.slot_id:
+                yield _wait_for_thread
+            raise
         if not visit and _REACHED not in state and target.routes.rulebook.covers_views:
             # Other middleware has answered in place of the view, whose rules apply all the same.
             before_view(request, routing.resolved(request), terms)
@@ -56,6 +61,10 @@ def serve(
         del state[_TARGET]
         if (visit := state.get(VISIT)) and visit.is_open:
             yield from visit.answer(answer)
+
+
+def _wait_for_thread() -> None:
+    """A request's sync work is done on one thread, so this runs when all before it has ended."""
 
 
 def before_view(
@@ -106,7 +115,7 @@ def open_visit(request: Any) -> Visit | None:
 
 
 def ticket_to_pay(request: HttpRequest) -> tuple[Ticket | None, bool]:
-    """The ticket on which a view can charge and settle, and whether it is too late for that."""
+    """The ticket on which a view can charge and settle, and whether it is too late to charge."""
     state = vars(request)
     if visit := state.get(VISIT):
         return visit.ticket, False

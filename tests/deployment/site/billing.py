@@ -1,6 +1,8 @@
 """Views that are priced in tokens, and a receiver that notes each `quota_reached` in a file."""
 
 import asyncio
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -18,11 +20,13 @@ PIECES, TOKENS_A_PIECE, PAUSE = 100, 10, 0.05
 @receiver(quota_reached)
 def note(client, quota, **kwargs):
     with Path("reached").open("a") as file:
-        file.write(f"{client} {client.groups.count()} {quota.share}\n")
+        file.write(f"{client} {client and client.groups.count()} {quota.share}\n")
 
 
 def priced(request):
-    api.charge(request, 100, unit="tokens")
+    if "freeze" in request.GET:  # The test's own Redis, just before the charge.
+        os.kill(int(request.GET["freeze"]), signal.SIGSTOP)
+    api.charge(request, int(request.GET.get("estimate", 100)), unit="tokens")
     api.settle(request, int(request.GET["cost"]), unit="tokens")
     return HttpResponse()
 
@@ -63,3 +67,36 @@ urlpatterns = [
     path("limited/async-stream/", async_stream),
     *urls.urlpatterns,
 ]
+
+
+def slow_job(request):
+    """A sync view that notes how many of its kind run at once."""
+    with Path("running").open("a") as file:
+        file.write("+")
+    time.sleep(1)
+    with Path("running").open("a") as file:
+        file.write("-")
+    return HttpResponse()
+
+
+tasks = set()
+
+
+async def relayed(request):
+    """A task reads the provider's stream to its end, whether or not the client stays."""
+
+    async def read_provider():
+        await asyncio.sleep(1)
+        await api.asettle(request, 700, unit="tokens")
+
+    async def body():
+        while True:
+            yield "piece\n"
+            await asyncio.sleep(PAUSE)
+
+    await api.acharge(request, 100, unit="tokens")
+    tasks.add(asyncio.create_task(read_provider()))
+    return StreamingHttpResponse(body())
+
+
+urlpatterns += [path("limited/slow-job/", slow_job), path("limited/relayed/", relayed)]

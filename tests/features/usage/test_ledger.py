@@ -118,7 +118,7 @@ def test_usage_outlasts_its_rule_and_its_client(use, ada, load):
     pk = ada.pk
     ada.delete()
     assert (
-        command("usage").splitlines()[1] == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31,api"
+        command("usage").splitlines()[1] == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31,api,0"
     )
     assert "ada" not in str([*Usage.objects.values(), *DailyUsage.objects.values()])
 
@@ -168,15 +168,46 @@ def test_a_time_without_limits_counts(use, ada, how):
     assert use(9) == 3
 
 
-def test_an_estimate_is_billed_at_once_but_never_restored(client, rule, ada, settings):
+def test_estimates_are_restored_with_a_counter_and_then_refunded(
+    client, rule, ada, settings, on_redis
+):
     settings.ROOT_URLCONF = "tests.features.usage.views"
-    rule("5000/month", unit="tokens")
-    response = client.get("/v/streamed?charge=4000&settle=500", headers=ada.headers)
-    assert billed(ada) == {"api": 4000}
-    assert DailyUsage.objects.get().counted == 0
-    list(response)
-    cache.clear()
-    assert Limiter(rule="api").peek(ada).remaining == 4500
+    rule("10000/month", unit="tokens")
+
+    def call():
+        return client.get("/v/streamed?charge=4500&settle=500", headers=ada.headers)
+
+    running = [call(), call()]
+    assert billed(ada) == {"api": 9000}
+    on_redis.client.delete(*on_redis.client.keys("*{u*"))
+    assert call().status_code == NO
+    for response in running:
+        list(response)
+    assert (billed(ada), Limiter(rule="api").peek(ada).remaining) == ({"api": 1000}, 9000)
+
+
+@pytest.mark.parametrize("store", ["redis", "memory"])
+def test_a_counter_that_a_check_has_raised_too_far_is_lowered_once_it_is_quiet(
+    ada, configure, clock, store
+):
+    configure(STORE=store)
+    limiter = Limiter(rule="api")
+    limiter.spend(ada, cost=8)
+    runtime.reset() if store == "memory" else cache.clear()
+    assert limiter.peek(ada).remaining == 2
+    DailyUsage.objects.update(used=3, counted=3)  # Another process's refund has been saved.
+    assert limiter.peek(ada).remaining == 2
+    clock.sleep(2)
+    assert limiter.peek(ada).remaining == 7
+
+
+def test_a_quota_that_comes_back_has_counted_the_time_between(use, rule, clock):
+    assert use(4) == 4
+    rule("100/day", paths=["/api/**"])
+    assert use(5) == 5
+    clock.sleep(1)
+    rule("10/month", paths=["/api/**"])
+    assert use(5) == 1
 
 
 def test_without_the_database_it_admits_and_restores_later(use, monkeypatch):
@@ -263,12 +294,43 @@ def test_a_changed_anchor_waits_for_the_month_to_end(use, ada, go_to, anchor, ru
             runtime.current().feature(SavedUsage).forget()
             cache.clear() if key == ["user"] else None
         assert (day, use(times)) == (day, admitted)
-        anchor(date(2031, 3, 14))
+        anchor(date(2030, 3, 14))
         if day == "05-13" and key == ["user"]:
             assert months(ada) == [("2031-04-01", "2031-05-13", 10)]
             assert command("usage", "--period", "previous").endswith(
-                "10,2031-03-01,2031-03-31,api\n"
+                "10,2031-03-01,2031-03-31,api,0\n"
             )
+
+
+@pytest.mark.parametrize("store", ["redis", "memory"])
+def test_a_subscription_starts_a_month_on_its_day(use, ada, go_to, anchor, configure, store):
+    configure(STORE=store)
+    assert use(7) == 7
+    go_to("2031-03-14 09:00")
+    assert use(2) == 2
+    anchor(date(2031, 3, 14))
+    assert use(11) == 8  # The day's earlier use belongs to the new month.
+    assert months(ada) == [("2031-03-14", "2031-04-13", 10)]
+    assert command("usage", "--period", "previous").endswith("7,2031-03-01,2031-03-13,api,0\n")
+    for day, admitted in (("04-01", 0), ("04-13", 0), ("04-14", 10)):
+        go_to(f"2031-{day} 12:00")
+        assert (day, use(11)) == (day, admitted)
+
+
+def test_a_quota_of_several_months_renews_from_the_anchors_month(use, go_to, anchor, rule):
+    rule("10/12 months", paths=["/api/**"])
+    anchor(date(2029, 7, 20))
+    for day, admitted in (
+        ("2031-03-10", 10),
+        ("2031-07-19", 0),
+        ("2031-07-20", 10),
+        ("2032-01-01", 0),
+    ):
+        go_to(f"{day} 12:00")
+        cache.clear()
+        assert (day, use(11)) == (day, admitted)
+    anchor(date(2032, 1, 1))
+    assert use(11) == 10
 
 
 def test_the_site_hears_of_90_and_100_percent_once_a_period(use, ada, go_to):

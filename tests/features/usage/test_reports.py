@@ -40,12 +40,12 @@ def bob(on_redis, rule, ada, member, go_to, monkeypatch):
 
 def table(*args):
     return [
-        list(row.values())[2:-1] for row in csv.DictReader(command("usage", *args).splitlines())
+        list(row.values())[2:-2] for row in csv.DictReader(command("usage", *args).splitlines())
     ]
 
 
 def test_the_command(ada):
-    assert command("usage").startswith("kind,id,name,rule,unit,used,since,until,rule_id\n")
+    assert command("usage").startswith("kind,id,name,rule,unit,used,since,until,rule_id,overage\n")
     assert table() == [
         ["ada", "api", "tokens", "250", "2031-03-01", "2031-03-31"],
         ["'=bob", "api", "tokens", "9000", "2031-03-01", "2031-03-31"],
@@ -60,6 +60,7 @@ def test_the_command(ada):
         "since": "2031-02-01",
         "until": "2031-02-28",
         "rule_id": previous["rule"],
+        "overage": 0,
     }
     assert json.loads(command("usage", "--period", "previous", "--json")) == [previous]
     assert len(json.loads(command("usage", "--json"))) == 2
@@ -210,3 +211,15 @@ def test_the_recipe_for_invoices_bills_one_rule_whatever_it_is_called(shop, ada,
     customer = f"user:{ada.pk}"
     line = {"customer": customer, "tokens": 70, "idempotency_key": f"{customer} 2031-03-01"}
     assert shop.invoiced == [line, line]
+
+
+def test_the_recipe_for_a_task(shop, rule, member):
+    rule("5000/month", name="tokens", unit="tokens")
+    recipe, eve, queue = names_from("Work in a task", "usage.md"), member("eve"), []
+    assert [bool(recipe["start"](eve, "hi", lambda *a: queue.append(a))) for _ in "ab"] == [
+        True,
+        False,
+    ]
+    for _ in range(2):
+        recipe["run"]("task-1", *queue[0])
+    assert [row["used"] for row in api.usage(eve) if row["rule"] == "tokens"] == [700]

@@ -125,9 +125,21 @@ def test_a_refund_after_the_window_has_ended_buys_nothing(client, ada, go_to):
     )
 
 
-def test_a_refused_charge_keeps_what_earlier_ones_took(get, ada):
-    assert get("charge=3000&charge=5001").status_code == NO
-    assert (left(ada), left(ada, "api"), billed(ada)) == (2000, 60, {"tokens": 3000})
+def test_a_refused_charge_refunds_all_that_is_not_settled(client, serve, rule, ada):
+    rule("500/month", name="output", unit="output")
+
+    def view(request):
+        api.charge(request, 3000, unit="tokens")
+        if "settles" in request.GET:
+            api.settle(request, 2000, unit="tokens")
+        api.charge(request, 600, unit="output")
+
+    serve(view)
+    client.force_login(ada)
+    assert client.get("/").status_code == NO
+    assert (left(ada), left(ada, "api"), billed(ada)) == (5000, 60, {})
+    assert client.get("/?settles").status_code == NO
+    assert (left(ada), billed(ada)) == (3000, {"tokens": 2000})
 
 
 def test_a_refused_charge_of_requests_refunds_everything(client, serve, ada):
@@ -188,21 +200,23 @@ def test_a_charge_in_a_streamed_body_spends_or_stops_the_stream(client, serve, a
 
 
 @pytest.mark.parametrize("call", [api.charge, api.settle])
-@pytest.mark.parametrize("amount", [-1, 1.5, 2.0, "7", None, True, 10**9 + 1, float("inf")])
+@pytest.mark.parametrize("amount", [-1, 1.5, 2.0, "7", None, True, 10**12 + 1, float("inf")])
 def test_a_bad_amount_is_an_error(call, amount):
     with pytest.raises(ValueError, match="A cost is"):
         call(RequestFactory().get("/"), amount, unit="tokens")
 
 
-def test_a_late_call_and_an_unknown_unit_are_logged(client, serve, get, ada, caplog):
+def test_a_late_settlement_counts_and_a_late_charge_is_logged(client, serve, get, ada, caplog):
     get("unit=tokns&charge=5")
     assert "no rule in the unit 'tokns' applies" in caplog.text
     kept = []
     serve(lambda request: kept.append(request) or HttpResponse())
-    client.get("/", headers=ada.headers)
-    assert api.settle(kept[0], 100, unit="tokens")
+    client.force_login(ada)
+    client.get("/")
+    assert api.charge(kept[0], 900, unit="tokens")
     assert "came after the response had closed" in caplog.text
-    assert left(ada) == 5000
+    assert api.settle(kept[0], 100, unit="tokens")
+    assert (left(ada), billed(ada)) == (4900, {"tokens": 100})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,90 @@
+"""Where each client's billing months begin and end, as the ledger's rows record it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from datetime import date
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from django.db.models import F, QuerySet, Sum
+
+from ratelimit_app.features.usage.ledger import Account, Entry
+from ratelimit_app.features.usage.models import DailyUsage, Usage
+from ratelimit_app.models.database import primary
+from ratelimit_app.models.upsert import upsert
+from ratelimit_app.rules.calendar import BillingCalendar, Month
+
+T = TypeVar("T")
+Row = TypeVar("Row", DailyUsage, Usage)
+BATCH = 500
+MONTH_KEY = (*Account._fields, "start")
+
+
+def last_months(clients: set[str]) -> dict[str, Month]:
+    return {client: max(months) for client, months in _months_of(clients).items()}
+
+
+def place(entries: Sequence[Entry]) -> list[tuple[Month, Month]]:
+    """Each entry's month, and the one after it. Earlier months are made to fit any new one."""
+    days = {(entry.account.client, entry.day) for entry in entries}
+    known = _months_of({client for client, _ in days}, min(day for _, day in days))
+    known |= _months_of(
+        {c for c, day in days if not any(m.start <= day < m.end for m in known.get(c, ()))}
+    )
+    begun: defaultdict[Month, set[str]] = defaultdict(set)
+    for entry in sorted(entries, key=lambda entry: entry.day):
+        client = entry.account.client
+        last, month, after = _months_around(entry, own := known.setdefault(client, set()))
+        if month not in own:
+            if last and month.start < last.end:
+                _cut_short(client, last, month, after)
+                own ^= {last, Month(last.start, month.start)}
+            own.add(month)
+            begun[month].add(client)
+    for month, clients in begun.items():  # A changed billing day has moved the end of this month.
+        before = Usage.objects.using(primary()).filter(end=month.start).exclude(next_end=month.end)
+        for some in of_clients(before, clients):
+            some.update(next_end=month.end)
+    return [_months_around(entry, known[entry.account.client])[1:] for entry in entries]
+
+
+def of_clients(rows: QuerySet[Row], clients: Collection[str]) -> Iterator[QuerySet[Row]]:
+    return (rows.filter(client__in=some) for some in in_batches(sorted(clients)))
+
+
+def in_batches(items: list[T]) -> Iterator[list[T]]:
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+
+
+def _months_around(entry: Entry, known: set[Month]) -> tuple[Month | None, Month, Month]:
+    last = max((month for month in known if month.start <= entry.day), default=None)
+    return last, *_month_and_next(entry.customer.anchor, last, entry.day)
+
+
+@lru_cache(maxsize=4096)
+def _month_and_next(anchor: int, last: Month | None, day: date) -> tuple[Month, Month]:
+    calendar = BillingCalendar(date.fromordinal(anchor), last)
+    return (month := calendar.month_of(day)), calendar.after(month)
+
+
+def _cut_short(client: str, last: Month, month: Month, after: Month) -> None:
+    """A new subscription ends the `last` month early, and takes over its days from then on."""
+    rows = Usage.objects.using(primary()).filter(client=client, start=last.start, end=last.end)
+    days = DailyUsage.objects.using(primary()).filter(client=client, day__gte=month.start)
+    for row in rows.select_for_update():
+        own = days.filter(rule=row.rule, unit=row.unit, day__lt=last.end)
+        moved = own.aggregate(used=Sum("used", default=0), overage=Sum("overage", default=0))
+        less: dict[str, Any] = {name: F(name) - units for name, units in moved.items()}
+        rows.filter(pk=row.pk).update(end=month.start, next_end=month.end, **less)
+        plan = {"owner": row.owner, "tier": row.tier, "quota": row.quota}
+        new = {"end": month.end, "next_end": after.end, **plan, **{n: int(moved[n]) for n in moved}}
+        upsert(Usage, MONTH_KEY, {(client, row.rule, row.unit, month.start): new}, adds=list(moved))
+
+
+def _months_of(clients: set[str], since: date | None = None) -> dict[str, set[Month]]:
+    rows = Usage.objects.using(primary())
+    found: dict[str, set[Month]] = {}
+    for some in of_clients(rows.filter(end__gt=since) if since else rows, clients):
+        for client, start, end in some.values_list("client", "start", "end"):
+            found.setdefault(client, set()).add(Month(start, end))
+    return found

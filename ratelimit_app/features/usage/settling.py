@@ -1,0 +1,63 @@
+"""`Limiter.settle`: paying for work that is done, away from any request."""
+
+from dataclasses import replace
+from datetime import UTC, date
+from functools import partial
+
+from ratelimit_app.features.usage import stored_ledger
+from ratelimit_app.features.usage.costs import as_served, pay_difference
+from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, once_key
+from ratelimit_app.features.usage.record import UsageRecord
+from ratelimit_app.frameworks.code.check import Check
+from ratelimit_app.request.decision import NO_LIMITS, Decision, read_receipt
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.rates import Period
+from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.values import valid_cost
+from ratelimit_app.stores.base import Call, Op, Reply
+from ratelimit_app.stores.steps import Steps
+
+_ONCE = Meter(Rule(""), "", "", Kind.SLIDING_LOG, 1, 1, Period(1, "day"), UTC)
+
+
+def settle_later(
+    check: Check, cost: int, reserved: int | str, its_id: object, ledger: Ledger
+) -> Steps[Decision]:
+    """For a `Limiter`: spend the difference to an earlier call, limit or not, or refund it."""
+    reserved, paid_at = read_receipt(reserved) if isinstance(reserved, str) else (reserved, 0)
+    cost, reserved, ticket = valid_cost(cost), valid_cost(reserved), check.ticket
+    looked = yield from check.look(Op.LOOK, None, with_slots=False, may_lock=False)
+    charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
+    once, is_first = "", True
+    for rule in ticket.rules:
+        client, name = (
+            ticket.caller.client(rule.key),
+            ticket.engine.routes.rulebook.naming.of_rule(rule),
+        )
+        if once := once_key("settle", f"{rule.source} {name}", client, its_id):
+            if (yield partial(stored_ledger.has_seen, once)):
+                return Decision(as_served(looked.everything), looked.now)
+            # Until the keeper has saved it, a counter of its own says that it has been made.
+            is_first = (
+                not (yield Call(Op.SPEND, [(replace(_ONCE, counter=once), client)]))
+                .readings[0]
+                .short
+            )
+        if is_first:
+            ticket.correct_asked(rule, cost - reserved)
+    # A repeat goes to the keeper too, in case the first was lost with its process.
+    if (record := ticket.states.get(UsageRecord)) and record.lines:
+        record.correct(cost - reserved, looked.readings, ticket.now, paid_at / MICROSECONDS, once)
+    elif once:
+        ledger.add_apart(Entry(Account("", "", ""), date.min, Customer(""), once=once))
+    ticket.decision, ticket.readings = NO_LIMITS, ()
+    try:
+        changes = [
+            ((m, c), is_first * (m.countable(cost) - m.countable(reserved))) for m, c in charges
+        ]
+        less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
+        ticket.engine.refusal_cache.bypass_for(less)
+        refunds = [Call(Op.REFUND, less, Reply(paid_at, []) if paid_at else None)] if less else []
+        return (yield from pay_difference(ticket, changes, refunds)) if charges else looked
+    finally:
+        ticket.close_soon()

@@ -1,0 +1,161 @@
+"""After each fault, a quota admits what the ledger says is left: no more, and no less."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.deployment.audit import BY_HEADER, PATH, billed, saved
+from tests.deployment.responses import tally
+from tests.deployment.sites import redis_caches, rule
+from tests.deployment.web_servers import Gunicorn, Uvicorn
+from tests.servers import RedisServer, SentinelServer, wait_until
+
+ANN = {"X-User": "1"}
+UNTIL_QUIET = 2.5
+
+
+class OneWorker(Uvicorn):
+    workers = 1
+
+
+@pytest.fixture
+def site(site, site_postgresql):
+    site = site.but(
+        DATABASES={"default": site_postgresql.database},
+        RATELIMIT=BY_HEADER,
+        ROOT_URLCONF="tests.deployment.site.billing",
+    )
+    site.manage("migrate")
+    site.import_rules(rule("50/month"))
+    return site
+
+
+def admitted(server, requests):
+    return tally(server.flood(PATH, requests, 2, headers=ANN)).get(200, 0)
+
+
+def left(server):
+    return int(server.client().get(PATH, headers=ANN).headers["X-RateLimit-Remaining"])
+
+
+def use_five_and_come_to_rest(server):
+    assert admitted(server, 4) == 4
+    time.sleep(UNTIL_QUIET)
+    assert admitted(server, 1) == 1
+
+
+@pytest.mark.parametrize("workers", ["the same", "new"])
+def test_redis_restarts_from_an_old_snapshot(site, site_postgresql, site_redis, workers):
+    with Gunicorn(site) as server:
+        use_five_and_come_to_rest(server)
+        site_redis.client.save()
+        assert admitted(server, 50) == 45
+        wait_until(lambda: saved(site_postgresql) == 50)
+        if workers == "the same":
+            site_redis.kill()
+            site_redis.start()
+            assert admitted(server, 50) == 0
+    site_redis.kill()
+    site_redis.start()
+    with Gunicorn(site) as server:
+        # The snapshot has the lease of a keeper that has gone.
+        wait_until(lambda: site_postgresql.our_connections() == 2)
+        assert admitted(server, 50) == 0
+    assert billed(site) == {"1": 50}
+
+
+def test_sentinel_promotes_a_replica_that_is_behind(site, site_postgresql):
+    with (
+        RedisServer("--repl-diskless-sync-delay", 0) as primary,
+        RedisServer("--replicaof", "127.0.0.1", primary.port) as replica,
+    ):
+        wait_until(lambda: replica.client.info().get("master_link_status") == "up")
+        with SentinelServer(primary) as sentinel:
+            wait_until(sentinel.knows_replica)
+            factory = "django_redis.pool.SentinelConnectionFactory"
+            options = {"SENTINELS": [["127.0.0.1", sentinel.port]], "CONNECTION_FACTORY": factory}
+            with Gunicorn(site.but(CACHES=redis_caches("redis://main/0", **options))) as server:
+                use_five_and_come_to_rest(server)
+                primary.client.wait(1, 5000)
+                primary.client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
+                primary.client.client_kill_filter(_type="replica")
+                assert admitted(server, 50) == 45
+                wait_until(lambda: saved(site_postgresql) == 50)
+                primary.kill()
+                wait_until(lambda: replica.client.info()["role"] == "master", seconds=30)
+                wait_until(lambda: replica.client.keys("*:lease"))
+                time.sleep(1)
+                assert admitted(server, 50) == 0
+
+
+def test_a_charge_that_lands_late_is_taken_back(site, site_redis):
+    site.import_rules(rule("10000/month", unit="tokens"))
+    with Gunicorn(site) as server:
+        client = server.client(headers=ANN)
+        client.get(PATH)
+        time.sleep(UNTIL_QUIET)
+        query = {"freeze": site_redis.process.pid, "estimate": 4000, "cost": 100}
+        assert client.get("/limited/priced/", params=query).status_code == 200
+        site_redis.thaw()
+        wait_until(lambda: "Redis is back" in server.output())
+        wait_until(lambda: left(server) == 9900)
+        time.sleep(UNTIL_QUIET)
+        assert (left(server), billed(site)) == (9900, {"1": 100})
+
+
+def test_a_read_only_database_restores_quotas(site, site_postgresql, site_redis):
+    with Gunicorn(site) as server:
+        assert admitted(server, 60) == 50
+        wait_until(lambda: saved(site_postgresql) == 50)
+        site_postgresql.query("ALTER SYSTEM SET default_transaction_read_only = on")
+        site_postgresql.query("SELECT pg_reload_conf()")
+        for _ in range(2):
+            time.sleep(1)
+            site_redis.client.flushall()
+            assert admitted(server, 50) == 0
+
+
+def test_overage_is_exact_across_workers(site, site_postgresql):
+    site.import_rules(rule("", limits=[{"rate": "50/month", "overage": True}]))
+    with Gunicorn(site) as server:
+        assert tally(server.flood(PATH, 130, 8, headers=ANN)) == {200: 130}
+        wait_until(lambda: saved(site_postgresql) == 130)
+    assert site_postgresql.query("SELECT overage FROM ratelimit_app_usage") == [(80,)]
+
+
+def test_a_task_that_is_delivered_to_three_processes_is_billed_once(site, site_redis):
+    site = site.but(RATELIMIT={})
+    site.import_rules(rule("1000/month", unit="tokens"))
+    site.shell("User.objects.create(pk=1)")
+    code = "from ratelimit_app.api import Limiter\n"
+    code += "print(Limiter(rule='api').settle(1, 300, id='task').remaining)"
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(site.shell, [code] * 2))
+    site_redis.client.flushall()
+    assert site.manage("shell", "-v0", "-c", code).strip() == "700"
+    assert billed(site) == {"1": 300}
+
+
+def test_a_settlement_counts_after_the_client_has_left(site, site_postgresql):
+    site.import_rules(rule("1000/month", unit="tokens"))
+    with OneWorker(site) as server:
+        with server.client().stream("GET", "/limited/relayed/", headers=ANN) as response:
+            next(response.iter_lines())
+        wait_until(lambda: saved(site_postgresql) == 700)
+        assert left(server) == 300
+
+
+def test_a_slot_lasts_until_a_sync_view_ends_though_its_client_has_left(site):
+    site.import_rules(rule("", limits=[{"concurrent": 1}]))
+    with OneWorker(site) as server:
+        for _ in range(10):
+            with suppress(httpx.ReadTimeout):
+                server.client().get("/limited/slow-job/", timeout=0.15)
+            time.sleep(0.1)
+        wait_until(lambda: server.client().get(PATH).status_code == 200)
+    running = (site.folder / "running").read_text()
+    assert re.fullmatch(r"(\+-){2,}", running)

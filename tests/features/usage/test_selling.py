@@ -1,0 +1,271 @@
+"""Top-ups, overage, receipts and ids."""
+
+import sys
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+from django.core.cache import cache
+from django.http import HttpResponse
+
+from ratelimit_app import api, signals
+from ratelimit_app.api import Limiter
+from ratelimit_app.models import Override, Rule, Tier
+from ratelimit_app.process import runtime
+from ratelimit_app.rules.validation import RuleError, Site, read_rule
+from tests.docs import block, names_from
+from tests.helpers import act, command, find, passed, rule_form
+
+PATH = "/api/items/"
+OVER = {"rate": "10/month", "overage": True}
+quota = Limiter(rule="api")
+
+
+@pytest.fixture(autouse=True)
+def _site(each_store, ada):
+    pass
+
+
+@pytest.fixture
+def use(client, ada):
+    return lambda times: passed(client, PATH, times, headers=ada.headers)
+
+
+def billed(client, **dates):
+    return [(row["used"], row["overage"]) for row in api.usage(client, **dates)]
+
+
+def test_grants_add_up_and_end_when_the_quota_renews(use, rule, ada, member, go_to):
+    rule("100/day", "10/month")
+    assert use(11) == 10
+    assert [api.grant(ada, "api", 3), api.grant(ada, "api", 2)] == [True, True]
+    assert (use(9), quota.peek(member("bob")).remaining) == (5, 10)
+    api.grant(ada, "api", 50)
+    go_to("2031-04-01 00:00")
+    assert use(11) == 10
+
+
+def test_a_grant_outlasts_a_flush_a_rename_and_a_change_of_plan(use, rule, ada):
+    rule("10/month", {"tier": "pro", "rate": "20/month"})
+    api.grant(ada, "api", 5, id="evt_1")
+    assert use(12) == 12
+    (row := Rule.objects.get()).name = "plans"
+    row.save()
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    cache.clear()
+    assert not api.grant(ada, "plans", 5, id="evt_1")
+    assert use(20) == 13
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "message"),
+    [
+        ("none", 1, "no rule"),
+        ("short", 1, "no calendar quota"),
+        ("api", 0, "at least 1"),
+        ("api", 1.5, "whole number"),
+    ],
+)
+def test_a_grant_that_cannot_work_says_why(rule, ada, name, units, message):
+    rule("10/month")
+    rule("10/hour", name="short")
+    with pytest.raises(ValueError, match=message):
+        api.grant(ada, name, units)
+    assert not Override.objects.exists()
+
+
+def test_support_tops_up_on_the_clients_page(use, rule, admin_client):
+    rule("10/month", paths=["/api/**"])
+    page = find(admin_client, "ada")
+    for _ in range(2):  # A double click.
+        act(admin_client, page, "top_up", rule="api", units="1000", click="one")
+    act(admin_client, page, "override", multiplier=2, seconds=3600)
+    assert use(1) == 1
+    assert "ada: +1,000" in find(admin_client, "ada").text
+    top_up = Override.objects.get(extra=1000)
+    assert top_up.ends == datetime(2031, 3, 31, 22, tzinfo=UTC)
+    edit = admin_client.get(f"/admin/ratelimit_app/override/{top_up.pk}/change/")
+    assert ("+1,000" in edit.text, "multiplier" in edit.context["adminform"].form.fields) == (
+        True,
+        False,
+    )
+
+
+def test_overage_is_admitted_reported_and_not_carried_over(client, use, rule, ada, go_to):
+    rule(OVER, paths=["/api/**"])
+    heard = []
+
+    def receive(quota, **kwargs):
+        heard.append(quota.share)
+
+    signals.quota_reached.connect(receive)
+    assert (use(13), heard) == (13, [0.9, 1])
+    response = client.get(PATH, headers=ada.headers)
+    assert (response["X-RateLimit-Remaining"], "Retry-After" in response) == ("0", False)
+    assert quota.spend(ada, cost=100)
+    assert billed(ada) == billed(ada, since=datetime(2031, 3, 1)) == [(114, 104)]
+    assert command("usage").splitlines()[0].endswith(",rule_id,overage")
+    go_to("2031-04-01 00:00")
+    assert quota.peek(ada).remaining == 10
+
+
+def test_a_caller_who_cannot_be_billed_gets_no_overage(client, rule):
+    rule(OVER)
+    assert passed(client, PATH, 12) == 10
+
+
+def test_overage_is_what_was_past_the_quota_at_the_time(use, rule, ada, admin_client):
+    rule(OVER, {**OVER, "tier": "pro", "rate": "20/month"}, paths=["/api/**"])
+    use(13)
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    use(9)
+    assert billed(ada) == [(22, 3 + 2)]
+    api.grant(ada, "api", 5)
+    use(4)
+    assert billed(ada) == [(26, 3 + 2 + 1)]
+    assert admin_client.get("/admin/ratelimit_app/usage/").context["totals"][0]["over"] == 6
+
+
+def test_daily_overage_and_refunded_estimates(rule, ada, go_to):
+    rule({"rate": "100/day", "overage": True}, unit="tokens")
+    receipt = quota.spend(ada, cost=500).receipt
+    go_to("2031-03-11 12:00")
+    quota.settle(ada, 130, reserved=receipt)
+    quota.spend(ada, cost=110)
+    assert billed(ada) == [(240, 30 + 10)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"limits": [{"rate": "9/hour", "overage": True}]}, "Only a quota"),
+        ({"limits": [{"rate": "0/day", "overage": True}]}, "Only a quota"),
+        ({"limits": [OVER, {"rate": "5/day", "overage": True}]}, "already has a quota"),
+        ({"key": ["ip"]}, "not exactly one client"),
+        ({"key": ["country"]}, "not exactly one client"),
+        ({"edge": True, "paths": ["/**"]}, "for the edge"),
+        ({"limits": [{"rate": "2000000000/hour"}]}, "Only a fixed_window"),
+        ({"limits": [{"rate": "1000000000001/month"}]}, "largest amount"),
+    ],
+)
+def test_what_cannot_work_is_refused_on_save(fields, message):
+    with pytest.raises(RuleError, match=message):
+        read_rule(
+            {"name": "api", "limits": [OVER], **fields},
+            Site(keys=["country"], functions=["country"]),
+        )
+
+
+@pytest.mark.parametrize(
+    ("row", "fields", "words"),
+    [
+        (OVER, {}, "The ledger keeps"),
+        ({"rate": "9/hour"}, {}, "no limit of a day or longer"),
+        ({"rate": "9/day"}, {"key": "ip"}, "exactly one client"),
+        ({"rate": "9/day"}, {"mode": "shadow"}, "not enforced"),
+    ],
+)
+def test_the_form_says_whether_the_ledger_keeps_the_rule(admin_client, row, fields, words):
+    admin_client.post("/admin/ratelimit_app/rule/add/", rule_form(row, **fields))
+    assert (
+        words in admin_client.get(f"/admin/ratelimit_app/rule/{Rule.objects.get().pk}/change/").text
+    )
+    assert ("overage = true" in command("export")) == (row is OVER)
+
+
+def test_a_quota_of_a_trillion(rule, ada):
+    rule("1,000,000,000,000/month", unit="microdollars")
+    assert quota.spend(ada, cost=10**12 - 1).remaining == 1
+    cache.clear()
+    assert [bool(quota.spend(ada, cost=cost)) for cost in (10**15, 2, 1)] == [False, False, True]
+    assert billed(ada) == [(10**12, 0)]
+
+
+@pytest.mark.parametrize("rate", ["1000/month", "1000/hour"])
+@pytest.mark.parametrize("renews", [False, True])
+def test_a_receipt_refunds_only_what_has_not_renewed(rule, ada, go_to, rate, renews):
+    rule(rate, unit="tokens")
+    go_to("2031-03-31 23:00")
+    receipt = quota.spend(ada, cost=800).receipt
+    if renews:
+        go_to("2031-04-01 00:10")
+        assert quota.spend(ada, cost=1000)
+    assert quota.settle(ada, 0, reserved=receipt).remaining == (0 if renews else 1000)
+    assert billed(ada) == ([(1000, 0)] if renews else [])
+    assert command("usage", "--period", "previous").count("\n") == 1
+
+
+def test_a_views_charge_has_a_receipt_for_its_task(client, rule, ada, serve):
+    rule("1000/month", unit="tokens")
+    serve(lambda request: HttpResponse(api.charge(request, 800, unit="tokens").receipt))
+    client.force_login(ada)
+    receipt = client.get("/").text
+    assert quota.settle(ada, 300, reserved=receipt).remaining == 700
+    with pytest.raises(ValueError, match="not a receipt"):
+        quota.settle(ada, 300, reserved="800")
+
+
+@pytest.mark.parametrize("between", ["nothing", "a flush", "a restart", "a week"])
+def test_a_settlement_with_an_id_counts_once(rule, ada, member, clock, between):
+    rule("1000/month", unit="tokens")
+    assert quota.settle(ada, 300, id="task-1").remaining == 700
+    cache.clear() if between == "a flush" else None
+    runtime.reset() if between == "a restart" else None
+    clock.sleep(7 * 86400 * (between == "a week"))
+    assert quota.settle(ada, 300, id="task-1").remaining == 700
+    assert quota.settle(ada, 300, id="task-2").remaining == 400
+    assert (quota.settle(member("bob"), 1, id="task-1").remaining, billed(ada)) == (999, [(600, 0)])
+
+
+def test_a_repeat_that_comes_before_the_first_is_saved_counts_once(rule, ada, monkeypatch):
+    rule("1000/month", unit="tokens")
+    quota.peek(ada)
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime.current(), "save_now", lambda: None)
+        assert [quota.settle(ada, 300, id=7).remaining for _ in range(2)] == [700, 700]
+    assert billed(ada) == [(300, 0)]
+
+
+def test_an_id_holds_for_a_key_that_the_ledger_does_not_keep():
+    own = Limiter("1000/hour", name="own")
+    assert [own.settle("key", 300, id="one").remaining for _ in range(2)] == [700, 700]
+    cache.clear()
+    runtime.reset()
+    assert own.settle("key", 300, id="one").remaining == 1000
+
+
+def test_the_recipe_for_stripe(client, load, ada, go_to, monkeypatch, configure):
+    lines = []
+    billing = SimpleNamespace(add_invoice_line=lambda **line: lines.append(line))
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(billing=billing))
+    recipe = names_from("From a Stripe", "selling.md")
+    configure(KEYS={"user": recipe["Subscribers"]})
+    load(block("From a Stripe", "toml", "selling.md"))
+    tokens = Limiter(rule="tokens")
+
+    def hear(kind, its_id="evt", **data):
+        recipe["on_stripe_event"](ada, {"id": its_id, "type": kind, "data": {"object": data}})
+
+    assert [bool(tokens.spend(ada, cost=cost)) for cost in (10_000, 1)] == [True, False]
+    go_to("2031-03-14 12:00")
+    anchor = datetime(2031, 3, 14, 11, tzinfo=UTC).timestamp()
+    hear("customer.subscription.created", status="active", billing_cycle_anchor=anchor)
+    for _ in range(2):  # Stripe may deliver an event twice.
+        hear(
+            "checkout.session.completed",
+            "evt_2",
+            mode="payment",
+            payment_status="paid",
+            metadata={"tokens": "500000"},
+        )
+    assert tokens.spend(ada, cost=1_400_000).remaining == 100_000
+    assert tokens.spend(ada, cost=150_000)
+
+    go_to("2031-04-14 06:00")
+    recipe["invoice_overage"](command("usage", "--period", "previous").splitlines())
+    customer = f"user:{ada.pk}"
+    assert lines == [
+        {"customer": customer, "tokens": 50_000, "idempotency_key": f"{customer} 2031-03-14"}
+    ]
+    hear("customer.subscription.deleted", status="canceled", billing_cycle_anchor=anchor)
+    assert tokens.peek(ada).remaining == 10_000
