@@ -16,7 +16,7 @@ from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.own_connection import OwnConnection
 from ratelimit_app.process import chores, saving
 from ratelimit_app.process.base import PATIENCE_SECONDS
-from ratelimit_app.process.exchange import FAULTS, VERSION, News, in_portions
+from ratelimit_app.process.exchange import FAULTS, VERSION, Exchange, News, in_portions
 from ratelimit_app.process.lease import Lease
 from ratelimit_app.process.publication import digests_of
 from ratelimit_app.process.visits import Visits
@@ -136,28 +136,25 @@ class Keeper:
         if not markers.exists():
             with suppress(Error), writing():  # A read-only database still has rules.
                 markers.get_or_create(name=Marker.SITE, defaults={"value": secrets.token_hex(8)})
-        if (marker := markers.first()) and self._process.exchange:
+        if (marker := markers.first()) and (exchange := self._process.exchange):
             name = connections[primary()].settings_dict["NAME"]
             self._site_marker = marker.value
-            self.site = self._process.exchange.site = digest(f"{VERSION} {marker.value} {name}")
-            self._tell_redis_of_site()
-
-    def _tell_redis_of_site(self) -> None:
-        assert self._process.exchange
-        with suppress(*FAULTS):
-            self._process.exchange.note_database(address_of_database())
+            self.site = exchange.site = digest(f"{VERSION} {marker.value} {name}")
+            with suppress(*FAULTS):
+                exchange.note_database(address_of_database())
 
     # The jobs.
 
-    def _add_job(self, name: str, work: Callable[[], None]) -> Job:
+    def _add_job(self, name: str, work: Callable[[], bool]) -> Job:
         self._connections.append(connection := OwnConnection(name))
         surroundings = uncounted if self._process.in_tests else connection.in_use
 
-        def turn() -> None:
+        def turn() -> bool:
             with surroundings():
-                work()
+                has_worked = work()
             if not self.lease.is_on_duty:
                 connection.close_if_idle()
+            return has_worked
 
         background = self._process.engine.background
         return background.add(name, turn, _PAUSE_SECONDS, (Error,), lambda: self.lease.is_on_duty)
@@ -168,22 +165,24 @@ class Keeper:
         else:
             job.run_and_wait(timeout)
 
-    def _take_chores_turn(self) -> None:
+    def _take_chores_turn(self) -> bool:
         self._is_publishing, self._must_publish = self._must_publish, False
+        if not (self._is_publishing or self.lease.is_on_duty):
+            return False
         try:
-            if self._is_publishing or self.lease.is_on_duty:
-                self._publish()
-            if self.lease.is_on_duty and not self._is_publishing:  # Someone waits for this turn.
+            self._publish()
+            if not self._is_publishing:  # Otherwise someone waits for this turn.
                 self._do_chores()
         finally:
             self._is_publishing = False
+        return True
 
-    def _take_saving_turn(self) -> None:
+    def _take_saving_turn(self) -> bool:
         process, lease = self._process, self.lease
         errands = [self._errands.popleft() for _ in range(len(self._errands))]
         does_all, self._must_do_all = self._must_do_all, False
         if not (errands or does_all or lease.is_on_duty):
-            return
+            return False
         try:
             if does_all or (lease.is_on_duty and lease.seconds_since_read > 1):
                 self._publish()
@@ -204,27 +203,27 @@ class Keeper:
             self._do_chores()
         if lease.is_on_duty and self.is_reachable:
             self.saving_job.wake()  # It pauses in Redis, where a question can end the pause.
+        return True
 
     def _publish(self) -> None:
         process, exchange = self._process, self._process.exchange
+        is_same_site = process.snapshot.markers.get(Marker.SITE) == self._site_marker
         with self.lease.reading():
-            if exchange and (
-                not self.site or process.snapshot.markers.get(Marker.SITE) != self._site_marker
-            ):
+            if exchange and not (self.site and is_same_site):
                 self.learn_site()
             if exchange and self.site and not process.engine.store.fault:
                 with suppress(*FAULTS):
-                    # Redis is asked first, so that an older reading cannot replace a newer one.
-                    for _ in range(3):
-                        before = exchange.published()
-                        publication = process.read_database(before)
-                        if digests_of(publication) == before or exchange.publish(
-                            publication, before
-                        ):
-                            if not before:  # Redis has been flushed.
-                                self._tell_redis_of_site()
-                            return
+                    if any(self._try_to_publish(exchange) for _ in range(3)):
+                        return
             process.read_database()
+
+    def _try_to_publish(self, exchange: Exchange) -> bool:
+        """Redis is asked first, so that an older reading cannot replace a newer one."""
+        before = exchange.published()
+        publication = self._process.read_database(before)
+        if not before:  # Redis has been flushed.
+            exchange.note_database(address_of_database())
+        return digests_of(publication) == before or exchange.publish(publication, before)
 
     def _take_questions(self, waits: bool) -> dict[str, Any]:
         if self._process.exchange and self.is_reachable and self.lease.is_held:

@@ -209,14 +209,13 @@ class Runtime(Process, Directory):
 
     def catch_up(self) -> None:
         """Have what waits saved, before figures are read."""
-        site_connection = connections[database.primary()]
+        connection = connections[database.primary()]
+        # On SQLite, no job can write until the caller's own transaction has ended.
+        blocks_jobs = connection.vendor == "sqlite" and connection.in_atomic_block
         if self.tests:
             self.tests.prepare()
             self.save_now()
-        # On SQLite, no job can write until the caller's own transaction has ended.
-        elif self.config.enabled and not (
-            site_connection.vendor == "sqlite" and site_connection.in_atomic_block
-        ):
+        elif self.config.enabled and not blocks_jobs:
             if self.exchange and not self.keeper.site:
                 self.keeper.learn_site()
             self._save_all(PATIENCE_SECONDS if exits.is_serving() else _COMMAND_SECONDS)
@@ -248,10 +247,7 @@ class Runtime(Process, Directory):
             with suppress(*FAULTS):
                 if not self.exchange.has_waiting():
                     return
-            if (
-                self.news
-                and self.news.keeper
-                and (super().ask(None) or timeout <= PATIENCE_SECONDS)
-            ):
+            has_keeper, is_hurried = self.news and self.news.keeper, timeout <= PATIENCE_SECONDS
+            if has_keeper and (super().ask(None) or is_hurried):
                 return
         self.keeper.visit(timeout)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 logger = logging.getLogger("ratelimit_app")
 
+Work = Callable[[], bool | None]  # It returns False if there was nothing to do.
 _STOP_SECONDS = 2
 _LEAST_PAUSE_WITHOUT_THREAD = 1  # Requests then do the work, and should not do it often.
 
@@ -25,7 +26,7 @@ class Background:
     def add(
         self,
         name: str,
-        work: Callable[[], None],
+        work: Work,
         pause: float,
         expected: tuple[type[Exception], ...] = (),
         is_needed: Callable[[], bool] = lambda: True,
@@ -69,7 +70,7 @@ class Job:
         self,
         background: Background,
         name: str,
-        work: Callable[[], None],
+        work: Work,
         pause: float,
         expected: tuple[type[Exception], ...],
         is_needed: Callable[[], bool],
@@ -135,7 +136,7 @@ class Job:
         """Take one turn on the calling thread. A run of failures is logged once."""
         with self._in_turn:
             self._turns_begun += 1
-            self._is_failing = not self._attempt(self._work)
+            self._attempt(self._work)
             self._ended_at = time.monotonic()
             with self._turn_ended:
                 self._turns_ended += 1
@@ -161,7 +162,7 @@ class Job:
                 return
             is_last = not self._is_needed()
             self.run()
-            self._attempt(self._background.after_turn)
+            self._attempt(self._background.after_turn, is_turn=False)
             if is_last:
                 self._started.release()
                 # Whoever has asked for a turn meanwhile has found this thread, and started none.
@@ -169,9 +170,10 @@ class Job:
                 if not (is_wanted and self._started.acquire(blocking=False)):
                     return
 
-    def _attempt(self, work: Callable[[], None]) -> bool:
+    def _attempt(self, work: Work, is_turn: bool = True) -> None:
         try:
-            work()
+            if work() is not False and is_turn:
+                self._is_failing = False
         except (Exception, SystemExit, CancelledError) as error:  # A site's hook may raise any.
             if not self._is_failing:
                 is_expected = isinstance(error, self._expected)
@@ -181,5 +183,4 @@ class Job:
                     *(self.name, error),
                     exc_info=not is_expected,
                 )
-            return False
-        return True
+            self._is_failing = True

@@ -54,7 +54,7 @@ class Failover:
         self._is_reported = False
         # Sent when Redis is back.
         self._pending_refunds: deque[Call] = deque(maxlen=_MAX_PENDING_REFUNDS)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may close a stream, which settles.
         self._job = background.add(
             "recovery", self._recover, _PROBE_SECONDS, is_needed=lambda: bool(self.faults)
         )

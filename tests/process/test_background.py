@@ -208,3 +208,15 @@ def test_edits_work_where_commits_are_manual(monkeypatch):
     finally:
         transaction.rollback()
         transaction.set_autocommit(True)
+
+
+def test_a_turn_with_nothing_to_do_does_not_end_a_run_of_failures(background, caplog):
+    outcomes = iter([ValueError, False, ValueError, True, ValueError])
+
+    def work():
+        if (outcome := next(outcomes)) is ValueError:
+            raise outcome
+        return outcome
+
+    job = background.add("test", work, 60)
+    assert [job.run() or len(caplog.records) for _ in range(5)] == [1, 1, 1, 1, 2]
