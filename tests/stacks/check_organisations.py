@@ -257,3 +257,11 @@ def test_explaining_an_organisation_leaves_out_its_users_limits(rule):
     told = command("explain", "GET", PATH, "--client", "acme")
     assert told.startswith("Admitted")
     assert "- api: It counts per user or API key" in told
+
+
+def test_each_of_a_callers_own_limits_names_its_tier(client, acme, rule):
+    rule("3/hour")
+    Organisation.objects.update(plan="pro")
+    report = client.get("/api/limits/", headers=acme.bob.headers).json()
+    tiers = {each["name"]: (each["tier"], each["paths"]) for each in report["limits"]}
+    assert tiers == {"api": ("authenticated", ["/**"]), "organisation": ("pro", ["/api/**"])}
