@@ -63,7 +63,9 @@ def grant(client: Any, rule: str, units: int, *, id: Id = None) -> bool:
     With an `id`, a repeated call does nothing, and returns False.
     """
     active = current()
-    active.refresh()
+    if not active.ready:
+        active.get_ready()
+    active.refresh()  # The rule may have been saved a moment ago.
     return granting.grant(active, client, rule, units, id) is not None
 
 

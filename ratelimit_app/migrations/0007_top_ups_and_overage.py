@@ -23,11 +23,6 @@ class Migration(migrations.Migration):
             field=models.BigIntegerField(db_default=0, default=0),
         ),
         migrations.AddField(
-            model_name="doubt",
-            name="excess",
-            field=models.BigIntegerField(db_default=0, default=0),
-        ),
-        migrations.AddField(
             model_name="limit",
             name="overage",
             field=models.BooleanField(db_default=False, default=False, verbose_name="overage"),
@@ -38,6 +33,11 @@ class Migration(migrations.Migration):
             field=models.BigIntegerField(
                 db_default=0, default=0, editable=False, verbose_name="extra units"
             ),
+        ),
+        migrations.AddField(
+            model_name="override",
+            name="granted_on",
+            field=models.DateField(editable=False, null=True),
         ),
         migrations.AddField(
             model_name="usage",

@@ -1,14 +1,13 @@
 """What the limits said of one request, and how that is told to the client."""
 
 import json
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 
 from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import REQUESTS
 from ratelimit_app.stores.base import Reading
@@ -98,14 +97,16 @@ class Decision:
     def true_wait(self) -> int | None:
         """`retry_after` as a client is told it: None where no wait can help."""
         for meter in (reading.meter for reading in self.refusing):
-            if meter.can_never_fit and not (meter.rule.adaptive and meter.amount):
+            if _never_fits(meter) and not (meter.rule.adaptive and meter.amount):
                 return None
         return self.retry_after
 
     @property
     def receipt(self) -> str:
-        """What was paid and when, for `Limiter.settle`."""
-        return "{}@{}".format(*self.paid)
+        """For `Limiter.settle`: what was paid, when, and under which quota with overage."""
+        meters = (r.meter for r in self.readings if r.meter.admits_overage and self.paid[0])
+        quotas = ((meter.amount, *meter.days(self.paid[1] / MICROSECONDS)) for meter in meters)
+        return "-".join(map(str, (*self.paid, *next(quotas, ()))))
 
     def with_receipt(self, units: int, now: float) -> "Decision":
         """For an admission. `now` serves if no store was asked."""
@@ -120,7 +121,7 @@ class Decision:
     @property
     def hopeless(self) -> bool:
         """Whether no wait will help."""
-        return any(reading.meter.can_never_fit for reading in self.refusing)
+        return any(_never_fits(reading.meter) for reading in self.refusing)
 
     @property
     def detail(self) -> str:
@@ -134,6 +135,9 @@ class Decision:
                 )
                 unit = "" if meter.rule.unit == REQUESTS else f" {meter.rule.unit}"
                 return f"This request costs {meter.cost}{unit}, and {limit}{outlook} for less."
+            if _never_fits(meter):
+                limit = f"{meter.name} has left, or will have when it renews"
+                return f"This request costs {meter.cost}, which is more than {limit}."
         seconds = self.retry_after
         advice = f"Try again in {seconds} second{'s' * (seconds != 1)}." if seconds else ""
         return f"{OVERLOADED} {advice}" if self.is_shed else advice
@@ -218,11 +222,9 @@ class RateLimited(Exception):
         self.decision = decision
 
 
-def read_receipt(receipt: str) -> tuple[int, int]:
-    """The units, and the time in microseconds."""
-    if not (found := re.fullmatch("([0-9]{1,13})@([0-9]{1,16})", receipt.strip())):
-        raise ValueError(f"{receipt!r:.40} is not a receipt. Give `decision.receipt`, or a number.")
-    return int(found[1]), int(found[2])
+def _never_fits(meter: Meter) -> bool:
+    """For a meter that refuses. A renewal does not bring its top-ups back."""
+    return meter.can_never_fit or (meter.extra > 0 and meter.cost > meter.amount - meter.extra)
 
 
 def _tightest(readings: Sequence[Reading]) -> Reading | None:

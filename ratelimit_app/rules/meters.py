@@ -67,6 +67,7 @@ class Meter:
     ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
     calendar: BillingCalendar | None = None  # For a quota of months, if clients have anchors.
     overage: bool = False
+    extra: int = 0  # Of `amount`: top-ups, which end when the quota renews.
 
     def __post_init__(self) -> None:
         is_leaky = self.kind is Kind.LEAKY_BUCKET
@@ -125,6 +126,11 @@ class Meter:
         month = self.calendar.month_of(day_of(moment, self.zone))
         days = (*month, self.calendar.after(month).end)
         return tuple(midnight(day, self.zone) * MICROSECONDS for day in days)
+
+    def days(self, moment: float) -> tuple[int, int]:
+        """For a calendar window: its first day and the next one's, as ordinals."""
+        start, end, _ = (day_of(edge / MICROSECONDS, self.zone) for edge in self.edges(moment))
+        return start.toordinal(), end.toordinal()
 
     def nearest_edge(self, moment: int) -> int:
         """Stores count in windows of average length when an overdraft lasts several windows."""

@@ -136,16 +136,17 @@ class FixedWindow(Counter):
     A quota that the ledger keeps is checked against it when it is new, when it has been marked, and
     when its last check is no longer trusted. A check raises it to the ledger's total. That total is
     a little behind, so the counter stays unsure until a second check, once it has been quiet. That
-    one also lowers it, but only by its `excess`: what checks have added, or marks have doubted.
+    one sets it to the total, plus its `base`: what the ledger does not know of, such as a carried
+    overdraft. A counter that is older than the ledger has a base of -1 until then.
     """
 
     def load(self, state: tuple[int, int, int, int, bool, int, int, int] | None) -> int:
         meter, now = self.meter, self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
-        state = state or (0, 0, 0, 0, False, 0, 0, 0)
+        state = state or (0, 0, 0, 0, False, 0, 0, -1)
         self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state[:5]
         is_new = self.ends <= now
-        self.checked_at, self.unsure_since, self.excess = (0, 0, 0) if is_new else state[5:]
+        self.checked_at, self.unsure_since, self.base = (0, 0, -1) if is_new else state[5:]
         if is_new:
             start = now - now % self.period
             start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
@@ -153,7 +154,7 @@ class FixedWindow(Counter):
             self.used, self.ends = max(0, self._owed() - missed * meter.amount), ends
             self.overdraft = max(0, self.used - meter.amount)
             self.opened = self.opened if self.used else now
-            self.needs_restore = bool(meter.ledger)
+            self.needs_restore, self.base = bool(meter.ledger), self.used if meter.ledger else -1
 
         self.restored: Entry | None = None  # What to save before anything is spent.
         is_quiet = 0 < self.unsure_since <= now - QUIET
@@ -162,7 +163,6 @@ class FixedWindow(Counter):
             self.restored = self._add(0)
         elif self.call.op is Op.MARK and not is_new:
             self.needs_restore, self.unsure_since = True, now
-            self.excess += meter.cost
             self.restored = self._state(), KEEPS_EXPIRY
         is_trusted = self.checked_at and self.checked_at >= now - self.call.trusted_for
         asks = bool(meter.ledger) and self.call.ledger_totals is not None and not total
@@ -185,13 +185,13 @@ class FixedWindow(Counter):
 
     def _check(self, total: LedgerTotal, is_final: bool) -> None:
         if total.restarts and self.ends != total.end:
-            self.used, self.opened, self.needs_restore = 0, self.now, True
+            self.used, self.base, self.opened, self.needs_restore = 0, 0, self.now, True
         self.ends = total.end if self.needs_restore else self.ends
         if total.used > self.used:
-            self.excess += total.used - self.used
             self.used, self.opened = total.used, min(self.opened, total.start)
         if is_final:
-            self.used, self.excess = max(total.used, self.used - self.excess), 0
+            self.base = self.used - total.used if self.base < 0 else self.base
+            self.used = total.used + self.base
         self.unsure_since = 0 if is_final else self.now
         self.checked_at, self.needs_restore = self.now, False
 
@@ -202,18 +202,20 @@ class FixedWindow(Counter):
         amount = self.meter.amount
         self.used = max(0, self.used + units)
         self.unsure_since = self.unsure_since and self.now
+        if not self.meter.ledger and self.base >= 0:  # As in shadow mode.
+            self.base = max(0, self.base + units)
         most = 0 if self.meter.admits_overage else LONGEST_OVERDRAFT // self.length * amount
         self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
         extra = _ceil(self.overdraft, amount) + 1 if self.overdraft else 0
         return self._state(), self.ends + extra * self.length
 
     def _state(self) -> tuple[int, ...]:
-        checks = (self.checked_at, self.unsure_since, self.excess)
+        checks = (self.checked_at, self.unsure_since, self.base)
         return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (spent.used, spent.free_at, spent.seen_at, 0, False, 0, 0, 0), spent.free_at
+        return (spent.used, spent.free_at, spent.seen_at, 0, False, 0, 0, -1), spent.free_at
 
 
 class SlidingWindow(Counter):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -57,7 +57,7 @@ class Op(IntEnum):
     LOOK = 1  # Only test.
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
-    MARK = 4  # Mark calendar quotas for a restore. Each may be too high by up to its cost.
+    MARK = 4  # Mark calendar quotas for a restore: they disagree with the ledger.
     FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 
@@ -110,8 +110,8 @@ class Store(Protocol):
     def unbroken_since(self) -> float:
         """The `time.monotonic` at which the counters may last have lost their newest spends."""
 
-    def take_missed(self) -> dict[Key, int]:
-        """Quotas that Redis has missed calls for, and by how much each may be too high."""
+    def take_missed(self) -> Collection[Key]:
+        """The ledger's quotas for which Redis has missed a call, since the last time."""
 
     def latency(self) -> float | None:
         """Seconds for a call to Redis, if there is one that answers."""

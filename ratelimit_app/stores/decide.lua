@@ -59,14 +59,14 @@ end
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
 -- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
 -- A quota of the ledger's stores three more numbers, which `FixedWindow` in algorithms.py explains.
-local function open_window(index, in_ledger, cost, amount, period, times, times_at)
+local function open_window(index, in_ledger, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
   local used, ends, opened, overdraft, state = load(key)
   if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
   local is_new, needs_restore, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
-  local checked_at, unsure_since, excess = 0, 0, 0
+  local checked_at, unsure_since, base = 0, 0, -1
   if not is_new and #state > 32 then
-    checked_at, unsure_since, excess = struct.unpack('<ddd', state, 33)
+    checked_at, unsure_since, base = struct.unpack('<ddd', state, 33)
   end
   opened = math.abs(opened)
   local function owed() return math.max(0, math.min(overdraft, used - amount)) end
@@ -83,17 +83,19 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
     used, ends = math.max(0, owed() - missed * amount), next_end
     overdraft, needs_restore = math.max(0, used - amount), in_ledger > 0
     if used == 0 then opened = now end
+    if in_ledger > 0 then base = used end
   end
 
   local function write(lifetime)
-    local checks = checked_at + unsure_since > 0
-      and struct.pack('<ddd', checked_at, unsure_since, excess)
+    local checks = (base >= 0 or unsure_since > 0)
+      and struct.pack('<ddd', checked_at, unsure_since, base)
     save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft, checks)
   end
   local function add(units)
     if units < 0 and (spent_at < opened or used == 0) then return end
     used = math.max(0, used + units)
     if unsure_since > 0 then unsure_since = now end
+    if in_ledger == 0 and base >= 0 then base = math.max(0, base + units) end
     local most = in_ledger == OVERAGE and 0 or math.floor(LONGEST_OVERDRAFT / length) * amount
     overdraft = math.max(0, math.min(overdraft + math.max(0, units), used - amount, most))
     local extra = overdraft > 0 and math.ceil(overdraft / amount) + 1 or 0
@@ -107,20 +109,21 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
   local is_quiet = unsure_since > 0 and now - unsure_since >= QUIET
   local total, total_start, total_end, is_whole, restarts = ledger_total_of(index)
   if total and total_start <= now and now < total_end then
-    if restarts and ends ~= total_end then used, opened, needs_restore = 0, now, true end
-    if needs_restore then ends = total_end end
-    if total > used then
-      used, excess, opened = total, excess + total - used, math.min(opened, total_start)
+    if restarts and ends ~= total_end then
+      used, base, opened, needs_restore = 0, 0, now, true
     end
+    if needs_restore then ends = total_end end
+    if total > used then used, opened = total, math.min(opened, total_start) end
     if is_quiet and is_whole then
-      used, unsure_since, excess = math.max(total, used - excess), 0, 0
+      if base < 0 then base = used - total end
+      used, unsure_since = total + base, 0
     else
       unsure_since = now
     end
     checked_at, needs_restore = now, false
     add(0)
   elseif op == MARK and not is_new then
-    needs_restore, unsure_since, excess = true, now, excess + cost
+    needs_restore, unsure_since = true, now
     write()
   end
   local is_due = needs_restore or is_quiet or checked_at == 0 or checked_at < now - trusted_for
@@ -287,7 +290,7 @@ for index = 1, #KEYS do
   local free, add, wait_for, start_lock, needs_restore
   if kind == FIXED_WINDOW then
     free, add, wait_for, start_lock, needs_restore =
-      open_window(index, in_ledger, cost, amount, period, times, times_at)
+      open_window(index, in_ledger, amount, period, times, times_at)
   else
     free, add, wait_for, start_lock =
       open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
@@ -47,7 +47,7 @@ class Failover:
         self.local = MemoryStore(redis.clock or wall_clock)
         self.faults: dict[str, str] = {}  # By node.
         self.changed_at = float("-inf")  # When an outage last began or ended.
-        self._missed: Cache[Key, int] = Cache(_MAX_MISSED)
+        self._missed: Cache[Key, bool] = Cache(_MAX_MISSED)
         self._probe_clients: dict[str, str] = {}  # By failed node: a client whose keys it holds.
         self.spent = SpentCounters(self.local.clock)
         self._on_change = on_change
@@ -64,7 +64,7 @@ class Failover:
         by_node = defaultdict(list)
         for index, call in enumerate(calls):
             if call.receipt and call.receipt.local:
-                self._note_missed(call, may_be_over=True)
+                self._note_missed(call)
                 replies[index] = self.local.ask(call)
             elif (node := self._node_of(call)) not in self.faults:
                 by_node[node].append(index)
@@ -113,24 +113,22 @@ class Failover:
             self.faults.setdefault(node, f"{type(error).__name__}: {error}")
             self._probe_clients[node] = call.charges[0][1]
         self._job.start()
-        self._note_missed(call, may_be_over=call.op is Op.SPEND)
         return self._without_redis(call)
 
-    def take_missed(self) -> dict[Key, int]:
+    def take_missed(self) -> Collection[Key]:
         with self._lock:
             missed, self._missed = self._missed, Cache(_MAX_MISSED)
         return missed
 
-    def _note_missed(self, call: Call, may_be_over: bool) -> None:
+    def _note_missed(self, call: Call) -> None:
         """A spend that has timed out may still be made, and a refund may never be."""
         with self._lock:
             for meter, client in call.charges if call.op in (Op.SPEND, Op.REFUND) else ():
-                if meter.ledger and (meter.spends or call.op is Op.REFUND):
-                    key = (client, meter.counter)
-                    self._missed[key] = self._missed.get(key, 0) + meter.cost * may_be_over
+                if meter.ledger:
+                    self._missed[client, meter.counter] = True
 
     def _without_redis(self, call: Call) -> Reply:
-        self._note_missed(call, may_be_over=call.op is Op.REFUND)
+        self._note_missed(call)
         if call.receipt or call.op is Op.MARK:  # It is about a counter in Redis, not a local one.
             return Reply(self.local.clock(), [], local=True)
         denied = [

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, FixedWindow, Lock
@@ -38,8 +38,8 @@ class MemoryStore:
         with self._lock:
             self._save(key, entry)
 
-    def take_missed(self) -> dict[Key, int]:
-        return {}
+    def take_missed(self) -> Collection[Key]:
+        return ()
 
     def latency(self) -> None:
         return None

@@ -1,7 +1,7 @@
 """The store of a site that has Redis: failover, Cluster slots and async calls put together."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Key, Op, Reply
@@ -37,7 +37,7 @@ class SharedStore:
         failover = self.failover
         return max(failover.changed_at, 0 if failover.faults else self.redis.connections.lost_at)
 
-    def take_missed(self) -> dict[Key, int]:
+    def take_missed(self) -> Collection[Key]:
         return self.failover.take_missed()
 
     def ask(self, call: Call) -> Reply:

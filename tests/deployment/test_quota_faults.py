@@ -159,3 +159,23 @@ def test_a_slot_lasts_until_a_sync_view_ends_though_its_client_has_left(site):
         wait_until(lambda: server.client().get(PATH).status_code == 200)
     running = (site.folder / "running").read_text()
     assert re.fullmatch(r"(\+-){2,}", running)
+
+
+def test_a_refund_that_a_snapshot_lacks_is_made_again(site, site_redis):
+    site = site.but(RATELIMIT={})
+    site.import_rules(rule("100/month", unit="tokens"))
+    code = f"""
+        import time, redis
+        from ratelimit_app.api import Limiter
+        user, tokens = User.objects.create(), Limiter(rule="api")
+        receipt = tokens.spend(user, cost=90).receipt
+        time.sleep({UNTIL_QUIET})
+        tokens.peek(user)
+        redis.from_url("{site_redis.url}").save()
+        tokens.settle(user, 10, reserved=receipt)
+    """
+    site.shell(code)
+    site_redis.kill()
+    site_redis.start()
+    with Gunicorn(site.but(RATELIMIT=BY_HEADER)) as server:
+        wait_until(lambda: left(server) == 90, seconds=25)

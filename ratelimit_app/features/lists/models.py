@@ -86,8 +86,9 @@ class Override(Watched):
     )
     tier = models.CharField(_("treat as tier"), max_length=MAX_NAME, blank=True)
     rules = models.JSONField(_("on rules"), default=list, blank=True)
-    # A top-up has these units, one rule, and neither a multiplier nor a tier.
+    # A top-up has these two, one rule, and neither a multiplier nor a tier.
     extra = models.BigIntegerField(_("extra units"), default=0, db_default=0, editable=False)
+    granted_on = models.DateField(null=True, editable=False)
     note = models.CharField(_("note"), max_length=200, blank=True)
     ends = models.DateTimeField(_("until"))
 

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from datetime import date
+from datetime import date, datetime, time
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from django.conf import settings
 from django.db.models import F, QuerySet, Sum
+from django.utils import timezone
 
+from ratelimit_app.features.lists.models import Override
 from ratelimit_app.features.usage.ledger import Account, Entry
 from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
@@ -38,6 +41,7 @@ def place(entries: Sequence[Entry]) -> list[tuple[Month, Month]]:
         if month not in own:
             if last and month.start < last.end:
                 _cut_short(client, last, month, after)
+                _move_top_ups(client, last, month)
                 own ^= {last, Month(last.start, month.start)}
             own.add(month)
             begun[month].add(client)
@@ -88,3 +92,18 @@ def _months_of(clients: set[str], since: date | None = None) -> dict[str, set[Mo
         for client, start, end in some.values_list("client", "start", "end"):
             found.setdefault(client, set()).add(Month(start, end))
     return found
+
+
+def as_stored(day: date) -> datetime:
+    """The start of a day, for a `DateTimeField`."""
+    moment = datetime.combine(day, time())
+    return moment.replace(tzinfo=timezone.get_default_timezone()) if settings.USE_TZ else moment
+
+
+def _move_top_ups(client: str, last: Month, month: Month) -> None:
+    """They end with the `last` month. Those of the new month's first day belong to that."""
+    running = Override.objects.using(primary()).filter(extra__gt=0, ends__gt=as_stored(month.start))
+    for pk, clients, granted_on, ends in running.values_list("pk", "clients", "granted_on", "ends"):
+        is_earlier = granted_on and granted_on < month.start
+        if client in clients and (is_earlier or ends == as_stored(last.end)):
+            running.filter(pk=pk).update(ends=as_stored(month.start if is_earlier else month.end))

@@ -34,6 +34,8 @@ local function add_states(key)
     later[2] = later[2] + earlier[1]
   end
   redis.call('SETRANGE', key, 0, struct.pack('<ddd', later[1], later[2], later[3]))
+  -- The ledger does not know of what was added, so the counter's `base` is no longer known.
+  if redis.call('STRLEN', key) > 32 then redis.call('SETRANGE', key, 48, struct.pack('<d', -1)) end
 end
 
 local lifetime = redis.call('PTTL', former) -- -2 if another process has moved it.

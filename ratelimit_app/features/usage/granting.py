@@ -2,27 +2,25 @@
 
 import secrets
 import time
-from datetime import UTC, datetime
+from datetime import date
 from typing import Any
 
 from django import forms
-from django.conf import settings
 from django.db import transaction
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.callers.members import is_site_user
 from ratelimit_app.features.lists.models import Override
+from ratelimit_app.features.usage.billing_months import as_stored
 from ratelimit_app.features.usage.ledger import once_key
 from ratelimit_app.features.usage.models import Once
 from ratelimit_app.features.usage.top_ups import quota_of
 from ratelimit_app.frameworks.code.given_keys import checks_for
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.rules.meters import MICROSECONDS
+from ratelimit_app.rules.calendar import day_of
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.text import MAX_SHOWN
-from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Op
 
 
@@ -43,17 +41,17 @@ def grant(
     runtime: Runtime, client: Any, rule_name: str, units: int, its_id: object, note: str = ""
 ) -> Override | None:
     """None if a grant with this id has been made already."""
-    if valid_cost(units) == 0:
-        raise ValueError("A grant is at least 1.")
+    if type(units) is not int or not 1 <= units <= MAX_AMOUNT:
+        raise ValueError(f"A grant is a whole number, at least 1 and at most {MAX_AMOUNT:,}.")
     if (rule := runtime.rulebook.rules.get(rule_name)) is None:
         raise ValueError(f"There is no rule {rule_name!r}.")
     (check,) = runtime.engine.drive(checks_for(rule, [client], "", runtime))
     looked = runtime.engine.drive(check.look(Op.LOOK, None))
     caller, quota = check.ticket.caller, quota_of(each.meter for each in looked.readings)
     if not (quota and quota.ledger and (owner := caller.billed_as(rule.key))):
-        who = caller.describe(rule.key)
-        raise ValueError(f"{who} has no calendar quota under {rule_name} that the ledger keeps.")
-    renews_at = datetime.fromtimestamp(quota.edges(check.ticket.now)[1] / MICROSECONDS, UTC)
+        lacking = f"no calendar quota above zero under {rule_name} that the ledger keeps"
+        raise ValueError(f"{client} has {lacking}.")
+    now = check.ticket.now
     override = Override(
         who=caller.describe(rule.key)[:MAX_SHOWN],
         user_id=owner.id if is_site_user(owner) else None,
@@ -62,7 +60,8 @@ def grant(
         rules=[rule.name],
         extra=units,
         note=note,
-        ends=renews_at if settings.USE_TZ else timezone.make_naive(renews_at),
+        granted_on=day_of(now, quota.zone),
+        ends=as_stored(date.fromordinal(quota.days(now)[1])),
     )
     with transaction.atomic(primary()):
         if key := once_key("grant", quota.ledger, caller.client(rule.key), its_id):

@@ -82,8 +82,7 @@ class Ledger:
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
         self.entries: dict[Hashable, Entry] = {}
         self.resets: dict[Account, float] = {}
-        # Counters that disagree with the usage, and by how much each may be too high.
-        self.marks: Cache[Key, int] = Cache(MAX_ENTRIES)
+        self.marks: Cache[Key, bool] = Cache(MAX_ENTRIES)  # Counters that disagree with the usage.
         self.has_more = False  # The last batch could not take all.
         self._milestones: list[Milestone] = []
         self._store = store
@@ -111,9 +110,9 @@ class Ledger:
             self.entries[object()] = entry
         self._on_first_entry()
 
-    def mark_for_restore(self, key: Key, excess: int = 0) -> None:
+    def mark_for_restore(self, key: Key) -> None:
         with self._lock:
-            self.marks[key] = self.marks.get(key, 0) + excess
+            self.marks[key] = True
 
     def reset(self, account: Account) -> None:
         """What the client has used so far stays billed, and is never restored to a counter."""
@@ -132,14 +131,14 @@ class Ledger:
             self._milestones.append(milestone)
 
     def take(self) -> Batch:
-        for key, excess in self._store.take_missed().items():
-            self.mark_for_restore(key, excess)
+        for key in self._store.take_missed():
+            self.mark_for_restore(key)
         with self._lock:
             entries, resets, self.resets = self._take_entries(ENTRIES_A_BATCH), self.resets, {}
             batch: Batch = {"resets": list(resets.items())}
             self.has_more = bool(self.entries)
             if not self.has_more:  # Whoever restores a marked counter must find its usage saved.
-                batch["marks"], self.marks = list(self.marks.items()), Cache(MAX_ENTRIES)
+                batch["marks"], self.marks = list(self.marks), Cache(MAX_ENTRIES)
                 batch["milestones"], self._milestones = self._milestones, []
         return batch | {"usage": [entry.as_data() for entry in entries]}
 

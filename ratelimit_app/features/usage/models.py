@@ -85,7 +85,6 @@ class Doubt(models.Model):
 
     client = models.CharField(max_length=32)
     counter = models.CharField(max_length=16)
-    excess = models.BigIntegerField(default=0, db_default=0)  # By this much it may be too high.
 
     class Meta:
         default_permissions = ()

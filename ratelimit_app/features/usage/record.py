@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
+from ratelimit_app.features.usage.receipts import Receipt
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.calendar import THE_FIRST, day_of, midnight
@@ -84,17 +85,21 @@ class UsageRecord(RequestState):
             more += refund
 
     def correct(
-        self, units: int, before: Sequence[Reading], now: float, paid_at: float, once: str
+        self, units: int, before: Sequence[Reading], now: float, receipt: Receipt, once: str
     ) -> None:
         """Bill only this difference to what an earlier call has paid. It may be negative.
 
-        A refund comes off the day of that call, if a receipt has told us `paid_at`.
+        A refund comes off the day of that call, and off its overage, if the receipt has those.
         """
+        paid_at = receipt.at / MICROSECONDS
         is_dated = units < 0 and paid_at
         day = _day(int(paid_at if is_dated else now) // _QUARTER_HOUR, self._zone)
         for rule, line in self.lines.items():
             line.by_day[day] = units
-            entry = Entry(line.account, day, _on(day, line), units, units, once=once)
+            customer, then = _on(day, line), receipt.overage
+            if then and then[1] <= day.toordinal() < then[2] and (is_dated or not customer.overage):
+                customer = customer._replace(overage=then)
+            entry = Entry(line.account, day, customer, units, units, once=once)
             own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
             if is_dated:
                 entry.counted_since = paid_at
@@ -182,13 +187,7 @@ def _on(day: date, line: _Line) -> Customer:
 
 @lru_cache(maxsize=4096)
 def _allowance(meter: Meter, day: date) -> tuple[int, int, int]:
-    return meter.amount, *days_of(meter, midnight(day, meter.zone))
-
-
-def days_of(meter: Meter, moment: float) -> tuple[int, int]:
-    """The first day of a calendar window and of the next one, as ordinals."""
-    start, end, _ = (day_of(edge / MICROSECONDS, meter.zone) for edge in meter.edges(moment))
-    return start.toordinal(), end.toordinal()
+    return meter.amount, *meter.days(midnight(day, meter.zone))
 
 
 @lru_cache(maxsize=16)

@@ -11,7 +11,6 @@ from functools import partial
 from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
-from ratelimit_app.features.usage.record import days_of
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month, day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
@@ -139,7 +138,7 @@ class Restorer:
         accounts = list({_account(meter, client) for meter, client in charges if meter.ledger})
         # Until the answer has come, a period's start is known only to within its length.
         since = min(
-            days_of(m, now)[0] - (m.period.count * 31 + 31 if m.calendar else 0) for m, _ in charges
+            m.days(now)[0] - (m.period.count * 31 + 31 if m.calendar else 0) for m, _ in charges
         )
         answer: Answer | None = yield partial(look_up, Question(accounts, since, months_of))
         if answer is None:
@@ -150,7 +149,7 @@ class Restorer:
             anchor = self._note_month(asked, client, answer, now) if asked.calendar else THE_FIRST
             if asked.ledger:
                 meter = self._in_its_month(asked, client)
-                (first, last), (start, end, _) = days_of(meter, now), meter.edges(now)
+                (first, last), (start, end, _) = meter.days(now), meter.edges(now)
                 days = counted[_account(meter, client)]
                 used = max(0, sum(units for day, units in days if first <= day < last))
                 restarts = first == anchor.toordinal()

@@ -58,7 +58,7 @@ class SavedUsage(SiteFeature, Metering):
         self.restorer.follow_ledger(lambda question: self._answer([question], is_whole=False)[0])
         # Only now, so that whoever restores a marked counter finds its usage in the ledger.
         while not store.fault and (marked := stored_ledger.marks()):
-            store.run([Call(Op.MARK, [(_meter(m.counter, m.excess), m.client)]) for m in marked])
+            store.run([Call(Op.MARK, [(_meter(m.counter), m.client)]) for m in marked])
             if not store.fault:
                 stored_ledger.drop_marks([each.pk for each in marked])
 
@@ -123,6 +123,6 @@ class SavedUsage(SiteFeature, Metering):
         return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())
 
 
-def _meter(counter: str, excess: int) -> Meter:
-    """To mark a counter for a restore, only these matter."""
-    return PROBE.but(counter=counter, cost=excess)
+def _meter(counter: str) -> Meter:
+    """To mark a counter for a restore, only its name matters."""
+    return PROBE.but(counter=counter)

@@ -7,10 +7,11 @@ from functools import partial
 from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.features.usage.costs import as_served, pay_difference
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, once_key
+from ratelimit_app.features.usage.receipts import Receipt
 from ratelimit_app.features.usage.record import UsageRecord
 from ratelimit_app.frameworks.code.check import Check
-from ratelimit_app.request.decision import NO_LIMITS, Decision, read_receipt
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.request.decision import NO_LIMITS, Decision
+from ratelimit_app.rules.meters import Kind, Meter
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.values import valid_cost
@@ -24,7 +25,7 @@ def settle_later(
     check: Check, cost: int, reserved: int | str, its_id: object, ledger: Ledger
 ) -> Steps[Decision]:
     """For a `Limiter`: spend the difference to an earlier call, limit or not, or refund it."""
-    reserved, paid_at = read_receipt(reserved) if isinstance(reserved, str) else (reserved, 0)
+    reserved, paid_at, _ = receipt = Receipt.of(reserved)
     cost, reserved, ticket = valid_cost(cost), valid_cost(reserved), check.ticket
     looked = yield from check.look(Op.LOOK, None, with_slots=False, may_lock=False)
     charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
@@ -47,7 +48,7 @@ def settle_later(
             ticket.correct_asked(rule, cost - reserved)
     # A repeat goes to the keeper too, in case the first was lost with its process.
     if (record := ticket.states.get(UsageRecord)) and record.lines:
-        record.correct(cost - reserved, looked.readings, ticket.now, paid_at / MICROSECONDS, once)
+        record.correct(cost - reserved, looked.readings, ticket.now, receipt, once)
     elif once:
         ledger.add_apart(Entry(Account("", "", ""), date.min, Customer(""), once=once))
     ticket.decision, ticket.readings = NO_LIMITS, ()

@@ -1,7 +1,7 @@
 """The ledger in the database: adding to it, and reading what a counter is restored to."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, timedelta
@@ -28,6 +28,7 @@ from ratelimit_app.rules.calendar import Month
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.text import printable
 from ratelimit_app.rules.values import MAX_NAME
+from ratelimit_app.stores.base import Key
 
 _DAY_KEY = (*Account._fields, "day")
 _ID_SECONDS = 8 * DAY
@@ -58,12 +59,8 @@ def forgive(resets: Iterable[Any]) -> None:
         DailyUsage.objects.using(primary()).filter(**account).exclude(counted=0).update(counted=0)
 
 
-def keep_marks(items: Iterable[Any]) -> None:
-    """Given pairs of a counter's key and its excess."""
-    rows: dict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
-    for key, excess in items:
-        rows[tuple(key)]["excess"] += excess
-    upsert(Doubt, ("client", "counter"), rows, adds=["excess"])
+def keep_marks(keys: Iterable[Key]) -> None:
+    _insert_new([Doubt(client=client, counter=counter) for client, counter in sorted(keys)])
 
 
 def keep_milestones(items: Iterable[Any]) -> None:
@@ -73,17 +70,23 @@ def keep_milestones(items: Iterable[Any]) -> None:
     )
 
 
-def counted(questions: Collection[Question]) -> dict[Account, list[tuple[int, int]]]:
-    """For each account that is asked about: days, as ordinals, and their settled units."""
-    since = date.fromordinal(min(question.since for question in questions))
-    days = DailyUsage.objects.using(primary()).filter(day__gte=since)
-    folded = _folding()
-    asked = {folded(account): account for question in questions for account in question.accounts}
-    found = defaultdict(list)
-    for rows in of_clients(days, {account.client for account in asked.values()}):
-        for *names, day, units in rows.values_list(*Account._fields, "day", "counted"):
-            if account := asked.get(folded(Account(*names))):
-                found[account].append((day.toordinal(), units))
+def counted(questions: Collection[Question]) -> dict[Account, list[Any]]:
+    """For each account that is asked about: its days, with what a counter is restored to."""
+    accounts = {account for question in questions for account in question.accounts}
+    return _days_of(accounts, min(question.since for question in questions), "counted")
+
+
+def _days_of(accounts: set[Account], since: int, *columns: str) -> dict[Account, list[Any]]:
+    """Each day is its ordinal, and then these columns."""
+    days, folded = (
+        DailyUsage.objects.using(primary()).filter(day__gte=date.fromordinal(since)),
+        _folding(),
+    )
+    asked, found = {folded(account): account for account in accounts}, defaultdict(list)
+    for rows in of_clients(days, {account.client for account in accounts}):
+        for client, rule, unit, day, *figures in rows.values_list(*_DAY_KEY, *columns):
+            if account := asked.get(folded(Account(client, rule, unit))):
+                found[account].append((day.toordinal(), *figures))
     return found
 
 
@@ -155,20 +158,22 @@ def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]
 
 def _work_out_overage(entries: Sequence[Entry]) -> None:
     """The part of each entry that lies past the quota that its request had."""
-    windows = {entry.account: own for entry in entries if (own := entry.customer.overage)}
-    if not windows:
+    accounts = {entry.account for entry in entries if entry.customer.overage}
+    if not (entries := [entry for entry in entries if entry.account in accounts]):
         return
-    entries = [entry for entry in entries if entry.account in windows]
     upsert(DailyUsage, _DAY_KEY, _day_rows(entries), adds=["used"])  # It only locks the rows.
     since = min(own[1] for entry in entries if (own := entry.customer.overage))
-    days = counted([Question(list(windows), since, {})])
+    days = _days_of(accounts, since, "counted", "overage")
     for entry in entries:
         own_days = days.setdefault(entry.account, [])
         if entry.customer.overage:
             amount, first, end = entry.customer.overage
-            over = sum(units for day, units in own_days if first <= day < end) - amount
-            entry.overage = max(0, over + entry.counted) - max(0, over)
-        own_days.append((entry.day.toordinal(), entry.counted))
+            window = [figures for day, *figures in own_days if first <= day < end]
+            over = sum(units for units, _ in window) - amount
+            # After an upgrade, a refund can seem to be of more overage than there was.
+            least = -sum(overage for _, overage in window)
+            entry.overage = max(least, max(0, over + entry.counted) - max(0, over))
+        own_days.append((entry.day.toordinal(), entry.counted, entry.overage))
 
 
 def _add_to_months(entries: Sequence[Entry], months: Sequence[tuple[Month, Month]]) -> None:

@@ -40,6 +40,6 @@ class TopUps:
             if granted and meter is quota_of(m for m, _ in charges if m.rule is meter.rule):
                 extra = sum(units for units, ends in granted if ends > self._clock())
                 amount = min(meter.amount + extra, MAX_AMOUNT)
-                meter = meter.but(amount=amount, burst=amount)
+                meter = meter.but(amount=amount, burst=amount, extra=amount - meter.amount)
             changed.append((meter, client))
         return changed

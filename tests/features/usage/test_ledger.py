@@ -433,3 +433,18 @@ def test_a_charge_is_not_refused_by_the_quota_of_an_assumed_tier(
             response = client.get("/v/streamed?charge=400&settle=300", headers=ada.headers)
             assert (response.status_code, bool(list(response))) == (200, True)
     assert (billed(ada), Limiter(rule="api").peek(ada).remaining) == ({"api": 600}, 4400)
+
+
+def test_checks_keep_what_the_ledger_does_not_know_of(use, ada, rule, clock):
+    def remaining_after_checks():
+        for _ in range(2):
+            clock.sleep(5)
+            remaining = Limiter(rule="api").peek(ada).remaining
+        return remaining
+
+    spend_as_released("api", f"u{ada.pk}", "", "10/month", "fixed_window", 3)
+    assert (use(1), remaining_after_checks()) == (1, 6)
+    rule("10/month", paths=["/api/**"], mode="shadow")
+    use(2)
+    rule("10/month", paths=["/api/**"])
+    assert remaining_after_checks() == 4

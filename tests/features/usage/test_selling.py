@@ -1,7 +1,7 @@
 """Top-ups, overage, receipts and ids."""
 
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +14,7 @@ from ratelimit_app.models import Override, Rule, Tier
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
 from tests.docs import block, names_from
+from tests.features.usage.test_ledger import Subscribers
 from tests.helpers import act, command, find, passed, rule_form
 
 PATH = "/api/items/"
@@ -269,3 +270,45 @@ def test_the_recipe_for_stripe(client, load, ada, go_to, monkeypatch, configure)
     ]
     hear("customer.subscription.deleted", status="canceled", billing_cycle_anchor=anchor)
     assert tokens.peek(ada).remaining == 10_000
+
+
+@pytest.mark.parametrize(
+    ("reserved", "later", "cost", "overage"),
+    [(1200, 0, 1100, 100), (800, 2000, 700, 0), (1200, 0, 1300, 200)],
+)
+def test_a_settlement_after_an_upgrade(rule, ada, reserved, later, cost, overage):
+    rule(
+        {**OVER, "rate": "1000/month"}, {**OVER, "tier": "pro", "rate": "5000/month"}, unit="tokens"
+    )
+    receipt = quota.spend(ada, cost=reserved).receipt
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    quota.settle(ada, later)
+    quota.settle(ada, cost, reserved=receipt)
+    assert billed(ada) == [(cost + later, overage)]
+
+
+@pytest.mark.parametrize(("granted_on", "amount"), [("03-10", 10), ("03-14", 15)])
+def test_a_subscription_ends_the_top_ups_of_earlier_days(
+    rule, ada, go_to, configure, monkeypatch, granted_on, amount
+):
+    configure(KEYS={"user": Subscribers})
+    rule("10/month")
+    go_to(f"2031-{granted_on} 12:00")
+    api.grant(ada, "api", 5)
+    go_to("2031-03-14 13:00")
+    monkeypatch.setattr(Subscribers, "anchor", date(2031, 3, 14))
+    quota.spend(ada)
+    for day, expected in (("03-14 14:00", amount), ("04-13", amount), ("04-14", 10)):
+        go_to(f"2031-{day}")
+        assert quota.peek(ada).limit == expected
+
+
+def test_no_wait_is_promised_for_a_cost_that_only_a_top_up_could_hold(rule, ada):
+    rule("100/month", unit="tokens")
+    api.grant(ada, "api", 100)
+    quota.spend(ada, cost=120)
+    refusals = [quota.spend(ada, cost=cost) for cost in (150, 100)]
+    assert [(r.hopeless, "Retry-After" in r.headers()) for r in refusals] == [
+        (True, False),
+        (False, True),
+    ]
