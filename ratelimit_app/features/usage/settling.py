@@ -24,41 +24,43 @@ _ONCE = Meter(Rule(""), "", "", Kind.SLIDING_LOG, 1, 1, Period(1, "day"), UTC)
 def settle_later(
     check: Check, cost: int, reserved: int | str, its_id: object, ledger: Ledger
 ) -> Steps[Decision]:
-    """For a `Limiter`: spend the difference to an earlier call, limit or not, or refund it."""
-    reserved, paid_at, _ = receipt = Receipt.of(reserved)
-    cost, reserved, ticket = valid_cost(cost), valid_cost(reserved), check.ticket
+    """Spend the difference to an earlier call, limit or not, or refund it."""
+    receipt, ticket = Receipt.of(reserved), check.ticket
+    cost, paid = valid_cost(cost), valid_cost(receipt.units)
     looked = yield from check.look(Op.LOOK, None, with_slots=False, may_lock=False)
-    charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
-    once, is_first = "", True
-    for rule in ticket.rules:
-        client, name = (
-            ticket.caller.client(rule.key),
-            ticket.engine.routes.rulebook.naming.of_rule(rule),
-        )
-        if once := once_key("settle", f"{rule.source} {name}", client, its_id):
-            if (yield partial(stored_ledger.has_seen, once)):
-                return Decision(as_served(looked.everything), looked.now)
-            # Until the keeper has saved it, a counter of its own says that it has been made.
-            is_first = (
-                not (yield Call(Op.SPEND, [(replace(_ONCE, counter=once), client)]))
-                .readings[0]
-                .short
-            )
-        if is_first:
-            ticket.correct_asked(rule, cost - reserved)
-    # A repeat goes to the keeper too, in case the first was lost with its process.
+    if not ticket.rules:
+        return looked
+    (rule,), naming = ticket.rules, ticket.engine.routes.rulebook.naming
+    client, as_it_is = (
+        ticket.caller.client(rule.key),
+        Decision(as_served(looked.everything), looked.now),
+    )
+    once = once_key("settle", f"{rule.source} {naming.of_rule(rule)}", client, its_id)
+    if once and (yield partial(stored_ledger.has_seen, once)):
+        return as_it_is
+
+    # A repeat that gets this far goes to the keeper, in case the first was lost with its process.
     if (record := ticket.states.get(UsageRecord)) and record.lines:
-        record.correct(cost - reserved, looked.readings, ticket.now, receipt, once)
+        record.correct(cost - paid, looked.readings, ticket.now, receipt, once)
     elif once:
         ledger.add_apart(Entry(Account("", "", ""), date.min, Customer(""), once=once))
     ticket.decision, ticket.readings = NO_LIMITS, ()
     try:
-        changes = [
-            ((m, c), is_first * (m.countable(cost) - m.countable(reserved))) for m, c in charges
-        ]
+        if once and (yield from _is_repeat(once, client)):
+            return as_it_is
+        ticket.correct_asked(rule, cost - paid)
+        charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
+        changes = [((m, c), m.countable(cost) - m.countable(paid)) for m, c in charges]
         less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
         ticket.engine.refusal_cache.bypass_for(less)
-        refunds = [Call(Op.REFUND, less, Reply(paid_at, []) if paid_at else None)] if less else []
+        spend = Reply(receipt.at, []) if receipt.at else None
+        refunds = [Call(Op.REFUND, less, spend)] if less else []
         return (yield from pay_difference(ticket, changes, refunds)) if charges else looked
     finally:
         ticket.close_soon()
+
+
+def _is_repeat(once: str, client: str) -> Steps[bool]:
+    """Until the keeper has saved a settlement, a counter of its own says that it has been made."""
+    reply: Reply = yield Call(Op.SPEND, [(replace(_ONCE, counter=once), client)])
+    return bool(reply.readings[0].short)

@@ -39,7 +39,7 @@ class Metering(Feature):
         )
         self._top_ups = TopUps((), process.engine.clock.time)
         self._quotas = ""  # A digest of the ledger's counters.
-        self._has_told_redis = False
+        self._has_asked_redis = self._has_told_redis = False
         process.engine.ask_with_ledger = self.restorer.ask
 
     @property
@@ -60,7 +60,11 @@ class Metering(Feature):
         if self.process.publication and (is_back or not self._has_told_redis):
             # A service sees only some of the rules.
             seconds = exchange.seconds_unchanged(self._quotas if self.process.has_django else "")
-            self.restorer.trusted_since = time.monotonic() - seconds
+            since = time.monotonic() - seconds
+            is_first, self._has_asked_redis = not self._has_asked_redis, True
+            self.restorer.trusted_since = (
+                since if is_first else max(since, self.restorer.trusted_since)
+            )
             self._has_told_redis = True
 
     def attach(self, route: Route) -> None:

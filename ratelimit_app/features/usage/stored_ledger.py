@@ -78,10 +78,8 @@ def counted(questions: Collection[Question]) -> dict[Account, list[Any]]:
 
 def _days_of(accounts: set[Account], since: int, *columns: str) -> dict[Account, list[Any]]:
     """Each day is its ordinal, and then these columns."""
-    days, folded = (
-        DailyUsage.objects.using(primary()).filter(day__gte=date.fromordinal(since)),
-        _folding(),
-    )
+    days = DailyUsage.objects.using(primary()).filter(day__gte=date.fromordinal(since))
+    folded = _folding()
     asked, found = {folded(account): account for account in accounts}, defaultdict(list)
     for rows in of_clients(days, {account.client for account in accounts}):
         for client, rule, unit, day, *figures in rows.values_list(*_DAY_KEY, *columns):
@@ -140,7 +138,8 @@ def _add_to_days(entries: Sequence[Entry]) -> None:
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
     for entry in entries:
-        entry.counted *= entry.counted_since >= reset_at.get(entry.account, 0)
+        if entry.counted_since < reset_at.get(entry.account, 0):
+            entry.counted = 0
     _work_out_overage(entries)
     rows = _day_rows(entries)
     for entry in entries:
