@@ -73,6 +73,7 @@ class Keeper:
         self.lease.note_news(news)
         self._cut_silent_connections()
         if self.lease.is_on_duty:
+            self.saving_job.wake()  # After a fault of Redis, questions may be waiting.
             self.saving_job.start()
             self.chores_job.start()
         is_cut_off = not self.is_reachable or bool(process.engine.store.fault)

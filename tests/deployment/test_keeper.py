@@ -168,7 +168,7 @@ def test_in_an_outage_edits_arrive_and_a_quota_follows_the_ledger(
         edited = site.shell("Limit.objects.update(rate='40/month')")
         wait_until(lambda: saved(site_postgresql) == 40, seconds=10)
         everyone_has_saved = time.time()
-        while time.time() < max(edited, everyone_has_saved) + 6:
+        while time.time() < max(edited, everyone_has_saved) + 8:
             for client in workers:
                 client.get("/open/")
             time.sleep(0.5)
