@@ -16,9 +16,8 @@ from ratelimit_app.stores.cache import Cache
 
 _MAX_REMEMBERED = 20_000
 
-Reread = Callable[
-    [Any, Any, str], Any
-]  # Given a model, a primary key and an alias: the row if valid.
+# Given a model, a primary key and an alias, it returns the row if that is still valid.
+Reread = Callable[[Any, Any, str], Any]
 Key = tuple[str, Any, str]  # The tenant, the model, and a digest of the secret.
 
 
@@ -47,9 +46,9 @@ class Verified:
                     self._rows.pop(key, None)
                 else:
                     self._rows[key] = row, now
-        return (
-            None if row is None or has_expired(row) else copy.copy(row)
-        )  # Hooks cache rows on it.
+        if row is None or has_expired(row):
+            return None
+        return copy.copy(row)  # Hooks cache related rows on it.
 
     def expire(self) -> None:
         self._expired_at = time.time()

@@ -131,7 +131,10 @@ class Process:
 
     def _on_many_events(self) -> None:
         self.wake()
-        self.events_job.wake() if self.has_threads else self.read_events()
+        if self.has_threads:
+            self.events_job.wake()
+        else:
+            self.read_events()
 
     def _take_turn(self) -> None:
         is_awake = self.is_awake
@@ -169,8 +172,10 @@ class Process:
             self.exchange.site = self.exchange.last_publisher() or self.exchange.site
         except ValueError as error:
             self.warn_once(str(error))
-        if not self.exchange.site:
-            return None
+        return self.news_without_lease() if self.exchange.site else None
+
+    def news_without_lease(self) -> News:
+        assert self.exchange
         return self.exchange.check_in(self.outbox.name, self.outbox.last_sent, False, "")
 
     def is_newer(self, published: Digests) -> bool:
@@ -210,7 +215,7 @@ class Process:
         if self.outbox.confirm(news.saved):
             self._keeper_is_slow_until = 0.0
         if news.is_lost:
-            self.outbox.note_lost()
+            self.outbox.send_again()
         is_newer = news.digests and self.is_newer(news.digests)
         if is_newer and (publication := self.exchange.read(news.digests, self.publication)):
             self.take_up(publication)
@@ -278,4 +283,4 @@ class Process:
         self.make_batches(is_last=True)
         for batch in self.outbox.drop_unsent():
             for feature in self.features:
-                feature.note_lost(batch)
+                feature.log_lost(batch)

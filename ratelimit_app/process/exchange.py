@@ -117,7 +117,8 @@ class Exchange:
 
     def read(self, digests: Digests, known: Publication) -> Publication | None:
         """Fetch the parts that are not `known`. None if these digests are out of date."""
-        names = [name for name in digests if digests[name] != digests_of(known).get(name)]
+        before = digests_of(known)
+        names = [name for name in digests if digests[name] != before.get(name)]
         now, *texts = self._send(list, "HMGET", *self._own("rules"), "digests", *names)
         if json.loads(now or "{}") != digests:
             return None

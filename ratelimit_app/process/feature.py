@@ -45,7 +45,7 @@ class Feature:
     def checked_in(self, exchange: "Exchange", is_back: bool) -> None:
         """Redis has answered. `is_back` if this is the first time, or the last check-in failed."""
 
-    def note_lost(self, batch: Batch) -> None:
+    def log_lost(self, batch: Batch) -> None:
         """This will never be saved."""
 
 

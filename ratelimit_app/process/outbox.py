@@ -56,7 +56,8 @@ class Outbox:
                 else:
                     self._sent.append(self._unsent.popleft()._replace(id=result))
 
-    def note_lost(self) -> None:
+    def send_again(self) -> None:
+        """Redis has lost a batch, so the next `send` starts with the oldest that is not saved."""
         with self._lock:
             self._take_back()
 

@@ -40,7 +40,7 @@ def save(parcels: Sequence[Parcel], features: Sequence[SiteFeature]) -> None:
             if together[name]
         }
     for feature in features:
-        feature.note_lost(refused)
+        feature.log_lost(refused)
 
 
 def forget_old_senders() -> None:

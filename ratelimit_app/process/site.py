@@ -150,7 +150,7 @@ class Runtime(Process, Directory):
         if not self._likely_site:
             return super().fetch_news()
         self.exchange.site = self._likely_site
-        return self.exchange.check_in(self.outbox.name, self.outbox.last_sent, False, "")
+        return self.news_without_lease()
 
     def check_in(self) -> None:
         super().check_in()

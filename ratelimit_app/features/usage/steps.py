@@ -88,7 +88,7 @@ class Metering(Feature):
     def trim(self) -> None:
         _log_lost(self.ledger.take_excess())
 
-    def note_lost(self, batch: Batch) -> None:
+    def log_lost(self, batch: Batch) -> None:
         with suppress(ValueError, TypeError):  # What is not even an entry has no amounts to log.
             _log_lost(map(Entry.from_data, batch.get("usage", ())))
 
