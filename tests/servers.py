@@ -117,6 +117,10 @@ class SentinelServer(RedisServer):
     def program(self):
         return ["redis-sentinel", "sentinel.conf"]
 
+    def has_promoted(self, replica):
+        """From then on it is safe to ask the replica, whose connections a promotion closes."""
+        return self.client.execute_command("SENTINEL MASTER", "main")["port"] == replica.port
+
     def knows_replica(self):
         return [each["flags"] for each in self.client.sentinel_slaves("main")] == ["slave"]
 

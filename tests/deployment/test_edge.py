@@ -233,6 +233,7 @@ def test_sentinel_through_a_failover(site):
         assert [ask(call(described())).overall_code for _ in range(2)] == [OK, OK]
         primary.client.wait(1, 5000)
         primary.kill()
+        wait_until(lambda: sentinel.has_promoted(replica), seconds=30)
         users = (described(user=str(number)) for number in range(1, 10_000))
 
         def is_counted_in_redis():

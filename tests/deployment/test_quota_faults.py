@@ -86,7 +86,7 @@ def test_sentinel_promotes_a_replica_that_is_behind(site, site_postgresql):
                 assert admitted(server, 50) == 45
                 wait_until(lambda: saved(site_postgresql) == 50)
                 primary.kill()
-                wait_until(lambda: replica.client.info()["role"] == "master", seconds=30)
+                wait_until(lambda: sentinel.has_promoted(replica), seconds=30)
                 wait_until(lambda: replica.client.keys("*:lease"))
                 time.sleep(1)
                 assert admitted(server, 50) == 0
