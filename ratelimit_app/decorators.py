@@ -16,6 +16,7 @@ from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django import twins
 from ratelimit_app.frameworks.django.decorated import DecoratedCall
+from ratelimit_app.rules.keys import EQUALS
 from ratelimit_app.rules.rule import Rule
 
 V = TypeVar("V", bound=Callable[..., Any])
@@ -85,11 +86,12 @@ class _Decorator:
         rule = self._rule
         if isinstance(rule, str):
             return rule
-        # Stacked decorators that differ in key or methods must not share a counter.
+        # Stacked decorators that differ in key, methods or values must not share a counter.
         source = f"code {rule.key} {rule.methods}"
         if self._shared:
             return replace(rule, source=source)
-        return replace(rule, name=inline.as_name(name), source=f"{source} {module}")
+        values = "".join(f" {entry}" for entry in rule.only_with if EQUALS in entry)
+        return replace(rule, name=inline.as_name(name), source=f"{source} {module}{values}")
 
 
 def _limited_for_ninja(view: Any, rule_for: RuleFinder) -> Any:

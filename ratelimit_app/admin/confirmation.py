@@ -7,7 +7,7 @@ from ratelimit_app import models
 from ratelimit_app.admin.summary import read
 from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.process import runtime
-from ratelimit_app.rules.keys import IP, USER
+from ratelimit_app.rules.keys import BY_ADDRESS, USER
 from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
 
 _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
@@ -40,4 +40,4 @@ def refuses_by_address(rule: Rule) -> bool:
     if rule.mode is not Mode.ENFORCE or rule.edge:  # Envoy names the client at the edge.
         return False
     limits_anonymous = not all(limit.unlimited for limit in rule.limits_for(ANONYMOUS))
-    return IP in rule.key or (USER in rule.key and limits_anonymous)
+    return not BY_ADDRESS.isdisjoint(rule.key) or (USER in rule.key and limits_anonymous)

@@ -14,7 +14,7 @@ from ratelimit_app.admin.client import ClientPage
 from ratelimit_app.callers import tenants
 from ratelimit_app.callers.hidden_proxy import NGINX_LINE, Arrival
 from ratelimit_app.features.history.figures import PERIODS, Figures
-from ratelimit_app.management.explain import explain
+from ratelimit_app.management.explain import Question, explain
 from ratelimit_app.rules.text import printable
 
 _RULES_LISTED = 25
@@ -68,8 +68,9 @@ class DashboardAdmin(ConsoleAdmin):
     def explain_view(self, request: HttpRequest) -> HttpResponse:
         runtime = self.runtime_for(request)
         names = ("method", "path", "user", "address", "client")
-        asked = {name: request.GET.get(name, "") for name in names}
-        asked = {name: printable(value.strip(), 2000) for name, value in asked.items()}
+        sent = request.POST or request.GET  # The form posts, since a header may be secret.
+        asked = {name: printable(sent.get(name, "").strip(), 2000) for name in names}
+        asked |= {name: sent.get(name, "") for name in ("headers", "body")}
         context: dict[str, Any] = {
             "asked": asked,
             "has_other_clients": has_other_clients(),
@@ -77,14 +78,8 @@ class DashboardAdmin(ConsoleAdmin):
         }
         if asked["path"]:
             try:
-                context["explanation"] = explain(
-                    asked["method"] or "GET",
-                    asked["path"],
-                    asked["user"],
-                    asked["address"],
-                    asked["client"],
-                    runtime,
-                )
+                question = Question(*(asked | {"method": asked["method"] or "GET"}).values())
+                context["explanation"] = explain(question, runtime)
             except ValueError as error:
                 context["error"] = error
         return self.page(request, "explain", _("Explain a request"), context)

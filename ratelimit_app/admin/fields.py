@@ -18,6 +18,8 @@ from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
 
 _TEXT = {"class": "vTextField"}
+_QUOTES = "\"'“”‘’`"
+_NEXT_CONDITION = re.compile(rf"[\r\n]+|[,;] *(?=[{_QUOTES}]?(?:header|query|field|kwarg):)")
 _METHOD_FIRST = re.compile(rf"(?i)\b({'|'.join(HTTPMethod.__members__)})\s+/")
 _PLACEHOLDER = re.compile(r"(?<=/):\w+(?=/|$)")
 _HOST_FIRST = re.compile(r"(?i)(localhost|[\w-]+(\.[\w-]+)+|[\w.-]+(?=:\d))(:\d+)?(?=/)")
@@ -42,9 +44,8 @@ class ListField(forms.CharField):
         return self._split(self.prepare_value(initial) or "") != self._split(data or "")
 
     def _split(self, text: str) -> list[str]:
-        if re.fullmatch(r"\s*[\[(]\s*[\"'“‘].*[\])]\s*", text, re.DOTALL):  # A list from code.
-            text = text.strip()[1:-1]
-        words = (part.strip(" \t,;\"'“”‘’`") for part in re.split(self.separator, text))
+        parts = re.split(self.separator, _without_brackets(text))
+        words = (part.strip(" \t,;" + _QUOTES) for part in parts)
         return [word for word in words if word]
 
 
@@ -76,6 +77,29 @@ class PathsField(ListField):
                 message = _("Write * for a part that varies: %s")
                 raise forms.ValidationError(message % _PLACEHOLDER.sub("*", path))
         return paths
+
+
+class ConditionsField(ListField):
+    """The entries of `only_with`, one to a line. A value may hold commas and spaces."""
+
+    joiner = "\n"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(widget=forms.Textarea({"rows": 3}), **kwargs)
+
+    def _split(self, text: str) -> list[str]:
+        entries = []
+        for line in _NEXT_CONDITION.split(_without_brackets(text)):
+            parts, equals, value = line.partition("=")
+            entries += super()._split(re.sub(r"\s+(?=[!~<>^]$)", "", parts))
+            if equals and entries:
+                is_quoted = parts.lstrip().startswith(tuple(_QUOTES))  # As in a rule file.
+                value = value.rstrip(" \t,;" + _QUOTES * is_quoted).removeprefix("=")
+                entries[-1] += f"={value}"
+        return entries
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return (self.prepare_value(initial) or "").split() != (data or "").split()
 
 
 class ClientField(forms.CharField):
@@ -135,6 +159,11 @@ class LengthField(forms.CharField):
             return text and timezone.now() + timedelta(seconds=parse_period(text).seconds)
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
+
+
+def _without_brackets(text: str) -> str:
+    is_list_from_code = re.fullmatch(r"\s*[\[(]\s*[\"'“‘].*[\])]\s*", text, re.DOTALL)
+    return text.strip()[1:-1] if is_list_from_code else text
 
 
 def say_zone(field: forms.Field) -> None:

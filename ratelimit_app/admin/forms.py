@@ -12,7 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation
 from ratelimit_app.admin.editing import VersionedForm
-from ratelimit_app.admin.fields import ListField, PathsField
+from ratelimit_app.admin.fields import ConditionsField, ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.conf import read_config
 from ratelimit_app.process.snapshot import site_of
@@ -72,11 +72,13 @@ class RuleForm(VersionedForm):
             "Leave empty for all."
         ),
     )
-    only_with = ListField(
+    only_with = ConditionsField(
         label=_("Only with"),
         help_text=_(
-            "The rule skips a request that lacks any of these key parts, such as "
-            "<code>query:q</code> or <code>header:Authorization</code>."
+            "One on each line: a part that the request must have, such as <code>query:q</code>, "
+            "or a part and its value, such as <code>header:User-Agent = *GPTBot*</code>. "
+            "<code>*</code> is any text, and case is ignored. Of the lines for one part, one "
+            "must hold."
         ),
     )
     headers = forms.NullBooleanField(
@@ -94,7 +96,7 @@ class RuleForm(VersionedForm):
         initial=["user"],
         help_text=_(
             "Who shares a counter: <code>user</code> (or API key, or else the address), "
-            "<code>ip</code>, or <code>global</code> for everyone together. "
+            "<code>ip</code>, <code>network</code>, or <code>global</code> for everyone together. "
             "Combine keys with commas."
         ),
     )

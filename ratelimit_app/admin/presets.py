@@ -32,11 +32,32 @@ def _scanners() -> Data:
     }
 
 
+# The names that their operators publish. Google-Extended and the like appear only in robots.txt.
+_AI_CRAWLERS = (
+    *("GPTBot", "OAI-SearchBot", "ClaudeBot", "Claude-SearchBot", "PerplexityBot", "CCBot"),
+    *("Bytespider", "Amazonbot", "meta-externalagent", "Diffbot", "cohere-training-data-crawler"),
+)
+
+
+def _crawlers() -> Data:
+    """A crawler comes from many networks, so only one counter for all of them bounds the load."""
+    return {
+        "name": "ai-crawlers",
+        "mode": "shadow",
+        "paths": ["/**"],
+        "exclude": ["/robots.txt"],
+        "only_with": [f"header:User-Agent = *{name}*" for name in _AI_CRAWLERS],
+        "key": ["global"],
+        "limits": [{"rate": "60/minute", "burst": 20}],
+    }
+
+
 # A preset's first rule fills in the form. The others are saved with it.
 PRESETS: dict[str, Callable[[], list[Data]]] = {
     "login": login_rules,
     "api": lambda: [_plans()],
     "scanners": lambda: [_scanners()],
+    "crawlers": lambda: [_crawlers()],
     "overload": lambda: [shedding_preset()],
 }
 

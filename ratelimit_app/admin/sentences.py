@@ -6,7 +6,8 @@ from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.rules.keys import GLOBAL, IP, USER, Need
+from ratelimit_app.management.explain import condition_in_words
+from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, USER, Need
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import Period, Rate
 from ratelimit_app.rules.rule import (
@@ -16,6 +17,7 @@ from ratelimit_app.rules.rule import (
     FAILED_LOGINS,
     MAX_SYNC_WAIT_SECONDS,
     MAX_SYNC_WAITERS,
+    MESSAGES,
     REQUESTS,
     Algorithm,
     Limit,
@@ -135,12 +137,14 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("The edge knows users and tiers only from JWTs. Other callers are anonymous there.")
     if rule.shed_load:
         yield _("Callers on the allow list, and staff in the admin, are never shed.")
-    if rule.unit != REQUESTS:
+    if rule.unit == MESSAGES:
+        yield _("Each incoming WebSocket message spends one. With none left, no socket opens.")
+    elif rule.unit != REQUESTS:
         yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.hosts:
         yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
-    if rule.only_with:
-        yield _("It skips requests without %s.") % _(" or without ").join(rule.only_with)
+    for condition in rule.conditions:
+        yield _("It is only for requests with %s.") % condition_in_words(condition)
     if rule.is_breaker:
         yield _("When the limit is used up, the rule answers 503 and the view is not called.")
     if rule.lockout:
@@ -186,7 +190,11 @@ def _duration(period: Period) -> str:
 def _key_in_words(rule: Rule) -> str:
     if rule.key == (GLOBAL,):
         return _("One counter is shared by all callers.")
-    names = {IP: _("address"), USER: _("user (or API key, or else address)")}
+    names = {
+        IP: _("address"),
+        NETWORK: _("network (a /24, or an IPv6 /48)"),
+        USER: _("user (or API key, or else address)"),
+    }
     parts = " + ".join(names.get(part, part) for part in rule.key)
     return _("Each %(parts)s has its own counter.") % {"parts": parts}
 

@@ -1,9 +1,11 @@
 """The plain-language summary of a rule, either stored or still being typed."""
 
+import re
 from typing import Any
 
 from django.template.loader import render_to_string
 from django.utils.safestring import SafeString
+from django.utils.translation import gettext as _
 
 from ratelimit_app import models
 from ratelimit_app.admin import sentences
@@ -17,6 +19,7 @@ from ratelimit_app.frameworks.django.coverage import (
 from ratelimit_app.process import runtime
 from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import settings_of
+from ratelimit_app.rules.keys import EQUALS
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
@@ -35,6 +38,12 @@ def read(row: models.Rule | dict[str, Any]) -> Rule | str:
 
 def warnings(rule: Rule) -> list[str]:
     found = [*coverage_warnings(rule), *field_warnings(rule), *shedding_warnings(rule)]
+    found += [
+        _("%(entry)s fits only that exact text. Did you mean *%(value)s*?")
+        % {"entry": entry, "value": entry.partition(EQUALS)[2]}
+        for entry in rule.only_with
+        if re.fullmatch(r"(?i)header:user-agent = [^*/]+", entry)
+    ]
     return list(filter(None, [*found, admin_login_warning(rule)]))
 
 

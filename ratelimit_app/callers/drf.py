@@ -13,7 +13,7 @@ from django.urls import ResolverMatch
 ViewFunction = Callable[..., Any]
 
 
-_KNOWN_AUTHENTICATION = ("rest_framework", "rest_framework_simplejwt", "oauth2_provider")
+_KNOWN_PACKAGES = ("rest_framework", "rest_framework_simplejwt", "oauth2_provider")
 
 
 # True while we run a view's authentication classes, which the view will run again.
@@ -29,12 +29,11 @@ def setting_of(view: Any, name: str) -> Any:
     return view.initkwargs.get(name, getattr(view.cls, name, None))
 
 
-def has_only_known_authentication(view: Any) -> bool:
-    """Another class may read credentials that we do not see, and accept them only once."""
-    classes = setting_of(view, "authentication_classes")
+def has_only_known(view: Any, setting: str) -> bool:
+    """Whether the classes that this attribute of the view lists are all from known packages."""
+    classes = setting_of(view, setting)
     return isinstance(classes, list | tuple) and all(
-        getattr(each, "__module__", "").partition(".")[0] in _KNOWN_AUTHENTICATION
-        for each in classes
+        getattr(each, "__module__", "").partition(".")[0] in _KNOWN_PACKAGES for each in classes
     )
 
 

@@ -60,11 +60,7 @@ class ServiceRequest(Incoming):
 
     def query(self, name: str) -> str | Unclear:
         pairs = parse_qsl(self._query, keep_blank_values=True)
-        values = [value for key, value in pairs if key == name]
-        if len(set(values)) <= 1:
-            return values[0] if values else ""
-        # Flask reads the first of repeated values and Starlette the last, so both are charged.
-        return Unclear((values[0], values[-1]) if all(values) else ())
+        return one_of_repeated([value for key, value in pairs if key == name])
 
     def kind_of_work(self) -> str:
         """We cannot see the service's routes, so we go by the path's start, without ids."""
@@ -217,6 +213,13 @@ def _sentinel_pool(
     name = parts.netloc.rpartition("@")[2].partition(":")[0]  # `hostname` is in lower case.
     tls = {"connection_class": SentinelManagedSSLConnection} if parts.scheme == "rediss" else {}
     return SentinelConnectionPool(name, manager, **parse_url(url) | tls)
+
+
+def one_of_repeated(values: Sequence[str]) -> str | Unclear:
+    if len(set(values)) <= 1:
+        return values[0] if values else ""
+    # Some frameworks read the first of repeated values and some the last, so both are charged.
+    return Unclear((values[0], values[-1]) if all(values) else (), tuple(values[1:-1]))
 
 
 def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tuple[str, str]]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Collection, Container
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from io import BytesIO
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, QueryDict
 from django.utils import translation
 from django.utils.translation import gettext as _
 
 from ratelimit_app.callers import identity, membership
+from ratelimit_app.callers.addresses import header_name, meta_key
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.lists.steps import Lists
@@ -22,14 +25,15 @@ from ratelimit_app.process.health import idle_edge_rules
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import SYNC, decide
-from ratelimit_app.request.decision import Decision, Denial
+from ratelimit_app.request.decision import Decision, Denial, Rejection
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.hosts import host_name
 from ratelimit_app.rules.keys import USER, is_account_field
 from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of
-from ratelimit_app.rules.rule import REQUESTS, Mode, Rule
+from ratelimit_app.rules.rule import MESSAGES, REQUESTS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook, View
+from ratelimit_app.rules.text import printable
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
 
@@ -57,8 +61,20 @@ class Explanation:
     others: list[Finding]
 
 
+class Question(NamedTuple):
+    """A request, as a person describes it."""
+
+    method: str
+    url: str
+    user: str = ""
+    address: str = ""
+    client: str = ""
+    headers: str = ""  # `Name: value`, one to a line.
+    body: str = ""  # JSON or a form.
+
+
 class _Imagined(Visit):
-    """A request that nobody has sent. Its body is the login form of the person asked about."""
+    """A request that nobody has sent. With no body, it has the subject's login form."""
 
     def __init__(
         self, request: HttpRequest, runtime: Runtime, subject: Subject, caller: Caller
@@ -89,6 +105,8 @@ class _Imagined(Visit):
         return self.ticket.decision
 
     def field(self, name: str) -> object:
+        if "CONTENT_LENGTH" in self.request.META:
+            return super().field(name)
         username = identity.username_of(self._subject.row) or self._subject.username
         return username if is_account_field(name) else None
 
@@ -113,11 +131,9 @@ class _Target(NamedTuple):
     host: str
 
 
-def explain(
-    method: str, url: str, user: str, address: str, client: str, runtime: Runtime
-) -> Explanation:
-    """Raises ValueError for an unknown user or client, or an address that is not valid."""
-    rulebook = runtime.rulebook
+def explain(asked: Question, runtime: Runtime) -> Explanation:
+    """Raises ValueError for an unknown user or client, or an address or header that is not valid."""
+    rulebook, user, address, client = runtime.rulebook, asked.user, asked.address, asked.client
     other = search.one_client(client, runtime) if client else None
     signed_in = search.named(user, None, runtime) if user else None
     signed_in = signed_in or (other if other and other.holds_credentials else None)
@@ -126,7 +142,7 @@ def explain(
     sender = replace(signed_in, origin=sender.origin) if signed_in else sender
     if not (sender.is_visible or other):
         raise ValueError(_("Give one of this tenant’s users or clients."))
-    request, target = _request_for(sender, method, url)
+    request, target = _request_for(sender, asked)
     caller = sender.caller(runtime, request)
     if other:
         other.add_to(caller, runtime)
@@ -137,6 +153,7 @@ def explain(
     # A client such as an organisation sends no requests itself: its users and keys do.
     unasked = [r for r in rules if other and caller.user is None and r.key == (USER,)]
     parts = {part.text: part for rule in rules for part in rule.needed_parts if part.kind.read}
+    caller.test(p for r in rules for p in r.needed_parts if p.patterns and not p.kind.read)
     unknown = Caller(caller.origin, tenant=caller.tenant)
     for each in (caller, unknown):
         runtime.engine.drive(source.read(list(parts.values()), each))
@@ -150,7 +167,7 @@ def explain(
             standing.of_caller(rule, as_known, runtime),
         )
         for rule, as_known in callers.items()
-        if rule not in unasked and as_known.lacks.isdisjoint(rule.only_with)
+        if rule not in unasked and as_known.lacks.isdisjoint(rule.conditions)
     ]
     standing.read([finding.standing for finding in applying if finding.standing], runtime)
     reasons = dict.fromkeys(unasked, _("It counts per user or API key, and none was given."))
@@ -191,17 +208,43 @@ def _likely_address(subject: Subject | None) -> tuple[str, str]:
     return "127.0.0.1", _(" (none was given, so limits by address may not be this caller’s)")
 
 
-def _request_for(sender: Subject, method: str, url: str) -> tuple[HttpRequest, _Target]:
-    request, parts = sender.request(), urlsplit(url.strip())
-    request.method = method = method.strip().upper()
-    request.GET, request.META["HTTP_HOST"] = QueryDict(parts.query), parts.netloc
+def _request_for(sender: Subject, asked: Question) -> tuple[HttpRequest, _Target]:
+    bare, parts, method = (
+        sender.request(),
+        urlsplit(asked.url.strip()),
+        asked.method.strip().upper(),
+    )
+    own = {"REQUEST_METHOD": method, "HTTP_HOST": parts.netloc, "wsgi.url_scheme": "http"}
+    request = WSGIRequest(bare.META | own | _environ(asked.headers, asked.body))
+    vars(request).update({n: v for n, v in vars(bare).items() if n in ("user", "auth", "tenant")})
+    request.GET = QueryDict(parts.query)
     request.path = request.path_info = "/" + unquote(parts.path).removeprefix("/")
     language = translation.get_language_from_path(request.path_info) or translation.get_language()
     vars(request)["LANGUAGE_CODE"] = language
     with translation.override(language):
         request.resolver_match = match = routing.resolved(request)
-    view, host = routing.view_of(match, method), host_name(parts.netloc)
+    view, host = routing.view_of(match, method), host_name(request.META["HTTP_HOST"])
     return request, _Target(method, routing.spellings(request), view, host)
+
+
+def _environ(headers: str, body: str) -> dict[str, Any]:
+    environ: dict[str, Any] = {}
+    for line in filter(str.strip, headers.splitlines()):
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise ValueError(_("Write a header as “Name: value”, not “%s”.") % printable(line))
+        key = meta_key(header_name(name))
+        environ[key] = f"{environ[key]},{value.strip()}" if key in environ else value.strip()
+    environ["wsgi.input"] = BytesIO(content := body.strip().encode(errors="replace"))
+    if content:
+        usual = "json" if content.startswith((b"{", b"[")) else "x-www-form-urlencoded"
+        environ["CONTENT_TYPE"] = environ.pop("HTTP_CONTENT_TYPE", f"application/{usual}")
+        environ["CONTENT_LENGTH"] = str(len(content))
+    return environ
+
+
+def condition_in_words(condition: str) -> str:
+    return condition.replace("\n", _(" or "))
 
 
 def _why(rule: Rule, target: _Target, caller: Caller, rulebook: Rulebook) -> str:
@@ -228,8 +271,8 @@ def _why(rule: Rule, target: _Target, caller: Caller, rulebook: Rulebook) -> str
         return _("It is only for %s.") % ", ".join(rule.hosts) + advice
     if rule.mode is Mode.OFF:
         return _("It is off.")
-    if lacking := [part for part in rule.only_with if part in caller.lacks]:
-        return _("It is only for requests with %s.") % ", ".join(lacking)
+    if lacking := [part for part in rule.conditions if part in caller.lacks]:
+        return _("It is only for requests with %s.") % "; ".join(map(condition_in_words, lacking))
     shadow = _(" As a shadow rule it refuses nobody.") if rule.mode is Mode.SHADOW else ""
     return _("Its %s matches.") % matches[0] + shadow
 
@@ -251,7 +294,9 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
-    if rule.unit != REQUESTS:
+    if rule.unit == MESSAGES:
+        remarks.append(_("Each incoming WebSocket message spends from it."))
+    elif rule.unit != REQUESTS:
         remarks.append(_("It admits a request while any %s are left.") % rule.unit)
     if rule.edge:
         remarks.append(_("The edge enforces it. There, a caller without a JWT is anonymous."))
@@ -273,6 +318,8 @@ def _outcome(decision: Decision, source: _Imagined, has_rules: bool, runtime: Ru
         return _("Admitted: rate limits are switched off in the settings.")
     if isinstance(decision, Denial):
         return _("Refused with 403: the caller is on the deny list.")
+    if isinstance(decision, Rejection):
+        return _("Refused with %(status)d: %(detail)s") % decision.problem()
     if is_exempt and is_operator:
         return _("Admitted without limit: staff are never limited on the rate limiter’s pages.")
     if is_exempt:

@@ -73,7 +73,7 @@ class Service(Process):
         if rule.mode is Mode.OFF or rule.edge != self._at_edge:
             return None
         cannot = f"Rule {rule.name!r} cannot be applied here"
-        if lacking := [p.text for p in rule.needed_parts if not p.kind.works_without_django]:
+        if lacking := [p.plain for p in rule.needed_parts if not p.kind.works_without_django]:
             self.warn_once(f"{cannot}: its key {lacking[0]} needs Django")
             return None
         if rule.count == FAILED_LOGINS:

@@ -52,8 +52,9 @@ def refusals_in(decision: Decision, lockouts: Sequence[Decision] = ()) -> list[R
 
 def block_of(event: str, reading: Reading | None, caller: Caller, method: str, route: str) -> Block:
     key = reading.meter.rule.key if reading else (USER,)
-    for other in caller.as_otherwise_read(key):
-        caller = other if reading and reading.client == other.client(key) else caller
+    if reading and (caller.calls or caller.other_readings):
+        each = (read for call in caller.each_call() for read in call.as_read(key))
+        caller = next((read for read in each if read.client(key) == reading.client), caller)
     return Block(
         **name_of(caller, key),
         event=event,

@@ -1,11 +1,11 @@
 """The caller of a request, and the client that a rule's key makes of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, IPv6Address
 
 from ratelimit_app.request.clients import CREDENTIAL, Client, ClientId, scoped
-from ratelimit_app.rules.keys import GLOBAL, IP, ROUTE, USER, key_part
+from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, ROUTE, USER, KeyPart, key_part
 from ratelimit_app.rules.text import digest, printable
 
 EVERYONE = "*"
@@ -28,6 +28,12 @@ class Origin:
         else:
             self.name = str(address or otherwise)
 
+    @property
+    def network(self) -> str:
+        if isinstance(self.address, IPv6Address):
+            return f"{IPv6Address(int(self.address) >> 80 << 80)}/48"
+        return f"{self.name.rpartition('.')[0]}.0/24" if self.address else self.name
+
 
 @dataclass(slots=True)
 class Caller:
@@ -42,6 +48,8 @@ class Caller:
     clients: dict[str, Client | None] = field(default_factory=dict)
     lacks: frozenset[str] = frozenset()  # Key parts that the request plainly does not have.
     other_readings: tuple[tuple[str, str], ...] = ()  # A part, and another value that it may have.
+    # For a batch: each call, with only what its own fields give.
+    calls: tuple["Caller", ...] = ()
     is_tier_unknown: bool = False  # The database could not be asked, so a tier is only assumed.
     chosen_tier: str = ""  # Code has asked for this tier's rows, whatever the client's tier is.
     tenant: str = ""
@@ -89,8 +97,36 @@ class Caller:
         """Each name under which the allow and deny list could have this caller."""
         return [self.user, *self.client_ids()]
 
-    def as_otherwise_read(self, key: tuple[str, ...]) -> Iterator["Caller"]:
-        """This caller with each other value that the view might read for a part of the key."""
+    def note(self, part: str, values: list[str] | None) -> None:
+        """Take up what `KeyPart.values_in` has found."""
+        self.values[part] = values[0] if values else None
+        if values is None:
+            self.lacks |= {part}
+        elif len(values) > 1:
+            self.other_readings += tuple((part, other) for other in values[1:])
+
+    def test(self, conditions: Iterable[KeyPart]) -> None:
+        """For conditions on what the site's hooks have answered. One that has raised fits all."""
+        for part in conditions:
+            value = self.values.get(part.plain)
+            fails = part.plain in self.lacks or (value is not None and not part.may_match(value))
+            self.lacks = self.lacks | {part.text} if fails else self.lacks - {part.text}
+
+    def each_call(self) -> list["Caller"]:
+        """This caller as if each call of its batch had been sent alone."""
+        return [
+            replace(
+                self,
+                values=self.values | call.values,
+                lacks=self.lacks | call.lacks,
+                other_readings=self.other_readings + call.other_readings,
+            )
+            for call in self.calls
+        ] or [self]
+
+    def as_read(self, key: tuple[str, ...]) -> Iterator["Caller"]:
+        """This caller, and then with each other value that the view might read for the key."""
+        yield self
         for part, value in self.other_readings:
             if part in key:
                 yield replace(self, values={**self.values, part: value})
@@ -124,6 +160,8 @@ class Caller:
     def _part(self, part: str) -> str:
         if part == IP:
             return self.origin.name
+        if part == NETWORK:
+            return self.origin.network
         if part == GLOBAL:
             return EVERYONE
         if part == USER and self.user is not None:

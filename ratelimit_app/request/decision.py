@@ -1,7 +1,7 @@
 """What the limits said of one request, and how that is told to the client."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any
@@ -116,7 +116,7 @@ class Decision:
 
     @property
     def violated(self) -> list[str]:
-        return [reading.meter.name for reading in self.refusing]
+        return list(dict.fromkeys(reading.meter.name for reading in self.refusing))
 
     @property
     def hopeless(self) -> bool:
@@ -167,15 +167,18 @@ class Decision:
         return self.body(), NOT_STORED | self.headers()
 
     def headers(self) -> dict[str, str]:
-        shown, policies, states = [], [], []
+        shown: dict[str, Reading] = {}
+        policies, states, tightest = [], [], None
         for reading in self.readings:
             if (meter := reading.meter).is_in_headers:
-                seconds = (reading.wait + _ROUND_UP) // MICROSECONDS
-                shown.append(reading)
-                policies.append(meter.policy)
-                states.append(f'"{meter.name}";r={reading.remaining};t={seconds}')
+                other = shown.get(meter.counter)  # A batch may spend for several clients.
+                shown[meter.counter] = (other and _tightest([other, reading])) or reading
+        for tightest in shown.values():
+            seconds = (tightest.wait + _ROUND_UP) // MICROSECONDS
+            policies.append(tightest.meter.policy)
+            states.append(f'"{tightest.meter.name}";r={tightest.remaining};t={seconds}')
         headers = {}
-        tightest = shown[0] if len(shown) == 1 else _tightest(shown)
+        tightest = _tightest(shown.values()) if len(shown) > 1 else tightest
         # Where no counter was read, nothing is known of what is left.
         if tightest and not (tightest.outage or tightest.overload):
             headers = {
@@ -227,7 +230,7 @@ def _never_fits(meter: Meter) -> bool:
     return meter.can_never_fit or (meter.extra > 0 and meter.cost > meter.amount - meter.extra)
 
 
-def _tightest(readings: Sequence[Reading]) -> Reading | None:
+def _tightest(readings: Iterable[Reading]) -> Reading | None:
     """The limit that holds the client back longest, or else has fewest requests left."""
     tightest, least = None, 0
     for reading in readings:

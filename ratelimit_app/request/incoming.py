@@ -17,6 +17,8 @@ class Incoming(RequestData):
     is_answered = False  # The site has done the work already, so shedding would save nothing.
     is_staff_in_admin = False  # Known once `identify` has run.
     is_hurried = False  # A step wants the request to be decided as early as it can be.
+    calls: Sequence[RequestData] = ()  # Set by `read_body`, if the body is a batch.
+    unreadable = ""  # Set by `read_body`: the bound that the body is past, as a sentence.
 
     def read_body(self, names: tuple[str, ...]) -> None:
         """Prepare `field` to answer for these names. It may block."""
@@ -55,9 +57,15 @@ class Incoming(RequestData):
         if fields := tuple(part.name for part in parts if part.kind.reads_body):
             yield partial(self.read_body, fields)
         for part in parts:
-            values = part.values_in(self)
-            caller.values[part.text] = values[0] if values else None
-            if values is None:
-                caller.lacks |= {part.text}
+            if self.calls and part.kind.reads_body:
+                self._read_calls(part, caller)
             else:
-                caller.other_readings += tuple((part.text, other) for other in values[1:])
+                caller.note(part.text, part.values_in(self))
+
+    def _read_calls(self, part: KeyPart, caller: Caller) -> None:
+        """The request as a whole has a part if any of its calls has."""
+        caller.calls = caller.calls or tuple(Caller(caller.origin) for _ in self.calls)
+        found = [part.values_in(call) for call in self.calls]
+        for call, values in zip(caller.calls, found, strict=True):
+            call.note(part.text, values)
+        caller.note(part.text, next((each[:1] for each in found if each is not None), None))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ratelimit_app.request import batches
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.statuses import StatusCount
@@ -122,13 +123,7 @@ class Route:
                 charges.append((meter, client))
         for change in self.changes:
             charges = change(caller, charges)
-        if caller.other_readings:
-            charges += [
-                (meter, other.client(meter.rule.key))
-                for meter, _ in charges
-                for other in caller.as_otherwise_read(meter.rule.key)
-            ]
-        return charges
+        return batches.spread(charges, caller) if caller.calls or caller.other_readings else charges
 
     def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
         if (meters := self._meters.get((rule, tier))) is None:
@@ -147,7 +142,7 @@ class Route:
         identities = {rule.identity for rule in paid}
         unpaid = [rule for rule in self.rules if rule.identity not in identities]
         needs = {rule: Need.USER if rule in postponed else rule.need for rule in unpaid}
-        rules = [rule for rule in unpaid if lacks.isdisjoint(rule.only_with)]
+        rules = [rule for rule in unpaid if lacks.isdisjoint(rule.conditions)]
         # The enforced rules are decided together, when all that they need is known. Only guards go
         # ahead of them. A shadow rule never holds them up: if it needs more, it follows later.
         point = max([earliest, *(needs[rule] for rule in rules if rule.is_enforced)])
@@ -155,7 +150,9 @@ class Route:
         later = [rule for rule in rules if rule not in due]
         # What is lacking of the caller may turn up when it is identified again.
         unread = {part for part in lacks if key_part(part).kind.need < Need.USER}
-        needs_caller = any(needs[r] is Need.USER and unread.isdisjoint(r.only_with) for r in unpaid)
+        needs_caller = any(
+            needs[r] is Need.USER and unread.isdisjoint(r.conditions) for r in unpaid
+        )
         compiled = partial(self._routes.of, is_request=self.is_request)
         return Stage(compiled(tuple(due)), compiled(tuple(later)), needs_caller)
 
@@ -191,9 +188,15 @@ class Routes:
             attach(route)
         if any(rule.statuses for rule in rules):
             route.after_spending.append(_count_statuses_later)
-        parts = [part for rule in rules for part in rule.needed_parts if part.kind.read]
+        if is_request and any(rule.reads_body for rule in rules):
+            route.after_spending.append(batches.note_cost)
+            if any(rule.reads_body for rule in route.enforced):
+                route.before_spending.insert(0, batches.refuse_unreadable)
+        parts = [part for rule in rules for part in rule.needed_parts]
+        if of_hooks := [part for part in parts if part.patterns and not part.kind.read]:
+            route.after_identifying.append(lambda ticket, *_: ticket.caller.test(of_hooks))
         for point in Need:
-            if any(part.kind.need <= point for part in parts):
+            if any(part.kind.read and part.kind.need <= point for part in parts):
                 route.steps[point].append(partial(_read_values, point))
         route.steps[Need.USER] += [_identify, *route.after_identifying]
         route.is_idle = not (rules or route.steps[Need.VIEW] or route.caller_checks)
@@ -207,7 +210,7 @@ def _read_values(known: Need, ticket: "Ticket", route: Route, request: Incoming)
     parts = {
         part.text: part
         for rule in route.rules
-        if caller.lacks.isdisjoint(rule.only_with)
+        if caller.lacks.isdisjoint(rule.conditions)
         for part in rule.needed_parts
         if part.kind.read and part.kind.need <= known and part.text not in caller.values
     }

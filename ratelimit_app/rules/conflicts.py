@@ -75,8 +75,8 @@ def _edge_conflicts(rule: Rule) -> Iterator[Problem]:
     def problem(field: str, reason: str, row: int | None = None) -> Problem:
         return Problem(field, f"The edge {reason}. Change this, or switch off “edge”.", row)
 
-    for field, parts in (("key", rule.key), ("only_with", rule.only_with)):
-        if lacking := [part for part in parts if not key_part(part).kind.works_without_django]:
+    for field, parts in (("key", rule.key), ("only_with", rule.conditions)):
+        if lacking := [p.plain for p in map(key_part, parts) if not p.kind.works_without_django]:
             yield problem(field, f"cannot know {lacking[0]}, which needs Django")
     for field, is_set, reason in (
         ("views", rule.views, "knows paths, but no views"),

@@ -6,7 +6,7 @@ help, every entry point, the console and replay follow it.
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -14,11 +14,15 @@ from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
 
-# These three describe the caller, so `callers.Caller` holds their values.
-IP, USER, GLOBAL = "ip", "user", "global"
+from ratelimit_app.rules.patterns import Patterns
+
+# These four describe the caller, so `request.caller.Caller` holds their values.
+IP, NETWORK, USER, GLOBAL = "ip", "network", "user", "global"
+BY_ADDRESS = frozenset([IP, NETWORK])
 ROUTE = "route"
 MAX_FIELD = 1000  # Characters of a submitted value that count.
-
+EQUALS = " = "  # In `only_with`, between a part and a value.
+_MAX_REPEATS = 100  # A part that has more values than this counts as unreadable.
 
 _ZERO_DECIMALS = re.compile(r"\.0*\Z")  # Forms and serializers take 7.0 for 7.
 
@@ -44,6 +48,7 @@ class Unclear(NamedTuple):
     """In place of a value that cannot be read, or that a view could read in several ways."""
 
     candidates: tuple[object, ...] = ()  # Each of them is charged. With none, the address is.
+    repeats: tuple[object, ...] = ()  # Further values, which only `only_with` looks at.
 
 
 class RequestData:
@@ -54,6 +59,10 @@ class RequestData:
     def header(self, name: str) -> str:
         """Empty if the request lacks it, as for `query`."""
         return ""
+
+    def header_value(self, name: str) -> str | Unclear:
+        """The header as a key part."""
+        return self.header(name).strip()
 
     def query(self, name: str) -> str | Unclear:
         return ""
@@ -107,6 +116,7 @@ class KeyKind:
     read: Callable[[RequestData, str], object] | None = None
     normalise: Callable[[object], str | None] = _plain_text
     reads_body: bool = False  # That can block, so async code reads it in a thread.
+    is_list: bool = False  # Servers join its repeated values with commas.
     name_pattern: str = r"[\w.\[\]-]+"
     is_secret: bool = True  # If so, pages and logs show only a fingerprint of the value.
     may_name_password: bool = False
@@ -125,6 +135,7 @@ class KeyKind:
 _ROWS = (
     KeyKind(USER, Need.USER, Owner.CALLER, works_without_django=True, in_logs=True),
     KeyKind(IP, Need.ADDRESS, Owner.CALLER, works_without_django=True, in_logs=True),
+    KeyKind(NETWORK, Need.ADDRESS, Owner.CALLER, works_without_django=True, in_logs=True),
     KeyKind(GLOBAL, Need.ADDRESS, Owner.EVERYONE, works_without_django=True, in_logs=True),
     KeyKind(
         ROUTE,
@@ -146,7 +157,8 @@ _ROWS = (
         "header:X-Api-Key",
         Need.ADDRESS,
         Owner.CREDENTIAL,
-        read=lambda request, name: request.header(name).strip(),
+        read=lambda request, name: request.header_value(name),
+        is_list=True,
         name_pattern=r"[A-Za-z0-9-]+",
         may_name_password=True,
         works_without_django=True,
@@ -180,11 +192,21 @@ def is_account_field(name: str) -> bool:
 
 
 class KeyPart(NamedTuple):
-    """One part of a key, parsed: `header:X-Api-Key` is the kind `header` with a name."""
+    """One part of a key, parsed: `header:X-Api-Key` is the kind `header` with a name.
+
+    A condition on a part's value is a part too. A request lacks it unless the value matches.
+    Its text is that of `Rule.conditions`.
+    """
 
     text: str
     kind: KeyKind
     name: str
+    patterns: Patterns | None = None
+
+    @property
+    def plain(self) -> str:
+        """The text without any values."""
+        return self.text.partition(EQUALS)[0]
 
     @property
     def is_value(self) -> bool:
@@ -206,11 +228,47 @@ class KeyPart(NamedTuple):
         found = self.kind.read(request, self.name) if self.kind.read else None
         if found is None or found == "":
             return None
+        if self.patterns:
+            return [] if self.may_match(found) else None
         candidates = found.candidates if isinstance(found, Unclear) else (found,)
         return list(dict.fromkeys(filter(None, map(self.kind.normalise, candidates))))
+
+    def may_match(self, found: object) -> bool:
+        """False only if no value that the view might read fits the patterns."""
+        assert self.patterns
+        values = [found]
+        if isinstance(found, Unclear):
+            values = [*found.candidates, *found.repeats] if found.candidates else []
+        elif self.kind.is_list and "," in str(found):
+            values += str(found).split(",", _MAX_REPEATS)
+        if not 0 < len(values) <= _MAX_REPEATS:
+            return True
+        for value in values:
+            if (normalised := self.kind.normalise(value)) is None:
+                return True
+            # A normalised value is cut short, so the whole is tried too.
+            if any(map(self.patterns.match, {str(value).strip(), normalised})):
+                return True
+        return False
 
 
 @lru_cache(maxsize=4096)
 def key_part(text: str) -> KeyPart:
-    kind, _, name = text.partition(":")
-    return KeyPart(text, KINDS.get(kind, _SITES_OWN), name)
+    plain, _, values = text.partition(EQUALS)
+    word, _, name = plain.partition(":")
+    kind, patterns = KINDS.get(word, _SITES_OWN), values.split("\n")
+    spellings = dict.fromkeys(filter(None, (*patterns, *map(kind.normalise, patterns))))
+    return KeyPart(text, kind, name, Patterns(spellings) if values else None)
+
+
+def conditions_of(entries: Iterable[str]) -> tuple[str, ...]:
+    """One text for each part that the entries name, with a line for each value that will do."""
+    by_part: dict[str, tuple[str, list[str]]] = {}
+    for entry in entries:
+        part, _, value = entry.partition(EQUALS)
+        same = part.lower() if part.startswith("header:") else part
+        by_part.setdefault(same, (part, []))[1].append(value)
+    return tuple(
+        part + EQUALS + "\n".join(values) if all(values) else part
+        for part, values in by_part.values()
+    )

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ratelimit_app.rules import hosts
-from ratelimit_app.rules.keys import IP, USER, KeyPart, Need, Owner, key_part
+from ratelimit_app.rules.keys import BY_ADDRESS, USER, KeyPart, Need, Owner, conditions_of, key_part
 from ratelimit_app.rules.rates import DAY, UNLIMITED, Period, Rate
 
 ANONYMOUS = "anonymous"
@@ -14,6 +14,7 @@ AUTHENTICATED = "authenticated"
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
+MESSAGES = "messages"  # The unit that each incoming WebSocket message spends.
 
 MAX_LIMITS = 100
 MAX_QUEUE_SECONDS = 30
@@ -134,9 +135,21 @@ class Rule:
         return tuple(map(key_part, self.key))
 
     @cached_property
+    def conditions(self) -> tuple[str, ...]:
+        """`only_with` as parts. The rule skips a request that lacks any of them."""
+        return conditions_of(self.only_with)
+
+    @cached_property
     def needed_parts(self) -> tuple[KeyPart, ...]:
         """Those of the key, and those that decide whether the rule applies."""
-        return tuple(map(key_part, dict.fromkeys(self.key + self.only_with)))
+        # Hooks are asked by their plain names, and a field that never appears is reported.
+        tested = map(key_part, self.conditions)
+        plain = [part.plain for part in tested if part.kind.need > Need.ADDRESS]
+        return tuple(map(key_part, dict.fromkeys([*self.key, *plain, *self.conditions])))
+
+    @cached_property
+    def reads_body(self) -> bool:
+        return any(part.kind.reads_body for part in self.needed_parts)
 
     @cached_property
     def is_enforced(self) -> bool:
@@ -145,7 +158,7 @@ class Rule:
     @cached_property
     def is_by_address(self) -> bool:
         """Whether it counts each address, and needs no credentials to do so."""
-        return IP in self.key and self.need < Need.USER
+        return not BY_ADDRESS.isdisjoint(self.key) and self.need < Need.USER
 
     @cached_property
     def body_parts(self) -> tuple[KeyPart, ...]:
@@ -158,7 +171,7 @@ class Rule:
     @cached_property
     def need(self) -> Need:
         # Without limits, the key only says whose tier counts, which matters only under overload.
-        parts = self.needed_parts if self.limits else map(key_part, self.only_with)
+        parts = self.needed_parts if self.limits else map(key_part, self.conditions)
         needs = (part.kind.need for part in parts)
         return Need.USER if self.has_tiers else max(needs, default=Need.ADDRESS)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ratelimit_app.rules import values
 from ratelimit_app.rules.conflicts import Problem, limit_conflicts, rule_conflicts
-from ratelimit_app.rules.keys import GLOBAL, IP, KINDS, ROUTE
+from ratelimit_app.rules.keys import EQUALS, GLOBAL, IP, KINDS, NETWORK, ROUTE, USER
 from ratelimit_app.rules.rates import MAX_WHOLE, UNLIMITED, parse_period, parse_rate
 from ratelimit_app.rules.rule import (
     BUILT_IN_TIERS,
@@ -123,9 +123,16 @@ def _key(value: object, site: Site) -> tuple[str, ...]:
 
 
 def _condition(value: object, site: Site) -> str:
-    if (part := _key_part(value, site)) in (IP, GLOBAL, ROUTE):
+    typed, equals, pattern = values.text(value).partition("=")
+    if typed.endswith(("!", "~", "<", ">", "^")):
+        raise ValueError(f"{values.shown(value)} cannot be tested. Use =, with * for any text.")
+    part = _key_part(typed, site)
+    if part in (IP, NETWORK, USER) and equals:
+        advice = "the allow and deny list, or an override"
+        raise ValueError(f"{part!r} takes no value. For one {part}, use {advice}.")
+    if part in (IP, NETWORK, GLOBAL) or (part == ROUTE and not equals):
         raise ValueError(f"{part!r} tells no requests apart. Name a part such as query:q, or user.")
-    return part
+    return part + EQUALS + values.value_pattern(pattern.removeprefix("=")) if equals else part
 
 
 def _key_part(value: object, site: Site) -> str:

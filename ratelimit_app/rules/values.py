@@ -154,6 +154,17 @@ def path_pattern(value: object) -> str:
     raise ValueError(f"{shown(value)} {problem}.")
 
 
+def value_pattern(value: str) -> str:
+    pattern = re.sub(r"""^["'“‘]([^"“”]*)["'”’]\Z""", r"\1", value.strip()).strip()
+    if not pattern:
+        raise ValueError("Give a value after =, or name the part alone for any value.")
+    if re.search(r"[\r\n]", pattern) or re.search(r"""[*"]\s*([,|]| or )\s*[*"]""", pattern):
+        raise ValueError(f"{shown(pattern)} looks like several values; give each its own entry.")
+    if re.search(r"^(\^|\.\*|\(\?i\))", pattern):
+        raise ValueError(f"{shown(pattern)} looks like a regular expression; use * for any text.")
+    return pattern
+
+
 def shown(value: object) -> str:
     quoted = repr(value)
     return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."

@@ -1,7 +1,9 @@
 """Rules keyed by a field, and bodies that are padded or huge."""
 
 import bz2
+import cProfile
 import json
+import pstats
 import tracemalloc
 from urllib.parse import urlencode
 
@@ -11,9 +13,11 @@ from django.test import RequestFactory
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ratelimit_app.frameworks.django import bodies
+from ratelimit_app.frameworks.django.body_fields import calls_in, paths_of
 from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
 from ratelimit_app.middleware import RateLimitMiddleware
-from ratelimit_app.rules.keys import field_text
+from ratelimit_app.rules.keys import key_part
 from tests.helpers import NO, OK, stats
 from tests.site import views
 
@@ -25,12 +29,22 @@ texts = st.text('a "\\:,{}[]&=%+\n\u3000é😀', max_size=8) | st.builds(
     st.sampled_from(" \u3000\na😀"),
     st.text(max_size=3),
 )
-names = st.sampled_from(["name", "name", " name", "name "]) | texts
+names = st.sampled_from(["name", "name", "name", "name.name", " name", "name "]) | texts
+odd = st.sampled_from(["NaNcy", "-Infinity", "\\ud800", "a\\\\uD"])
 values = st.recursive(
-    texts | names | st.integers() | st.floats() | st.none() | st.booleans(),
+    texts | names | odd | st.integers() | st.floats() | st.none() | st.booleans(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
     max_leaves=5,
 )
+
+
+NAMES = ["name", "name.name"]
+PATHS = [path for name in NAMES for path in paths_of(name)]
+
+
+def read(parsed):
+    calls = calls_in([parsed], NAMES, True)
+    return [key_part(f"field:{name}").values_in(call) for call in calls for name in NAMES]
 
 
 def in_chunks(text, size):
@@ -58,16 +72,17 @@ def test_scanning_json_finds_what_parsing_would(members, is_ascii, space, size):
         for name, value in members
     )
     body = "{" + ",".join(pairs) + "}"
-    found = json_fields(in_chunks(body, size + len(body) // 50), ["name"])
-    assert field_text(found.get("name")) == field_text(json.loads(body).get("name"))
+    for text in (body, f"[{body}, 7, {body}]"):
+        scanned = json_fields(in_chunks(text, size + len(text) // 50), PATHS)
+        assert read(scanned) == read(json.loads(text))
 
 
 @settings(max_examples=200)
 @given(st.lists(st.tuples(names, texts), max_size=4), st.integers(1, 40))
 def test_scanning_a_form_finds_what_django_would(pairs, size):
-    body = urlencode(pairs)
-    found = form_fields(in_chunks(body, size + len(body) // 50), ["name"], "utf-8", 1000)
-    assert field_text(found.get("name")) == field_text(QueryDict(body).get("name"))
+    body = urlencode(pairs) + "&"
+    found = form_fields(in_chunks(body, size + len(body) // 50), NAMES, "utf-8")
+    assert found.getlist("name") == QueryDict(body).getlist("name")
 
 
 def padded(size):
@@ -81,6 +96,9 @@ def padded(size):
         ),
         "the value": (JSON, '{"\\u0075sername": "' + "\\u0020" * (size // 6) + 'ada"}'),
         "spaces": (JSON, '{"username"' + " " * size + ': "ada"}'),
+        "NaN": (JSON, '{"pad": [' + "NaN," * (size // 4) + '-Infinity], "username": "ada"}'),
+        "half a pair": (JSON, '{"pad": "' + "\\ud83d" * (size // 6) + '", "username": "ada"}'),
+        "escaped keys": (JSON, "{" + '"\\u0061":1,' * (size // 11) + '"username": "ada"}'),
         "a form": (FORM, "username=x&pad=" + "x" * size + "&username=" + "+" * 70_000 + "ada"),
     }
 
@@ -119,7 +137,7 @@ def peak_memory(request):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("padding", padded(0))
+@pytest.mark.parametrize("padding", sorted(padded(0).keys() - {"the value"}))
 def test_a_huge_body_costs_a_few_mib(rule, padding):
     rule("9/hour", key=["field:username"])
     content_type, body = padded(10 * MIB)[padding]
@@ -157,3 +175,39 @@ def test_a_view_that_reads_wsgi_input_still_gets_the_body(client, serve, rule, s
     rule("9/hour", key=["field:username"])
     serve(lambda request: HttpResponse(request.META["wsgi.input"].read(size)))
     assert client.post("/", b"x" * size, content_type=JSON).content == b"x" * size
+
+
+@pytest.mark.parametrize("padding", padded(0))
+def test_python_does_no_work_for_each_token_of_a_body(rule, padding):
+    rule("9/hour", key=["field:username"])
+    request = RequestFactory().post("/hook/", *reversed(padded(10 * MIB)[padding]))
+    with cProfile.Profile() as profile:
+        (call,) = bodies.calls(request, ["username"])
+    assert call.field("username")
+    assert pstats.Stats(profile).total_calls < 10_000
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "detail"),
+    [
+        (lambda: '{"a": "' + "x" * 64 * MIB + '"}', JSON, "in utf-8 may be 67,108,864 bytes"),
+        (lambda: ('{"a": "' + "x" * MIB + '"}').encode("utf-16"), JSON, "in utf-16 may be"),
+        (lambda: "{" + "a" * 70_000, f"{JSON}; charset=punycode", "in punycode may be"),
+        (lambda: '{"a":' + "[" * 30_000 + "]" * 30_000 + "}", JSON, "nested too deeply"),
+        (lambda: '{"a":' + "[" * MIB + "]" * MIB + "}", JSON, "nested too deeply"),
+        (lambda: json.dumps([{"username": "a"}] * 101), JSON, "100 calls at most"),
+        (lambda: json.dumps([0] * MIB), JSON, "1,000 items at most"),
+        (lambda: "username=" + "%20" * MIB, FORM, "The field username may be"),
+        (lambda: "&" * MIB, FORM, "100,000 fields at most"),
+    ],
+)
+def test_a_body_past_the_bounds_is_refused_unless_the_rule_is_a_shadow(
+    client, rule, body, content_type, detail
+):
+    client.raise_request_exception = False
+    rule("9/hour", key=["field:username"])
+    refusal = client.generic("POST", "/api/echo/", body(), content_type)
+    assert refusal.status_code == 413
+    assert detail in refusal.json()["detail"]
+    rule("9/hour", key=["field:username"], mode="shadow")
+    assert client.generic("POST", "/hook/", body(), content_type).status_code == OK

@@ -96,7 +96,7 @@ def test_only_with_a_parameter(either_client, rule, query, status):
         ("to=a&to=", FORM, True),
         ("{broken", JSON, True),
         ("<to>a</to>", "text/xml", True),
-        ("other=" + "x" * 70_000, FORM, True),
+        ("other=" + "x" * 70_000, FORM, False),
     ],
     ids=range(11),
 )

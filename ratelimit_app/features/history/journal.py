@@ -158,7 +158,7 @@ def _meters(event: str, reading: Reading | None, decision: Decision) -> list[lis
         return []
     source = reading.meter.rule.source and "code"
     counted = (r.meter for r in decision.everything if not r.overload)
-    own = [meter for meter in counted if meter.rule is reading.meter.rule]
+    own = {m.counter: m for m in counted if m.rule is reading.meter.rule}.values()
     return [
         [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit, source]
         for m in ([reading.meter] if event == NEAR else own)

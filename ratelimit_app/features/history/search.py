@@ -93,7 +93,8 @@ def query_for(record: Record) -> dict[str, str]:
         return {"client": record.client}
     if record.user and is_named:
         return {"user": record.user, **otherwise}
-    if not is_named and record.address and record.client == origin_of(record.address).name:
+    origin = origin_of(record.address)
+    if not is_named and record.address and record.client in (origin.name, origin.network):
         return {"address": record.address}
     return otherwise
 

@@ -13,7 +13,7 @@ from ratelimit_app.features.history.models import Alert
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Credentials, Event
-from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.keys import USER, key_part
 from ratelimit_app.rules.rule import ANONYMOUS, Rule
 from ratelimit_app.rules.text import digest, printable
 
@@ -59,15 +59,21 @@ class SetupWatch:
 
     def _note_fields(self, rules: tuple[Rule, ...], caller: Caller) -> None:
         """For a request with a body, given the rules that cover it."""
-        parts = [(r, p.text) for r in rules for p in r.needed_parts if p.kind.reads_body]
+        parts = [
+            (r, p.text)
+            for r in rules
+            for p in r.needed_parts
+            if p.kind.reads_body and not p.patterns
+        ]
         parts = [(rule, part) for rule, part in parts if part in caller.values]
         has_any = any(caller.values[part] for _, part in parts)
         for rule, part in parts:
+            is_condition = any(key_part(each).plain == part for each in rule.conditions)
             if caller.values[part] and (rule.name, part) not in self._seen:
                 self._seen.add((rule.name, part))
                 self._newly_seen.add((rule.name, part))
             # A form may take one of several fields, with an `only_with` rule for each.
-            elif not caller.values[part] and not (has_any and part in rule.only_with):
+            elif not caller.values[part] and not (has_any and is_condition):
                 self._missing[rule.name, part] += 1
 
     def take(self) -> list[Finding]:

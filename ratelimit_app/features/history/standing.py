@@ -18,7 +18,7 @@ from ratelimit_app.request.blocks import LOCKED_OUT
 from ratelimit_app.request.caller import EVERYONE, Caller
 from ratelimit_app.request.clients import Client, ClientId
 from ratelimit_app.request.decision import Decision
-from ratelimit_app.rules.keys import GLOBAL, IP, ROUTE, USER, Owner
+from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, NETWORK, ROUTE, USER, Owner
 from ratelimit_app.rules.meters import Kind, Meter
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.stores.base import Op
@@ -81,7 +81,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
     """The counters that can be worked out from the rules, and those that records name."""
     caller, found = subject.caller(runtime), {}
     known = {part for part, value in caller.values.items() if value}
-    known |= {USER} if subject.id else {IP, USER} if subject.origin.address else set()
+    known |= {USER} if subject.id else {*BY_ADDRESS, USER} if subject.origin.address else set()
     for rule in runtime.rulebook.rules.values():
         if rule.mode is not Mode.OFF and known.issuperset(rule.key):
             standing = of_caller(rule, caller, runtime)
@@ -125,11 +125,12 @@ def _is_own(standing: Standing, rule: Rule | None, subject: Subject, own_id: str
     if rule is None:
         return standing.client != EVERYONE
     if subject.origin.address:  # Not the counter of a user who happened to be at this address.
-        return Owner.CALLER in rule.owners and (IP in rule.key or not (record and record.user))
+        is_by_address = not BY_ADDRESS.isdisjoint(rule.key)
+        return Owner.CALLER in rule.owners and (is_by_address or not (record and record.user))
     # Anyone can type a name into a login form, so that alone does not make an address its own.
     names_account = any(part.names_account for part in rule.parts)
     is_verified = record is None or record.user == own_id
-    return Owner.CALLER in rule.owners and (names_account or is_verified)
+    return Owner.CALLER in rule.owners and (names_account or is_verified) and rule.key != (NETWORK,)
 
 
 def _is_anothers(rule: Rule | None, subject: Subject) -> bool:

@@ -79,7 +79,7 @@ class LoginAttempt(RequestState):
         """The attempt costs nothing. A login also clears the earlier failures at its account."""
         user, self._user = self._user, None
         # If the body can be read in two ways, it is not known which name the view has used.
-        clears = user is not None and not ticket.caller.other_readings
+        clears = user is not None and not (ticket.caller.other_readings or ticket.caller.calls)
         earlier = {rule: _used_before(ticket, rule) for rule in rules if clears}
         yield from ticket.refund(rules)
         for rule, charges in earlier.items():
@@ -95,7 +95,7 @@ def _begin_attempt(ticket: Ticket, route: Route, request: Incoming) -> None:
 
 
 def _refuse_large_body(ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
-    rules = (rule for rule in route.rules if ticket.caller.lacks.isdisjoint(rule.only_with))
+    rules = (rule for rule in route.rules if ticket.caller.lacks.isdisjoint(rule.conditions))
     names = tuple(rule.name for rule in rules if rule.refuses_large_bodies)
     if not names or ticket.is_exempt or not (size := request.large_body()):
         return None

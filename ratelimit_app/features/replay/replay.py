@@ -29,7 +29,7 @@ from ratelimit_app.request.decide import ASYNC, decide
 from ratelimit_app.request.engine import Clock, Engine
 from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import IP, USER, Need
+from ratelimit_app.rules.keys import BY_ADDRESS, USER, Need
 from ratelimit_app.rules.meters import MICROSECONDS
 from ratelimit_app.rules.rule import (
     ANONYMOUS,
@@ -103,7 +103,7 @@ class Replay:
             if route.rules:
                 self._clock.now = hit.at
                 self._decide(hit, route, request)
-        by_address = any({IP, USER} & {*each.rule.key} for each in self.results.values())
+        by_address = any({*BY_ADDRESS, USER} & {*each.rule.key} for each in self.results.values())
         if by_address and (problem := self._senders.problem()):
             raise ValueError(problem)
         return {
@@ -159,13 +159,13 @@ def _filled(bare: HttpRequest, hit: Hit) -> HttpRequest:
 
 
 def _obstacle(rule: Rule) -> str | None:
-    absent = [part.text for part in rule.needed_parts if not part.is_in_logs]
+    absent = [part.plain for part in rule.needed_parts if not part.is_in_logs]
     if not rule.covers_requests:
         return "It applies only where code names it."
     if not rule.limits:
         return "A log does not say when the site was overloaded."
     if absent:
-        return f"A log does not have its key, {absent[0]}."
+        return f"A log does not have {absent[0]}."
     if rule.unit != REQUESTS:
         return f"A log does not say how many {rule.unit} a request has cost."
     if rule.hosts:

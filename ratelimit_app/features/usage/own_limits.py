@@ -45,7 +45,7 @@ def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -
         if (name := route.rulebook.naming.in_ledger(rule))
         and rule not in limited
         and caller.billed_as(rule.key)
-        and caller.lacks.isdisjoint(rule.only_with)
+        and caller.lacks.isdisjoint(rule.conditions)
     ]
     found = [(reading.meter.rule, _limit(reading, decision.now)) for reading in decision.readings]
     tier_under = runtime.feature(Lists).tier_under

@@ -20,7 +20,7 @@ from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.models import database
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller, Origin, user_client
-from ratelimit_app.rules.keys import GLOBAL, IP, USER, key_part
+from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, USER, key_part
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.steps import Steps
 
@@ -149,7 +149,7 @@ class _Finder:
             )
         elif part == USER:
             caller.user, caller.is_opaque = str(value), True
-        elif part == IP and origin_of(str(value)).address:
+        elif part in BY_ADDRESS and origin_of(str(value)).address:
             caller.origin = origin_of(str(value))
         else:
             plain = value.pk if isinstance(value, Model) else value

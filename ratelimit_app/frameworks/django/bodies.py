@@ -4,34 +4,34 @@ Django has no public way to do that: `request.body` refuses large uploads, and `
 spoils `body` and the upload handlers. So the private state of a request's body is used, here only.
 """
 
-import codecs
 import copy
 import json
 import os
 import shutil
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from io import BytesIO
-from itertools import chain, dropwhile
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import Any
 
 from django.conf import settings
 from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadHandler
 from django.http.multipartparser import MultiPartParser
-from django.utils.datastructures import MultiValueDict
 
-from ratelimit_app.callers.drf import instance_of, is_api_view
+from ratelimit_app.callers.drf import has_only_known, instance_of, is_api_view
 from ratelimit_app.frameworks.django import routing
-from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
-from ratelimit_app.rules.keys import Unclear
+from ratelimit_app.frameworks.django.body_fields import Fields, calls_in, paths_of
+from ratelimit_app.frameworks.django.large_bodies import (
+    PastBounds,
+    form_fields,
+    json_fields,
+    text_of,
+)
 
 # Parsing can take forty times a body's size in memory, so a larger body is scanned instead.
 MAX_PARSED_BYTES = 64 * 1024
-_JSON_LEAD = "\ufeff \t\r\n"
-_CHUNK_BYTES = 32 * 1024
 _MAX_HELD_BYTES = 1024 * 1024  # The rest waits for the view in a temporary file.
 
 
@@ -58,27 +58,24 @@ def is_large(request: Any) -> bool:
     return False
 
 
-def fields(request: Any, names: Collection[str], api_view: Any = None) -> dict[str, object]:
-    """The named fields, as the view might read them.
+def calls(request: Any, names: Collection[str], api_view: Any = None) -> list[Fields]:
+    """The named fields of each call in the body, as the view might read them.
 
     A view may parse its body as JSON whatever its stated type, so one body can hold two values.
+    Raises `PastBounds`.
     """
-    found = []
+    parsed = []
     readings, is_exhaustive = _readings(request, names, api_view)
     for reading in readings:
-        with suppress(Exception):  # The view will meet the same error, and answer for it.
-            if isinstance(body := reading(), Mapping):
-                found.append(body)
-    return {name: _field(name, found, is_exhaustive) for name in names}
-
-
-def _field(name: str, bodies: list[Mapping[str, object]], is_exhaustive: bool) -> object:
-    values = [value for body in bodies if (value := body.get(name)) not in (None, "")]
-    if values:
-        return values[0] if len(values) == 1 else Unclear(tuple(values))
-    # A form's last value is the usual one, but a view can ask for them all.
-    has_earlier = any(isinstance(b, MultiValueDict) and any(b.getlist(name)) for b in bodies)
-    return None if bodies and is_exhaustive and not has_earlier else Unclear()
+        try:
+            parsed.append(reading())
+        except RecursionError:  # The view may get a little deeper than we do.
+            raise PastBounds("The body is nested too deeply.") from None
+        except PastBounds:
+            raise
+        except Exception:  # The view will meet the same error, and answer for it.
+            continue
+    return calls_in(parsed, names, is_exhaustive)
 
 
 def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list[Any], bool]:
@@ -94,7 +91,9 @@ def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list
     if is_large(request):
         encoding = request.encoding if in_api_view else None
         scans = [partial(_scan_form, request, names), partial(_scan_json, request, names, encoding)]
-        return scans, False
+        # An upload's files are skipped, and a site's own parser may read anything.
+        has_own_parser = match and in_api_view and not has_only_known(match.func, "parser_classes")
+        return scans, request.content_type != "multipart/form-data" and not has_own_parser
 
     with suppress(Exception), _stream_of(request) as stream:
         if not (body := stream.read()):
@@ -133,36 +132,27 @@ def _unread_copy(request: Any, body: bytes) -> Any:
     return twin
 
 
-def _scan_form(request: Any, names: Collection[str]) -> Mapping[str, object]:
+def _scan_form(request: Any, names: Collection[str]) -> object:
     encoding = _text_encoding(request.encoding)
     with _stream_of(request) as stream:
         if request.content_type == "multipart/form-data":
             return MultiPartParser(request.META, stream, [_SkipFiles()], encoding).parse()[0]
         if request.content_type == "application/x-www-form-urlencoded":
-            most = settings.DATA_UPLOAD_MAX_NUMBER_FIELDS or float("inf")
-            return form_fields(_text(stream, encoding), names, encoding, most)
-    return {}
+            return form_fields(text_of(stream, encoding), names, encoding)
+    return None
 
 
-def _scan_json(request: Any, names: Collection[str], encoding: str | None) -> dict[str, object]:
-    if request.content_type == "multipart/form-data":
-        return {}
+def _scan_json(request: Any, names: Collection[str], encoding: str | None) -> object:
     with _stream_of(request) as stream:
         encoding = _text_encoding(encoding or json.detect_encoding(stream.read(4)))
         stream.seek(0)
-        chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), _text(stream, encoding))
-        first = next(chunks, "").lstrip(_JSON_LEAD)
-        return json_fields(chain([first], chunks), names) if first.startswith("{") else {}
+        return json_fields(text_of(stream, encoding), [p for n in names for p in paths_of(n)])
 
 
 def _text_encoding(name: str | None) -> str:
     """Raises LookupError for a charset such as bz2, which could unpack to any size."""
     "".encode(name := name or settings.DEFAULT_CHARSET)
     return name
-
-
-def _text(stream: IO[bytes], encoding: str) -> Iterator[str]:
-    return codecs.iterdecode(iter(partial(stream.read, _CHUNK_BYTES), b""), encoding, "replace")
 
 
 @contextmanager

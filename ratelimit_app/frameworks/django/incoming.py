@@ -10,10 +10,12 @@ from django.http import HttpRequest
 from ratelimit_app.callers import identity, signs, tenants
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks.django import bodies, routing
+from ratelimit_app.frameworks.django.body_fields import Fields
+from ratelimit_app.frameworks.django.large_bodies import PastBounds
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
-from ratelimit_app.rules.keys import Unclear
+from ratelimit_app.rules.keys import RequestData, Unclear
 from ratelimit_app.stores.steps import Steps
 
 
@@ -21,7 +23,7 @@ class RequestValues(Incoming):
     """Reads key values from a Django request. It identifies nobody."""
 
     api_view: Any = None  # The DRF view that is running, once there is one.
-    _fields: Mapping[str, object] = {}
+    _fields = RequestData()
 
     def __init__(self, request: HttpRequest) -> None:
         self.request, self.method, self.path = request, request.method or "", request.path_info
@@ -36,8 +38,8 @@ class RequestValues(Incoming):
 
     def query(self, name: str) -> str | Unclear:
         with suppress(SuspiciousOperation, BadRequest):
-            values = self.request.GET.getlist(name) or [""]
-            return values[-1] or (Unclear() if any(values) else "")
+            *earlier, last = self.request.GET.getlist(name) or [""]
+            return Unclear((last,) if last else (), tuple(earlier)) if any(earlier) else last
         return Unclear()
 
     def route(self) -> str:
@@ -48,10 +50,14 @@ class RequestValues(Incoming):
         return match.kwargs.get(name) if match else None
 
     def field(self, name: str) -> object:
-        return self._fields.get(name)
+        return self._fields.field(name)
 
     def read_body(self, names: tuple[str, ...]) -> None:
-        self._fields = bodies.fields(self.request, names, self.api_view)
+        try:
+            calls = bodies.calls(self.request, names, self.api_view)
+        except PastBounds as error:
+            calls, self.unreadable = [Fields()], str(error)
+        self._fields, self.calls = calls[0], calls if len(calls) > 1 else ()
 
     def large_body(self) -> str:
         return f"{bodies.MAX_PARSED_BYTES // 1024} KiB" if bodies.is_large(self.request) else ""

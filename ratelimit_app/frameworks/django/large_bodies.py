@@ -1,92 +1,140 @@
-"""Finds fields in a large form or JSON body, holding only one chunk of it at a time.
+"""Finds fields in a large form or JSON body, in time that is linear in its size.
 
-As in Django and `json`, the last of a repeated field wins. A long value is shortened in a way that
-`keys.field_text` cannot tell from the whole.
+The body is copied to a temporary file as UTF-8, and read there. Only the wanted values are built.
 """
 
+import codecs
 import json
+import mmap
 import re
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, cycle
-from urllib.parse import parse_qsl, quote, unquote_plus
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, dropwhile, islice
+from tempfile import TemporaryFile
+from typing import IO, Any
+from urllib.parse import unquote_plus
 
-from ratelimit_app.rules.keys import MAX_FIELD
+import msgspec
+from django.utils.datastructures import MultiValueDict
 
-_CUT_FORM_ESCAPE = re.compile(r"(?:%[0-9A-Fa-f]?)?\Z")
-_CUT_JSON_ESCAPE = re.compile(r"(?:\\(?:u[0-9A-Fa-f]{0,3})?)?\Z")
-_OTHER_THAN_TEXT = re.compile(r":([^,}\[{]*)[,}\[{]")  # After a key: a number, or a container.
-_MAX_NUMBER = 5000  # Python refuses longer integers.
+MAX_ITEMS = 1000  # Of a body that is a JSON array.
+_MIB = 1024 * 1024
+_CHUNK_BYTES = 64 * 1024
+# Other charsets can be slow to decode, and the last two take quadratic time.
+_MAX_BYTES = dict.fromkeys(["utf-8", "utf-8-sig", "iso8859-1", "ascii"], 64 * _MIB)
+_MAX_BYTES |= {"idna": _CHUNK_BYTES, "punycode": _CHUNK_BYTES}
+_MAX_BYTES_OTHERWISE = 2 * _MIB
+_MAX_FORM_VALUES = _MIB  # Bytes in all, since undoing their escapes is slow.
+_MAX_FORM_FIELDS = 100_000
+_JSON_LEAD = "\ufeff \t\r\n"
+# Python's `json` takes NaN, Infinity and half a surrogate pair, and msgspec does not. Each mask is
+# valid both inside and outside a string, and is taken off the values that are found.
+_MASKS = {"NaN": "7e-701", "Infinity": "7e-702", r"\ud": r"\u0001d", r"\uD": r"\u0001D"}
+_LONGEST_MASKED = max(map(len, _MASKS))
+
+Path = tuple[str, ...]  # The keys that lead to a value.
 
 
-def form_fields(
-    chunks: Iterable[str], names: Container[str], encoding: str, max_fields: float
-) -> dict[str, object]:
-    found: dict[str, object] = {}
-    unfinished, fields = "", 0
-    for chunk in chain(chunks, "&"):
-        if (fields := fields + chunk.count("&")) > max_fields:
-            return {}  # The view is refused this body too.
-        whole, _, unfinished = (unfinished + chunk).rpartition("&")
-        pairs = parse_qsl(whole, keep_blank_values=True, encoding=encoding)
-        found |= {name: value for name, value in pairs if name in names}
-        name, equals, value = unfinished.partition("=")
-        value, escape = _split_off(_CUT_FORM_ESCAPE, value)
-        # With this error handler, a character whose bytes lie in two chunks stays whole.
-        value = _shortened(unquote_plus(value, encoding, "surrogateescape"))
-        unfinished = (
-            name[:MAX_FIELD] + equals + quote(value, "", encoding, "surrogateescape") + escape
-        )
+class PastBounds(Exception):
+    """The body is past a bound on what is read. The message tells the client which."""
+
+
+def text_of(stream: IO[bytes], encoding: str) -> Iterator[str]:
+    name = codecs.lookup(encoding).name
+    most = _MAX_BYTES.get(name, _MAX_BYTES_OTHERWISE)
+
+    def chunks() -> Iterator[bytes]:
+        while chunk := stream.read(_CHUNK_BYTES):
+            if stream.tell() > most:
+                raise PastBounds(f"A body in {name} may be {most:,} bytes at most.")
+            yield chunk
+
+    return codecs.iterdecode(chunks(), encoding, "replace")
+
+
+def form_fields(text: Iterable[str], names: Collection[str], encoding: str) -> Any:
+    found: MultiValueDict[str, str] = MultiValueDict()
+    # A character has up to four bytes, and each may be written as %XX.
+    longest_name, size = 12 * max(map(len, names)), 0
+    pairs = re.finditer(rb"([^&=]*)=?([^&]*)&?", _in_file(text))
+    for pair in islice(pairs, _MAX_FORM_FIELDS):
+        is_short = pair.end(1) - pair.start(1) <= longest_name
+        if is_short and (name := unquote_plus(pair[1].decode(), encoding)) in names:
+            if (size := size + pair.end(2) - pair.start(2)) > _MAX_FORM_VALUES:
+                raise PastBounds(f"The field {name} may be {_MAX_FORM_VALUES:,} bytes at most.")
+            found.appendlist(name, unquote_plus(pair[2].decode(), encoding))
+    if next(pairs, None):
+        raise PastBounds(f"A form may have {_MAX_FORM_FIELDS:,} fields at most.")
     return found
 
 
-def json_fields(chunks: Iterable[str], names: Container[str]) -> dict[str, object]:
-    """Members of the outermost object. A string at depth 1 that a colon follows is a key."""
-    found: dict[str, object] = {}
-    depth, key, after_key = 0, None, ""
-    for is_string, text in _split_at_quotes(chunks):
-        if not is_string:
-            depth += text.count("{") + text.count("[") - text.count("}") - text.count("]")
-            if key is not None:
-                after_key = (after_key + "".join(text.split()))[:_MAX_NUMBER]
-                if value := _OTHER_THAN_TEXT.match(after_key):
-                    found[key], key = _parsed(value[1]), None
-        elif key is not None and after_key == ":":
-            found[key], key = _unescaped(text), None
-        elif depth == 1:
-            key, after_key = name if (name := _unescaped(text)) in names else None, ""
-    return found
+def json_fields(text: Iterable[str], paths: Collection[Path]) -> object:
+    """What `json.loads` would give, without all that these paths do not lead to.
+
+    An array is cut off after one item more than `MAX_ITEMS`. Other values than it and an object
+    give None.
+    """
+    chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), text)
+    first = next(chunks, "").lstrip(_JSON_LEAD)
+    if not first.startswith(("{", "[")):
+        return None
+    body = _in_file(_masked(chain([first], chunks)))
+    if first.startswith("{"):
+        return _pruned(body, paths)
+    items = msgspec.structs.astuple(msgspec.json.decode(body, type=_start_of_array()))
+    return [_pruned(item, paths) for item in items if item]
 
 
-def _split_at_quotes(chunks: Iterable[str]) -> Iterator[tuple[bool, str]]:
-    """Each string's content, and in pieces what lies between strings; and which of the two."""
-    unfinished = ""
+def _pruned(raw: Any, paths: Collection[Path]) -> object:
+    first = bytes(memoryview(raw)[:1])
+    if first == b"[":
+        return []
+    if first != b"{":
+        return json.loads(_unmasked(str(raw, "utf-8"))) if () in paths else None
+    keys = tuple(sorted({path[0] for path in paths if path}))
+    members = msgspec.structs.astuple(msgspec.json.decode(raw, type=_object_with(keys)))
+    return {
+        key: _pruned(member, [path[1:] for path in paths if path[:1] == (key,)])
+        for key, member in zip(keys, members, strict=True)
+        if member
+    }
+
+
+@lru_cache(maxsize=256)
+def _object_with(keys: tuple[str, ...]) -> Any:
+    names = {f"key{number}": key for number, key in enumerate(keys)}
+    return msgspec.defstruct("Members", _unparsed(names), rename=names)
+
+
+@lru_cache(maxsize=1)
+def _start_of_array() -> Any:
+    names = [f"item{number}" for number in range(MAX_ITEMS + 1)]
+    return msgspec.defstruct("Items", _unparsed(names), array_like=True)
+
+
+def _unparsed(names: Iterable[str]) -> list[Any]:
+    return [(name, msgspec.Raw, msgspec.Raw()) for name in names]
+
+
+def _masked(chunks: Iterable[str]) -> Iterator[str]:
+    rest = ""  # The end of a chunk may cut a word in two.
     for chunk in chunks:
-        # Once escapes hold no quote, every quote starts or ends a string.
-        pieces = (unfinished + chunk).replace(r"\\", r"\u005c").replace(r"\"", r"\u0022").split('"')
-        unfinished = ""
-        if len(pieces) % 2 == 0:
-            content, escape = _split_off(_CUT_JSON_ESCAPE, pieces.pop())
-            unfinished = json.dumps(_shortened(_unescaped(content))).removesuffix('"') + escape
-        yield from zip(cycle((False, True)), pieces)
+        text = rest + chunk
+        for word, mask in _MASKS.items():
+            text = text.replace(word, mask)
+        yield text[:-_LONGEST_MASKED]
+        rest = text[-_LONGEST_MASKED:]
+    yield rest
 
 
-def _split_off(cut_escape: re.Pattern[str], text: str) -> tuple[str, str]:
-    """The text, and any escape sequence that the end of the chunk has cut short."""
-    found = cut_escape.search(text, max(0, len(text) - 6))
-    return (text[: found.start()], found[0]) if found else (text, "")
+def _unmasked(text: str) -> str:
+    for word, mask in _MASKS.items():
+        text = text.replace(mask, word)
+    return text
 
 
-def _shortened(text: str) -> str:
-    padding = " " if text[:1].isspace() else ""  # One is kept, so that a padded key stays another.
-    return padding + text.lstrip()[: MAX_FIELD + 4]  # With room for a character that was cut.
-
-
-def _unescaped(content: str) -> str:
-    return str(_parsed(f'"{content}"') or "") if "\\" in content else content
-
-
-def _parsed(text: str) -> object:
-    with suppress(ValueError):
-        return json.loads(text, strict=False)
-    return None
+def _in_file(text: Iterable[str]) -> mmap.mmap:
+    with TemporaryFile() as file:
+        file.writelines(chunk.encode(errors="replace") for chunk in text)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -10,7 +10,7 @@ from ratelimit_app.callers import credentials, identity
 from ratelimit_app.callers.drf import (
     could_tell_more,
     failed_authentication,
-    has_only_known_authentication,
+    has_only_known,
 )
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks import drf, ninja
@@ -241,7 +241,8 @@ class Visit(DjangoRequest):
         if match and self.destination and self.destination.has_throttle:
             # A request that plainly has no credentials need not wait, nor open a transaction.
             is_anonymous = self.is_hurried and not self.has_credentials()
-            return not (is_anonymous and has_only_known_authentication(match.func))
+            # Another class may read credentials that we do not see, and accept them only once.
+            return not (is_anonymous and has_only_known(match.func, "authentication_classes"))
         return ninja.after_authentication(self.request, self._after_ninja)
 
     def _after_ninja(self, is_async: bool) -> Steps[HttpResponse | None]:

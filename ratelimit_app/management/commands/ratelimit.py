@@ -9,7 +9,7 @@ from django.db import Error
 from ratelimit_app import features
 from ratelimit_app.management import transfer
 from ratelimit_app.management.common import CLIENT_HELP, Options, rule_file
-from ratelimit_app.management.explain import Explanation, explain
+from ratelimit_app.management.explain import Explanation, Question, explain
 from ratelimit_app.process import runtime
 
 
@@ -42,6 +42,8 @@ class Command(BaseCommand):
         command.add_argument("--user", default="", help="a username or e-mail address")
         command.add_argument("--client", default="", metavar="KIND:ID", help=CLIENT_HELP)
         command.add_argument("--ip", default="", help="default: where the user was last recorded")
+        command.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'")
+        command.add_argument("--body", default="", help="JSON, or a form such as a=1&b=2")
 
         command = add(_disable, "switch a rule off")
         command.add_argument("name")
@@ -74,8 +76,9 @@ def _export(options: Options) -> Iterable[str]:
 
 
 def _explain(options: Options) -> Iterable[str]:
-    asked = options["method"], options["path"], options["user"], options["ip"], options["client"]
-    return _in_words(explain(*asked, runtime.up_to_date()))
+    given = (options[name] for name in ("method", "path", "user", "ip", "client"))
+    asked = Question(*given)._replace(headers="\n".join(options["header"]), body=options["body"])
+    return _in_words(explain(asked, runtime.up_to_date()))
 
 
 def _disable(options: Options) -> Iterable[str]:

@@ -1,0 +1,40 @@
+"""The values that an entry of `only_with` asks for. `*` is any text, and case is ignored."""
+
+from collections.abc import Iterable
+
+
+class Patterns:
+    """Alternatives. Matching never goes back in the text, so it takes linear time."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._exact: set[str] = set()
+        self._anywhere: list[str] = []  # Of the form *text*.
+        self._others: list[list[str]] = []  # The pieces between the stars.
+        for pattern in patterns:
+            match pattern.casefold().split("*"):
+                case [whole]:
+                    self._exact.add(whole)
+                case ["", inner, ""]:
+                    self._anywhere.append(inner)
+                case pieces:
+                    self._others.append(pieces)
+
+    def match(self, text: str) -> bool:
+        text = text.casefold()
+        return (
+            text in self._exact
+            or any(map(text.__contains__, self._anywhere))
+            or any(_fits(text, *pieces) for pieces in self._others)
+        )
+
+
+def _fits(text: str, first: str, *rest: str) -> bool:
+    *middle, last = rest
+    start, end = len(first), len(text) - len(last)
+    if start > end or not (text.startswith(first) and text.endswith(last)):
+        return False
+    for piece in middle:
+        if (found := text.find(piece, start, end)) < 0:
+            return False
+        start = found + len(piece)
+    return True
