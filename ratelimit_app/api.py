@@ -18,7 +18,7 @@ from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.frameworks.code.given_keys import checks_for
 from ratelimit_app.process.runtime import current, up_to_date
 from ratelimit_app.request.decision import Decision, RateLimited
-from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS
+from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS, Rule
 from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps, together
 
@@ -84,6 +84,8 @@ def usage(client: Any, since: date | None = None, until: date | None = None) -> 
 class Limiter:
     """A limit by `rate` (with a `name` for its counters), or by the admin's rule named `rule`.
 
+    With both, the rate applies while there is no such rule.
+
     A key is a request, a user, an instance of a kind's model, text or a number; or a dictionary of
     them by key part. `tier` chooses the rule's rows, in place of the client's own tier. Each method
     has an async twin whose name starts with `a`.
@@ -99,10 +101,11 @@ class Limiter:
         **options: Unpack[inline.Options],
     ) -> None:
         if rule:
-            inline.check_named(rate, name, options)
-        elif not name:
+            self._rule: inline.Named | Rule = inline.named(rule, rate, name, options, ())
+        elif name:
+            self._rule = inline.inline_rule(name, rate, options, ())
+        else:
             raise ImproperlyConfigured("Give the limit a name, so that it has its own counters.")
-        self._rule = rule or inline.inline_rule(name or "", rate, options, ())
 
     def spend(self, key: object = "", *, cost: int | None = None, tier: str = "") -> Decision:
         """Spend if it fits now."""
@@ -116,7 +119,7 @@ class Limiter:
     def wait(
         self, key: object = "", *, timeout: float, cost: int | None = None, tier: str = ""
     ) -> Decision:
-        """Spend as soon as it fits. Refuses at once when that is further off than `timeout`."""
+        """Spend in turn, as soon as it fits. Refuses at once if that is beyond `timeout`."""
         return current().engine.drive(self._take([key], timeout, cost, tier))[0]
 
     async def await_turn(
@@ -163,6 +166,13 @@ class Limiter:
     async def areset(self, key: object = "", *, tier: str = "") -> Decision:
         return await current().engine.adrive(self._look(Op.RESET, key, None, tier))
 
+    def pause(self, key: object = "", *, seconds: float) -> Decision:
+        """Have every worker's calls for this key wait, or be refused, for so long."""
+        return current().engine.drive(self._pause(key, seconds))
+
+    async def apause(self, key: object = "", *, seconds: float) -> Decision:
+        return await current().engine.adrive(self._pause(key, seconds))
+
     @contextmanager
     def hold(self, key: object = "", *, timeout: float = 0, tier: str = "") -> Iterator[Decision]:
         """Hold a concurrency slot inside the block, or raise `RateLimited`."""
@@ -202,6 +212,10 @@ class Limiter:
         yield from current().save_if_need_be()
         return decision
 
+    def _pause(self, key: object, seconds: float) -> Steps[Decision]:
+        check = yield from self._check(key, "")
+        return (yield from check.pause(seconds))
+
     def _look(self, op: Op, key: object, cost: int | None, tier: str) -> Steps[Decision]:
         check = yield from self._check(key, tier)
         return (yield from check.look(op, cost))
@@ -213,8 +227,7 @@ class Limiter:
         runtime = current()
         if not runtime.ready:
             yield runtime.get_ready
-        rulebook = runtime.rulebook
-        rule = inline.in_force(rulebook, self._rule) if runtime.config.enabled else None
+        rule = inline.in_force(runtime, self._rule)
         return (yield from checks_for(rule, list(keys), tier, runtime))
 
 

@@ -5,31 +5,78 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ratelimit_app.frameworks.gateway import Gateway, ServiceRequest, refusal_headers, with_ours
+from ratelimit_app.frameworks.gateway import (
+    Gateway,
+    ServiceRequest,
+    encoded,
+    one_of_repeated,
+    refusal_headers,
+    with_ours,
+)
+from ratelimit_app.frameworks.sockets import Handshake, OnLimit, Socket
+from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import ASYNC
+from ratelimit_app.rules.keys import Unclear
+
+
+class _Request(ServiceRequest):
+    """An HTTP request, or a WebSocket's handshake."""
+
+    def __init__(self, gateway: Gateway, scope: Any) -> None:
+        super().__init__(
+            gateway,
+            scope,
+            method=scope.get("method", "GET"),
+            path=scope["path"].removeprefix(scope.get("root_path", "")),
+            query=scope.get("query_string", b"").decode("latin-1"),
+            peer=(scope.get("client") or ("",))[0],
+            header=partial(_header, scope["headers"]),
+        )
+
+    def header_value(self, name: str) -> str | Unclear:
+        if name.lower() == "cookie":  # HTTP/2 may send it in pieces.
+            return self.header(name)
+        return one_of_repeated([each.strip() for each in _values(self.raw["headers"], name)])
+
+
+class _Handshake(Handshake, _Request):
+    """The caller is whoever `identify` finds in the scope."""
+
+    route_in = _Request.route_in
+    find = _Request.find
+
+    def unidentified(self) -> Caller:
+        return self._gateway.unidentified(self)
+
+    def route(self) -> str:
+        return self._gateway.route
 
 
 class RateLimitMiddleware(Gateway):
-    """Wraps an ASGI application. `Gateway` describes the arguments."""
+    """Wraps an ASGI application. `Gateway` describes the other arguments.
+
+    `on_limit(scope, send, decision)` answers a refused WebSocket message, in place of closing.
+    """
+
+    def __init__(
+        self, app: Any, redis_url: str, *, on_limit: OnLimit | None = None, **options: Any
+    ) -> None:
+        super().__init__(app, redis_url, **options)
+        self._on_limit = on_limit
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "http":
             await self._serve(scope, receive, send)
+        elif scope["type"] == "websocket":
+            socket = Socket(self.process, _Handshake(self, scope), self._on_limit)
+            await socket.serve(self.app, scope, receive, send)
         elif scope["type"] == "lifespan":
             await self.app(scope, partial(self._until_shutdown, receive), send)
         else:
             await self.app(scope, receive, send)
 
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
-        request = ServiceRequest(
-            self,
-            scope,
-            method=scope["method"],
-            path=scope["path"].removeprefix(scope.get("root_path", "")),
-            query=scope.get("query_string", b"").decode("latin-1"),
-            peer=(scope.get("client") or ("",))[0],
-            header=lambda name: _header(scope["headers"], name),
-        )
+        request = _Request(self, scope)
         ticket = self.ticket_for(request)
         drive = ticket.engine.adrive
 
@@ -41,7 +88,7 @@ class RateLimitMiddleware(Gateway):
                 decoded = [
                     (name.decode("latin-1"), value.decode("latin-1")) for name, value in headers
                 ]
-                message = {**message, "headers": _encoded(with_ours(decoded, ticket.decision))}
+                message = {**message, "headers": encoded(with_ours(decoded, ticket.decision))}
             elif ticket.slot_id and not message.get("more_body"):
                 await drive(ticket.close())  # Before the client can send its next request.
             await send(message)
@@ -51,7 +98,7 @@ class RateLimitMiddleware(Gateway):
             if decision.allowed:
                 await self.app(scope, receive, send_with_limits if ticket.rules else send)
                 return
-            headers = _encoded(refusal_headers(decision))
+            headers = encoded(refusal_headers(decision))
             await send(
                 {"type": "http.response.start", "status": decision.status, "headers": headers}
             )
@@ -71,11 +118,10 @@ class RateLimitMiddleware(Gateway):
         return message
 
 
-def _header(headers: Iterable[tuple[bytes, bytes]], name: str) -> str:
+def _values(headers: Iterable[tuple[bytes, bytes]], name: str) -> list[str]:
     wanted = name.lower().encode()
-    separator = b"; " if wanted == b"cookie" else b","
-    return separator.join(v for key, v in headers if key.lower() == wanted).decode("latin-1")
+    return [value.decode("latin-1") for key, value in headers if key.lower() == wanted]
 
 
-def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+def _header(headers: Iterable[tuple[bytes, bytes]], name: str) -> str:
+    return ("; " if name.lower() == "cookie" else ",").join(_values(headers, name))

@@ -14,13 +14,16 @@ from django.http import HttpRequest
 from ratelimit_app.callers.ninja import has_ninja, is_ninja_request
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.code.inline import Named
 from ratelimit_app.frameworks.django import twins
 from ratelimit_app.frameworks.django.decorated import DecoratedCall
 from ratelimit_app.rules.keys import EQUALS
 from ratelimit_app.rules.rule import Rule
 
 V = TypeVar("V", bound=Callable[..., Any])
-RuleFinder = Callable[[Any], Rule | str | None]  # Given a method's `self`, or None for a function.
+RuleFinder = Callable[
+    [Any], Rule | Named | None
+]  # Given a method's `self`, or None for a function.
 
 
 def limit(
@@ -33,22 +36,22 @@ def limit(
 ) -> Callable[[V], V]:
     """Limit a view by `rate`, or by the admin's rule of the name `rule`.
 
+    With both, the rate applies while there is no such rule.
     Each view has counters of its own; views that give the same `name` share theirs.
     """
-    if rule:
-        inline.check_named(rate, name, options)
-        return _Decorator(rule, shared=True)
     keys = getattr(settings, "RATELIMIT", {}).get("KEYS", ())
+    if rule:
+        return _Decorator(inline.named(rule, rate, name, options, keys), shared=True)
     return _Decorator(inline.inline_rule(name or "view", rate, options, keys), shared=bool(name))
 
 
 class _Decorator:
     """One `limit(...)`, which may be put on any number of views."""
 
-    def __init__(self, rule: Rule | str, shared: bool) -> None:
+    def __init__(self, rule: Rule | Named, shared: bool) -> None:
         self._rule = rule
         self._shared = shared
-        self._for_method: Callable[[type, str], Rule | str] = cache(self._rule_for_method)
+        self._for_method: Callable[[type, str], Rule | Named] = cache(self._rule_for_method)
 
     def __call__(self, view: Any) -> Any:
         if isinstance(view, type):
@@ -57,7 +60,7 @@ class _Decorator:
         bound_to, name = _bound_to(view), getattr(view, "__name__", "view")
         own_rule = self._rule_for_function(view, name) if bound_to is None else None
 
-        def rule_for(instance: Any) -> Rule | str:
+        def rule_for(instance: Any) -> Rule | Named:
             instance = bound_to if instance is None else instance
             if own_rule and instance is None:
                 return own_rule()
@@ -67,24 +70,24 @@ class _Decorator:
             return _limited_for_ninja(view, rule_for)
         return _limited(view, rule_for)
 
-    def _rule_for_function(self, view: Any, name: str) -> Callable[[], Rule | str]:
+    def _rule_for_function(self, view: Any, name: str) -> Callable[[], Rule | Named]:
         if view_class := getattr(view, "view_class", None):
             rule = self._named(_label(view_class, name), view_class.__module__)
         else:
             rule = self._named(name, getattr(view, "__module__", ""))
-        if isinstance(rule, str) or self._shared:
+        if isinstance(rule, Named) or self._shared:
             return lambda: rule
         twin = twins.Twin(rule.identity)
         return cache(lambda: replace(rule, source=rule.source + twin.suffix))
 
-    def _rule_for_method(self, view_class: type, name: str) -> Rule | str:
+    def _rule_for_method(self, view_class: type, name: str) -> Rule | Named:
         module = view_class.__module__ + twins.class_suffix(view_class)
         return self._named(_label(view_class, name), module)
 
-    def _named(self, name: str, module: str) -> Rule | str:
+    def _named(self, name: str, module: str) -> Rule | Named:
         """The rule for one view. Its source and name are what its counters' keys are made of."""
         rule = self._rule
-        if isinstance(rule, str):
+        if isinstance(rule, Named):
             return rule
         # Stacked decorators that differ in key, methods or values must not share a counter.
         source = f"code {rule.key} {rule.methods}"

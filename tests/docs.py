@@ -6,8 +6,8 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def block(heading, language, page="recipes.md"):
-    section = (DOCS / page).read_text().split(f"## {heading}")[1].split("\n## ")[0]
+def block(heading, language, page="recipes.md", level=2):
+    section = (DOCS / page).read_text().split(f"{'#' * level} {heading}")[1].split("\n## ")[0]
     return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
 
 

@@ -1,6 +1,7 @@
 """Runs the recipes out of the docs."""
 
 import inspect
+import json
 import re
 import sys
 import textwrap
@@ -8,19 +9,24 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import strawberry
 from django.contrib.auth.models import Group
+from django.http import HttpResponse
+from django.urls import path
 from django.utils import timezone
 from django.utils.module_loading import import_string
 from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
+from strawberry.django.views import AsyncGraphQLView, GraphQLView
 
-from ratelimit_app import features
+from ratelimit_app import api, features
 from ratelimit_app.request.decide import decide
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.docs import DOCS, block, names_from
 from tests.helpers import passed
+from tests.site import views
 from tests.site.views import Echo
 
 pytestmark = pytest.mark.django_db
@@ -113,3 +119,82 @@ def test_the_architecture_pages_feature_works(client, rule, monkeypatch):
     assert client.get("/api/echo/").status_code == 403
     assert client.get("/api/echo/", headers={"User-Agent": "curl"}).status_code == 200
     assert client.get("/page/").status_code == 200
+
+
+def mount(settings, url, view):
+    settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": [path(url, view)]})
+
+
+def post(client, url, body, **options):
+    return client.post(url, body, content_type="application/json", **options)
+
+
+def test_crawlers(client, load):
+    load(block("Crawlers", "toml"))
+    bots = [
+        {"User-Agent": f"Mozilla/5.0 (compatible; {name}/1.0)"} for name in ("GPTBot", "ClaudeBot")
+    ]
+    assert [passed(client, "/page/", 15, headers=bot) for bot in bots] == [15, 5]
+    assert sum(passed(client, "/page/", 2, REMOTE_ADDR=f"10.0.0.{n}") for n in range(200)) == 300
+
+
+def test_mcp_tools(client, load, settings):
+    def admitted(method, name):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {"name": name}}
+        return sum(post(client, "/mcp/", call).status_code == 200 for _ in range(12))
+
+    mount(settings, "mcp/", views.page)
+    load(block("A limit for each MCP", "toml"))
+    assert [admitted("tools/call", name) for name in ("export", "a", "b")] == [2, 10, 10]
+    assert admitted("tools/list", "a") == 12
+
+
+def test_model_budgets(client, load, member, settings):
+    def chat(request):
+        api.settle(request, len(json.loads(request.body)["prompt"]) // 4, unit="tokens")
+        return HttpResponse()
+
+    mount(settings, "v1/chat/", chat)
+    load(block("A budget for each model", "toml"))
+    client.force_login(ada := member("ada"))
+    bodies = [{"prompt": "x" * 200_000, "model": m} for m in ["large-2"] * 3 + ["small-1"] * 3]
+    assert [post(client, "/v1/chat/", b).status_code for b in bodies] == [200, 200, 429] + [200] * 3
+    used = {row["rule"]: row["used"] for row in api.usage(ada)}
+    assert used == {"large-model": 100_000, "small-model": 150_000}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_graphql_cost(client, load, settings, caplog, is_async):
+    code, names, resolved = block("A GraphQL cost", "python"), {}, []
+    if is_async:
+        code = code.replace("def on_", "async def on_").replace("api.charge", "await api.acharge")
+    exec(code, names)
+
+    @strawberry.type
+    class Query:
+        @strawberry.field
+        def a(self) -> int:
+            resolved.append(1)
+            return 1
+
+    schema = strawberry.Schema(Query, extensions=[names["ChargePoints"]])
+    mount(
+        settings, "graphql/", (AsyncGraphQLView if is_async else GraphQLView).as_view(schema=schema)
+    )
+    load(block("A GraphQL cost", "toml"))
+    query = {"query": "{" + " ".join(f"a{n}: a" for n in range(600)) + "}"}
+    first, second = (post(client, "/graphql/", query) for _ in range(2))
+    assert (first.status_code, second.status_code, second["Retry-After"]) == (200, 429, "720")
+    assert second.json()["errors"][0]["extensions"] == {"code": "RATE_LIMITED", "retryAfter": 720}
+    assert len(resolved) == 600
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_calling_a_provider(clock):
+    call_provider, start = (
+        names_from("Calling a provider", "code.md")["call_provider"],
+        clock.time(),
+    )
+    answers = iter([HttpResponse(status=429, headers={"Retry-After": "4"}), HttpResponse()])
+    assert call_provider(lambda: next(answers)).status_code == 200
+    assert clock.time() - start == pytest.approx(4)

@@ -1,9 +1,12 @@
 """What the pages that edit rows share: no save silently undoes another."""
 
 import re
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from django import forms
+from django.contrib.admin.models import LogEntry
+from django.contrib.contenttypes.models import ContentType
 from django.db import connections, router
 from django.forms import model_to_dict
 from django.http import HttpRequest
@@ -12,13 +15,17 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import models
 from ratelimit_app.admin.base import BaseAdmin
 from ratelimit_app.callers import tenants
+from ratelimit_app.conf import read_config
+from ratelimit_app.management.transfer import tidied
+from ratelimit_app.models.names import Renamable
+from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.rule import MAX_LIMITS
 from ratelimit_app.rules.text import digest
 
 VERSION = "version"
 _ROWS = "limits"  # The prefix of a rule's limit rows in its form.
-_ROW_FIELDS = ("tier", "rate", "burst", "algorithm", "concurrent")
+_ROW_FIELDS = ("tier", "rate", "burst", "algorithm", "concurrent", "overage")
 
 
 def version_of(row: Any) -> str:
@@ -27,6 +34,44 @@ def version_of(row: Any) -> str:
     for field in row._meta.many_to_many:
         stored[field.name] = sorted(str(each.pk) for each in stored[field.name])
     return digest(str([stored, row.as_data() if isinstance(row, models.Rule) else None]))
+
+
+class Happening(NamedTuple):
+    """One line of a history."""
+
+    at: datetime
+    who: object
+    text: str
+    restore: str = ""  # The page that restores the version which it made.
+
+
+def logged(row: Any) -> dict[int | None, Happening]:
+    """The row's entries in the admin's log, by their ids, oldest first."""
+    own = LogEntry.objects.filter(
+        content_type=ContentType.objects.get_for_model(row), object_id=str(row.pk)
+    )
+    return {
+        entry.pk: Happening(
+            entry.action_time,
+            entry.user,
+            entry.get_change_message() or entry.get_action_flag_display(),
+        )
+        for entry in own.select_related("user").order_by("action_time", "pk")
+    }
+
+
+def origin_of(row: Any) -> str:
+    """For a rule or a tier that has come from a file: what an import will do with an edit."""
+    own = models.Imported.objects.filter(kind=row._meta.model_name, name=row.name)
+    if (imported := own.exclude(file="").first()) is None:
+        return ""
+    data = row.as_data()
+    if imported.data == (tidied(data, site_of(read_config())) if "limits" in data else data):
+        text = _("This came from the file “%s”. If you change it here, change it there too.")
+    else:
+        text = _("This came from the file “%s”, and has been edited since.")
+    effect = _("An edit here stays until the file changes it too; then the import stops.")
+    return f"{text % imported.file} {effect}"
 
 
 class VersionedForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -66,18 +111,19 @@ class EditingAdmin(BaseAdmin):
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
         response: Any = super().history_view(request, object_id, extra_context)
         if context := getattr(response, "context_data", None):
-            logged = context["action_list"].paginator.object_list
-            changes = [(e.action_time, e.user, e.get_change_message()) for e in logged]
-            if isinstance(row := context["object"], models.Rule):
-                changes += row.changes.values_list("at", "command", "text")
-            context["changes"] = sorted(changes, key=lambda change: change[0], reverse=True)
+            context["changes"] = self.happenings(request, context["object"])
         return response
+
+    def happenings(self, request: HttpRequest, row: Any) -> list[Happening]:
+        """The row's history, newest first."""
+        return list(logged(row).values())[::-1]
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         if (row := kwargs.get("obj")) and row.pk:
-            context[VERSION] = version_of(type(row).objects.get(pk=row.pk))
+            context[VERSION] = version_of(stored := type(row).objects.get(pk=row.pk))
+            context["origin"] = isinstance(stored, Renamable) and origin_of(stored)
         return super().render_change_form(request, context, *args, **kwargs)
 
 

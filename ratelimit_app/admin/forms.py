@@ -14,6 +14,7 @@ from ratelimit_app.admin import confirmation
 from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import ConditionsField, ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
+from ratelimit_app.admin.versions import fields_of, version_asked_for
 from ratelimit_app.conf import read_config
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
@@ -168,6 +169,12 @@ class RuleForm(VersionedForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.site = site_of(read_config())
+        if (
+            not self.is_bound
+            and self.instance.pk
+            and (version := version_asked_for(self.request, self.instance))
+        ):
+            self.initial = {**self.initial, **fields_of(version.data or {})}
         if key := self.fields.get("key"):
             others = [kind.example for kind in KINDS.values() if kind.read] + list(self.site.keys)
             listed = ", ".join(f"<code>{example}</code>" for example in others)
@@ -201,7 +208,8 @@ class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def __init__(self, *args: Any, tiers: list[str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        names = dict.fromkeys(["", *BUILT_IN_TIERS, *tiers, self.instance.tier])
+        # A tier that has gone must be refused, and not turn into "Everyone".
+        names = dict.fromkeys(["", *BUILT_IN_TIERS, *tiers, self["tier"].value() or ""])
         self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
         algorithm: Any = self.fields["algorithm"]
         algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]

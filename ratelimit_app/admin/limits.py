@@ -5,7 +5,7 @@ from typing import Any
 from django.http import HttpRequest
 
 from ratelimit_app import models
-from ratelimit_app.admin import presets
+from ratelimit_app.admin import presets, versions
 from ratelimit_app.admin.base import TabularInline
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet
 from ratelimit_app.features.learning.pages import Filling
@@ -17,9 +17,20 @@ def preset_rules(request: HttpRequest) -> list[dict[str, Any]]:
 
 
 def preset_of(request: HttpRequest) -> dict[str, Any]:
-    """The rule that fills in the form."""
-    first = next(iter(preset_rules(request)), {})
-    return first and first | {"name": presets.free_name(first["name"])}
+    """What fills in the form of a new rule: a preset, or a version of a deleted rule."""
+    version = versions.version_asked_for(request, None)
+    first: Any = version.data if version else next(iter(preset_rules(request)), {})
+    return first and first | {"name": presets.free_name(first["name"])}  # type: ignore[no-any-return]
+
+
+def rows_to_show(request: HttpRequest, row: models.Rule | None) -> versions.Rows:
+    """What a preset, a version or a suggested rate puts in the form's limit rows."""
+    if row is None or row.pk is None:
+        return versions.Rows({}, preset_of(request).get("limits", [{}]))
+    if version := versions.version_asked_for(request, row):
+        return versions.rows_of(version.data or {}, row.limits.count())
+    filling = Filling(request, row)
+    return versions.Rows(filling.changed, filling.added)
 
 
 class LimitInline(TabularInline):
@@ -32,7 +43,7 @@ class LimitInline(TabularInline):
     table_template = TabularInline.template
 
     def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
-        return len(Filling(request, obj).added if obj else preset_of(request).get("limits", [None]))
+        return len(rows_to_show(request, obj).added)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True  # Anyone who may open the rule's page may see its limits.

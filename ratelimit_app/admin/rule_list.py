@@ -13,12 +13,12 @@ from django.utils.translation import ngettext
 
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation, sentences
-from ratelimit_app.admin.editing import EditingAdmin
 from ratelimit_app.admin.notices import notices
 from ratelimit_app.admin.summary import read
+from ratelimit_app.admin.versions import VersionsAdmin
 from ratelimit_app.features.history import totals
 from ratelimit_app.frameworks.django.coverage import admin_login_warning
-from ratelimit_app.management.transfer import difference
+from ratelimit_app.management.difference import difference
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Mode, Rule
 
@@ -40,7 +40,7 @@ class TierFilter(admin.SimpleListFilter):
         return queryset.filter(pk__in=rules) if self.value() else queryset
 
 
-class RuleListAdmin(EditingAdmin):
+class RuleListAdmin(VersionsAdmin):
     """The list's half of `RuleAdmin`."""
 
     list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
@@ -112,6 +112,7 @@ class RuleListAdmin(EditingAdmin):
             if mode is not Mode.OFF and (obstacle := self._obstacle(request, row)):
                 self.message_user(request, obstacle, messages.ERROR)
                 continue
+            models.Change.keep(row)
             row.save(update_fields=["mode"])
             self.log_change(request, row, "\n".join(difference("rule", before, row.as_data())))
             changed += 1

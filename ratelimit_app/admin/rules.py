@@ -18,14 +18,16 @@ from ratelimit_app import models
 from ratelimit_app.admin import presets, sentences
 from ratelimit_app.admin.editing import with_current_rows
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
-from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules
+from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules, rows_to_show
 from ratelimit_app.admin.notices import notices, proxy_advice
 from ratelimit_app.admin.rule_list import RuleListAdmin
 from ratelimit_app.admin.summary import read, summary, warnings
+from ratelimit_app.admin.versions import version_asked_for
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
-from ratelimit_app.management.transfer import difference, import_file
+from ratelimit_app.management.difference import difference
+from ratelimit_app.management.transfer import import_file
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.rulefile import write_file
@@ -84,6 +86,8 @@ class RuleAdmin(RuleListAdmin):
         if obj and not self.has_change_permission(request, obj):
             return [(None, {"fields": ["name", "mode", "as_text"]})]
         used = obj.as_data([]) if obj else preset_of(request)
+        if version := obj and version_asked_for(request, obj):
+            used |= version.data or {}
         if request.method == "POST":  # A refused form must show all that was typed.
             typed = RuleForm(request.POST)
             used = dict.fromkeys(typed.changed_data)
@@ -118,9 +122,8 @@ class RuleAdmin(RuleListAdmin):
 
     def get_formset_kwargs(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
         # Not on a POST: rows that equal their initial values would count as left blank.
-        rows = preset_of(request).get("limits") if request.method == "GET" else None
-        filling = Filling(request, obj if obj and obj.pk else None)
-        own = {"initial": filling.added or rows, "changed": filling.changed, "request": request}
+        changed, added = rows_to_show(request, obj) if request.method == "GET" else ({}, [])
+        own = {"initial": added, "changed": changed, "request": request}
         return super().get_formset_kwargs(request, obj, *args, **kwargs) | own
 
     def render_change_form(
@@ -129,6 +132,10 @@ class RuleAdmin(RuleListAdmin):
         row = kwargs.get("obj")
         shown = read(row or preset) if row or (preset := preset_of(request)) else None
         context["notices"] = list(notices(request))
+        if version := version_asked_for(request, row):
+            context["restored"], shown = version, read(version.data or {})
+        if row or version:  # Or else the page after the save would be filled in again.
+            kwargs["form_url"] = request.path
         if warning := context["inline_admin_formsets"][0].formset.proxy_warning:
             context["proxy_question"] = proxy_advice(warning, request)
             context["notices"] = [n for n in context["notices"] if n != context["proxy_question"]]
@@ -147,15 +154,14 @@ class RuleAdmin(RuleListAdmin):
         context["summary"] = summary(shown)
         if row and request.user.has_perm("ratelimit_app.reset_client"):
             context["locked_out"] = self._locked_out(row.name)
-        if (
-            preset_of(request)
-            and (taken := preset_rules(request)[0]["name"]) != preset_of(request)["name"]
-        ):
-            context["existing"] = models.Rule.objects.filter(name__iexact=taken).first()
+        if not row and (start := [version.data or {}] if version else preset_rules(request)):
+            context["existing"] = models.Rule.objects.filter(name__iexact=start[0]["name"]).first()
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         form.before = self.model.objects.get(pk=obj.pk).as_data() if change else None
+        if change:
+            models.Change.keep(obj)
         super().save_model(request, obj, form, change)
 
     def construct_change_message(

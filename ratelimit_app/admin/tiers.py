@@ -18,7 +18,7 @@ from ratelimit_app.admin.forms import check_name_is_new, show_problems
 from ratelimit_app.callers.identity import username_of
 from ratelimit_app.callers.members import memberships
 from ratelimit_app.features.lists import grants
-from ratelimit_app.management.transfer import difference
+from ratelimit_app.management.difference import difference
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.validation import RuleError, read_tier

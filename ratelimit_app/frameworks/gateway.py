@@ -82,7 +82,10 @@ class ServiceRequest(Incoming):
     def match(self, rulebook: Rulebook, host: str) -> tuple[Rule, ...]:
         return rulebook.match(self.method, (self.path,), host=host)
 
-    def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
+    def identify(self, parts: Container[str], caller: Caller) -> Steps[None] | None:
+        return self.find(parts, caller)
+
+    def find(self, parts: Container[str], caller: Caller) -> Steps[None]:
         identify, warn = self._gateway.identify, self._gateway.process.warn_once
         try:
             identity = (yield partial(identify, self.raw)) if identify else None
@@ -171,9 +174,11 @@ class Gateway:
                     }
         return self._processes[pid]
 
+    def unidentified(self, request: ServiceRequest) -> Caller:
+        return Caller(self._proxies.client(request.peer, request.header(self._proxies.header)))
+
     def ticket_for(self, request: ServiceRequest) -> Ticket:
-        origin = self._proxies.client(request.peer, request.header(self._proxies.header))
-        return Ticket(self.process.engine, Caller(origin))
+        return Ticket(self.process.engine, self.unidentified(request))
 
     def arrive(self, request: ServiceRequest, ticket: Ticket, terms: Terms) -> Steps[Decision]:
         process = self.process
@@ -199,8 +204,7 @@ class Gateway:
         ticket.record(request.method, self.route)
         for state in ticket.states.values():
             state.settled()
-        if not self.process.has_threads:
-            yield self.process.send_now
+        yield from self.process.save_if_need_be()
 
 
 def _sentinel_pool(
@@ -235,6 +239,11 @@ def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tu
 def refusal_headers(decision: Decision) -> list[tuple[str, str]]:
     body, headers = decision.as_refusal
     return [("Content-Type", PROBLEM), ("Content-Length", str(len(body))), *headers.items()]
+
+
+def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    """As ASGI has them."""
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 
 def _only_slash_differs(path: str, location: str) -> bool:

@@ -18,7 +18,8 @@ from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.shedding.steps import Shedding
-from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django import routing, socket_urls
+from ratelimit_app.frameworks.django.coverage import unlimited_sockets
 from ratelimit_app.frameworks.django.target import Target
 from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.process.health import idle_edge_rules
@@ -132,7 +133,7 @@ class _Target(NamedTuple):
 
 
 def explain(asked: Question, runtime: Runtime) -> Explanation:
-    """Raises ValueError for an unknown user or client, or an address or header that is not valid."""
+    """Raises ValueError for an unknown user or client, or a bad address or header."""
     rulebook, user, address, client = runtime.rulebook, asked.user, asked.address, asked.client
     other = search.one_client(client, runtime) if client else None
     signed_in = search.named(user, None, runtime) if user else None
@@ -222,6 +223,8 @@ def _request_for(sender: Subject, asked: Question) -> tuple[HttpRequest, _Target
     language = translation.get_language_from_path(request.path_info) or translation.get_language()
     vars(request)["LANGUAGE_CODE"] = language
     with translation.override(language):
+        if not routing.resolved(request):
+            vars(request)["urlconf"] = socket_urls.of_site()[0] or None
         request.resolver_match = match = routing.resolved(request)
     view, host = routing.view_of(match, method), host_name(request.META["HTTP_HOST"])
     return request, _Target(method, routing.spellings(request), view, host)
@@ -316,6 +319,10 @@ def _outcome(decision: Decision, source: _Imagined, has_rules: bool, runtime: Ru
     is_operator = source.is_staff_in_admin and routing.is_own_admin(source.request.resolver_match)
     if not runtime.config.enabled:
         return _("Admitted: rate limits are switched off in the settings.")
+    if not source.request.resolver_match and routing.resolve_in(
+        socket_urls.of_site()[1], source.path
+    ):
+        return _("Admitted without limit. %s") % unlimited_sockets()
     if isinstance(decision, Denial):
         return _("Refused with 403: the caller is on the deny list.")
     if isinstance(decision, Rejection):

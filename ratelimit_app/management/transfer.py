@@ -1,9 +1,7 @@
 """Imports a rule file into the database, and exports the database as a rule file."""
 
-import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from django.contrib.auth.models import Group
 from django.db import transaction
@@ -13,14 +11,17 @@ from ratelimit_app.callers import tenants
 from ratelimit_app.conf import read_config
 from ratelimit_app.features.lists.grants import unexpired
 from ratelimit_app.frameworks.django.coverage import coverage_warnings, site_routes
+from ratelimit_app.management.difference import Data, difference
+from ratelimit_app.management.merge import Versions, merge
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import site_of, stored_rules
 from ratelimit_app.rules import rulefile
-from ratelimit_app.rules.rule import Mode, Rule, Tier
+from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.validation import RuleError, Site
 
-Data = dict[str, Any]
+ByName = dict[tuple[str, str], Data]  # By kind, "tier" or "rule", and name.
+Imports = dict[tuple[str, str], tuple[Data, str]]  # Likewise, each with the name of its file.
 
 
 @tenants.entered("")  # A tier's groups are those of the public schema.
@@ -30,32 +31,60 @@ def export() -> str:
 
 @tenants.entered("")
 def import_file(
-    content: bytes, *, prune: bool = False, dry_run: bool = False, command: str = "ratelimit import"
+    content: bytes,
+    *,
+    file_name: str = "",
+    prune: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    command: str = "ratelimit import",
 ) -> list[str]:
-    """Add and update by name, all or nothing. Returns the difference, line by line."""
+    """Add and update by name, all or nothing. Returns the difference, line by line.
+
+    With a `file_name`, it merges against the last import, and may raise `Conflict`. Without one,
+    it is an edit like any other.
+    """
     site = site_of(read_config())
     tiers, rules = rulefile.read_file(content, replace(site, tiers=()) if prune else site)
     if prune and not tiers and not rules:
         raise rulefile.RuleFileError(
             "The file is empty, so pruning would delete every rule and tier."
         )
+    in_file = {("tier", tier.name): tier.as_data() for tier in tiers}
+    in_file |= {("rule", rule.name): rule.as_data() for rule in rules}
     with transaction.atomic(primary()):
         models.Marker.revise(models.Marker.RULES)  # Its row lock also serialises imports.
-        old_tiers = {data["name"]: data for data in _stored_tiers()}
-        old_rules = {data["name"]: _tidied(data, site) for data in stored_rules()}
-        _check_spelling("tier", tiers, old_tiers)
-        _check_spelling("rule", rules, old_rules)
-        lines: list[str] = []
-        for tier in tiers:
-            lines += _save_tier(tier, old_tiers.pop(tier.name, None))
-        routes = site_routes()
-        for rule in rules:
-            if changes := list(_save_rule(rule, old_rules.pop(rule.name, None), command)):
-                lines += [*changes, *(f"  ! {each}" for each in coverage_warnings(rule, routes))]
-        if prune:
-            lines += _prune(old_tiers, old_rules)
+        on_site = {("tier", data["name"]): data for data in _stored_tiers()}
+        on_site |= {("rule", data["name"]): tidied(data, site) for data in stored_rules()}
+        _check_spelling(in_file, on_site)
+        before = _last_imported(on_site) if file_name else {}
+        base = before if file_name and not force else {k: (v, "") for k, v in on_site.items()}
+        # What is pruned comes last, and there rules before their tiers.
+        keys = [*in_file, *(sorted(on_site.keys() - in_file.keys()) if prune else ())]
+        taken, warnings = merge([_versions(key, in_file, on_site, base) for key in keys])
+        lines = list(_save(taken, rules, command))
+        if file_name:
+            left = on_site.keys() - {(each.kind, each.name) for each in taken}
+            # What another file has, and the site has deleted, must stay deleted.
+            others = {
+                k: v for k, v in before.items() if k in left or not (prune or v[1] == file_name)
+            }
+            _store_imported(others, in_file, file_name)
         transaction.set_rollback(dry_run, primary())
-    return lines
+    return lines + warnings
+
+
+def lint(files: Iterable[tuple[str, bytes]]) -> Iterator[str]:
+    """Validate files, given with their names, as a site without tiers would import them in turn."""
+    site, routes = site_of(read_config(), tiers=()), site_routes()
+    for name, content in files:
+        try:
+            tiers, rules = rulefile.read_file(content, site)
+        except rulefile.RuleFileError as error:
+            raise rulefile.RuleFileError(f"{name}: {error}") from None
+        site = replace(site, tiers=[*site.tiers, *(tier.name for tier in tiers)])
+        yield f"{name} is valid."
+        yield from (f"  ! {each}" for rule in rules for each in coverage_warnings(rule, routes))
 
 
 def disable(name: str) -> None:
@@ -64,20 +93,29 @@ def disable(name: str) -> None:
         if (row := rules.filter(name=name).first()) is None:
             known = ", ".join(rules.values_list("name", flat=True)[:20]) or "none"
             raise ValueError(f"There is no rule {name!r}. Rules: {known}.")
+        models.Change.keep(row)
         before, row.mode = row.as_data(), Mode.OFF.value
         row.save(update_fields=["mode"])
         text = "\n".join(difference("rule", before, row.as_data()))
-        row.changes.create(command="ratelimit disable", text=text)
+        models.Change.keep(row, command="ratelimit disable", text=text)
 
 
-def _check_spelling(kind: str, items: Iterable[Rule | Tier], stored: Collection[str]) -> None:
+def tidied(data: Data, site: Site) -> Data:
+    """A stored rule in normalised form, so that the diff shows only changes of meaning."""
+    try:
+        return read_stored(data, site).as_data()
+    except RuleError:
+        return data
+
+
+def _check_spelling(in_file: ByName, on_site: ByName) -> None:
     """Refuse a name that differs from a stored name only in case.
 
     MySQL and MariaDB treat `Pro` and `pro` as the same name, and other databases do not.
     """
-    spellings = {name.lower(): name for name in stored}
-    for name in (item.name for item in items):
-        if name not in stored and (other := spellings.get(name.lower())):
+    spellings = {(kind, name.lower()): name for kind, name in on_site}
+    for kind, name in in_file:
+        if (kind, name) not in on_site and (other := spellings.get((kind, name.lower()))):
             raise rulefile.RuleFileError(f"{kind} {name!r} is spelt {other!r} in the database.")
 
 
@@ -86,65 +124,70 @@ def _stored_tiers() -> list[Data]:
     return [tier.as_data() for tier in tiers]
 
 
-def _tidied(data: Data, site: Site) -> Data:
-    """A stored rule in normalised form, so that the diff shows only changes of meaning."""
-    try:
-        return read_stored(data, site).as_data()
-    except RuleError:
-        return data
+def _versions(key: tuple[str, str], in_file: ByName, on_site: ByName, base: Imports) -> Versions:
+    imported, last_file = base.get(key, (None, ""))
+    return Versions(*key, in_file.get(key), on_site.get(key), imported, last_file)
 
 
-def _save_tier(tier: Tier, old: Data | None) -> Iterator[str]:
-    fields = {"name": tier.name, "groups": sorted(tier.groups), "rank": tier.rank}
-    new = {name: value for name, value in fields.items() if value}
-    if new == old:
-        return
-    yield from difference("tier", old, new)
-    row, _ = models.Tier.objects.update_or_create(name=tier.name, defaults={"rank": tier.rank})
-    groups = [Group.objects.get_or_create(name=name) for name in tier.groups]
+def _last_imported(on_site: ByName) -> Imports:
+    """At a site's first import, nothing counts as edited since."""
+    rows = models.Imported.objects.using(primary())
+    stored = {(row.kind, row.name): (row.data, row.file) for row in rows}
+    return stored or {key: (data, "") for key, data in on_site.items()}
+
+
+def _store_imported(others: Imports, in_file: ByName, file_name: str) -> None:
+    everything = others | {key: (data, file_name) for key, data in in_file.items()}
+    models.Imported.objects.all().delete()
+    models.Imported.objects.bulk_create(
+        models.Imported(kind=kind, name=name, data=data, file=file)
+        for (kind, name), (data, file) in everything.items()
+    )
+
+
+def _save(taken: list[Versions], rules: list[Rule], command: str) -> Iterator[str]:
+    routes, by_name = site_routes(), {rule.name: rule for rule in rules}
+    for each in (each for each in taken if each.in_file != each.on_site):
+        yield from (lines := difference(each.kind, each.on_site, each.in_file))
+        if each.kind == "tier":
+            yield from _save_tier(each.in_file) if each.in_file else _delete_tier(each.name)
+        elif each.in_file:
+            _save_rule(each.in_file, command=command, text="\n".join(lines))
+            yield from (f"  ! {line}" for line in coverage_warnings(by_name[each.name], routes))
+        else:
+            _delete_rule(each.name, command)
+
+
+def _save_tier(data: Data) -> Iterator[str]:
+    rank = {"rank": data.get("rank", 0)}
+    row, _ = models.Tier.objects.update_or_create(name=data["name"], defaults=rank)
+    groups = [Group.objects.get_or_create(name=name) for name in data.get("groups", ())]
     yield from (f"add group {group.name!r}, with no members" for group, added in groups if added)
     row.groups.set([group for group, _ in groups])
 
 
-def _save_rule(rule: Rule, old: Data | None, command: str) -> Iterator[str]:
-    new = rule.as_data()
-    if new == old:
-        return
-    yield from (lines := difference("rule", old, new))
-    row = models.Rule(**{name: value for name, value in new.items() if name != "limits"})
-    if old:
-        row.pk = models.Rule.objects.using(primary()).get(name=rule.name).pk
-        row.limits.all().delete()
+def _delete_tier(name: str) -> Iterator[str]:
+    tier = models.Tier.objects.using(primary()).get(name=name)
+    if members := tier.users.count() + tier.members.count():
+        yield f"  - (users assigned in the admin: {members})"
+    if overrides := unexpired().filter(tier=name).count():
+        yield f"  - (overrides that no longer change the tier: {overrides})"
+    tier.delete()
+
+
+def _save_rule(data: Data, **about: str) -> None:
+    row = models.Rule(**{name: value for name, value in data.items() if name != "limits"})
+    if stored := models.Rule.objects.using(primary()).filter(name=row.name).first():
+        models.Change.keep(stored)
+        stored.limits.all().delete()
+        row.pk = stored.pk
     row.save()
-    row.changes.create(command=command, text="\n".join(lines))
-    models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in new["limits"])
+    models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in data["limits"])
+    models.Change.keep(row, **about)
 
 
-def _prune(tiers: dict[str, Data], rules: dict[str, Data]) -> Iterator[str]:
-    for name, data in rules.items():
-        yield from difference("rule", data, None)
-        models.Rule.objects.filter(name=name).delete()
-    for name, data in tiers.items():
-        yield from difference("tier", data, None)
-        tier = models.Tier.objects.using(primary()).get(name=name)
-        if members := tier.users.count() + tier.members.count():
-            yield f"  - (users assigned in the admin: {members})"
-        if overrides := unexpired().filter(tier=name).count():
-            yield f"  - (overrides that no longer change the tier: {overrides})"
-        tier.delete()
-
-
-def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
-    verb = "add" if old is None else "delete" if new is None else "change"
-    if old and new and kind == "rule":  # Show a field's default where it is the old or new value.
-        usual = {f.name: f.get_default() for f in models.Rule._meta.fields if f.name in old | new}
-        usual = {name: value for name, value in usual.items() if value is not None}
-        old, new = usual | old, usual | new
-    before, after = (
-        rulefile.write_table(f"{kind}s", data).splitlines()[1:] if data else []
-        for data in (old, new)
-    )
-    changes = [f"  {line}" for line in difflib.ndiff(before, after) if line[0] in "+-"]
-    if verb != "change":
-        changes = changes[1:]  # The name is in the heading.
-    return [f"{verb} {kind} {(new or old or {})['name']}", *changes]
+def _delete_rule(name: str, command: str) -> None:
+    row = models.Rule.objects.using(primary()).get(name=name)
+    changes = models.Change.objects.using(primary()).filter(rule_id=row.pk)
+    row.delete()
+    changes.filter(pk=changes.latest("pk").pk).update(command=command)

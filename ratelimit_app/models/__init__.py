@@ -10,7 +10,8 @@ from ratelimit_app.features.usage.models import (
     UsageReset,
 )
 from ratelimit_app.models.markers import LedgerWriter, Marker
-from ratelimit_app.models.rules import Change, Limit, Member, Rule, Tier
+from ratelimit_app.models.rules import Limit, Member, Rule, Tier
+from ratelimit_app.models.versions import Change, Imported
 
 __all__ = [
     "AccessEntry",
@@ -20,6 +21,7 @@ __all__ = [
     "DailyUsage",
     "Dashboard",
     "Doubt",
+    "Imported",
     "LedgerWriter",
     "Limit",
     "Marker",

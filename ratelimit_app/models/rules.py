@@ -179,21 +179,6 @@ def _without_defaults(row: models.Model) -> dict[str, Any]:
     }
 
 
-class Change(models.Model):
-    """A change that a command made to a rule. The admin's log needs a user, so it is not used."""
-
-    rule = models.ForeignKey(Rule, models.CASCADE, related_name="changes")
-    at = models.DateTimeField(auto_now_add=True)
-    command = models.CharField(max_length=32)
-    text = models.TextField()
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.text
-
-
 @receiver(renamed, sender=Tier)
 def _follow_tier(row: Tier, using: str, **kwargs: Any) -> None:
     # A limit refers to its tier by name, because the built-in tiers have no row.

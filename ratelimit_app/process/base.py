@@ -26,6 +26,7 @@ from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.background import Job
 from ratelimit_app.stores.shared import SharedStore
+from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -277,6 +278,10 @@ class Process:
     def wait_for_answer(self, question_id: str) -> Any:
         assert self.exchange
         return self.exchange.answer_to(question_id, PATIENCE_SECONDS)
+
+    def save_if_need_be(self) -> Steps[None]:
+        """After a request: where no job will, have what it has used leave the process."""
+        raise NotImplementedError
 
     def log_lost(self) -> None:
         """For a process that is ending: give up what has reached neither Redis nor the database."""

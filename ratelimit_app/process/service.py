@@ -13,6 +13,7 @@ from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore
+from ratelimit_app.stores.steps import Steps
 
 _REPORT_SECONDS = 20
 
@@ -37,7 +38,11 @@ class Service(Process):
         if not self.publication:
             self.warn_once("No Django site has published rules here, so nothing is limited yet.")
 
-    def send_now(self) -> None:
+    def save_if_need_be(self) -> Steps[None]:
+        if not self.has_threads:
+            yield self._send_now
+
+    def _send_now(self) -> None:
         self.read_events()
         self.send()
 

@@ -25,10 +25,12 @@ from ratelimit_app.process.snapshot import Snapshot, settings_of
 from ratelimit_app.request.engine import Clock, Engine
 from ratelimit_app.request.log import LineBudget
 from ratelimit_app.stores.background import Background
+from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
 _FIRST_LOAD_SECONDS = 5
 _LAST_SAVE_SECONDS = 5
+_MAX_MISSING_RULES = 100
 _COMMAND_SECONDS = 120  # A command may find a long backlog, and nobody else waits for it.
 _OWN_READING_SECONDS = 2  # For so long, what was read from the database may be ahead of Redis.
 
@@ -45,6 +47,8 @@ class Runtime(Process, Directory):
         config = read_config()
         Directory.__init__(self, config)
         self.in_tests, self.warnings = in_tests, LineBudget()
+        # The names that code has given and no rule has, each with whether it has a fallback.
+        self.missing_rules: Cache[str, bool] = Cache(_MAX_MISSING_RULES)
         self.gives_notice = exits.gives_notice()
         # A site's hook or signal receiver may open one of the site's connections on our thread.
         background = Background(after_turn=connections.close_all)

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from django.conf import settings
@@ -28,8 +29,10 @@ from ratelimit_app.rules.validation import Site
 _REREAD_SECONDS = 55  # Raw SQL and data migrations leave no marker.
 
 
-def site_of(config: Config) -> Site:
-    tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
+def site_of(config: Config, tiers: Iterable[str] | None = None) -> Site:
+    """Without `tiers`, it reads them from the database."""
+    if tiers is None:
+        tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
     functions = [name for name, key in config.keys.items() if not isinstance(key, ClientKind)]
     has_middleware = middleware_position(MIDDLEWARE) is not None
     return Site(list(tiers), list(config.keys), has_middleware, functions)

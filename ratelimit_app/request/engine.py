@@ -20,7 +20,7 @@ from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store
+from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store, Turn
 from ratelimit_app.stores.steps import Steps, Wait
 
 T = TypeVar("T")
@@ -91,15 +91,19 @@ class Engine:
         return reply
 
     def look(
-        self, charges: Sequence[Charge], op: Op = Op.LOOK, max_wait: float | None = None
+        self,
+        charges: Sequence[Charge],
+        op: Op = Op.LOOK,
+        max_wait: float | None = None,
+        turn: Turn | None = None,
     ) -> Steps[Decision]:
         """What a request would be told, without spending. With `Op.RESET`, after clearing."""
         if not charges:
             return NO_LIMITS
-        if op is Op.RESET:
+        if op is Op.RESET or (turn and (turn.pause or turn.waiter)):
             self.refusal_cache.bypass_for(charges)
         max_wait = MAX_SYNC_WAIT_SECONDS if max_wait is None else max_wait
-        reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS))
+        reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS, turn=turn))
         return Decision(reply.readings, reply.now)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ratelimit_app.request import batches
+from ratelimit_app.request import body_calls
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.statuses import StatusCount
@@ -123,7 +123,9 @@ class Route:
                 charges.append((meter, client))
         for change in self.changes:
             charges = change(caller, charges)
-        return batches.spread(charges, caller) if caller.calls or caller.other_readings else charges
+        return (
+            body_calls.spread(charges, caller) if caller.calls or caller.other_readings else charges
+        )
 
     def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
         if (meters := self._meters.get((rule, tier))) is None:
@@ -189,9 +191,9 @@ class Routes:
         if any(rule.statuses for rule in rules):
             route.after_spending.append(_count_statuses_later)
         if is_request and any(rule.reads_body for rule in rules):
-            route.after_spending.append(batches.note_cost)
+            route.after_spending.append(body_calls.note_cost)
             if any(rule.reads_body for rule in route.enforced):
-                route.before_spending.insert(0, batches.refuse_unreadable)
+                route.before_spending.insert(0, body_calls.refuse_unreadable)
         parts = [part for rule in rules for part in rule.needed_parts]
         if of_hooks := [part for part in parts if part.patterns and not part.kind.read]:
             route.after_identifying.append(lambda ticket, *_: ticket.caller.test(of_hooks))

@@ -17,7 +17,7 @@ from ratelimit_app.request.state import RequestState
 from ratelimit_app.rules.keys import Need
 from ratelimit_app.rules.meters import MICROSECONDS, Kind
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, Rule
-from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply
+from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply, Turn
 from ratelimit_app.stores.steps import Steps
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ class Ticket:
     A request may be charged several times: by guards, by the admin's rules, by a decorator. If one
     charge is refused, the earlier ones are refunded.
     """
+
+    turn: Turn | None = None  # Only a `Limiter` has one.
 
     def __init__(self, engine: "Engine", caller: Caller, op: Op = Op.SPEND) -> None:
         """With any other `op` than SPEND, the counters are only read."""
@@ -79,6 +81,8 @@ class Ticket:
             return ()
         if self.op is not Op.SPEND:
             return self._look(charges, max_wait)
+        if self.turn and self.turn.waiter:  # Its place is in the store, so no cache can answer.
+            return self.charge(charges, 0, route.holds_slots)
         if is_first and cache.refusals and (cached := cache.get(charges)) is not None:
             self.decision, self.readings = cached, cached.everything
             return ()
@@ -98,7 +102,7 @@ class Ticket:
         # Once refused, a request only looks, to learn its longest wait.
         op = Op.SPEND if self.decision.allowed else Op.LOOK
         release = self._hold_slots(charges) if has_slots and op is Op.SPEND else None
-        call = Call(op, charges, None, max_wait * MICROSECONDS, self.slot_id, now)
+        call = Call(op, charges, None, max_wait * MICROSECONDS, self.slot_id, now, self.turn)
         reply: Reply
         for meter, _ in charges:
             if meter.needs_ledger:
@@ -301,7 +305,7 @@ class Ticket:
         self.engine.leases.release_soon(self.slot_id)
 
     def _look(self, charges: Sequence[Charge], max_wait: float | None) -> Steps[None]:
-        seen = yield from self.engine.look(charges, self.op, max_wait)
+        seen = yield from self.engine.look(charges, self.op, max_wait, self.turn)
         self.take_up(seen.everything, seen.now)
 
     def _hold_slots(self, charges: Sequence[Charge]) -> Call | None:

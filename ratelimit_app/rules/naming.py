@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rates import DAY
@@ -25,6 +26,9 @@ class Naming:
     def lock(self, rule: Rule) -> str:
         # The mode is in the name, so that enforcing a shadow rule does not make its locks real.
         return digest(f"{rule.source} {self.of_rule(rule)} lock {rule.mode}", size=6)
+
+    def line(self, rule: Rule) -> str:
+        return _line(rule.source, self.of_rule(rule))
 
     def sharing_rows(self, rule: Rule, limit: Limit) -> list[Limit]:
         """The rows that use this row's counter, itself included."""
@@ -81,3 +85,8 @@ class Naming:
 
     def _has_kind(self, rule: Rule) -> bool:
         return any(part in self.kinds for part in rule.key)
+
+
+@lru_cache(maxsize=1024)
+def _line(source: str, name: str) -> str:
+    return digest(f"{source} {name} line", size=6)

@@ -298,3 +298,7 @@ class Tier:
     name: str
     groups: tuple[str, ...] = ()
     rank: int = 0
+
+    def as_data(self) -> dict[str, Any]:
+        data = {"name": self.name, "groups": sorted(self.groups), "rank": self.rank}
+        return {name: value for name, value in data.items() if value}

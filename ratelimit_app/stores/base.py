@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ratelimit_app.rules.meters import MICROSECONDS, Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 Key = tuple[str, str]  # A client, and the name of a counter.
@@ -83,6 +83,16 @@ class Reply:
         ]
 
 
+class Turn(NamedTuple):
+    """A `Limiter`'s call, as the line of those that wait for its counters sees it."""
+
+    line: str  # Its name, which stands in a key where a counter's does.
+    cost: int
+    patience: int = 0  # The longest wait for which it stays in the line. With 0, it leaves.
+    pause: int = 0  # Hold up every call for this long.
+    waiter: str = ""  # Empty for a call that does not wait.
+
+
 @dataclass(slots=True)
 class Call:
     """Charges that a store decides together, atomically."""
@@ -93,6 +103,7 @@ class Call:
     max_wait: float = 0  # The longest that the request will wait in a leaky bucket's queue.
     slot_id: str = ""  # Names the request in concurrency slots.
     now: int | None = None  # In place of the store's clock, for a DRF throttle's own `timer`.
+    turn: Turn | None = None
     # Counters are first checked against these totals; `FixedWindow` says when one needs that.
     # Unless this is None, the call stops at such a counter if it has no total here.
     ledger_totals: Mapping[Key, LedgerTotal] | None = None
@@ -132,3 +143,10 @@ class Store(Protocol):
 
 def wall_clock() -> int:
     return time.time_ns() // 1000
+
+
+def known_wait(meter: Meter, wait: int) -> float:
+    """How long a meter that refuses is sure to go on refusing. A slot's second is only a guess."""
+    if meter.can_never_fit:
+        return math.inf
+    return 0 if meter.kind is Kind.SLOTS and wait <= MICROSECONDS else wait

@@ -1,10 +1,11 @@
 -- Tests every meter of a request, then spends from all or none.
 -- memory.py and algorithms.py do the same in Python; the tests hold the two to one model.
 --
--- KEYS[i]  meter i's counter
+-- KEYS[i]  meter i's counter; and last, with ARGV[4], the line
 -- ARGV[1]  the call and then each meter, packed as in redis.py
 -- ARGV[2]  the request's name in concurrency slots, if it has one
 -- ARGV[3]  ledger totals, if any: a meter's place, and what the ledger has for one window
+-- ARGV[4]  for a `Limiter`, its `Turn`
 -- Reply    now, delay, then for each meter: short, remaining, wait. Short is 0, 1, 2 for a new lock,
 --          or 3 if it needs a restore. Remaining is -1 if the wait is in windows of mean length.
 --
@@ -14,7 +15,8 @@
 local SPEND, LOOK, REFUND, RESET, MARK, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.
 local BOTH, TEST_ONLY, SPEND_ONLY = 0, 1, 2 -- Phases.
 
-local FIXED_WINDOW = 2 -- A kind. `open` names the others.
+local TOKEN_BUCKET, FIXED_WINDOW, SLIDING_WINDOW, SLIDING_LOG = 1, 2, 3, 4 -- Kinds.
+local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
 local OVERAGE = 2 -- A value of `in_ledger`, which is otherwise 0 or 1.
 local LONGEST_OVERDRAFT, QUIET = 10 * 366 * 86400e6, 2e6
 
@@ -136,9 +138,6 @@ end
 -- A lock has `times` extra numbers at `times_at`: its steps.
 local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, period, times,
                     times_at)
-  local TOKEN_BUCKET, SLIDING_WINDOW, SLIDING_LOG = 1, 3, 4
-  local LEAKY_BUCKET, SLOTS, LOCK = 5, 6, 7
-
   if kind == TOKEN_BUCKET then
     -- The level is units used times the period, so that it drains by a whole `amount` each
     -- microsecond. `opened` is when it was last empty: older spends have nothing to refund.
@@ -274,6 +273,81 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
   return 0 -- An amount of zero admits nothing, and has no counter.
 end
 
+-- The calls of a `Limiter` that wait for one client's counters, and its pause: see line.py.
+-- In the hash, a waiter's name gives its place, and a place gives its start, cost, lease and name.
+-- It is made only for such a call, since making a function takes time.
+local open_line = ARGV[4] and function(key, own_cost, patience, pause, name_at)
+  local GRACE, SOON = 2e6, 1e4
+  local waiter, before = string.sub(ARGV[4], name_at), redis.call('HGET', key, '')
+  local first, last, joined, total, paused_until, expires = 1, 0, 0, 0, 0, 0
+  if before then
+    first, last, joined, total, paused_until, expires = struct.unpack('<dddddd', before)
+  end
+  if pause > 0 then paused_until = math.max(paused_until, now + pause) end
+
+  local function read(place)
+    local entry = place <= last and redis.call('HGET', key, place)
+    if not entry then return end
+    local start, cost, lease = struct.unpack('<ddd', entry)
+    return start, cost, lease, string.sub(entry, 25)
+  end
+  local function remove(place, cost, name)
+    redis.call('HDEL', key, place, name)
+    total = total - cost
+  end
+  local first_start
+  while first <= last do
+    local start, cost, lease, name = read(first)
+    if start and lease > now then first_start = start break end
+    if start then remove(first, cost, name) end
+    first = first + 1
+  end
+  local place = before and waiter ~= '' and tonumber(redis.call('HGET', key, waiter))
+  local own_start = place and read(place)
+  local ahead = own_start and math.min(own_start - first_start, total - own_cost) or total
+
+  -- How long the line and the pause hold up one meter, and what they leave free.
+  local function hold_up(kind, free, cost, capacity, amount, period, wait_for)
+    local wait, others = 0, kind == SLOTS and math.ceil(ahead / own_cost) or ahead
+    if others > 0 and free < cost + others then
+      local at_once = math.min(cost + others, kind == LEAKY_BUCKET and cost or capacity)
+      local later = cost + others - at_once
+      if free < at_once then wait = wait_for(at_once) end
+      if kind == TOKEN_BUCKET or kind == LEAKY_BUCKET then
+        wait = wait + math.floor(later * period / amount)
+      elseif kind ~= SLOTS then
+        wait = wait + math.floor(math.max(0, later - math.max(0, free)) / amount) * period
+      end
+      if wait == 0 then wait = SOON end
+    end
+    return math.max(wait, paused_until - now), paused_until > now and 0 or free - others
+  end
+
+  -- `wait` is nil if the call was admitted.
+  local function close(wait)
+    if waiter ~= '' and op == SPEND and wait and 0 < patience and wait <= patience then
+      if not place then
+        last, own_start, joined, total = last + 1, joined, joined + own_cost, total + own_cost
+        place = last
+      end
+      local entry = struct.pack('<ddd', own_start, own_cost, now + wait + GRACE) .. waiter
+      redis.call('HSET', key, place, entry, waiter, place)
+      expires = math.max(expires, now + wait + GRACE)
+    elseif place and (op == SPEND or patience == 0) then
+      local _, cost = read(place)
+      remove(place, cost, waiter)
+    end
+    local state = struct.pack('<dddddd', first, last, joined, total, paused_until, expires)
+    if total <= 0 and paused_until <= now then
+      if before then redis.call('DEL', key) end
+    elseif state ~= before then
+      redis.call('HSET', key, '', state)
+      redis.call('PEXPIRE', key, math.ceil((math.max(expires, paused_until) - now) / 1000))
+    end
+  end
+  return hold_up, close
+end
+
 if op == RESET then
   for _, key in ipairs(KEYS) do redis.call('DEL', key) end
 end
@@ -282,7 +356,9 @@ end
 local meters = {}
 local refused_for = {} -- For each rule that has a meter short: its longest wait.
 local is_refused = false
-for index = 1, #KEYS do
+local hold_up, close_line, longest_wait
+if open_line then hold_up, close_line = open_line(KEYS[#KEYS], struct.unpack('<ddd', ARGV[4])) end
+for index = 1, #KEYS - (hold_up and 1 or 0) do
   -- A shadow rule's number is negative.
   local kind, phase, can_never_fit, in_ledger, times, rule, capacity, cost, amount, burst,
     ceiling, period, times_at = struct.unpack('<BBBBHddddddd', ARGV[1], position)
@@ -300,6 +376,18 @@ for index = 1, #KEYS do
     if can_never_fit == 1 then wait = period else wait, is_estimate = wait_for(cost) end
     refused_for[rule] = math.max(wait, refused_for[rule] or 0)
     is_refused = is_refused or rule >= 0
+  end
+  if hold_up then
+    local held, left = 0, free
+    if add and can_never_fit == 0 then
+      local room = in_ledger == OVERAGE and math.huge or free
+      held, left = hold_up(kind, room, cost, capacity, amount, period, wait_for)
+    end
+    if held > 0 then free, is_refused = math.min(free, left), true end
+    if held > (wait or 0) then wait, is_estimate = held, false end
+    -- A slot's wait of a second is only a guess.
+    local known = can_never_fit == 1 and math.huge or kind == SLOTS and (wait or 0) <= 1e6 and 0
+    if wait then longest_wait = math.max(longest_wait or 0, known or wait) end
   end
   meters[index] = {
     phase = phase, rule = rule, capacity = capacity, cost = cost,
@@ -333,4 +421,5 @@ for index = 1, #meters do
   reply[3 * index], reply[3 * index + 1] = short, is_estimate and -1 or free
   reply[3 * index + 2] = wait or 0
 end
+if close_line then close_line(longest_wait) end
 return reply

@@ -7,6 +7,7 @@ from typing import Any
 
 from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, FixedWindow, Lock
 from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Key, Op, Reading, Reply, wall_clock
+from ratelimit_app.stores.line import Line
 
 
 class MemoryStore:
@@ -70,6 +71,13 @@ class MemoryStore:
                 self._save(key, lock if op is Op.SPEND else None)
             if counter.short:
                 run_out[group] = max(counter.wait, run_out.get(group, 0))
+        if call.turn and keys:
+            key = keys[0][0], call.turn.line
+            line = (call.op is not Op.RESET and self._load(key, now)) or Line()
+            if (entry := line.take(call.turn, op, counters, now))[1] > now:
+                self._save(key, entry)
+            else:
+                self._states.pop(key, None)
         refused = any(counter.short and not counter.meter.shadow for counter in counters)
         delay = max((counter.delay for counter in counters if counter.delays_request), default=0)
         readings = []

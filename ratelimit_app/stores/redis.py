@@ -19,6 +19,7 @@ SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
 _TOTAL = struct.Struct("<HdddBB")
 _HEAD = struct.Struct("<BBBdddd")
+_TURN = struct.Struct("<ddd")
 _INTEGERS = frozenset([int])
 _MAX_PACKED = 20_000
 _REPACK_AFTER = 60.0 * MICROSECONDS  # Packed calendar edges go out of date.
@@ -97,6 +98,10 @@ class RedisStore:
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
             if totals and (total := totals.get((client, meter.counter))):
                 packed_totals += _TOTAL.pack(len(keys), *total)
+        if turn := call.turn:
+            keys.append(f"{self.prefix}{{{call.charges[0][1]}}}{turn.line}")
+            own = _TURN.pack(turn.cost, turn.patience, turn.pause) + turn.waiter.encode()
+            return (b"EVALSHA", _SHA, len(keys), *keys, packed, call.slot_id, packed_totals, own)
         if call.slot_id or packed_totals:
             return (b"EVALSHA", _SHA, len(keys), *keys, packed, call.slot_id, packed_totals)
         return (b"EVALSHA", _SHA, len(keys), *keys, packed)

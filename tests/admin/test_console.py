@@ -272,7 +272,8 @@ def test_a_rules_history_has_old_and_new_values_from_every_source(admin_client, 
     command("disable", "api")
     changes = admin_client.get(f"/admin/ratelimit_app/rule/{row.pk}/history/").context["changes"]
     assert [
-        (str(who), re.findall(r"([+-]) .*?(\d/hour|off|enforce)", text)) for _, who, text in changes
+        (str(who), re.findall(r"([+-]) .*?(\d/hour|off|enforce)", text))
+        for _, who, text, _ in changes
     ] == [
         ("ratelimit disable", [("-", "enforce"), ("+", "off")]),
         ("ratelimit import", [("-", "2/hour"), ("+", "3/hour")]),

@@ -44,9 +44,10 @@ def main(chosen):
             scale,
             speed,
             throughput,
+            traffic,
         )
 
-        modules = (speed, entry_points, scale, ledger, guest, throughput, overload, edge)
+        modules = (speed, entry_points, traffic, scale, ledger, guest, throughput, overload, edge)
         cases = {case.__name__: case for module in modules for case in module.CASES}
         if not cases.keys() >= set(chosen):
             sys.exit(f"The cases are: {' '.join(cases)}")

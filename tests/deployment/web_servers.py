@@ -174,6 +174,22 @@ class GunicornWith(ServerWith):
         self.process.wait(timeout=30)
 
 
+class UvicornWith(ServerWith):
+    def command(self):
+        return [
+            *(sys.executable, "-m", "uvicorn", self.application, "--port", str(self.port)),
+            *("--workers", str(self.workers), "--lifespan", "off", "--no-proxy-headers"),
+            *("--log-level", "warning", *self.options),
+        ]
+
+
+class Daphne(ServerWith):
+    workers = 1
+
+    def command(self):
+        return [sys.executable, "-m", "daphne", "-p", str(self.port), "-v0", self.application]
+
+
 class Uwsgi(ServerWith):
     def command(self):
         return [

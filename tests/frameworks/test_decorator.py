@@ -132,7 +132,7 @@ def test_without_the_middleware_it_frees_slots_and_answers_for_a_charge(client, 
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: limit("5/mn"), lambda: limit(), lambda: limit("1/s", rule="api")]
+    "make", [lambda: limit("5/mn"), lambda: limit(), lambda: limit(rule="api", key="ip")]
 )
 def test_a_mistake_is_refused_at_import(make):
     with pytest.raises(ImproperlyConfigured):

@@ -83,7 +83,7 @@ def test_uploads_survive_and_their_fields_are_read(either_client, rule, path, me
         (b"[1]", JSON),
         (b'{"username": {"a": 1}}', JSON),
         (b'{"username": null}', JSON),
-        (b"[" * 100_000, JSON),
+        (b"{" * 100_000, JSON),
         (b"\xff\xfe\x00", JSON),
         (b"a=1&" * 5000, FORM),
         (b"--x\r\nnonsense", "multipart/form-data; boundary=x"),

@@ -15,7 +15,6 @@ from ratelimit_app.features.history.figures import PERIODS
 from ratelimit_app.features.history.saving import SavedHistory
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import parse_period
-from ratelimit_app.rules.rule import Mode
 from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
 
 
@@ -75,5 +74,4 @@ def register(site: admin.AdminSite) -> None:
 
 
 def notices(request: HttpRequest, active: Runtime) -> list[str]:
-    in_force = [rule for rule in active.rulebook.rules.values() if rule.mode is not Mode.OFF]
-    return active.feature(SavedHistory).setup_watch.warnings(in_force)
+    return active.feature(SavedHistory).setup_watch.warnings(active.rulebook)

@@ -29,7 +29,7 @@ class SavedHistory(SiteFeature, History):
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
-        self.setup_watch = SetupWatch(process.config)
+        self.setup_watch = SetupWatch(process.config, process.missing_rules)
         self._outage: str | None = None
         self._findings: deque[list[Any]] = deque(maxlen=_MAX_FINDINGS)
         signals.outage_changed.connect(self._note_outage)

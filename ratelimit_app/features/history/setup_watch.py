@@ -1,8 +1,9 @@
 """Notices, from traffic, rules that do not count what their author meant them to."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from django.db.models import QuerySet
@@ -14,19 +15,25 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.rules.keys import USER, key_part
-from ratelimit_app.rules.rule import ANONYMOUS, Rule
+from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.text import digest, printable
+from ratelimit_app.stores.cache import Cache
 
 T = TypeVar("T")
 
 _EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
+_REPORT_SECONDS = 60
 _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
 
 
 class SetupWatch:
     """Gathers evidence from events. Its findings travel with the batches."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, missing_rules: dict[str, bool]) -> None:
+        self._missing_rules = missing_rules
+        self._reported_at: Cache[str, float] = Cache(1000)  # By the name of a missing rule.
         # The hooks are in the incidents' names, so that adding one ends the warning.
         self._hooks = digest(f"{sorted(config.keys)} {bool(config.users)} {bool(config.tier)}", 6)
         self._anonymous: Counter[str] = Counter()  # By route.
@@ -77,7 +84,7 @@ class SetupWatch:
                 self._missing[rule.name, part] += 1
 
     def take(self) -> list[Finding]:
-        findings = []
+        findings = list(self._take_missing_rules())
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
             findings.append(Finding("anonymous", incident, _advice(route), _EVIDENT_SECONDS))
@@ -90,11 +97,26 @@ class SetupWatch:
         seen, self._newly_seen = self._newly_seen, set()
         return findings + [Finding("field", _field_incident(*each)) for each in list(seen)]
 
-    def warnings(self, rules: list[Rule]) -> list[str]:
+    def _take_missing_rules(self) -> Iterator[Finding]:
+        for name in list(self._missing_rules):
+            has_fallback, now = self._missing_rules.pop(name, False), time.monotonic()
+            if now >= self._reported_at.get(name, -math.inf) + _REPORT_SECONDS:
+                self._reported_at[name] = now
+                effect = "the rate in the code applies" if has_fallback else "nothing is limited"
+                text = (
+                    f"Code names the rule “{printable(name, 80)}”, but there is no valid rule of "
+                    f"that name, so {effect}. Add the rule, or correct the name in the code."
+                )
+                yield Finding("missing", _missing_incident(name), text, DAY)
+
+    def warnings(self, rulebook: Rulebook) -> list[str]:
         """The findings that still stand, whichever worker has made them."""
+        rules = [rule for rule in rulebook.rules.values() if rule.mode is not Mode.OFF]
+        missing = _open().filter(kind="missing").values_list("incident", "text")
+        present = set(map(_missing_incident, rulebook.rules))
         fields = {_field_incident(r.name, part.text) for r in rules for part in r.needed_parts}
         found = _open().filter(kind__in=("anonymous", "field")).values_list("incident", "text")
-        return [
+        return [text for incident, text in missing if incident not in present] + [
             text
             for incident, text in found
             if incident in fields or str(incident).startswith(f"anonymous {self._hooks} ")
@@ -115,6 +137,10 @@ def _open() -> QuerySet[Alert]:
 
 def _field_incident(rule: str, part: str) -> str:
     return f"field {rule} {digest(part)}"
+
+
+def _missing_incident(rule: str) -> str:
+    return f"missing {digest(rule)}"
 
 
 def _advice(route: str) -> str:

@@ -1,8 +1,8 @@
 """A check that code asks for through `Limiter`, outside any request."""
 
 import math
+import secrets
 from collections.abc import Sequence
-from functools import partial
 
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import Terms, decide
@@ -15,10 +15,10 @@ from ratelimit_app.rules.keys import KeyPart
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_SECONDS
 from ratelimit_app.rules.values import valid_cost
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.base import Charge, Op, Turn, known_wait
 from ratelimit_app.stores.steps import Steps
 
-_SLOT_POLL_SECONDS = 0.05
+_SLOT_POLL = MICROSECONDS // 20
 _LONGEST_TIMEOUT = 10 * MAX_SECONDS  # Stands in for infinity, which stores cannot count with.
 
 
@@ -39,12 +39,21 @@ class Check:
         self.ticket = Ticket(engine, caller)
         self._request = request or _GivenKey()
         self._route = route
+        self._charges: list[Charge] = []  # Of the latest call to the store.
 
     def look(
         self, op: Op, cost: int | None, with_slots: bool = True, may_lock: bool = True
     ) -> Steps[Decision]:
         self.ticket.op = op
-        return self._decide(cost, 0, with_slots, may_lock)
+        # What is settled has been used already, so it neither waits nor is held up.
+        self.ticket.turn = None if op is Op.LOOK else self._turn(cost)
+        return self._decide(cost, with_slots, may_lock)
+
+    def pause(self, seconds: float) -> Steps[Decision]:
+        if not 0 <= (seconds := float(seconds)) <= MAX_SECONDS:
+            raise ValueError(f"A pause is from 0 seconds to a year, not {seconds}.")
+        self.ticket.op, self.ticket.turn = Op.LOOK, self._turn(None, pause=_whole(seconds))
+        return self._decide(None, with_slots=True, may_lock=False)
 
     def take(self, timeout: float, cost: int | None) -> Steps[Decision]:
         return self._spend_within(timeout, cost, with_slots=False)
@@ -67,35 +76,70 @@ class Check:
     def _spend_within(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
         if math.isnan(timeout):
             raise ValueError("A timeout is a number of seconds, not NaN.")
-        clock = self.ticket.engine.clock
-        deadline = clock.time() + min(timeout, _LONGEST_TIMEOUT)
-        while True:
-            max_wait = max(0.0, deadline - clock.time())
-            # A caller who is willing to wait for a turn must not be locked out for asking.
-            decision = yield from self._decide(cost, max_wait, with_slots, not timeout)
-            pauses = [
-                _SLOT_POLL_SECONDS if r.meter.kind is Kind.SLOTS else r.wait / MICROSECONDS
-                for r in decision.refusing
-            ]
-            if not pauses or decision.hopeless or clock.time() + max(pauses) > deadline:
-                for rule in self.ticket.rules:
-                    self.ticket.note_asked(rule, min(cost or rule.cost, MAX_AMOUNT))
-                self._finish(cost if decision.allowed else 0)
-                paid = cost or sum(rule.cost for rule in self.ticket.rules)
-                return (
-                    decision.with_receipt(paid, self.ticket.now) if decision.allowed else decision
-                )
-            yield from self.ticket.cancel()
-            yield max(pauses)
+        ticket = self.ticket
+        if timeout > 0:
+            decision = yield from self._wait_in_line(timeout, cost, with_slots)
+        else:
+            ticket.turn = self._turn(cost)
+            decision = yield from self._decide(cost, with_slots, may_lock=True)
+        for rule in ticket.rules:
+            ticket.note_asked(rule, min(cost or rule.cost, MAX_AMOUNT))
+        self._finish(cost if decision.allowed else 0)
+        paid = cost or sum(rule.cost for rule in ticket.rules)
+        return decision.with_receipt(paid, ticket.now) if decision.allowed else decision
 
-    def _decide(
-        self, cost: int | None, max_wait: float, with_slots: bool, may_lock: bool
-    ) -> Steps[Decision]:
+    def _wait_in_line(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
+        ticket, clock, waiter = self.ticket, self.ticket.engine.clock, secrets.token_urlsafe(9)
+        deadline = _whole(clock.time()) + _whole(min(timeout, _LONGEST_TIMEOUT))
+        try:
+            while True:
+                patience = max(0, deadline - _whole(clock.time()))
+                ticket.turn = self._turn(cost, patience, waiter=waiter)
+                # A caller who is willing to wait for a turn must not be locked out for asking.
+                decision = yield from self._decide(cost, with_slots, may_lock=False)
+                wait = max((known_wait(r.meter, r.wait) for r in decision.refusing), default=0)
+                if decision.allowed or not patience or wait > patience:
+                    return decision  # The store has taken it out of the line.
+                if decision.hopeless:
+                    yield from self._leave_line(waiter)
+                    return decision
+                yield from ticket.cancel()
+                # A long wait is checked half-way, since those ahead may leave.
+                sleep = wait // 2 if wait > MICROSECONDS else wait or min(_SLOT_POLL, patience)
+                yield sleep / MICROSECONDS
+        except GeneratorExit:
+            raise
+        except BaseException:  # Cancelled, or interrupted.
+            yield from self._leave_line(waiter)
+            raise
+
+    def _leave_line(self, waiter: str) -> Steps[Decision]:
+        return self.ticket.engine.look(self._charges, turn=self._turn(None, waiter=waiter))
+
+    def _turn(
+        self, cost: int | None, patience: int = 0, pause: int = 0, waiter: str = ""
+    ) -> Turn | None:
+        """A shadow rule holds nobody up, so it has no line."""
+        for rule in self._route.enforced:
+            units = rule.cost if cost is None else valid_cost(cost, may_be_refused=True)
+            return Turn(self._route.rulebook.naming.line(rule), units, patience, pause, waiter)
+        return None
+
+    def _decide(self, cost: int | None, with_slots: bool, may_lock: bool) -> Steps[Decision]:
         if cost is not None and (cost := valid_cost(cost, may_be_refused=True)) == 0:
             raise ValueError("A cost is at least 1; `peek` spends nothing.")
-        adjust = partial(adjusted, cost=cost, with_slots=with_slots, may_lock=may_lock)
-        yield from decide(self.ticket, self._route, self._request, Terms(max_wait, adjust))
+
+        def adjust(charges: list[Charge]) -> list[Charge]:
+            self._charges = adjusted(charges, cost, with_slots, may_lock)
+            return self._charges
+
+        # A leaky bucket books no turn ahead: a pause could not take that back.
+        yield from decide(self.ticket, self._route, self._request, Terms(0, adjust))
         return self.ticket.decision
+
+
+def _whole(seconds: float) -> int:
+    return round(seconds * MICROSECONDS)
 
 
 def adjusted(

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from django.core.exceptions import ImproperlyConfigured
 
 from ratelimit_app.callers.hooks import warn_once
+from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rule import Mode, Rule
-from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
 from ratelimit_app.rules.values import MAX_NAME
 
@@ -43,20 +43,36 @@ def inline_rule(name: str, rate: str | None, options: Options, keys: Iterable[st
         raise ImproperlyConfigured(f"Rate limit {rate or name!r}: {reasons}") from None
 
 
-def check_named(rate: str | None, name: str | None, options: Options) -> None:
-    if rate or name or options:
-        raise ImproperlyConfigured("A rule from the admin takes no other arguments.")
+class Named(NamedTuple):
+    """A rule that code asks for by its name in the admin."""
+
+    name: str
+    fallback: Rule | None = None  # It applies while there is no such rule.
 
 
-def in_force(rulebook: Rulebook, given: Rule | str) -> Rule | None:
-    """A missing rule limits nothing: deleting one in the admin must not break its views."""
-    rule = rulebook.rules.get(given) if isinstance(given, str) else given
-    if rule is None:
-        warn_once(
-            f"Code names the rule {given!r}, which is missing or unreadable, so it limits nothing."
+def named(
+    rule: str, rate: str | None, name: str | None, options: Options, keys: Iterable[str]
+) -> Named:
+    has_fallback = rate is not None or "concurrent" in options
+    if name or (options and not has_fallback):
+        raise ImproperlyConfigured(
+            "A rule from the admin takes no name, and options only with a rate to fall back on."
         )
+    return Named(rule, inline_rule(as_name(rule), rate, options, keys) if has_fallback else None)
+
+
+def in_force(runtime: Runtime, given: Rule | Named) -> Rule | None:
+    """Deleting a rule in the admin must not break the code that names it, but is reported."""
+    if not runtime.config.enabled:
+        return None
+    rule = runtime.rulebook.rules.get(given.name) if isinstance(given, Named) else given
+    if rule is None:
+        assert isinstance(given, Named)
+        rule = given.fallback
+        if runtime.publication:  # Otherwise no rule could be read.
+            runtime.missing_rules[given.name] = rule is not None
     elif rule.edge:
-        warn_once(f"Code names the rule {given!r}, which only the edge enforces.")
+        warn_once(f"Code names the rule {rule.name!r}, which only the edge enforces.")
         return None
     return rule if rule and rule.mode is not Mode.OFF else None
 

@@ -13,7 +13,7 @@ from django.utils.regex_helper import normalize
 from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.drf import is_api_view
-from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django import routing, socket_urls
 from ratelimit_app.process.snapshot import language_prefixes
 from ratelimit_app.rules.paths import PathTree, pattern_segments, segments_of
 from ratelimit_app.rules.rule import Mode, Rule
@@ -66,7 +66,8 @@ class Route:
 
 def site_routes() -> list[Route]:
     has_urls = getattr(settings, "ROOT_URLCONF", None)
-    return list(_routes(get_resolver().url_patterns, ())) if has_urls else []
+    entries = get_resolver().url_patterns if has_urls else ()
+    return list(_routes([*entries, *socket_urls.of_site()[0]], ()))
 
 
 def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
@@ -79,6 +80,8 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
         )
         return [warning % rule.name]
     if not covered_routes(rule, routes):
+        if covered_routes(rule, list(_routes(socket_urls.of_site()[1], ()))):
+            return [_("Rule “%s” limits nothing.") % rule.name + f" {unlimited_sockets()}"]
         warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
         return [warning % rule.name + _suggestion(rule.paths, routes)]
     text = _(
@@ -93,6 +96,10 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
         for target, each in islice(alone.items(), _MOST_CHECKED)
         if len(alone) > 1 and not covered_routes(each, routes)
     ]
+
+
+def unlimited_sockets() -> str:
+    return _("This WebSocket route is not behind ratelimit_app.channels.RateLimitMiddleware.")
 
 
 def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:

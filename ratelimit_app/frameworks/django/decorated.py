@@ -28,7 +28,11 @@ class DecoratedCall:
     """
 
     def __init__(
-        self, rule: Rule | str | None, request: Any, view: Callable[[], Any], returns_data: bool
+        self,
+        rule: Rule | inline.Named | None,
+        request: Any,
+        view: Callable[[], Any],
+        returns_data: bool,
     ) -> None:
         self._rule, self._request, self._view = rule, request, view
         self._returns_data = returns_data  # It is the function of a Ninja operation.
@@ -88,8 +92,7 @@ class DecoratedCall:
             return
         if not visit.in_middleware and not visit.runtime.ready:
             yield visit.runtime.get_ready
-        rulebook, rules = visit.runtime.rulebook, []
-        rule = inline.in_force(rulebook, self._rule) if visit.runtime.config.enabled else None
+        rule, rules = inline.in_force(visit.runtime, self._rule), []
         if rule and routing.is_narrowed_to(rule, visit.request):
             rules.append(_apart_from(visit.ticket.rules, rule))
         may_wait = not self._waits_for_ninja and any(r.need is Need.USER for r in rules)

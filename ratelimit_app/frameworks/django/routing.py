@@ -26,19 +26,19 @@ def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | N
     if path is None and request.resolver_match:
         return request.resolver_match
     path = path or request.path_info
-    look_up = _resolve_cached if len(path) <= _MAX_CACHED_PATH else _resolve
+    look_up = _resolve_cached if len(path) <= _MAX_CACHED_PATH else resolve_in
     # The language is in the cache's key, because URLs may be translated.
-    return look_up(path, getattr(request, "urlconf", None), getattr(request, "LANGUAGE_CODE", None))
+    return look_up(getattr(request, "urlconf", None), path, getattr(request, "LANGUAGE_CODE", None))
 
 
-def _resolve(path: str, urlconf: Any, language: str | None) -> ResolverMatch | None:
+def resolve_in(urlconf: Any, path: str, language: str | None = None) -> ResolverMatch | None:
     try:
         return resolve(path, urlconf)
     except Resolver404:
         return None
 
 
-_resolve_cached = lru_cache(maxsize=1024)(_resolve)
+_resolve_cached = lru_cache(maxsize=1024)(resolve_in)
 
 
 def is_narrowed_to(rule: Rule, request: HttpRequest) -> bool:

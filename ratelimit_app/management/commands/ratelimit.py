@@ -1,5 +1,6 @@
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -10,7 +11,9 @@ from ratelimit_app import features
 from ratelimit_app.management import transfer
 from ratelimit_app.management.common import CLIENT_HELP, Options, rule_file
 from ratelimit_app.management.explain import Explanation, Question, explain
+from ratelimit_app.management.merge import Conflict
 from ratelimit_app.process import runtime
+from ratelimit_app.rules.text import printable
 
 
 class Command(BaseCommand):
@@ -33,6 +36,15 @@ class Command(BaseCommand):
         command.add_argument(
             "--prune", action="store_true", help="delete rules and tiers that are not in the file"
         )
+        command.add_argument(
+            "--force", action="store_true", help="overwrite edits made since the last import"
+        )
+        command.add_argument(
+            "--check", action="store_true", help="save nothing; exit 1 if the site differs"
+        )
+
+        command = add(_lint, "validate rule files, with no database and no Redis")
+        command.add_argument("file", nargs="+", help="a path, or - for standard input")
 
         add(_export, "write tiers and rules as TOML")
 
@@ -63,12 +75,28 @@ class Command(BaseCommand):
             raise CommandError(f"The database failed: {' '.join(str(error).split())}") from error
 
 
-def _import(options: Options) -> Iterable[str]:
-    content = rule_file(options["file"])
-    lines = transfer.import_file(content, prune=options["prune"], dry_run=options["dry_run"])
+def _import(options: Options) -> Iterator[str]:
+    path, is_check = options["file"], options["check"]
+    try:
+        lines = transfer.import_file(
+            rule_file(path),
+            file_name="standard input" if path == "-" else printable(Path(path).name),
+            prune=options["prune"],
+            force=options["force"] or is_check,
+            dry_run=options["dry_run"] or is_check,
+        )
+    except Conflict as conflict:
+        yield from conflict.lines
+        raise
+    yield from lines or ["Nothing to change."]
+    if lines and is_check:
+        raise ValueError("The site differs from the file. Nothing was saved.")
     if lines and options["dry_run"]:
-        return [*lines, "This was a dry run: nothing was saved."]
-    return lines or ["Nothing to change."]
+        yield "This was a dry run: nothing was saved."
+
+
+def _lint(options: Options) -> Iterator[str]:
+    return transfer.lint((path, rule_file(path)) for path in options["file"])
 
 
 def _export(options: Options) -> Iterable[str]:

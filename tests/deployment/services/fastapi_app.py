@@ -2,7 +2,8 @@ import asyncio
 import os
 import sys
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, WebSocket
+from fastapi.requests import HTTPConnection
 from fastapi.responses import StreamingResponse
 
 from ratelimit_app.asgi import RateLimitMiddleware
@@ -34,6 +35,13 @@ async def stream():
     return StreamingResponse(parts())
 
 
+@app.websocket("/ws/a/")
+async def echo(socket: WebSocket):
+    await socket.accept()
+    async for text in socket.iter_text():
+        await socket.send_text(text)
+
+
 connection = asyncio.Lock()
 
 
@@ -45,7 +53,7 @@ async def scarce():
 
 
 async def identify(scope):
-    return Request(scope).headers["X-User"].split()  # Raises for the anonymous.
+    return HTTPConnection(scope).headers["X-User"].split()  # Raises for the anonymous.
 
 
 app.add_middleware(

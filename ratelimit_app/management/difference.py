@@ -1,0 +1,25 @@
+"""How a rule or a tier has changed, as lines for people."""
+
+import difflib
+from typing import Any
+
+from ratelimit_app import models
+from ratelimit_app.rules import rulefile
+
+Data = dict[str, Any]
+
+
+def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
+    verb = "add" if old is None else "delete" if new is None else "change"
+    if old and new and kind == "rule":  # Show a field's default where it is the old or new value.
+        usual = {f.name: f.get_default() for f in models.Rule._meta.fields if f.name in old | new}
+        usual = {name: value for name, value in usual.items() if value is not None}
+        old, new = usual | old, usual | new
+    before, after = (
+        rulefile.write_table(f"{kind}s", data).splitlines()[1:] if data else []
+        for data in (old, new)
+    )
+    changes = [f"  {line}" for line in difflib.ndiff(before, after) if line[0] in "+-"]
+    if verb != "change":
+        changes = changes[1:]  # The name is in the heading.
+    return [f"{verb} {kind} {(new or old or {})['name']}", *changes]

@@ -1,0 +1,64 @@
+"""What rules were before, and what the last import said that they should be."""
+
+from typing import Any
+
+from django.db import models
+from django.db.models.signals import pre_delete
+from django.dispatch import receiver
+
+from ratelimit_app.models.requirements import NEEDS_JSON
+from ratelimit_app.models.rules import Rule
+from ratelimit_app.rules.text import MAX_SHOWN
+from ratelimit_app.rules.values import MAX_NAME
+
+
+class Change(models.Model):
+    """A version of a rule, and what made it. It outlasts the rule, so that it can be restored."""
+
+    rule = models.ForeignKey(Rule, models.DO_NOTHING, related_name="changes", db_constraint=False)
+    at = models.DateTimeField(auto_now_add=True)
+    command = models.CharField(max_length=32)  # The admin's log needs a user, so commands are here.
+    text = models.TextField()
+    data = models.JSONField(null=True)  # The rule afterwards; or, for its deletion, before.
+    logged = models.BigIntegerField(null=True)  # The entry in the admin's log, if there is one.
+
+    class Meta:
+        default_permissions = ()
+        required_db_features = NEEDS_JSON
+
+    def __str__(self) -> str:
+        return self.text
+
+    @classmethod
+    def keep(cls, row: Rule, **about: Any) -> None:
+        """Keep the stored rule, if it is not the latest version.
+
+        Call it before a change too, since code may have made one that nothing has kept.
+        """
+        data = Rule.objects.using(row._state.db).get(pk=row.pk).as_data()
+        own = cls.objects.using(row._state.db).filter(rule=row)
+        if own.order_by("pk").values_list("data", flat=True).last() != data:
+            own.create(rule=row, data=data, **about)
+
+
+class Imported(models.Model):
+    """A rule or tier as the last import had it. The next import merges against this."""
+
+    kind = models.CharField(max_length=8)  # "rule" or "tier".
+    name = models.CharField(max_length=MAX_NAME)
+    data = models.JSONField()
+    # Empty for what the site had at its first import, and no file has named since.
+    file = models.CharField(max_length=MAX_SHOWN)
+
+    class Meta:
+        default_permissions = ()
+        required_db_features = NEEDS_JSON
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+@receiver(pre_delete, sender=Rule)
+def _keep_deleted(instance: Rule, using: str, **kwargs: Any) -> None:
+    text = f"delete rule {instance.name}"
+    Change.objects.using(using).create(rule_id=instance.pk, text=text, data=instance.as_data())

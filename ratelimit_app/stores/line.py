@@ -1,0 +1,89 @@
+"""The calls of a `Limiter` that wait for one client's counters. `decide.lua` does the same.
+
+A call is admitted only if there is room for it and for all that wait ahead of it, so nothing passes
+a waiter at its expense. Nothing is spent in advance, so a waiter that leaves has nothing to undo.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.stores.algorithms import Closed, Counter, Entry
+from ratelimit_app.stores.base import Op, Turn, known_wait
+
+_GRACE = 2 * MICROSECONDS  # A waiter that is this late has died, and loses its place.
+_SOON = 10_000  # The wait behind a waiter whose turn has come.
+
+
+class _Waiter(NamedTuple):
+    """One place in the line."""
+
+    start: int  # The cost of all that joined before it.
+    cost: int
+    lease: int
+
+
+@dataclass
+class Line:
+    """The waiters in their order, and the pause."""
+
+    waiters: OrderedDict[str, _Waiter] = field(default_factory=OrderedDict)
+    joined: int = 0
+    total: int = 0  # The cost of those that still wait.
+    paused_until: int = 0
+    expires: int = 0
+
+    def take(self, turn: Turn, op: Op, counters: Sequence[Counter], now: int) -> Entry:
+        """Make the counters refuse a call that must wait, and keep or give up its place."""
+        if turn.pause:
+            self.paused_until = max(self.paused_until, now + turn.pause)
+        ahead = self._ahead_of(turn, now)
+        for counter in counters:
+            if not (isinstance(counter, Closed) or counter.meter.can_never_fit):
+                is_slot = counter.meter.kind is Kind.SLOTS
+                self._hold_up(counter, math.ceil(ahead / turn.cost) if is_slot else ahead, now)
+        wait = max((known_wait(c.meter, c.wait) for c in counters if c.short), default=math.inf)
+        if turn.waiter and op is Op.SPEND and turn.patience > 0 and wait <= turn.patience:
+            self._stay(turn, now + int(wait) + _GRACE)
+        elif turn.waiter in self.waiters and (op is Op.SPEND or not turn.patience):
+            self.total -= self.waiters.pop(turn.waiter).cost
+        return self, max(self.paused_until, self.expires if self.waiters else 0)
+
+    def _ahead_of(self, turn: Turn, now: int) -> int:
+        while (first := next(iter(self.waiters.values()), None)) and first.lease <= now:
+            self.total -= self.waiters.popitem(last=False)[1].cost
+        if first and (own := self.waiters.get(turn.waiter)):
+            # Both are too high after others have left: one for those ahead, one for those behind.
+            return min(own.start - first.start, self.total - own.cost)
+        return self.total
+
+    def _hold_up(self, counter: Counter, others: int, now: int) -> None:
+        meter, wait = counter.meter, 0
+        if others and counter.free < meter.cost + others and not meter.admits_overage:
+            wait = _wait_behind(counter, meter.cost + others) or _SOON
+        if (wait := max(wait, self.paused_until - now)) > 0:
+            counter.free = (
+                min(0, counter.free) if self.paused_until > now else counter.free - others
+            )
+            counter.short, counter.wait = 1, max(wait, counter.wait)
+
+    def _stay(self, turn: Turn, lease: int) -> None:
+        if (own := self.waiters.get(turn.waiter)) is None:
+            own = _Waiter(self.joined, turn.cost, lease)
+            self.joined, self.total = self.joined + turn.cost, self.total + turn.cost
+        self.waiters[turn.waiter] = own._replace(lease=lease)
+        self.expires = max(self.expires, lease)
+
+
+def _wait_behind(counter: Counter, units: int) -> int:
+    """The least time in which so many units can be spent, though not all fit at once."""
+    meter = counter.meter
+    at_once = min(units, meter.cost if meter.kind is Kind.LEAKY_BUCKET else meter.capacity)
+    wait, later = counter.wait_for(at_once) if counter.free < at_once else 0, units - at_once
+    if meter.kind in (Kind.TOKEN_BUCKET, Kind.LEAKY_BUCKET):
+        return wait + later * counter.period // meter.amount
+    periods = max(0, later - max(0, counter.free)) // meter.amount
+    return wait if meter.kind is Kind.SLOTS else wait + periods * counter.period
