@@ -30,6 +30,8 @@ static_resources:
                             # One for each header that a rule reads.
                             - request_headers:
                                 { header_name: x-api-key, descriptor_key: "header:X-Api-Key", skip_if_absent: true }
+                            - request_headers:
+                                { header_name: user-agent, descriptor_key: "header:User-Agent", skip_if_absent: true }
                             # Only the JWT filter writes this metadata, and only for a valid token.
                             - metadata:
                                 descriptor_key: user

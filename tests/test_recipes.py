@@ -20,6 +20,7 @@ from rest_framework.throttling import SimpleRateThrottle
 from strawberry.django.views import AsyncGraphQLView, GraphQLView
 
 from ratelimit_app import api, features
+from ratelimit_app.process import runtime
 from ratelimit_app.request.decide import decide
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
@@ -167,7 +168,9 @@ def test_model_budgets(client, load, member, settings):
 def test_a_graphql_cost(client, load, settings, caplog, is_async):
     code, names, resolved = block("A GraphQL cost", "python"), {}, []
     if is_async:
-        code = code.replace("def on_", "async def on_").replace("api.charge", "await api.acharge")
+        code = code.replace("def on_execute", "async def on_execute").replace(
+            "api.charge", "await api.acharge"
+        )
     exec(code, names)
 
     @strawberry.type
@@ -190,7 +193,8 @@ def test_a_graphql_cost(client, load, settings, caplog, is_async):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
-def test_calling_a_provider(clock):
+def test_calling_a_provider():
+    clock = runtime.current().engine.clock
     call_provider, start = (
         names_from("Calling a provider", "code.md")["call_provider"],
         clock.time(),

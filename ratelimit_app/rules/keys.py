@@ -239,15 +239,17 @@ class KeyPart(NamedTuple):
         values = [found]
         if isinstance(found, Unclear):
             values = [*found.candidates, *found.repeats] if found.candidates else []
-        elif self.kind.is_list and "," in str(found):
+        elif self.kind.is_list and self.patterns.are_anchored and "," in str(found):
             values += str(found).split(",", _MAX_REPEATS)
         if not 0 < len(values) <= _MAX_REPEATS:
             return True
         for value in values:
             if (normalised := self.kind.normalise(value)) is None:
                 return True
-            # A normalised value is cut short, so the whole is tried too.
-            if any(map(self.patterns.match, {str(value).strip(), normalised})):
+            whole = str(value).strip()  # A normalised value may be cut short.
+            if self.patterns.match(whole) or (
+                normalised != whole and self.patterns.match(normalised)
+            ):
                 return True
         return False
 

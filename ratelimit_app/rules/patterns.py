@@ -18,13 +18,15 @@ class Patterns:
                     self._anywhere.append(inner)
                 case pieces:
                     self._others.append(pieces)
+        self.are_anchored = bool(self._exact or self._others)  # Some care where the text starts.
 
     def match(self, text: str) -> bool:
         text = text.casefold()
-        return (
-            text in self._exact
-            or any(map(text.__contains__, self._anywhere))
-            or any(_fits(text, *pieces) for pieces in self._others)
+        for inner in self._anywhere:
+            if inner in text:
+                return True
+        return self.are_anchored and (
+            text in self._exact or any(_fits(text, *pieces) for pieces in self._others)
         )
 
 

@@ -274,3 +274,11 @@ def test_explain_reads_a_body_on_its_page(admin_client, client, rule):
         page = admin_client.post("/admin/ratelimit_app/dashboard/explain/", asked)
         outcomes.append(page.context["explanation"].outcome)
     assert re.fullmatch(r"Refused.*3600.*\|Admitted.\|.*no wait.*\|.*413.*", "|".join(outcomes))
+
+
+def test_the_content_type_is_a_header_too(either_client, rule):
+    rule("0/hour", only_with=["header:Content-Type = multipart/*"])
+    assert [post(either_client, {}).status_code, either_client.post("/hook/").status_code] == [
+        OK,
+        NO,
+    ]

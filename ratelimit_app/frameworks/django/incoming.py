@@ -8,6 +8,7 @@ from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.http import HttpRequest
 
 from ratelimit_app.callers import identity, signs, tenants
+from ratelimit_app.callers.addresses import meta_key
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks.django import bodies, routing
 from ratelimit_app.frameworks.django.body_fields import Fields
@@ -17,6 +18,8 @@ from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.rules.keys import RequestData, Unclear
 from ratelimit_app.stores.steps import Steps
+
+_UNPREFIXED = ("HTTP_CONTENT_TYPE", "HTTP_CONTENT_LENGTH")
 
 
 class RequestValues(Incoming):
@@ -34,7 +37,11 @@ class RequestValues(Incoming):
         return scope if isinstance(scope, dict) else self.request.META
 
     def header(self, name: str) -> str:
-        return self.request.headers.get(name, "")
+        """Not from `request.headers`, which copies them all."""
+        key = meta_key(name)
+        return str(
+            self.request.META.get(key.removeprefix("HTTP_") if key in _UNPREFIXED else key, "")
+        )
 
     def query(self, name: str) -> str | Unclear:
         with suppress(SuspiciousOperation, BadRequest):
