@@ -51,7 +51,7 @@ def seed_once() -> None:
         _, key = OrganisationKey.objects.create_key(name=name, organisation=acme)
     API_KEY_FILE.write_text(key)
     # Import the rules of the admin's presets first, and then the shop's own rules.
-    guards = [*presets.PRESETS["login"](), *presets.PRESETS["scanners"]()]
+    guards = [*presets.PRESETS["login"](), presets.PRESETS["scanners"]()[0] | {"mode": "enforce"}]
     transfer.import_file(rulefile.write_file([], guards).encode())
     rules = state.BASE_DIR / "project" / "rules.toml"
     call_command("ratelimit", "import", str(rules), stdout=io.StringIO())

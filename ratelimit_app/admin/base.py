@@ -29,7 +29,7 @@ else:
 
 
 class SiteWideAdmin(ModelAdmin):
-    """The base of all our pages. Those about all tenants are closed to a tenant's staff."""
+    """The base of all our pages. A tenant's staff change nothing, and see only some."""
 
     is_open_to_tenants = False
 
@@ -40,13 +40,13 @@ class SiteWideAdmin(ModelAdmin):
         return not self.is_closed() and super().has_view_permission(request, obj)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return not self.is_closed() and super().has_add_permission(request)
+        return not tenants.current() and super().has_add_permission(request)
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return not self.is_closed() and super().has_change_permission(request, obj)
+        return not tenants.current() and super().has_change_permission(request, obj)
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return not self.is_closed() and super().has_delete_permission(request, obj)
+        return not tenants.current() and super().has_delete_permission(request, obj)
 
 
 class BaseAdmin(SiteWideAdmin):
@@ -62,6 +62,7 @@ class BaseAdmin(SiteWideAdmin):
 
     class Media:
         css = {"all": ["ratelimit_app/admin.css"]}
+        js = ["ratelimit_app/forms.js"]
 
     def url_of(self, page: str, *args: Any) -> str:
         """One of this app's pages, such as `rule_change`, on the same admin site."""

@@ -1,4 +1,4 @@
-"""Asks for confirmation before a rule is enforced by address, if there is a hidden proxy."""
+"""What a rule is saved only on confirmation for: a doubtful path, or a hidden proxy."""
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -6,11 +6,20 @@ from django.http import HttpRequest
 from ratelimit_app import models
 from ratelimit_app.admin.summary import read
 from ratelimit_app.callers.hidden_proxy import Arrival, advice
+from ratelimit_app.frameworks.django.coverage import site_routes
+from ratelimit_app.frameworks.django.path_warnings import Doubt, doubts
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.keys import BY_ADDRESS, USER
 from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
 
 _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
+
+
+def new_doubts(rule: Rule, pk: int | None) -> list[Doubt]:
+    """About the paths that the stored row `pk` does not have."""
+    stored = models.Rule.objects.filter(pk=pk or 0).values_list("paths", flat=True).first() or ()
+    typed = [path for path in rule.paths if path not in stored and not rule.edge]
+    return doubts(typed, site_routes()) if typed else []
 
 
 def proxy_warning(request: HttpRequest, rule: Rule, pk: int | None) -> str | None:

@@ -11,14 +11,18 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin, has_other_clients
 from ratelimit_app.admin.client import ClientPage
+from ratelimit_app.admin.client_actions import ClientActions
 from ratelimit_app.callers import tenants
 from ratelimit_app.callers.hidden_proxy import NGINX_LINE, Arrival
 from ratelimit_app.features.history.figures import PERIODS, Figures
-from ratelimit_app.management.explain import Question, explain
+from ratelimit_app.management.explain import explain
+from ratelimit_app.management.imagined import Question
+from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.text import printable
 
 _RULES_LISTED = 25
 _ROUTES_LISTED = 15
+_RANKINGS = {BLOCKED: _("Most blocked"), WOULD_BLOCK: _("Clients that would be blocked most")}
 
 
 class DashboardAdmin(ConsoleAdmin):
@@ -27,7 +31,7 @@ class DashboardAdmin(ConsoleAdmin):
     is_open_to_tenants = True
 
     def get_urls(self) -> list[URLPattern]:
-        client = ClientPage(self)
+        client = ClientActions(self)
         views = {
             "changelist": self.changelist_view,
             "explain": self.explain_view,
@@ -51,6 +55,9 @@ class DashboardAdmin(ConsoleAdmin):
         figures = Figures(request.GET, runtime)
         if "csv" in request.GET:
             return figures.as_csv()
+        if title := _RANKINGS.get(event := request.GET.get("ranking", "")):
+            ranking = {"figures": figures, "periods": PERIODS, "top": figures.ranking(event)}
+            return self.page(request, "ranking", title, ranking)
         latency = runtime.engine.store.latency()
         context = {
             "figures": figures,

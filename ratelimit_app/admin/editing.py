@@ -160,7 +160,7 @@ def with_current_rows(sent: Any, stored: list[str]) -> Any:
 
 
 class ClientRowsAdmin(EditingAdmin):
-    """For rows that are each about one client. A tenant's staff get those about their own."""
+    """For rows that are each about one client. A tenant's staff see those about their own."""
 
     is_open_to_tenants = True
 
@@ -168,7 +168,9 @@ class ClientRowsAdmin(EditingAdmin):
         """Support can see what it adds: Django's own "Recent actions" links to it."""
         is_support = request.user.has_perm("ratelimit_app.view_dashboard")
         may_view = super().has_view_permission(request, obj)
-        return may_view or (is_support and self.has_add_permission(request))
+        return may_view or (
+            is_support and request.user.has_perm(f"ratelimit_app.add_{self.opts.model_name}")
+        )
 
     def get_queryset(self, request: HttpRequest) -> Any:
         rows, tenant = super().get_queryset(request), tenants.current()

@@ -2,7 +2,6 @@
 
 import re
 from datetime import timedelta
-from http import HTTPMethod
 from typing import Any
 
 from django import forms
@@ -20,9 +19,6 @@ from ratelimit_app.rules.rates import parse_period
 _TEXT = {"class": "vTextField"}
 _QUOTES = "\"'“”‘’`"
 _NEXT_CONDITION = re.compile(rf"[\r\n]+|[,;] *(?=[{_QUOTES}]?(?:header|query|field|kwarg):)")
-_METHOD_FIRST = re.compile(rf"(?i)\b({'|'.join(HTTPMethod.__members__)})\s+/")
-_PLACEHOLDER = re.compile(r"(?<=/):\w+(?=/|$)")
-_HOST_FIRST = re.compile(r"(?i)(localhost|[\w-]+(\.[\w-]+)+|[\w.-]+(?=:\d))(:\d+)?(?=/)")
 
 
 class ListField(forms.CharField):
@@ -50,10 +46,7 @@ class ListField(forms.CharField):
 
 
 class PathsField(ListField):
-    """Path patterns, one to a line or separated in any usual way.
-
-    What it refuses is valid in a rule, because stored rules may have it, but matches no request.
-    """
+    """Path patterns, one to a line or separated in any usual way."""
 
     joiner = "\n"
 
@@ -61,22 +54,6 @@ class PathsField(ListField):
         # A path may hold a comma or a space, but not both, and not next to a slash or a quote.
         separator = r"[\r\n]+|[,;]\s+|[,;\s]+(?=[/\"'“‘])|(?<=[/*])[,;\s]+"
         super().__init__(separator=separator, widget=forms.Textarea({"rows": 2}), **kwargs)
-
-    def clean(self, value: Any) -> list[str]:
-        if method := _METHOD_FIRST.search(value or ""):
-            raise forms.ValidationError(
-                _("Give only the path here, and %s under “Methods”.") % method[1]
-            )
-        paths = super().clean(value)
-        for path in paths:
-            if host := _HOST_FIRST.match(path):
-                words = {"path": path[host.end() :], "host": host[1]}
-                message = _("Give only the path, %(path)s. To narrow it to %(host)s, use “Hosts”.")
-                raise forms.ValidationError(message % words)
-            if _PLACEHOLDER.search(path):
-                message = _("Write * for a part that varies: %s")
-                raise forms.ValidationError(message % _PLACEHOLDER.sub("*", path))
-        return paths
 
 
 class ConditionsField(ListField):
@@ -143,9 +120,7 @@ class LengthField(forms.CharField):
     """A length of time. It gives the moment at which that ends."""
 
     def __init__(self, **kwargs: Any) -> None:
-        help_text = _(
-            "From now, such as <code>30m</code>, <code>4 hours</code> or <code>2 days</code>."
-        )
+        help_text = _("Such as <code>30m</code>, <code>4 hours</code> or <code>2 days</code>.")
         widget = forms.TextInput(_TEXT)
         super().__init__(required=False, widget=widget, help_text=help_text, **kwargs)
 
@@ -170,10 +145,18 @@ def say_zone(field: forms.Field) -> None:
     field.help_text = f"{_local_time()} {field.help_text}"
 
 
-def end_of(form: forms.BaseForm) -> Any:
-    """The end that a form's `length` or `ends` gives. It adds any problem to the form."""
+def end_of(form: forms.BaseForm, extends: bool = False) -> Any:
+    """The end that a form's `length` or `ends` gives. It adds any problem to the form.
+
+    With `extends`, the length counts from the stored end.
+    """
     ends, after_length = form.cleaned_data.get("ends"), form.cleaned_data.get("length")
-    typed = ends if "ends" in form.changed_data else None
+    stored = form.initial.get("ends")
+    if ends and stored and ends == stored.replace(second=0, microsecond=0):  # As the form shows it.
+        ends = stored
+    typed = None if ends == stored else ends
+    if after_length and extends and stored:
+        after_length += max(timedelta(), stored - timezone.now())
     if after_length and typed:
         form.add_error("length", _("Give either a duration or an end time."))
     elif typed and typed < timezone.now():

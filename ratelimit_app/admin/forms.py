@@ -1,6 +1,6 @@
 """The rule's form. It gathers plain data, and leaves all validation to `rules.validation`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from ratelimit_app.admin.fields import ConditionsField, ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.admin.versions import fields_of, version_asked_for
 from ratelimit_app.conf import read_config
+from ratelimit_app.frameworks.django.path_warnings import Doubt
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
 from ratelimit_app.rules.rule import BUILT_IN_TIERS, Rule
@@ -220,6 +221,7 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
     rule: Rule | None = None
     proxy_warning: str | None = None
+    doubts: Sequence[Doubt] = ()
 
     def __init__(
         self,
@@ -267,12 +269,18 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
         else:
             for form, limit in zip(rows, self.rule.limits, strict=True):
                 form.instance.rate = limit.as_data().get("rate", "")
-            self._confirm_behind_proxy(self.rule)
+            if self._request:
+                self._ask_for_confirmation(self._request, self.rule)
 
-    def _confirm_behind_proxy(self, rule: Rule) -> None:
-        if self._request and "despite_proxy" not in self.data:
-            self.proxy_warning = confirmation.proxy_warning(self._request, rule, self.instance.pk)
-        if self.proxy_warning:
+    def _ask_for_confirmation(self, request: HttpRequest, rule: Rule) -> None:
+        """A question that has been answered is shown again, since the answer must be sent again."""
+        self.proxy_warning = confirmation.proxy_warning(request, rule, self.instance.pk)
+        self.doubts = confirmation.new_doubts(rule, self.instance.pk)
+        if self.proxy_warning and "despite_proxy" not in self.data:
             raise forms.ValidationError(
                 _("Nothing was saved, because there seems to be a proxy. See the top of the page.")
+            )
+        if not {doubt.path for doubt in self.doubts} <= set(request.POST.getlist("despite_path")):
+            raise forms.ValidationError(
+                _("Nothing was saved, because a path may be mistyped. See the top of the page.")
             )

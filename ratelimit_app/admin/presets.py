@@ -3,28 +3,43 @@
 from collections.abc import Callable
 from itertools import chain, count
 from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.urls import get_script_prefix
 
 from ratelimit_app.features.logins.preset import BY_ADDRESS, login_rules
 from ratelimit_app.features.shedding.advice import shedding_preset
 from ratelimit_app.models.rules import Rule, Tier
-from ratelimit_app.rules.rule import ANONYMOUS
+from ratelimit_app.rules.rule import ANONYMOUS, MAX_LIMITS
 
 Data = dict[str, Any]
+_MOST_PLANS = (MAX_LIMITS - 4) // 2
 
 
 def _plans() -> Data:
     limits = [{"tier": ANONYMOUS, "rate": "20/minute"}, {"tier": ANONYMOUS, "rate": "200/day"}]
     limits += [{"rate": "60/minute"}, {"rate": "1000/day"}]
-    for step, tier in enumerate(Tier.objects.order_by("rank", "name")[:4], 1):
-        rates = f"{60 * 5**step}/minute", f"{1000 * 10**step}/day"
+    tiers = list(Tier.objects.filter(rank__gte=0).order_by("rank", "name"))[-_MOST_PLANS:]
+    ranks = sorted({tier.rank for tier in tiers})
+    for tier in tiers:
+        step = ranks.index(tier.rank) + 1
+        # After the fourth step, each adds as much as the fourth has.
+        steep, times = min(step, 4), max(1, step - 3)
+        rates = f"{60 * 5**steep * times}/minute", f"{1000 * 10**steep * times}/day"
         limits += [{"tier": tier.name, "rate": rate} for rate in rates]
     return {"name": "api", "paths": ["/api/**"], "limits": limits}
 
 
 def _scanners() -> Data:
+    """A page can ask for any number of missing images, so files are left out."""
+    prefixes = (urlsplit(url or "").path for url in (settings.MEDIA_URL, settings.STATIC_URL))
+    own = (prefix.removeprefix(get_script_prefix()).strip("/") for prefix in prefixes)
     return {
         "name": "scanners",
+        "mode": "shadow",
         "paths": ["/**"],
+        "exclude": [*(f"/{prefix}/**" for prefix in own if prefix), "/favicon.ico"],
         "key": ["ip"],
         "count": ["404"],
         "lockout": ["10m", "1h", "1d"],

@@ -1,26 +1,31 @@
 """The rule list, and its actions."""
 
+import time
 from typing import Any
 
 from django.contrib import admin, messages
 from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
+from django.utils.formats import date_format
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
+from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from ratelimit_app import models
-from ratelimit_app.admin import confirmation, sentences
+from ratelimit_app.admin import confirmation, plans, sentences
 from ratelimit_app.admin.notices import notices
 from ratelimit_app.admin.summary import read
 from ratelimit_app.admin.versions import VersionsAdmin
 from ratelimit_app.features.history import totals
-from ratelimit_app.frameworks.django.coverage import admin_login_warning
+from ratelimit_app.frameworks.django.path_warnings import admin_login_warning
 from ratelimit_app.management.difference import difference
+from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.templatetags.ratelimit_admin import moment
 
 Rules = QuerySet[models.Rule]
 
@@ -43,7 +48,7 @@ class TierFilter(admin.SimpleListFilter):
 class RuleListAdmin(VersionsAdmin):
     """The list's half of `RuleAdmin`."""
 
-    list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
+    list_display = ["name", "mode", "covers", "limits_in_words", "matched", "blocked"]
     list_filter = ["mode", TierFilter]
     search_fields = ["name", "paths", "views", "scopes"]
     actions = ["switch_on", "switch_off", "enforce"]
@@ -52,7 +57,9 @@ class RuleListAdmin(VersionsAdmin):
         own = totals.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
         blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
         rules = super().get_queryset(request).prefetch_related("limits")
-        return rules.annotate(blocked_today=Coalesce(blocked, 0))  # type: ignore[no-any-return]
+        latest = models.Count.objects.filter(rule=OuterRef("name"), start__gt=0).order_by("-start")
+        times = {f"matched_{n}": Subquery(latest.values(n)[:1]) for n in ("start", "span")}
+        return rules.annotate(blocked_today=Coalesce(blocked, 0), **times)  # type: ignore[no-any-return]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {"notices": list(notices(request)), **(extra_context or {})}
@@ -85,8 +92,23 @@ class RuleListAdmin(VersionsAdmin):
                 for who, own in sentences.rows_by_tier(rule)
             ),
         )
+        ranks = plans.ranks_in(runtime.current().rulebook)
+        cuts = format_html_join(
+            "", '<div class="rl-bad">{}</div>', zip(plans.warnings_for_rule(rule, ranks))
+        )
         # One element, because on a phone Unfold sets a cell's children side by side.
-        return format_html("<div>{}{}</div>", rows, " ".join(sentences.what_counts(rule)))
+        return format_html("<div>{}{}{}</div>", rows, " ".join(sentences.what_counts(rule)), cuts)
+
+    @admin.display(description=_("Last matched"), ordering="matched_start")
+    def matched(self, row: Any) -> Any:
+        """Older counts are kept by the hour, and then by the day."""
+        if row.matched_start is None:
+            return _("No request on record")
+        at = moment(row.matched_start)
+        if row.matched_span == DAY:
+            return date_format(at, "SHORT_DATE_FORMAT")
+        is_now = time.time() - row.matched_start < 2 * totals.MINUTE
+        return _("Just now") if is_now else _("%s ago") % timesince(at, depth=1)
 
     @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
     def blocked(self, row: Any) -> int:

@@ -1,5 +1,6 @@
 """The rule's page."""
 
+import json
 from typing import Any
 
 from django.contrib import admin, messages
@@ -26,6 +27,7 @@ from ratelimit_app.admin.versions import version_asked_for
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
+from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.management.difference import difference
 from ratelimit_app.management.transfer import import_file
 from ratelimit_app.process import runtime
@@ -59,7 +61,7 @@ class RuleAdmin(RuleListAdmin):
 
     class Media:
         css = {"all": ["ratelimit_app/admin.css"]}
-        js = ["ratelimit_app/rule.js"]
+        js = ["ratelimit_app/rule.js", "ratelimit_app/paths.js"]
 
     def get_urls(self) -> list[URLPattern]:
         preview = self.admin_site.admin_view(require_POST(self.preview))
@@ -139,6 +141,9 @@ class RuleAdmin(RuleListAdmin):
         if warning := context["inline_admin_formsets"][0].formset.proxy_warning:
             context["proxy_question"] = proxy_advice(warning, request)
             context["notices"] = [n for n in context["notices"] if n != context["proxy_question"]]
+        context["doubts"] = context["inline_admin_formsets"][0].formset.doubts
+        context["confirmed"] = request.POST.getlist("despite_path")
+        context["routes"] = json.dumps(list({r.pattern: r.name for r in site_routes()}.items()))
         if row and request.user.has_perm("ratelimit_app.view_dashboard"):
             query = {"period": request.GET.get("period"), "rule": row.name}
             context |= {"figures": Figures(query, runtime.current()), "periods": PERIODS}
@@ -151,7 +156,7 @@ class RuleAdmin(RuleListAdmin):
             formset = context["inline_admin_formsets"][0].formset
             shown = formset.rule if not context["adminform"].form.errors else None
             shown = shown or str(_("Correct the errors above to see what this rule does."))
-        context["summary"] = summary(shown)
+        context["summary"] = summary(shown, row.name if row else "")
         if row and request.user.has_perm("ratelimit_app.reset_client"):
             context["locked_out"] = self._locked_out(row.name)
         if not row and (start := [version.data or {}] if version else preset_rules(request)):
@@ -232,7 +237,7 @@ class RuleAdmin(RuleListAdmin):
         )
         formset: Any = formset_class(data, instance=form.instance) if form.is_valid() else None
         if formset is not None and formset.is_valid():
-            return HttpResponse(summary(formset.rule))
+            return HttpResponse(summary(formset.rule, request.GET.get("stored", "")))
         forms = [form] if formset is None else formset.forms
         problems = [
             f"{field.label}: {error}" for each in forms for field in each for error in field.errors

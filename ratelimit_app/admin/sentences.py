@@ -6,7 +6,7 @@ from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.management.explain import condition_in_words
+from ratelimit_app.management.verdict import condition_in_words
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, USER, Need
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import Period, Rate
@@ -141,6 +141,8 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("Each incoming WebSocket message spends one. With none left, no socket opens.")
     elif rule.unit != REQUESTS:
         yield _("It admits a request while any are left, and spends what the view charges.")
+    if rule.methods and not rule.paths + rule.views + rule.scopes:
+        yield _("It is only for %s.") % ", ".join(rule.methods)
     if rule.hosts:
         yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
     for condition in rule.conditions:

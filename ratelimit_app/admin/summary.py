@@ -8,14 +8,12 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import models
-from ratelimit_app.admin import sentences
+from ratelimit_app.admin import plans, sentences
 from ratelimit_app.features.logins.pages import field_warnings
 from ratelimit_app.features.shedding.advice import order_of_shedding, shedding_warnings
-from ratelimit_app.frameworks.django.coverage import (
-    admin_login_warning,
-    coverage_warnings,
-    covered_routes,
-)
+from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.coverage import Route, covered_routes
+from ratelimit_app.frameworks.django.path_warnings import admin_login_warning, coverage_warnings
 from ratelimit_app.process import runtime
 from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import settings_of
@@ -25,6 +23,7 @@ from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
 
 _ROUTES_SHOWN = 12
+_ROUTES_COMPARED = 500
 
 
 def read(row: models.Rule | dict[str, Any]) -> Rule | str:
@@ -38,6 +37,7 @@ def read(row: models.Rule | dict[str, Any]) -> Rule | str:
 
 def warnings(rule: Rule) -> list[str]:
     found = [*coverage_warnings(rule), *field_warnings(rule), *shedding_warnings(rule)]
+    found += plans.warnings_for_rule(rule, dict(models.Tier.objects.values_list("name", "rank")))
     found += [
         _("%(entry)s fits only that exact text. Did you mean *%(value)s*?")
         % {"entry": entry, "value": entry.partition(EQUALS)[2]}
@@ -47,7 +47,7 @@ def warnings(rule: Rule) -> list[str]:
     return list(filter(None, [*found, admin_login_warning(rule)]))
 
 
-def summary(rule: Rule | str | None) -> SafeString:
+def summary(rule: Rule | str | None, stored_name: str = "") -> SafeString:
     context: dict[str, Any] = {"problem": rule}
     if isinstance(rule, Rule):
         routes, naming = covered_routes(rule), Naming(settings_of(runtime.current().config).kinds)
@@ -59,7 +59,18 @@ def summary(rule: Rule | str | None) -> SafeString:
             "unlimited": sentences.unlimited_tiers(rule, tiers),
             "shed_order": order_of_shedding() if rule.shed_load else (),
             "warnings": warnings(rule),
+            "others": _others_on(routes, rule, stored_name),
             "routes": routes[:_ROUTES_SHOWN],
             "more_routes": routes[_ROUTES_SHOWN:],
         }
     return render_to_string("admin/ratelimit_app/rule/summary.html", context)
+
+
+def _others_on(routes: list[Route], rule: Rule, stored_name: str) -> list[str]:
+    """The names of the other rules in force that cover some of the same requests."""
+    rulebook, found = runtime.current().rulebook, set()
+    for route in routes[:_ROUTES_COMPARED]:
+        for method in rule.methods or ("GET", "POST", "PUT", "PATCH", "DELETE"):
+            covering = rulebook.covering((route.pattern,), routing.view_of(route.match, method))
+            found |= {other.name for other in covering if other.covers_method(method)}
+    return sorted(found - {stored_name})

@@ -1,10 +1,12 @@
 """The tier list and the tier's page."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django import forms
-from django.contrib import admin
-from django.db.models import Count, QuerySet
+from django.contrib import admin, messages
+from django.contrib.auth import get_user_model
+from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
@@ -12,15 +14,19 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
+from ratelimit_app.admin import plans
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import EditingAdmin, VersionedForm
 from ratelimit_app.admin.forms import check_name_is_new, show_problems
+from ratelimit_app.admin.sentences import rate_of
+from ratelimit_app.admin.summary import read
 from ratelimit_app.callers.identity import username_of
-from ratelimit_app.callers.members import memberships
+from ratelimit_app.callers.members import groups_field, memberships
 from ratelimit_app.features.lists import grants
 from ratelimit_app.management.difference import difference
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.validation import RuleError, read_tier
 
 _MEMBERS_LISTED = 100
@@ -93,7 +99,8 @@ class TierAdmin(EditingAdmin):
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         can_follow_links = request.user.has_perm("ratelimit_app.view_dashboard")
-        return ["other_members"] if has_other_clients() and can_follow_links else []
+        others = ["other_members"] if has_other_clients() and can_follow_links else []
+        return [*others, *(["limits"] if obj else [])]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[models.Tier]:
         tiers = super().get_queryset(request).prefetch_related("groups")
@@ -110,6 +117,11 @@ class TierAdmin(EditingAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         form.before = _with_users(models.Tier.objects.get(pk=obj.pk)) if change else None
         super().save_model(request, obj, form, change)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        for warning in _warnings(form.instance):
+            self.message_user(request, warning, messages.WARNING)
 
     def construct_change_message(
         self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
@@ -140,6 +152,23 @@ class TierAdmin(EditingAdmin):
     def single_users(self, tier: Any) -> int:
         return int(tier.user_count)
 
+    @admin.display(description=_("Limits"))
+    def limits(self, tier: models.Tier) -> SafeString:
+        rules = [(row, read(row)) for row in _rules_with_tiers()]
+        lines = (
+            (
+                self.url_of("rule_change", row.pk),
+                rule.name,
+                ", ".join(map(rate_of, rows := rule.limits_for(tier.name))) or _("no limit"),
+                "" if rows and rows[0].tier == tier.name else _("(it has no row of its own)"),
+            )
+            for row, rule in rules
+            if isinstance(rule, Rule)
+        )
+        listed = format_html_join("", '<div><a href="{}">{}</a>: {} {}</div>', lines)
+        warnings = format_html_join("", '<div class="rl-bad">{}</div>', zip(_warnings(tier)))
+        return format_html("<div>{}{}</div>", listed or _("No rule has rows for tiers."), warnings)
+
     @admin.display(description=_("Other members"))
     def other_members(self, tier: models.Tier) -> SafeString:
         page = self.url_of("dashboard_client")
@@ -153,6 +182,45 @@ class TierAdmin(EditingAdmin):
             page,
             _("To add or remove an organisation, API key or the like, find its page."),
         )
+
+
+def _rules_with_tiers() -> QuerySet[models.Rule]:
+    with_tiers = models.Limit.objects.exclude(tier="").values("rule")
+    return (
+        models.Rule.objects.filter(pk__in=with_tiers)
+        .exclude(mode=Mode.OFF)
+        .prefetch_related("limits")
+    )
+
+
+def _warnings(tier: models.Tier) -> Iterator[str]:
+    """From the database, which has an edit that is not committed yet."""
+    ranks = dict(models.Tier.objects.values_list("name", "rank"))
+    for rule in map(read, _rules_with_tiers()):
+        yield from plans.warnings_for_rule(rule, ranks, tier.name) if isinstance(rule, Rule) else ()
+    own = get_user_model()._default_manager.filter(pk__in=_users_in(tier))
+    for rival in models.Tier.objects.filter(
+        Q(rank__gt=tier.rank) | Q(rank=tier.rank, name__lt=tier.name)
+    ):
+        words = {
+            "tier": rival.name,
+            "rank": rival.rank,
+            "count": own.filter(pk__in=_users_in(rival)).count(),
+        }
+        if words["count"]:
+            yield (
+                _("Members who get “%(tier)s” instead, which has rank %(rank)d: %(count)d.") % words
+            )
+    if tied := sorted(
+        name for name, rank in ranks.items() if rank == tier.rank and name != tier.name
+    ):
+        text = _("It has the same rank as %s. A client in several of them gets the first by name.")
+        yield text % ", ".join(tied)
+
+
+def _users_in(tier: models.Tier) -> Any:
+    by_group = Q(groups__ratelimit_tiers=tier) if groups_field() else Q()
+    return get_user_model()._default_manager.filter(Q(ratelimit_tiers=tier) | by_group).values("pk")
 
 
 def _with_users(tier: models.Tier) -> dict[str, Any]:

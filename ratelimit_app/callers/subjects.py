@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 
-from ratelimit_app.callers import credentials, hooks, identity, tenants
+from ratelimit_app.callers import api_keys, credentials, hooks, identity, tenants
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.directory import Directory
 from ratelimit_app.callers.members import is_site_user
@@ -43,6 +44,23 @@ class Subject:
     @property
     def holds_credentials(self) -> bool:
         return credentials.can_hold(self.row)
+
+    @property
+    def why_rejected(self) -> str:
+        """Why the site no longer accepts this client's credentials, if it does not."""
+        if isinstance(self.row, api_keys.models()) and (self.row.revoked or self.row.has_expired):
+            return _("This key is revoked.") if self.row.revoked else _("This key has expired.")
+        is_inactive = credentials.is_user(self.row) and not getattr(self.row, "is_active", True)
+        return _("This user is deactivated.") if is_inactive else ""
+
+    @property
+    def belongs_to(self) -> str:
+        """For a key or an application: the rows that it refers to, such as its owner."""
+        if credentials.is_user(self.row) or not self.holds_credentials:
+            return ""
+        with self.in_its_tenant():
+            related = (getattr(self.row, f.name) for f in self.row._meta.fields if f.many_to_one)
+            return ", ".join(str(row) for row in related if row is not None)
 
     @property
     def is_visible(self) -> bool:

@@ -10,7 +10,8 @@ from ratelimit_app import models
 from ratelimit_app.callers import tenants
 from ratelimit_app.conf import read_config
 from ratelimit_app.features.lists.grants import unexpired
-from ratelimit_app.frameworks.django.coverage import coverage_warnings, site_routes
+from ratelimit_app.frameworks.django.coverage import site_routes
+from ratelimit_app.frameworks.django.path_warnings import coverage_warnings
 from ratelimit_app.management.difference import Data, difference
 from ratelimit_app.management.merge import Versions, merge
 from ratelimit_app.models.database import primary

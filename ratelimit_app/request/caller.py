@@ -54,6 +54,7 @@ class Caller:
     chosen_tier: str = ""  # Code has asked for this tier's rows, whatever the client's tier is.
     tenant: str = ""
     submitted_name: str = ""  # The account that a failed login has tried.
+    submitted_in: str = ""  # The field that held that, if no rule has read it.
     is_opaque: bool = False  # `user` is text that code has given. It names nobody, and is secret.
     # For a caller rebuilt from a record, whose values were never stored.
     known_clients: dict[tuple[str, ...], str] | None = None

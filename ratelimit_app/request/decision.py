@@ -213,8 +213,9 @@ class Rejection(Decision):
 class Denial(Rejection):
     """The refusal of a caller on the deny list."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_of_client: bool = False) -> None:
         super().__init__(403, (DENY_LIST,), "Access is denied.")
+        self.is_of_client = is_of_client  # And not of its address.
 
 
 class RateLimited(Exception):

@@ -23,6 +23,10 @@ class Incoming(RequestData):
     def read_body(self, names: tuple[str, ...]) -> None:
         """Prepare `field` to answer for these names. It may block."""
 
+    def field_holding(self, value: str) -> str:
+        """The name of a field that has this value, as `field_text` spells it. It may block."""
+        return ""
+
     def large_body(self) -> str:
         """If the body is too large to parse, the size that it is over, in words."""
         return ""
@@ -37,6 +41,10 @@ class Incoming(RequestData):
 
     def has_credentials(self) -> bool:
         """Whether the request carries a session or credentials, going by its headers."""
+        return False
+
+    def signs_out(self) -> bool:
+        """Whether it is for the site's view that ends a session."""
         return False
 
     def credentials_key(self) -> Hashable:

@@ -64,6 +64,7 @@ class Route:
 
         # Features add to these lists. `decide` says when each is used.
         self.steps: dict[Need, list[Step]] = {point: [] for point in Need}
+        self.after_reading: list[Step] = []
         self.after_identifying: list[Step] = []
         self.before_spending: list[Step] = []
         self.after_spending: list[Step] = []
@@ -199,7 +200,7 @@ class Routes:
             route.after_identifying.append(lambda ticket, *_: ticket.caller.test(of_hooks))
         for point in Need:
             if any(part.kind.read and part.kind.need <= point for part in parts):
-                route.steps[point].append(partial(_read_values, point))
+                route.steps[point] += [partial(_read_values, point), *route.after_reading]
         route.steps[Need.USER] += [_identify, *route.after_identifying]
         route.is_idle = not (rules or route.steps[Need.VIEW] or route.caller_checks)
         waits = route.postponers or route.caller_checks or any(rule.need for rule in rules)

@@ -113,7 +113,11 @@ def parse_rate(text: str) -> Rate | None:
     tidy = _tidy(text)
     if tidy == UNLIMITED:
         return None
-    found = _RATE.fullmatch(tidy)
+    if len(rates := re.split(r"(?<=[a-z]) ?(?:[,;+&]|\band\b| (?=[\d,]+ ?/)) ?(?=\d)", tidy)) > 1:
+        raise ValueError(
+            f"Give each rate a row of its own: {' in one, and '.join(rates[:2])} in the next."
+        )
+    found = _RATE.fullmatch(re.sub(r"(?<=[/ ])(1 ?)?(y|yr|year)\Z", "12 months", tidy))
     try:
         period = parse_period(found["period"]) if found else None
     except ValueError:

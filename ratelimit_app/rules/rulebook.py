@@ -81,22 +81,21 @@ class Rulebook:
         at_edge: bool = False,
     ) -> tuple[Rule, ...]:
         """The rules of one layer that cover a request, given each way to spell its path."""
-        covering = self.find(self._paths, spellings)
-        if view:
-            covering += [rule for name in view.names for rule in self._views.get(name, ())]
-            covering += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
-        if not covering:
-            return ()
-        excluding = self.find(self._excluded, spellings)
         rules = {
             r.name: r
-            for r in covering
-            if r.edge == at_edge
-            and r.covers_method(method)
-            and r.covers_host(host)
-            and r not in excluding
+            for r in self.covering(spellings, view)
+            if r.edge == at_edge and r.covers_method(method) and r.covers_host(host)
         }
         return tuple([rules[name] for name in sorted(rules)])
+
+    def covering(self, spellings: Collection[str], view: View | None) -> list[Rule]:
+        """The rules for a path or its view, whatever their methods, hosts and layer."""
+        found = self.find(self._paths, spellings)
+        if view:
+            found += [rule for name in view.names for rule in self._views.get(name, ())]
+            found += [rule for name in view.scopes for rule in self._scopes.get(name, ())]
+        excluding = self.find(self._excluded, spellings) if found else ()
+        return [rule for rule in found if rule not in excluding] if excluding else found
 
     def match_at_edge(self, method: str, raw_path: str, host: str) -> tuple[Rule, ...]:
         """The edge cannot know how the upstream reads a path, so each reading's rules apply."""

@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.history.search import query_for
+from ratelimit_app.rules.meters import Kind
 from ratelimit_app.stores.base import Reading
 
 register = template.Library()
@@ -53,3 +54,8 @@ def duration(seconds: int) -> str:
 @register.filter
 def used(reading: Reading) -> int:
     return max(0, reading.meter.capacity - reading.remaining)
+
+
+@register.filter
+def is_resettable(reading: Reading) -> bool:
+    return used(reading) > 0 and reading.meter.kind not in (Kind.SLOTS, Kind.CLOSED)

@@ -11,9 +11,11 @@ RULES = "/admin/ratelimit_app/rule/"
 
 
 def test_a_rule_saved_in_the_admin_limits_and_shows_its_blocks(admin_client, client):
-    form = rule_form({"rate": "2 per Hour"}, paths="page/\r\n\r\n/a/, /b/", methods="get post")
+    form = rule_form(
+        {"rate": "2 per Hour"}, paths="page/\r\n\r\n/async/, /hook/", methods="get post"
+    )
     assert admin_client.post(f"{RULES}add/", form).status_code == 302
-    assert 'paths = ["/page/", "/a/", "/b/"]\nmethods = ["GET", "POST"]' in command("export")
+    assert 'paths = ["/page/", "/async/", "/hook/"]\nmethods = ["GET", "POST"]' in command("export")
     assert passed(client, "/page/", 9) == 2
     listing = admin_client.get(RULES).text
     assert "2 at once, then one every 30 minutes" in listing
@@ -58,9 +60,9 @@ def test_rows_can_be_changed_and_deleted_but_not_all(admin_client, rule):
     assert [limit.rate for limit in Limit.objects.all()] == ["5/hour"]
 
 
-def test_a_rule_that_covers_no_route_is_saved_with_a_warning(admin_client):
+def test_a_rule_that_covers_no_route_is_saved_on_confirmation_with_a_warning(admin_client):
     response = admin_client.post(
-        f"{RULES}add/", rule_form({"rate": "1/s"}, paths="/x/"), follow=True
+        f"{RULES}add/", rule_form({"rate": "1/s"}, paths="/x/", despite_path="/x/"), follow=True
     )
     assert "covers none of this site’s routes" in response.text
     assert Rule.objects.exists()

@@ -94,7 +94,9 @@ def test_support_finds_a_refusal_by_address_from_the_name(
     assert sender.get("/api/items/", headers=headers, **FAR).status_code == NO
     page = find(admin_client, "ada")
     assert "Locked out for another" in page.text
-    act(admin_client, page, "reset")
+    assert "Still refused by scanners" in said(act(admin_client, page, "reset"))
+    assert sender.get("/page/", headers=headers, **FAR).status_code == NO
+    act(admin_client, find(admin_client, FAR["REMOTE_ADDR"]), "reset")
     assert sender.get("/page/", headers=headers, **FAR).status_code == OK
 
 
@@ -142,7 +144,7 @@ def test_explain_tells_of_the_lockout_that_a_request_would_start(client, rule):
     client.get("/page/")
     for _ in range(2):
         outcome, _, address, *_ = command("explain", "GET", "/page/").splitlines()
-        assert outcome.endswith("600 seconds. The request itself starts that lockout.")
+        assert "10 min. The request itself starts that lockout. No address was given" in outcome
         assert address.startswith("Address: 127.0.0.1 (none was given")
     assert client.get("/page/")["Retry-After"] == "600"
 
@@ -219,9 +221,11 @@ def test_most_blocked_counts_requests_and_its_links_keep_the_period(admin_client
     top = page.context["figures"].most_blocked["clients"]
     assert [(r.who, r.count) for r in top] == [("127.0.0.1", 5), ("192.0.2.6", 4)]
 
-    assert f"{ADMIN}record/?period=1h&amp;event=blocked" in page.text
+    assert f"{ADMIN}record/?period=1h&amp;event__exact=blocked" in page.text
     Record.objects.filter(client="127.0.0.1").update(start=0)
-    listed = admin_client.get(f"{ADMIN}record/?period=1h&event=blocked").context["cl"].result_list
+    listed = (
+        admin_client.get(f"{ADMIN}record/?period=1h&event__exact=blocked").context["cl"].result_list
+    )
     assert {record.who for record in listed} == {"192.0.2.6"}
 
 

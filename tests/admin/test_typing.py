@@ -52,20 +52,52 @@ def test_lists_of_paths(save_rule, typed):
 @pytest.mark.parametrize(
     ("typed", "fix"),
     [
-        ("/api/items/:id", "Write * for a part that varies: /api/items/*"),
-        ("GET /page/", "GET under “Methods”"),
-        ("host:8000/page/", "Give only the path, /page/."),
-        ("example.com/page/", "Give only the path, /page/."),
+        ("/api/items/:item-id", "/api/items/*"),
+        ("/api/items/7/", "/api/items/*/"),
+        ("/users/:id/", "/users/*/"),
+        ("/users/ID/**", "/users/*/**"),
+        ("host:8000/page/", "/page/"),
+        ("example.com/users/:id/", "/users/*/"),
+        ("/page/\n/asnyc/", "/async/"),
+        ("/apii/**", "/api/**"),
+        ("*", "/**"),
+        ("/api/*", "/api/**"),
+        ("GET /page/", ""),
+        ("/api/items/ POST", ""),
+        ("/xmlrpc.php", ""),
     ],
 )
-def test_paths_that_would_limit_nothing(save_rule, typed, fix):
-    assert fix in save_rule(paths=typed)
-    assert not Rule.objects.exists()
+def test_a_doubtful_path_is_saved_only_on_confirmation(admin_client, typed, fix):
+    form = rule_form({"rate": "5/hour"}, paths=typed, despite_path="/another/")
+    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["doubts"]
+    assert (doubt.fix, Rule.objects.exists()) == (fix, False)
+    assert ("under “Methods”" in doubt.reason) == (" " in typed)
+    admin_client.post(f"{ADMIN}rule/add/", form | {"despite_path": doubt.path})
+    again = admin_client.post(f"{ADMIN}rule/{Rule.objects.get().pk}/change/", form | {"cost": 2})
+    assert again.status_code == 302
 
 
-def test_one_mistyped_path_among_good_ones(save_rule):
-    warning = "so it limits nothing. Did you mean /async/"
-    assert warning in save_rule(paths="/page/\n/asnyc/")
+@pytest.mark.parametrize(
+    "typed",
+    ["/**", "/api/**", "/api/items/export/", "/api/items/*", "/de/shop/", "/users/*/", "/*/echo/"],
+)
+def test_a_path_of_the_sites_own_needs_no_confirmation(save_rule, typed):
+    assert "In rule" not in save_rule(paths=typed)
+    assert Rule.objects.exists()
+
+
+@pytest.mark.parametrize(
+    "typed", ["100/minute, 1000/day", "100/minute and 1,000/day", "100/minute 1000/day"]
+)
+def test_two_rates_in_one_row(admin_client, typed):
+    page = admin_client.post(f"{ADMIN}rule/add/", rule_form({"rate": typed}))
+    assert "a row of its own: 100/minute in one, and 1" in page.text
+
+
+@pytest.mark.parametrize("typed", ["100/year", "100 per year", "100/1y"])
+def test_a_year(admin_client, typed):
+    admin_client.post(f"{ADMIN}rule/add/", rule_form({"rate": typed}))
+    assert Rule.objects.get().limits.get().rate == "100/12 months"
 
 
 @pytest.mark.parametrize(("typed", "saved"), [("GET/POST", ["GET", "POST"]), ("all", [])])
@@ -151,3 +183,20 @@ def test_searches(admin_client, member, rule, deny):
 def test_durations_that_are_unclear(deny, typed, fix):
     assert fix in deny("5.5.5.5", length=typed)
     assert not AccessEntry.objects.exists()
+
+
+def test_searches_by_name_and_beyond_ascii(admin_client, client, member, rule):
+    def found(text):
+        page = admin_client.post(f"{ADMIN}dashboard/client/", {"q": text}, follow=True)
+        one = page.context.get("subject")
+        return [one.label] if one else [subject.label for subject, _ in page.context["found"]]
+
+    user = member("Émile")
+    user.first_name, user.last_name = "Jean", "Öztürk"
+    user.save()
+    for text in ("émile", "ÉMILE", "e\u0301mil", "öztürk", "jean öztürk", "Öztürk, Jean"):
+        assert found(text) == ["Émile"], text
+    member("maria.lopez")
+    rule("0/hour", key=["ip", "field:username"], paths=["/login/"])
+    client.post("/login/", {"username": "maria"})
+    assert found("maria") == ["maria", "maria.lopez"]

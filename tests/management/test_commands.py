@@ -65,7 +65,7 @@ def test_import_shows_the_difference_and_a_dry_run_saves_nothing(run_import):
         "change rule api",
         '  -   { tier = "anonymous", rate = "3/minute" },',
         '  +   { tier = "anonymous", rate = "4/minute" },',
-        '  ! In rule “api”, /say/"hi"/ covers none of this site’s routes, so it limits nothing.',
+        '  ! In rule “api”, /say/"hi"/ covers none of this site’s routes.',
     ]
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from django.test import Client
 
-from ratelimit_app.models import AccessEntry, Tier
+from ratelimit_app.models import AccessEntry, Record, Tier
 from tests.helpers import NO, act, find
 
 EXPLAIN = "/admin/ratelimit_app/dashboard/explain/"
@@ -36,6 +36,10 @@ def add_rules(dice, rule):
             fields["lockout"] = ["2m", "3h"]
         if dice.random() < 0.25:
             fields["count"] = ["404"]
+        if dice.random() < 0.3:
+            fields["only_with"] = [
+                dice.choice(["header:Authorization", "header:User-Agent = *bot*"])
+            ]
         by_tier = [row(tier="pro"), row(tier="anonymous"), {"tier": "pro", "rate": "unlimited"}]
         others = [dice.choice(by_tier)] if dice.random() < 0.5 else []
         rule(row(), *others, name=f"r{number}", **fields)
@@ -73,20 +77,31 @@ def test_explain_and_the_client_page_agree_with_the_next_request(
     for _ in range(25):
         if dice.random() < 0.15:
             change_something(dice, admin_client, users)
+        if dice.random() < 0.03:
+            users[1].is_active = False
+            users[1].save()
         clock.sleep(dice.choice([0, 0, 0, 20, 130]))
         user, address = dice.choice([*users, None]), dice.choice(ADDRESSES)
         path = dice.choice(API + PLAIN)
-        has_token = user and path in API and dice.random() < 0.5
+        has_token = user and user.is_active and path in API and dice.random() < 0.5
         sender = sessions[user] if user and not has_token else Client()
         asked = {"path": path, "user": user or "", "address": address}
 
-        foretold = admin_client.get(EXPLAIN, asked).context["explanation"]
-        on_page = refusing_rules(admin_client, str(user or address))
-        response = sender.get(path, REMOTE_ADDR=address, headers=user.headers if has_token else {})
+        headers = {"User-Agent": dice.choice(["Firefox", "GPTBot"])} | (
+            user.headers if has_token else {}
+        )
+        unsaid = admin_client.get(EXPLAIN, asked).context["explanation"].outcome
+        asked["headers"] = "\n".join(map(": ".join, headers.items()))
+        asked["user"] = "" if has_token else asked["user"]
+        foretold = admin_client.post(EXPLAIN, asked).context["explanation"]
+        on_page = refusing_rules(admin_client, str(user if user and user.is_active else address))
+        response = sender.get(path, REMOTE_ADDR=address, headers=headers)
 
         decision = foretold.decision
         expected = (404 if path == "/nowhere/" else 200) if decision.allowed else decision.status
         assert response.status_code == expected, asked
+        assert decision.allowed or not unsaid.startswith("Admitted"), asked
+        user = user if user and user.is_active else None
         enforced = [each.rule for each in foretold.applying if each.rule.mode == "enforce"]
         own = {r.name for r in enforced if r.key == ("user",) and not r.is_guard}
         if expected == NO:
@@ -96,5 +111,39 @@ def test_explain_and_the_client_page_agree_with_the_next_request(
             found = refusing_rules(admin_client, address)
             found |= refusing_rules(admin_client, str(user or address))
             assert found & set(decision.blocked_by), asked
-        elif decision.allowed and "allow list" not in foretold.outcome:
+        elif (
+            decision.allowed
+            and "allow list" not in foretold.outcome
+            and "depends" not in foretold.outcome
+        ):
             assert not own & on_page, asked
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_admitted_is_never_said_of_a_login_or_a_cost_that_is_refused(
+    seed, on_redis, admin_client, rule, member, clock
+):
+    dice, ada, client = random.Random(seed), member("ada"), Client()
+    rule(
+        "2/hour",
+        name="login",
+        paths=["/login/"],
+        key=["ip", "field:username"],
+        count="failed_logins",
+        lockout=["2h"],
+    )
+    rule("9/hour", name="bulk", paths=["/api/bulk/"])
+    cost = dice.randint(2, 5)
+    for _ in range(25):
+        clock.sleep(dice.choice([0, 0, 600]))
+        asked = {"user": "ada", "address": "127.0.0.1", "method": "POST", "path": "/login/"}
+        told = admin_client.post(EXPLAIN, asked).context["explanation"].outcome
+        guess = {"username": dice.choice(["ada", "ada@example.com"]), "password": "x"}
+        is_refused = client.post("/login/", guess).status_code == NO
+        assert not (is_refused and told.startswith("Admitted"))
+
+        asked |= {"method": "GET", "path": "/api/bulk/"}
+        was_refused = Record.objects.filter(rule="bulk", event="blocked", asked=cost).exists()
+        told = admin_client.post(EXPLAIN, asked).context["explanation"].outcome
+        is_refused = client.get(f"/api/bulk/?n={cost}", headers=ada.headers).status_code == NO
+        assert not (was_refused and is_refused and told.startswith("Admitted"))

@@ -135,7 +135,9 @@ def test_lint_needs_no_database_and_no_redis(tmp_path, settings):
     tiers, rules = tmp_path / "tiers.toml", tmp_path / "rules.toml"
     tiers.write_text(write_file([{"name": "pro"}], []))
     rules.write_text(write_file([], [rule_of("a", tier="pro") | {"paths": ["/pgae/"]}]))
-    assert "rules.toml is valid.\n  ! Rule “a” covers none" in command("lint", tiers, rules)
+    assert "rules.toml is valid.\n  ! In rule “a”, /pgae/ covers none" in command(
+        "lint", tiers, rules
+    )
     with pytest.raises(
         CommandError, match=r"rules\.toml: rule 'a': limit 1, tier: 'pro' is unknown"
     ):

@@ -66,7 +66,7 @@ def test_every_entry_point_agrees(client, rule, on_redis, tmp_path, agent, query
     rule("0/hour", only_with=only_with, key=["network"])
     assert client.get(f"/page/?{query}", headers={"User-Agent": agent}).status_code == status
     told = command("explain", "GET", f"/page/?{query}", "--header", f"User-Agent: {agent}")
-    assert told.startswith("Refused" if status == NO else "Admitted")
+    assert told.startswith("Refused" if status == NO else "Admitted" if agent else "It depends")
     log = tmp_path / "access.log"
     log.write_text(
         f'192.0.2.1 - - [01/Jan/2026:00:00:00 +0000] "GET /page/?{query} HTTP/1.1" 200 1 "-" '
@@ -273,7 +273,7 @@ def test_explain_reads_a_body_on_its_page(admin_client, client, rule):
         asked = {"method": "POST", "path": "/hook/", "body": json.dumps(body)}
         page = admin_client.post("/admin/ratelimit_app/dashboard/explain/", asked)
         outcomes.append(page.context["explanation"].outcome)
-    assert re.fullmatch(r"Refused.*3600.*\|Admitted.\|.*no wait.*\|.*413.*", "|".join(outcomes))
+    assert re.fullmatch(r"Refused.*60 min.*\|Admitted.*\|.*no wait.*\|.*413.*", "|".join(outcomes))
 
 
 def test_the_content_type_is_a_header_too(either_client, rule):

@@ -188,6 +188,7 @@ def test_an_applications_owner_is_another_client(client, admin_client, member):
         passed(client, "/api/items/", 1, headers=owner.headers),
     ] == [2, 1]
     assert Limiter(rule="api").peek(Application.objects.get()).remaining == 1
+    Limiter(rule="api").spend(Application.objects.get())
     assert "Reset 1 counter." in act(admin_client, find(admin_client, "app"), "reset").text
     assert [
         Limiter(rule="api").peek(key).remaining for key in (Application.objects.get(), owner)
@@ -198,3 +199,35 @@ def test_the_preset_stops_secret_guessing(client, admin_client):
     save_preset(admin_client, "login")
     guess = {"grant_type": "client_credentials", "client_id": "a", "client_secret": "guess"}
     assert passed(client, "/o/token/", 35, method="post", data=guess) == 30
+
+
+def test_pages_say_whose_a_key_is_and_that_it_is_dead(admin_client, client, rule):
+    rule("9/hour", {"tier": "anonymous", "rate": "0/hour"}, paths=["/api/**"])
+    keys = [APIKey.objects.create_key(name="deploy") for _ in range(2)]
+    (key, secret), its_id = keys[0], f"api_key:{keys[0][0].prefix}"
+    explain = ("explain", "GET", "/api/key/", "--ip", "192.0.2.1")
+    for how in (["--client", its_id], ["--header", f"Authorization: Api-Key {secret}"]):
+        assert command(*explain, *how).startswith("Admitted.")
+    key.revoked = True
+    key.save()
+    assert command(*explain, "--client", its_id).startswith(
+        "This key is revoked. So the request counts as anonymous. Refused by api"
+    )
+    assert (
+        client.get("/api/key/", headers={"Authorization": f"Api-Key {secret}"}).status_code == 429
+    )
+    assert find(admin_client, "deploy").text.count("This key is revoked.") == 1
+    assert "This key is revoked." in find(admin_client, its_id).text
+    key.delete()
+    page = admin_client.get(
+        "/admin/ratelimit_app/dashboard/client/", {"id": its_id, "client": "#a"}
+    )
+    assert "This client has been deleted" in page.text
+
+
+def test_a_key_at_an_address_that_is_blocked_for_guessing(client, rule):
+    rule("1/hour", key=["ip"], count=["401"], only_with=["header:Authorization"])
+    key, _ = APIKey.objects.create_key(name="deploy")
+    client.get("/api/key/", headers={"Authorization": "Api-Key a.b"})
+    told = command("explain", "GET", "/api/key/", "--client", f"api_key:{key.prefix}")
+    assert told.startswith("Refused by api")

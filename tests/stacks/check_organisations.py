@@ -265,3 +265,27 @@ def test_each_of_a_callers_own_limits_names_its_tier(client, acme, rule):
     report = client.get("/api/limits/", headers=acme.bob.headers).json()
     tiers = {each["name"]: (each["tier"], each["paths"]) for each in report["limits"]}
     assert tiers == {"api": ("authenticated", ["/**"]), "organisation": ("pro", ["/api/**"])}
+
+
+def test_blocks_are_counted_and_listed_under_one_tier(client, admin_client, acme, rule):
+    rule(
+        "0/hour",
+        {"tier": "pro", "rate": "0/hour"},
+        name="organisation",
+        key=["organisation"],
+        paths=["/api/**"],
+    )
+    acme.plan = "pro"
+    acme.save()
+    passed(client, "/api/items/", 3, headers=acme.bob.headers)
+    for only in ({}, {"rule": "organisation"}):
+        page = admin_client.get("/admin/ratelimit_app/dashboard/", only)
+        (row,) = [row for row in page.context["figures"].tiers if row["blocked"]]
+        query = {"tier": row["name"], "event__exact": "blocked", **only}
+        listed = admin_client.get("/admin/ratelimit_app/record/", query).context["cl"].result_list
+        assert sum(record.count for record in listed) == row["blocked"] == 3
+
+
+def test_a_members_page_shows_the_organisations_override(admin_client, acme):
+    act(admin_client, find(admin_client, "acme"), "override", multiplier=3, seconds=3600)
+    assert "Acme: ×3" in find(admin_client, "bob").text

@@ -16,9 +16,16 @@ function parseItems(header) {
 
 // What a limit has left after so many seconds. The demo's limits under a day are token buckets.
 function leftAfter(seconds, { q: amount, w: period }, { r: left, t: wait }) {
+  if (!period) return amount; // Slots, which are free again once the response has come.
   if (seconds < wait || left >= amount) return left;
   if (period >= SECONDS_A_DAY) return amount;
   return Math.min(amount, left + 1 + Math.floor(((seconds - wait) * amount) / period));
+}
+
+function inWords(seconds) {
+  const units = [[SECONDS_A_DAY, "days"], [3600, "hours"], [60, "min"]];
+  const [size, unit] = units.find(([size]) => seconds > 2 * size) ?? [1, "s"];
+  return `${Math.ceil(seconds / size)} ${unit}`;
 }
 
 function showMeters(card) {
@@ -37,9 +44,9 @@ function showMeters(card) {
   card.querySelector(".meters").replaceChildren(...(meters.length ? meters : ["No limit applies."]));
 
   const status = card.querySelector(".status");
-  if (status.dataset.outcome === "refused") {
+  if (status.dataset.outcome === "refused" && headers.has("Retry-After")) {
     const wait = Math.ceil(headers.get("Retry-After") - seconds);
-    status.textContent = wait > 0 ? `429: retry after ${wait} s` : "Ready to retry";
+    status.textContent = wait > 0 ? `429: retry after ${inWords(wait)}` : "Ready to retry";
     if (wait <= 0) status.dataset.outcome = "allowed";
   }
 }
@@ -57,7 +64,7 @@ function showOutcome(card, outcome, text) {
 function showResponse(card, response, body) {
   const summary = `${response.status} ${response.statusText}`;
   if (response.status === 429) {
-    showOutcome(card, "refused", `429: retry after ${response.headers.get("Retry-After")} s`);
+    showOutcome(card, "refused", "429");
   } else {
     showOutcome(card, response.ok ? "allowed" : "failed", summary);
   }

@@ -7,6 +7,8 @@ from django.core.management.base import CommandError
 
 from ratelimit_app.conf import in_tests
 from ratelimit_app.features.history import search, standing, totals
+from ratelimit_app.features.lists import listing
+from ratelimit_app.features.lists.conflicts import described
 from ratelimit_app.management.common import CLIENT_HELP, AddCommand, Options, table
 from ratelimit_app.process import runtime, snapshot
 from ratelimit_app.rules.rates import parse_period
@@ -50,3 +52,5 @@ def _reset(options: Options) -> Iterable[str]:
     for each in standing.still_refusing(standings, active):
         counter = f"{each.rule} ({each.who})"
         yield f"Still refused by {counter}, whose counter others may share. Reset it with --rule."
+    for entry in listing.denying_lately(subject, active):
+        yield f"Still denied by the entry {described(entry)}."

@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ratelimit_app.features.history.journal import Journal, near
+from ratelimit_app.features.history.journal import Journal, near, tier_of_request
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Batch, Feature
-from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Event
 
 MAX_OUTCOMES = 20_000
@@ -67,8 +66,7 @@ class History(Feature):
             decision, caller = event.decision, event.caller
             if not event.is_request or not (event.rules or decision.blocked_by):
                 continue
-            # A request with no user may still have a client with a plan, such as an organisation.
-            tier = _tier_of_client(caller) if caller.clients and not caller.user else caller.tier
+            tier = tier_of_request(caller) if caller.clients and not caller.user else caller.tier
             names = (event.rules, decision.blocked_by, decision.shadowed_by)
             outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
             if decision.shadowed or event.lockouts or not decision.allowed:
@@ -90,7 +88,3 @@ class History(Feature):
 
     def trim(self) -> None:
         self.tally.trim()
-
-
-def _tier_of_client(caller: Caller) -> str:
-    return next((client.tier for client in caller.clients.values() if client), caller.tier)

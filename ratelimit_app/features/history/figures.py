@@ -1,6 +1,7 @@
 """The figures of the dashboard, for a period and optionally for one rule, tier or route."""
 
 import csv
+import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from django.db.models import QuerySet, Sum
 from django.http import HttpResponse
 from django.utils.http import urlencode
+from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
@@ -18,9 +20,11 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.rules.text import printable
+from ratelimit_app.templatetags.ratelimit_admin import moment
 
 PERIODS = {"1h": _("Hour"), "1d": _("Day"), "1w": _("Week"), "30d": _("Month")}
 _LISTED = 10
+_RANKED = 1000
 _CHECKED = 100  # How many records are checked against Redis, to see which are still current.
 Row = dict[str, Any]
 
@@ -88,8 +92,13 @@ class Figures:
         candidates = [*near.order_by("-until")[:_CHECKED], *near[:_CHECKED]]
         return standing.near_limits(candidates, self._runtime)
 
+    def ranking(self, event: str) -> Row:
+        return self._top(event, _RANKED) | {"is_whole": True}
+
     def as_csv(self) -> HttpResponse:
-        disposition = f'attachment; filename="rate-limits-{self.period}.csv"'
+        until = f"{moment(time.time()):%Y-%m-%d-%H%M}"
+        name = slugify(" ".join(["rate-limits", self.period, "until", until, *self.only.values()]))
+        disposition = f'attachment; filename="{name}.csv"'
         response = HttpResponse("\ufeff", "text/csv; charset=utf-8")  # Excel needs the BOM.
         response["Content-Disposition"] = disposition
         writer = csv.writer(response)
@@ -103,7 +112,7 @@ class Figures:
         for kind, rows in tables.items():
             for row in rows:
                 writer.writerow([kind, as_text(row["name"]), *map(row.get, totals.FIGURES)])
-        top = self._top(BLOCKED, 1000)
+        top = self.ranking(BLOCKED)
         kind = "client (at least)" if top["is_approximate"] else "client"
         writer.writerows([kind, as_text(r.who), "", r.count, ""] for r in top["clients"])
         return response

@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
@@ -17,11 +18,13 @@ from ratelimit_app.request.blocks import (
     block_of,
     refusals_in,
 )
+from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import DENY_LIST, Decision
 from ratelimit_app.request.events import Event
 from ratelimit_app.request.log import LineBudget
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.text import printable
 from ratelimit_app.stores.base import Reading
 
 logger = logging.getLogger("ratelimit_app.blocks")
@@ -29,6 +32,7 @@ logger = logging.getLogger("ratelimit_app.blocks")
 _MAX_PENDING = 500  # For each kind of event, between two saves.
 _MAX_MERGED = 1000  # Rows in one save, however many workers there are.
 _SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}
+_MAX_SOURCES = 5
 _ALWAYS_NEAR = (Kind.LEAKY_BUCKET, Kind.SLOTS)
 
 
@@ -42,9 +46,31 @@ class Entry:
     count: int = 1
     counted_as: str = ""  # The client's part of the counters' keys, if `block` has another.
     repeats: int = 0  # Of `count`, the requests that another rule's entry has for this client too.
+    tier: str = ""  # The request's. `block` has that of the client whom the rule counts.
+    asked: int = 0
 
     def as_data(self) -> list[Any]:
-        return [self.block, self.meters, self.at, self.count, self.counted_as, self.repeats]
+        return [getattr(self, field.name) for field in fields(self)]
+
+
+class Sources:
+    """Tells a client's records apart by address and method, until it has too many of those."""
+
+    def __init__(self) -> None:
+        self._seen: defaultdict[Hashable, set[tuple[str, str]]] = defaultdict(set)
+
+    def of(self, subject: Hashable, address: str, method: str) -> tuple[str, str]:
+        """The address and method to record. Both are empty for the record of all the rest."""
+        seen = self._seen[subject]
+        if len(seen) < _MAX_SOURCES:
+            seen.add((address, method))
+        return (address, method) if (address, method) in seen else ("", "")
+
+
+def tier_of_request(caller: Caller) -> str:
+    """A request with no user may still have a client with a plan, such as an organisation."""
+    clients = () if caller.user else caller.clients.values()
+    return next((client.tier for client in clients if client), caller.tier)
 
 
 class Journal:
@@ -54,6 +80,7 @@ class Journal:
         # One for each kind of event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
         self._pending: dict[str, dict[tuple[str, ...], Entry]] = {event: {} for event in _SAVED}
+        self._sources = Sources()
         self._lock = threading.Lock()
 
     def note_refusals(self, event: Event, times: int) -> None:
@@ -71,6 +98,7 @@ class Journal:
         """The entries worth saving: known accounts first, then the most frequent."""
         with self._lock:
             pending, self._pending = self._pending, {event: {} for event in _SAVED}
+            self._sources = Sources()
         taken = []
         for event, entries in pending.items():
             ranked = sorted(entries.values(), key=_importance, reverse=True)
@@ -97,19 +125,30 @@ class Journal:
                 reading.meter.name if event == NEAR else reading.meter.rule.name,
                 reading.client,
             )
-        tier = caller.tier_under(reading.meter.rule.key) if reading else caller.tier
+        tier, asked = (
+            tier_of_request(caller),
+            request.asked.get(reading.meter.rule, 0) if reading else 0,
+        )
         place = (*subject, route, tier, caller.account(), reading.overload if reading else "")
         with self._lock:
             own = self._pending[event]
-            if entry := own.get(place):
+            # Twice the room for signed-in users, so that a flood of addresses leaves them some.
+            has_room = len(own) < _MAX_PENDING * (2 if caller.user else 1)
+            source = str(caller.origin.address or ""), printable(method)[:16]
+            if (*place, *source) not in own:
+                source = self._sources.of((event, place), *source) if has_room else ("", "")
+            if entry := own.get(key := (*place, *source)):
                 entry.count += times
                 entry.repeats += repeats
-            # Twice the room for signed-in users, so that a flood of addresses leaves them some.
-            elif len(own) < _MAX_PENDING * (2 if caller.user else 1):
+                entry.asked = asked
+            elif has_room:
                 block = block_of(event, reading, caller, method, route)
                 meters = _meters(event, reading, decision)
                 counted_as = "" if subject[1] == block.client else subject[1]
-                own[place] = Entry(block, meters, time.time(), times, counted_as, repeats)
+                block = block._replace(address=source[0], method=source[1])
+                own[key] = Entry(
+                    block, meters, time.time(), times, counted_as, repeats, tier, asked
+                )
         if event != NEAR and (left_out := self._budgets[event].take(subject, times)) is not None:
             block = block_of(event, reading, caller, method, route)
             logger.log(
@@ -123,12 +162,18 @@ class Journal:
 def merged(items: Iterable[list[Any]]) -> list[Entry]:
     """Many processes' entries, given as data, with those of the same subject added up."""
     entries: dict[tuple[str, ...], Entry] = {}
+    sources = Sources()
     for entry in (Entry(Block(*block), *rest) for block, *rest in items):
         block = entry.block
-        subject = (
+        subject: tuple[str, ...] = (
             entry.meters[0][0] if block.event == NEAR else block.rule,
             entry.counted_as or block.client,
-            *(block.event, block.route, block.tier, block.username, block.overload),
+            *(block.event, block.route, entry.tier, block.username, block.overload),
+        )
+        address, method = sources.of(subject, block.address, block.method)
+        subject, entry.block = (
+            (*subject, address, method),
+            block._replace(address=address, method=method),
         )
         if earlier := entries.get(subject):
             entry.count += earlier.count

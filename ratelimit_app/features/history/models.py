@@ -76,6 +76,9 @@ class Record(Stretch):
     network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
     overload = models.CharField(max_length=16, default="")  # See `Block`.
+    # `tier` is the request's, as in `Count`. This is that of the client whom the rule counts.
+    rule_tier = models.CharField(max_length=MAX_NAME, default="", db_default="")
+    asked = models.BigIntegerField(default=0, db_default=0)  # The cost, if the view has named one.
     count = models.BigIntegerField(_("times"))
     repeats = models.BigIntegerField(default=0)  # See `journal.Entry`.
     at = models.FloatField()
@@ -146,3 +149,6 @@ def follow_rename(row: Renamable, using: str, within: Q | None = None, **kwargs:
     for model in (Count, Record):
         rows = model.objects.using(using).filter(within or Q(), **{column: row.last_name})
         rows.update(**{column: row.name})
+    if column == "tier":
+        rows = Record.objects.using(using).filter(within or Q(), rule_tier=row.last_name)
+        rows.update(rule_tier=row.name)

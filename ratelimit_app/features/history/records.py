@@ -10,7 +10,7 @@ from django.db.models import F, Max, Q, QuerySet, Sum
 from ratelimit_app.callers import identity
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history.journal import Entry
+from ratelimit_app.features.history.journal import Entry, Sources
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import LOCKED_OUT, NEAR
@@ -34,8 +34,10 @@ def save(entries: Iterable[Entry]) -> None:
 def _record(entry: Entry) -> Record:
     texts = entry.block._asdict()
     until = entry.at + texts.pop("retry_after")
-    texts["network"] = origin_of(str(texts["address"])).name
+    texts["network"] = origin_of(texts["address"]).name if texts["address"] else ""
+    texts["rule_tier"], texts["tier"] = texts["tier"], entry.tier
     return Record(
+        asked=entry.asked,
         start=int(entry.at) // 60 * 60,
         at=entry.at,
         until=until,
@@ -58,15 +60,19 @@ def meters_of(record: Record) -> list[Meter]:
 
 
 def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
-    """Merge into one row for each event, client and route in a span, and keep the top rows."""
+    """One row for each event, client, route and source in a span; of those, the top rows."""
     stretches: dict[tuple[int, str], dict[tuple[str, ...], Record]] = defaultdict(dict)
+    sources = Sources()
     for record in sorted(records, key=lambda record: -record.at):
         limit = record.meters[0][0] if record.event == NEAR else record.rule
         own = stretches[record.start, record.event]
         # Pages filter by route and tier, and find an address's blocks by the names that it had.
         names = (record.client, record.user, record.username)
         key = (limit, *names, record.route, record.tier, record.overload)
-        if (latest := own.setdefault(key, record)) is not record:
+        source = sources.of((record.start, record.event, key), record.address, record.method)
+        record.address, record.method = source
+        record.network = record.network if record.address else ""
+        if (latest := own.setdefault((*key, *source), record)) is not record:
             latest.count += record.count
             latest.repeats += record.repeats
     kept = []
@@ -106,7 +112,7 @@ def about(subject: Subject) -> QuerySet[Record]:
     if subject.id:
         with subject.in_its_tenant():
             found |= Q(owner=str(subject.id)) | Q(user=identity.counted_as(subject.row, subject.id))
-        if email := _email_of(subject.row):  # For sites whose login form takes it.
+        if email := email_of(subject.row):  # For sites whose login form takes it.
             found |= Q(username=scoped(subject.id.tenant, email))
     if subject.username:
         found |= Q(username__in={subject.username, field_text(subject.username)})
@@ -115,6 +121,14 @@ def about(subject: Subject) -> QuerySet[Record]:
     return Record.objects.using(primary()).filter(found)
 
 
-def _email_of(row: Any) -> str | None:
+def email_of(row: Any) -> str | None:
     has_email = hasattr(row, "get_email_field_name")
     return field_text(getattr(row, row.get_email_field_name(), "")) if has_email else None
+
+
+def last_address(subject: Subject) -> str:
+    """Where the subject was last recorded, if anywhere."""
+    own = about(subject).exclude(address="")
+    # Anyone can type a name into a login form, so a verified request says more.
+    record = own.exclude(user="").first() or own.first()
+    return record.address if record else ""

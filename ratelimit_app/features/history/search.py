@@ -1,14 +1,16 @@
 """Finding a client from what a person knows of it."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
-from operator import or_
+from operator import and_, or_
 from typing import Any
 
 from django.apps import apps
 from django.contrib.auth import get_user_model
-from django.core.exceptions import FieldDoesNotExist, ValidationError
+from django.core.exceptions import ValidationError
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
@@ -27,6 +29,7 @@ from ratelimit_app.rules.text import printable
 _CLIENT = re.compile(r"[\w#*:./-]{1,32}", re.ASCII)
 _SCHEME = re.compile(r"(?i)^(authorization:\s*)?(token|bearer|api-key)\s+(?=\S{20,}$)")
 _MOST_FOUND = 20
+_MOST_WORDS = 5
 
 
 def of_id(text: str, runtime: Runtime) -> Subject | None:
@@ -61,7 +64,7 @@ def one_client(text: str, runtime: Runtime) -> Subject:
     """The same for a client of any kind, by its id or its whole name."""
     found = [each for each in _rows_matching(text.strip(), runtime, "iexact") if each.is_visible]
     if len(found) > 1:
-        ids = ", ".join(str(each.id) for each in found)
+        ids = ", ".join(f"{e.id} ({e.belongs_to})" if e.belongs_to else str(e.id) for e in found)
         words = {"text": text, "ids": ids}
         raise ValueError(_("Several clients match “%(text)s”. Give one of: %(ids)s.") % words)
     if not found:
@@ -107,7 +110,7 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
     if found := _rows_matching(secret, runtime, "iexact") or _owners_of_token(secret, runtime):
         return found
     if records.about(by_name := of_name(text, rulebook)).filter(user="").exists():
-        return [by_name]
+        return [by_name, *_rows_matching(text, runtime, "icontains")]
 
     # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
     printed = Q(who=printable(text))
@@ -159,8 +162,8 @@ def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
     with tenants.entered(tenant):
         rows = _users(text, lookup)
         for name, kind in runtime.kinds.by_name.items():
-            if fields := [Q((f"{field}__{lookup}", text)) for field in kind.search_fields]:
-                matching = runtime.kinds.rows(name).filter(reduce(or_, fields))
+            if kind.search_fields:
+                matching = runtime.kinds.rows(name).filter(_alike(kind.search_fields, lookup, text))
                 rows += matching.distinct()[:_MOST_FOUND]
         rows += filter(None, (api_keys.verify(model, text) for model in api_keys.models()))
         return [of_row(row, runtime) for row in dict.fromkeys(rows)]
@@ -181,7 +184,7 @@ def _split_tenant(text: str) -> tuple[Any, str]:
 
 
 def _users(text: str, lookup: str = "iexact") -> list[Any]:
-    """By username or e-mail. The exact username wins over other spellings."""
+    """By username or e-mail, or in part also by name. The exact username wins."""
     model = get_user_model()
     users = model._default_manager.all()
     if not text or not text.isprintable():
@@ -189,12 +192,21 @@ def _users(text: str, lookup: str = "iexact") -> list[Any]:
     with suppress(ValueError, ValidationError):  # A username need not be text.
         if exact := list(users.filter(**{model.USERNAME_FIELD: text})):
             return exact
-    alike = Q(**{f"{model.USERNAME_FIELD}__{lookup}": text})
-    with suppress(FieldDoesNotExist):
-        alike |= Q(
-            **{f"{model._meta.get_field(model.get_email_field_name()).name}__{lookup}": text}
-        )
+    fields = {field.name for field in model._meta.fields}
+    alike = _alike(fields & {model.USERNAME_FIELD, model.get_email_field_name()}, lookup, text)
+    if lookup == "icontains" and (
+        names := fields & {"first_name", "last_name", "name", "full_name"}
+    ):
+        words = re.split(r"[\s,]+", text)[:_MOST_WORDS]
+        alike |= reduce(and_, (_alike(names, lookup, word) for word in words))
     return list(users.filter(alike)[:_MOST_FOUND])
+
+
+def _alike(fields: Iterable[str], lookup: str, text: str) -> Q:
+    """SQLite, and PostgreSQL in some locales, ignore case only in ASCII."""
+    text = unicodedata.normalize("NFC", text)
+    cases = () if text.isascii() else (text.lower(), text.upper(), text.title(), text.capitalize())
+    return reduce(or_, (Q((f"{f}__{lookup}", each)) for f in fields for each in {text, *cases}))
 
 
 def _of_clients(clients: set[str]) -> Subject:

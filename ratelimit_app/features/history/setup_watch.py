@@ -1,6 +1,7 @@
 """Notices, from traffic, rules that do not count what their author meant them to."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.rules.keys import USER, key_part
 from ratelimit_app.rules.rates import DAY
-from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.text import digest, printable
 from ratelimit_app.stores.cache import Cache
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
 _REPORT_SECONDS = 60
+_MAX_LOGIN_FIELDS = 1000
 _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
 
 
@@ -39,6 +41,8 @@ class SetupWatch:
         self._anonymous: Counter[str] = Counter()  # By route.
         self._checks_tokens: dict[str, bool] = {}  # By route, once its answers have shown that.
         self._missing: Counter[tuple[str, str]] = Counter()  # By rule and field.
+        # By rule, its field, route, and the field that really held the name.
+        self._login_fields: Counter[tuple[str, str, str, str]] = Counter()
         self._seen: set[tuple[str, str]] = set()
         self._newly_seen: set[tuple[str, str]] = set()
 
@@ -48,6 +52,8 @@ class SetupWatch:
                 self._note_anonymous(event)
             if event.caller.values and event.status and event.method in ("POST", "PUT", "PATCH"):
                 self._note_fields(event.covering, event.caller)
+            if field := event.caller.submitted_in:
+                self._note_login_field(event, field)
 
     def _note_anonymous(self, event: Event) -> None:
         """A token proves nothing by being sent. It counts only on a route that refuses without."""
@@ -83,11 +89,23 @@ class SetupWatch:
             elif not caller.values[part] and not (has_any and is_condition):
                 self._missing[rule.name, part] += 1
 
+    def _note_login_field(self, event: Event, field: str) -> None:
+        is_name = re.fullmatch(r"[\w.\[\]-]{1,64}", field) and not re.search("(?i)passw|pwd", field)
+        for rule in event.rules if is_name and len(self._login_fields) < _MAX_LOGIN_FIELDS else ():
+            if rule.count == FAILED_LOGINS and rule.body_parts:
+                self._login_fields[rule.name, rule.body_parts[0].text, event.route, field] += 1
+
     def take(self) -> list[Finding]:
         findings = list(self._take_missing_rules())
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
             findings.append(Finding("anonymous", incident, _advice(route), _EVIDENT_SECONDS))
+        for rule, part, route, field in _with_evidence(self._login_fields):
+            text = (
+                f"Failed logins at {printable(route, 80)} name the account in field:{field}, but "
+                f"rule {rule} reads {part}. Give that route a rule with the key ip, field:{field}."
+            )
+            findings.append(Finding("field", _login_incident(rule, part), text, _EVIDENT_SECONDS))
         for rule, part in set(_with_evidence(self._missing)) - self._seen:
             text = (
                 f"Rule {rule} reads {part}, but the requests that it covers do not have that "
@@ -115,6 +133,7 @@ class SetupWatch:
         missing = _open().filter(kind="missing").values_list("incident", "text")
         present = set(map(_missing_incident, rulebook.rules))
         fields = {_field_incident(r.name, part.text) for r in rules for part in r.needed_parts}
+        fields |= {_login_incident(r.name, part.text) for r in rules for part in r.body_parts}
         found = _open().filter(kind__in=("anonymous", "field")).values_list("incident", "text")
         return [text for incident, text in missing if incident not in present] + [
             text
@@ -137,6 +156,10 @@ def _open() -> QuerySet[Alert]:
 
 def _field_incident(rule: str, part: str) -> str:
     return f"field {rule} {digest(part)}"
+
+
+def _login_incident(rule: str, part: str) -> str:
+    return f"login {rule} {digest(part)}"
 
 
 def _missing_incident(rule: str) -> str:

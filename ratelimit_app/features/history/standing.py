@@ -1,7 +1,7 @@
 """Where a client stands with each limit right now, and freeing it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from django.db.models import QuerySet
@@ -13,15 +13,16 @@ from ratelimit_app.features.history.journal import near
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.blocks import LOCKED_OUT
+from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT
 from ratelimit_app.request.caller import EVERYONE, Caller
 from ratelimit_app.request.clients import Client, ClientId
 from ratelimit_app.request.decision import Decision
-from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, NETWORK, ROUTE, USER, Owner
+from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, ROUTE, USER, Owner
 from ratelimit_app.rules.meters import Kind, Meter
 from ratelimit_app.rules.rule import Mode, Rule
-from ratelimit_app.stores.base import Op
+from ratelimit_app.stores.base import Op, Reading
 from ratelimit_app.stores.steps import together
 
 _MAX_RECORDS = 2000
@@ -41,6 +42,8 @@ class Standing:
     record: Record | None = None
     owner: Client | None = None
     tier: str = ""
+    asked: int = 0  # If a call of this cost is still being refused, the meters test for it.
+    never_fits: bool = False  # A refused call has cost more than the limit admits at once.
     decision: Decision = field(default_factory=lambda: Decision([]))
 
     @property
@@ -52,6 +55,10 @@ class Standing:
     def is_locked(self) -> bool:
         """Otherwise, a lock in `decision` is one that the next request would start."""
         return any(not lock.starts_lock for lock in self.decision.locks)
+
+    @property
+    def is_shadow(self) -> bool:
+        return any(meter.shadow for meter in self.meters)
 
     @property
     def is_used(self) -> bool:
@@ -69,9 +76,10 @@ def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
 def of_record(record: Record, runtime: Runtime) -> Standing:
     rule, meters = runtime.rulebook.rules.get(record.rule), records.meters_of(record)
     if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
-        caller = Caller(origin_of(record.address), record.user or None, tier=record.tier)
+        tier = record.rule_tier or record.tier
+        caller = Caller(origin_of(record.address), record.user or None, tier=tier)
         if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
-            caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", record.tier)
+            caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", tier)
         caller.known_clients = {rule.key: record.client} if rule else None
         meters = of_caller(rule, caller, runtime).meters if rule else []
     return Standing(record.rule, record.client, record.who, meters, record=record)
@@ -101,11 +109,28 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
     is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
     for standing in found.values():
         stored = runtime.rulebook.rules.get(standing.rule)
-        standing.is_shared = not _is_own(standing, stored, subject, own_id)
+        standing.is_shared = not _is_own(standing, stored, subject)
         standing.is_anothers = standing.is_shared and _is_anothers(stored, subject)
         acts_first = stored and subject.id and stored.acts_before_authentication
         standing.is_waived = is_allowed and not acts_first and not standing.is_anothers
-    return [standing for standing in found.values() if standing.meters]
+    return with_last_costs([standing for standing in found.values() if standing.meters])
+
+
+def with_last_costs(standings: list[Standing]) -> list[Standing]:
+    """A client that has units left is still refused, if its calls cost more than those."""
+    refusals = Record.objects.using(primary()).filter(
+        event=BLOCKED, asked__gt=1, until__gt=time.time(), client__in={s.client for s in standings}
+    )
+    rows = refusals.order_by("-at").values_list("rule", "client", "asked")[:_MAX_RECORDS]
+    costs = {(rule, client): asked for rule, client, asked in reversed(rows)}
+    for each in standings:
+        rates = [meter for meter in each.meters if meter.kind not in (Kind.LOCK, Kind.SLOTS)]
+        asked = costs.get((each.rule, each.client), 0)
+        each.never_fits = any(asked > m.largest_cost and not m.admits_overage for m in rates)
+        if not each.never_fits and any(meter.cost < asked for meter in rates):
+            each.asked = asked
+            each.meters = [m.but(cost=asked) if m in rates else m for m in each.meters]
+    return standings
 
 
 def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
@@ -117,20 +142,22 @@ def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
     return Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
 
 
-def _is_own(standing: Standing, rule: Rule | None, subject: Subject, own_id: str | None) -> bool:
+def _is_own(standing: Standing, rule: Rule | None, subject: Subject) -> bool:
     record = standing.record
     owner = record.owner if record else standing.owner and str(standing.owner.id)
     if standing.client in subject.clients or (subject.id and owner == str(subject.id)):
         return True
-    if rule is None:
-        return standing.client != EVERYONE
     if subject.origin.address:  # Not the counter of a user who happened to be at this address.
+        if rule is None:
+            return standing.client != EVERYONE
         is_by_address = not BY_ADDRESS.isdisjoint(rule.key)
         return Owner.CALLER in rule.owners and (is_by_address or not (record and record.user))
-    # Anyone can type a name into a login form, so that alone does not make an address its own.
-    names_account = any(part.names_account for part in rule.parts)
-    is_verified = record is None or record.user == own_id
-    return Owner.CALLER in rule.owners and (names_account or is_verified) and rule.key != (NETWORK,)
+    # A counter of an address alone is never a customer's, though they have been refused under it.
+    if rule is None:
+        return bool(record and record.username and record.username in record.who)
+    if any(part.names_account for part in rule.parts):
+        return Owner.CALLER in rule.owners
+    return USER in rule.key and record is None
 
 
 def _is_anothers(rule: Rule | None, subject: Subject) -> bool:
@@ -139,11 +166,11 @@ def _is_anothers(rule: Rule | None, subject: Subject) -> bool:
     return bool(subject.origin.address) and not is_common
 
 
-def read(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
+def read(standings: Iterable[Standing], runtime: Runtime, op: Op = Op.FORESEE) -> list[Standing]:
     """Fill in every `decision`, in one round trip. Shadow rules are shown as if enforced."""
     listed = [standing for standing in standings if standing.meters]
     looks = [
-        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters], Op.FORESEE)
+        runtime.engine.look([(_shown(meter), each.counted_as) for meter in each.meters], op)
         for each in listed
     ]
     for standing, decision in zip(listed, runtime.engine.drive(together(looks)), strict=True):
@@ -155,18 +182,39 @@ def _shown(meter: Meter) -> Meter:
     return meter.but(rule=meter.rule.as_enforced) if meter.shadow else meter
 
 
-def reset(standings: Iterable[Standing], runtime: Runtime, only_locks: bool = False) -> int:
-    """Empty the counters, and return how many held anything."""
-    used = [each for each in read(standings, runtime) if each.is_used]
-    used = [each for each in used if each.is_locked or not only_locks]
-    _require_redis(runtime)
-    # Slots stand for requests that really are in flight, so they stay.
-    charges = [
-        [(m, each.counted_as) for m in each.meters if m.kind is not Kind.SLOTS] for each in used
-    ]
-    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in charges]))
-    _mark_lifted(used)
-    return len(used)
+def reset(
+    standings: Iterable[Standing], runtime: Runtime, chosen: Callable[[Reading], bool] = bool
+) -> int:
+    """Empty the chosen counters, or all. Returns how many of them held anything."""
+    count = 0
+    for is_lock in (True, False):  # Under a lockout, every limit reads as used up.
+        listed = read(standings := list(standings), runtime, Op.LOOK)
+        _require_redis(runtime)
+        own = [
+            (each, reading)
+            for each in listed
+            for reading in each.decision.everything
+            if (reading.meter.kind is Kind.LOCK) == is_lock and chosen(reading)
+            # Slots stand for requests that really are in flight, so they stay.
+            if reading.meter.kind is not Kind.SLOTS
+        ]
+        # The stored meters, since those of a shadow rule were read as if it were enforced.
+        looks = [
+            runtime.engine.look(
+                [(m, r.client) for m in each.meters if m.counter == r.meter.counter], Op.RESET
+            )
+            for each, r in own
+        ]
+        runtime.engine.drive(together(looks))
+        _mark_lifted(each for each, _ in own if is_lock and each.is_locked)
+        count += sum(r.remaining < r.meter.capacity for _, r in own)
+    return count
+
+
+def unblock(standings: Iterable[Standing], runtime: Runtime) -> int:
+    """End the lockouts, and empty only the counters that refuse."""
+    enforced = (each for each in standings if not each.is_shadow)
+    return reset(enforced, runtime, lambda reading: bool(reading.short))
 
 
 def lift_lockouts(rule: str, runtime: Runtime) -> int:
@@ -197,9 +245,7 @@ def _mark_lifted(standings: Iterable[Standing]) -> None:
 def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
     """The enforced counters that a reset has left alone, and that go on refusing the subject."""
     shared = [s for s in standings if s.is_shared and not (s.is_anothers or s.is_waived)]
-    return [
-        each for each in read(shared, runtime) if not each.decision and not each.meters[0].shadow
-    ]
+    return [each for each in read(shared, runtime) if not each.decision and not each.is_shadow]
 
 
 def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:

@@ -6,12 +6,14 @@ from datetime import timedelta
 from django.utils import timezone
 
 from ratelimit_app.features.history import search
-from ratelimit_app.features.lists import listing
+from ratelimit_app.features.lists import conflicts, listing
 from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.networks import read_networks
 from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
+
+_NAMED = 20
 
 
 def add_commands(add: AddCommand) -> None:
@@ -29,8 +31,16 @@ def _allow(options: Options) -> Iterable[str]:
     )
     period = options["length"] and parse_period(options["length"])
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
-    listing.put(listing.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends))
+    entries = listing.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends)
+    listing.put(entries)
     lasting = (
         f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"
     )
-    return [f"{client.label if client else ', '.join(networks)} is allowed {lasting}."]
+    who = client.label if client else ", ".join(networks)
+    bans = [each.winner for each in conflicts.conflicts_of(entries)]
+    bans = [ban for ban in bans if ban.action == Verdict.DENY]
+    bans = listing.denying_lately(client, runtime.up_to_date()) if client else bans
+    if not bans:
+        return [f"{who} is allowed {lasting}."]
+    named = ", ".join(map(conflicts.described, bans[:_NAMED]))
+    return [f"{who} is on the allow list {lasting}, but these entries still deny: {named}."]

@@ -4,15 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from functools import lru_cache
-from ipaddress import ip_network
 from typing import Any
 
-from ratelimit_app.features.lists.networks import unmapped
+from ratelimit_app.features.lists.networks import numbers_of
 from ratelimit_app.request.caller import Address
 from ratelimit_app.request.clients import ClientId
-
-MAX_ENTRIES = 100_000
 
 
 class Verdict(StrEnum):
@@ -50,7 +46,7 @@ class AccessList:
             if (client := ClientId.parse(user)).id:
                 self.kinds.add(client.kind)
         else:
-            version, host_bits, prefix = _numbers(network)
+            version, host_bits, prefix = numbers_of(network)
             sizes = self.networks.setdefault(version, {})
             if host_bits not in sizes:
                 sizes = self.networks[version] = dict(sorted({**sizes, host_bits: {}}.items()))
@@ -74,16 +70,9 @@ class AccessList:
 
 def is_valid(verdict: str, network: str, user: str | None, ends: float | None) -> bool:
     with suppress(ValueError):
-        return bool(Verdict(verdict) and (user is not None or _numbers(network)))
+        return bool(Verdict(verdict) and (user is not None or numbers_of(network)))
     return False
 
 
 def _in_force(ends: Ends, now: float) -> Verdict | None:
     return next((verdict for verdict, until in reversed(ends) if until > now), None)
-
-
-@lru_cache(maxsize=MAX_ENTRIES)  # Each edit reloads the list, and parsing is the slow part.
-def _numbers(text: str) -> tuple[int, int, int]:
-    network = unmapped(ip_network(text, strict=False))
-    host_bits = network.max_prefixlen - network.prefixlen
-    return network.version, host_bits, int(network.network_address) >> host_bits

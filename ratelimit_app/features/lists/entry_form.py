@@ -3,20 +3,32 @@
 from typing import Any
 
 from django import forms
+from django.contrib.humanize.templatetags.humanize import intcomma
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import ClientField, LengthField, end_of, say_zone
-from ratelimit_app.callers import identity, subjects, tenants
+from ratelimit_app.callers import identity, subjects
+from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.lists import listing
-from ratelimit_app.features.lists.entries import MAX_ENTRIES, Verdict
+from ratelimit_app.features.lists.conflicts import conflicts_of
+from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.models import AccessEntry
-from ratelimit_app.features.lists.networks import BadLine, read_networks
+from ratelimit_app.features.lists.networks import (
+    MAX_BAD_LINES,
+    MAX_ENTRIES,
+    BadLine,
+    TooMany,
+    own_networks,
+    read_networks,
+)
 from ratelimit_app.process import runtime
 
-_BAD_LINES_SHOWN = 20
+_MAY_LIFT = ("change", "delete")
+_MOST_TYPED = 20  # More entries than this are taken for a published list.
 _MAX_MEGABYTES = 20
+_PASTED = "pasted.txt"  # The file in which `entries.js` sends a long paste.
 
 
 def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
@@ -24,12 +36,6 @@ def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
     caller = identity.unidentified(request, active)
     identity.identify(request, active, active.config.keys, caller)
     return listing.would_shut_out(caller, adding, removing)
-
-
-def may_replace(request: HttpRequest) -> bool:
-    return any(
-        request.user.has_perm(f"ratelimit_app.{v}_accessentry") for v in ("change", "delete")
-    )
 
 
 def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Any = ()) -> None:
@@ -44,10 +50,12 @@ def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: An
     denies_superuser = entries[0].action == Verdict.DENY and _is_superuser(entries[0].user)
     if denies_superuser and not _is_superuser(request.user):
         raise ValueError(_("Only a superuser can deny a superuser."))
-    is_lifting = entries[0].action == Verdict.ALLOW and not may_replace(request)
-    if is_lifting and (bans := listing.overruled(entries)):
-        message = _("%s is denied. Lifting that needs the permission to change entries.")
-        raise ValueError(message % bans[0].target)
+    may_lift = any(request.user.has_perm(f"ratelimit_app.{v}_accessentry") for v in _MAY_LIFT)
+    if entries[0].action == Verdict.ALLOW and not may_lift:
+        for ban in (each.loser for each in conflicts_of(entries)):
+            if ban.action == Verdict.DENY:
+                message = _("%s is denied. Lifting that needs the permission to change entries.")
+                raise ValueError(message % ban.target)
 
 
 def _is_superuser(user: Any) -> bool:
@@ -70,10 +78,14 @@ class AccessForm(VersionedForm):
     )
     # Django refuses a field of over 2.5 MB, but not a file. So `entries.js` sends long lists here.
     file = forms.FileField(
-        label=_("Or a file of them"), required=False, widget=forms.FileInput, allow_empty_file=True
+        label=_("Or a file of them"),
+        help_text=_("Text or JSON, as block lists and cloud providers publish them."),
+        required=False,
+        widget=forms.FileInput,
+        allow_empty_file=True,
     )
     other_client = ClientField(label=_("Other client"), required=False)
-    length = LengthField(label=_("Duration"))
+    length = LengthField(label=_("Duration, from now"))
 
     class Meta:
         model = AccessEntry
@@ -91,6 +103,7 @@ class AccessForm(VersionedForm):
         self.initial.setdefault("other_client", self.instance.client)
         if "ends" in self.fields:
             say_zone(self.fields["ends"])
+        self.left_out: list[str] = []
         self._file_problem = self._take_up_file()
 
     def _take_up_file(self) -> Any:
@@ -102,7 +115,7 @@ class AccessForm(VersionedForm):
         text = file.read().decode("utf-8-sig", "replace")
         if "\0" in text:
             return _("The file is not plain text. Save it as UTF-8.")
-        typed = self.data.get("addresses", "")
+        self._typed = typed = self.data.get("addresses", "")
         self.data = {**dict(self.data.items()), "addresses": f"{typed}\n{text}" if typed else text}
         return None
 
@@ -111,15 +124,32 @@ class AccessForm(VersionedForm):
             raise forms.ValidationError(self._file_problem)
 
     def clean_addresses(self) -> list[str]:
-        networks, bad = read_networks(self.cleaned_data["addresses"])
-        problems = list(map(_in_words, bad[:_BAD_LINES_SHOWN]))
-        if len(bad) > _BAD_LINES_SHOWN:
-            problems.append(_("%d more lines are not valid.") % (len(bad) - _BAD_LINES_SHOWN))
-        if len(networks) > MAX_ENTRIES:
-            problems.append(_("Paste at most %d entries at a time.") % MAX_ENTRIES)
+        try:
+            networks, bad = read_networks(text := self.cleaned_data["addresses"])
+        except TooMany:
+            if (file := self.files.get("file")) and file.name != _PASTED:
+                self.data = {**self.data, "addresses": self._typed}  # The person still has it.
+            message = _("The list has over %s entries. Add it in parts.")
+            raise forms.ValidationError(message % intcomma(MAX_ENTRIES)) from None
+        problems: list[Any] = list(map(_in_words, bad))
+        if len(bad) == MAX_BAD_LINES:
+            problems.append(_("The rest was not checked."))
+        if text.strip() and not (networks or bad):
+            problems.append(_("There is no address or network in this."))
         if problems:
             raise forms.ValidationError(problems)
         return networks
+
+    def _without_own(self, networks: list[str]) -> list[str]:
+        """Lists for firewalls have the private ranges, where the site's own proxies are."""
+        if len(networks) <= (1 if self.files.get("file") else _MOST_TYPED):
+            return networks
+        proxies, peer = runtime.current().config.proxies, self.request.META.get("REMOTE_ADDR", "")
+        nearest = origin_of(peer).address if proxies.trusts(peer) else None
+        own = own_networks(networks, [*proxies.listed, *([str(nearest)] if nearest else [])])
+        self.left_out = own if len(own) < len(networks) else []  # A list of only such is meant.
+        left_out = set(self.left_out)
+        return [network for network in networks if network not in left_out]
 
     def clean(self) -> None:
         data = super().clean()
@@ -130,12 +160,12 @@ class AccessForm(VersionedForm):
         if sum(map(bool, (data["addresses"], user, data["other_client"]))) != 1:
             raise forms.ValidationError(_("Give either addresses, a user or another client."))
         client = user or data["other_client"] or None
-        if tenants.current() and not (client and client.is_visible):
-            raise forms.ValidationError(_("Here you can list only this tenant’s own clients."))
+        if data["action"] == Verdict.DENY:
+            data["addresses"] = self._without_own(data["addresses"])
         self.entries = listing.entries_for(
             data["action"], data["addresses"], client, data["note"], data["ends"]
         )
-        self.instance.ends = data["ends"]
+        self.entries[0].pk, self.instance.ends = self.instance.pk, data["ends"]
         try:
             check_entries(self.request, self.entries, [self.instance.pk])
         except ValueError as error:

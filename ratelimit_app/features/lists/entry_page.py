@@ -7,17 +7,18 @@ from django.db.models import Max, QuerySet
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
 from django.utils import timezone
+from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import ClientRowsAdmin
-from ratelimit_app.features.lists import listing
+from ratelimit_app.features.lists import conflicts, listing
 from ratelimit_app.features.lists.entries import Verdict
-from ratelimit_app.features.lists.entry_form import AccessForm, may_replace, shuts_out
+from ratelimit_app.features.lists.entry_form import AccessForm, shuts_out
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 
-_NAMED = 20  # Of the entries that are to be deleted.
+_NAMED = 20  # Of the entries that a message is about.
 _SHUTS_OUT = _("Your own access: without this entry you would be denied.")
 
 
@@ -64,12 +65,22 @@ class AccessAdmin(ClientRowsAdmin):
             first.who,
         )
         entries = [obj, *form.entries[1:]]
-        listing.put(entries, may_replace(request))
+        obj.is_from_list = first.is_from_list  # An entry that is edited is no longer a list's.
+        repeated = listing.put(entries)
         if len(entries) > 1:
             self.message_user(request, _("%d entries were saved.") % len(entries))
-        if kept := listing.overruled(entries):
-            message = _("Entries that say the opposite were kept: %d. The newest in force applies.")
-            self.message_user(request, message % len(kept), messages.WARNING)
+        if repeated:
+            message = _("Already listed, and extended where they would have ended sooner: %d.")
+            self.message_user(request, message % repeated)
+        if left_out := form.left_out:
+            message = _(
+                "Left out, because they hold private addresses or this site’s proxies: %s. "
+                "To deny one all the same, add it alone."
+            )
+            named = ", ".join(left_out[:_NAMED]) + (", …" if left_out[_NAMED:] else "")
+            self.message_user(request, message % named, messages.WARNING)
+        if found := conflicts.conflicts_of(entries):
+            self.message_user(request, conflicts.in_words(found), messages.WARNING)
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
@@ -108,6 +119,12 @@ class AccessAdmin(ClientRowsAdmin):
     def target(self, entry: AccessEntry) -> str:
         return entry.target
 
-    @admin.display(description=_("In force"), boolean=True)
-    def in_force(self, entry: Any) -> bool:
-        return (entry.ends is None or entry.ends > timezone.now()) and not entry.is_overruled
+    @admin.display(description=_("In force"))
+    def in_force(self, entry: Any) -> Any:
+        if entry.ends and entry.ends <= timezone.now():
+            return _("No: it has ended.")
+        winner = entry.overruled_by and AccessEntry.objects.filter(pk=entry.overruled_by).first()
+        if not winner:
+            return _("Yes.")
+        link = self.url_of("accessentry_change", winner.pk), conflicts.described(winner)
+        return format_html('{} <a href="{}">{}</a>', _("No: overruled by"), *link)

@@ -1,20 +1,25 @@
 """Changing the allow and deny list."""
 
+import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
+from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import records
+from ratelimit_app.features.lists.conflicts import in_force
 from ratelimit_app.features.lists.entries import AccessList, Verdict
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.text import MAX_SHOWN
 
@@ -24,7 +29,8 @@ _BATCH = 500
 def entries_for(
     action: str, networks: Sequence[str], client: Subject | None, note: str, ends: datetime | None
 ) -> list[AccessEntry]:
-    targets: list[dict[str, Any]] = [{"network": network} for network in networks]
+    is_from_list = len(networks) > 1
+    targets: list[dict[str, Any]] = [{"network": n, "is_from_list": is_from_list} for n in networks]
     if client and client.user:
         targets = [{"user": client.user}]
     elif client and client.id:
@@ -32,44 +38,55 @@ def entries_for(
     return [AccessEntry(action=action, note=note, ends=ends, **target) for target in targets]
 
 
-def overruled(entries: Sequence[AccessEntry]) -> list[AccessEntry]:
-    """The stored entries in force that say the opposite about one of these targets."""
-    now = timezone.now()
-    return [
-        old
-        for old in _for_same_targets(entries)
-        if old.action != entries[0].action and (old.ends is None or old.ends > now)
-    ]
+def put(entries: Sequence[AccessEntry]) -> int:
+    """Save entries that have one action, note and end. No other entry is deleted or shortened.
 
-
-def put(entries: Sequence[AccessEntry], may_replace: bool = True) -> None:
-    """Save entries that have one action and one end.
-
-    They replace those for the same targets that would end no later. An entry that lasts longer
-    stays, and applies again when these have ended.
+    One that repeats a stored entry extends that, and takes its primary key. Returns how many did.
     """
-    stored = AccessEntry.objects.using(primary())
+    stored, ends = AccessEntry.objects.using(primary()), entries[0].ends
     with transaction.atomic(primary()):
         Marker.revise(Marker.ACCESS)  # Its row lock makes a second click wait for the first.
-        delete([old.pk for old in _replaced_by(entries, may_replace)])
-        stored.bulk_create(entries[1:], _BATCH)
-        entries[0].save()  # `bulk_create` does not set the primary key on every database.
+        new = []
+        for batch in _in_batches([entry for entry in entries if entry.pk is None]):
+            repeated = _repeated(batch)
+            ending = stored.filter(pk__in=repeated.values(), ends__isnull=False)
+            (ending.filter(ends__lt=ends) if ends else ending).update(ends=ends)
+            for entry in batch:
+                entry.pk = repeated.get(_target_of(entry))
+                new += [] if entry.pk else [entry]
+        is_edit = not entries[0]._state.adding
+        stored.bulk_create([entry for entry in new if entry is not entries[0]], _BATCH)
+        if is_edit or entries[0].pk is None:
+            entries[0].save()  # `bulk_create` does not set the primary key on every database.
+    return len(entries) - len(new) - is_edit
 
 
 def delete(pks: Sequence[Any]) -> None:
     with transaction.atomic(primary()):
-        for start in range(0, len(pks), _BATCH):
-            AccessEntry.objects.using(primary()).filter(pk__in=pks[start : start + _BATCH]).delete()
+        for batch in _in_batches(pks):
+            AccessEntry.objects.using(primary()).filter(pk__in=batch).delete()
 
 
 def with_overruling(entries: QuerySet[AccessEntry]) -> QuerySet[AccessEntry]:
-    """Adds `is_overruled`: a newer entry in force says the opposite about the same target."""
-    newer = AccessEntry.objects.filter(
-        Q(ends=None) | Q(ends__gt=timezone.now()), pk__gt=OuterRef("pk")
+    """Adds `overruled_by`: a newer entry in force that says the opposite about the target."""
+    newer = in_force().filter(
+        pk__gt=OuterRef("pk"), network=OuterRef("network"), client=OuterRef("client")
     )
-    newer = newer.filter(network=OuterRef("network"), client=OuterRef("client"))
     newer = newer.filter(Q(user=None) | Q(user=OuterRef("user"))).exclude(action=OuterRef("action"))
-    return entries.annotate(is_overruled=Exists(newer))
+    return entries.annotate(overruled_by=Subquery(newer.order_by("-pk").values("pk")[:1]))
+
+
+def denying_lately(subject: Subject, runtime: Runtime) -> list[AccessEntry]:
+    """The entries that give the subject 403. A client is taken to be where it was last recorded."""
+    caller = subject.caller(runtime)
+    if not subject.origin.address:
+        caller.origin = origin_of(records.last_address(subject))
+    networks = containing(str(caller.origin.address))
+    stored = in_force().filter(Q(network__in=networks) | Q(network="")).order_by("pk")
+    newest = {_target_of(entry): entry for entry in stored}
+    by_address = [newest[network, None] for network in networks if (network, None) in newest]
+    by_name = [newest["", name] for name in caller.listed_as() if name and ("", name) in newest]
+    return [entry for entry in by_address[-1:] + by_name if entry.action == Verdict.DENY]
 
 
 def would_shut_out(
@@ -87,8 +104,9 @@ def would_shut_out(
     stored = AccessEntry.objects.using(primary()).filter(Q(network__in=networks) | Q(network=""))
     before = list(filter(concerns_them, stored.order_by("pk")))
     added = list(filter(concerns_them, adding))
-    gone = {*removing, *(old.pk for old in _replaced_by(added, may_replace=True))}
-    after = [entry for entry in before if entry.pk not in gone] + added
+    after = [entry for entry in before if entry.pk not in removing]
+    # An entry that is edited keeps its age.
+    after = sorted(after + added, key=lambda entry: entry.pk or math.inf)
     now = time.time()
     moments = {now, *(max(now, e.ends.timestamp()) for e in before + added if e.ends)}
     return any(_denies(after, caller, at) and not _denies(before, caller, at) for at in moments)
@@ -109,24 +127,31 @@ def _client_of(entry: AccessEntry) -> str | None:
     return entry.client or (None if entry.user_id is None else str(entry.user_id))
 
 
-def _replaced_by(entries: Sequence[AccessEntry], may_replace: bool) -> list[AccessEntry]:
-    """Without `may_replace`, only an entry that says the same is replaced, so nothing is lost."""
-    ends = entries[0].ends if entries else None
-    return [
-        old
-        for old in _for_same_targets(entries)
-        if (ends is None or (old.ends is not None and old.ends <= ends))
-        and (may_replace or old.action == entries[0].action)
-    ]
+def _target_of(entry: AccessEntry) -> tuple[str, str | None]:
+    return entry.network, _client_of(entry)
 
 
-def _for_same_targets(entries: Sequence[AccessEntry]) -> Iterator[AccessEntry]:
-    own = {entry.pk for entry in entries}  # Too many to send with each query.
-    for start in range(0, len(entries), _BATCH):
-        batch = entries[start : start + _BATCH]
-        stored = AccessEntry.objects.using(primary()).filter(
-            Q(network__in=[entry.network for entry in batch if entry.network])
-            | Q(user__in=[entry.user_id for entry in batch if entry.user_id is not None])
-            | Q(client__in=[entry.client for entry in batch if entry.client])
-        )
-        yield from (old for old in stored if old.pk not in own)
+def _repeated(batch: Sequence[AccessEntry]) -> dict[tuple[str, str | None], int]:
+    """By target: a stored entry that these say again, and that no newer entry overrules."""
+    first = batch[0]
+    found: dict[tuple[str, str | None], int] = {}
+    stored = AccessEntry.objects.using(primary()).filter(
+        network__in=[entry.network for entry in batch], user=first.user, client=first.client
+    )
+    for old in stored.order_by("pk"):
+        if old.action != first.action:
+            if old.ends is None or old.ends > timezone.now():
+                found.pop(_target_of(old), None)
+        elif _is_same_source(old, first):
+            found[_target_of(old)] = old.pk
+    return found
+
+
+def _is_same_source(old: AccessEntry, new: AccessEntry) -> bool:
+    """A list's note often has its date. One without a note leaves entries that were typed alone."""
+    are_from_lists = old.is_from_list and new.is_from_list
+    return are_from_lists or (old.note == new.note and bool(new.note or not new.is_from_list))
+
+
+def _in_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

@@ -69,14 +69,14 @@ class OverrideForm(VersionedForm):
 class EditForm(OverrideForm):
     """The same, with its end."""
 
-    length = LengthField(label=_("Or for"))
+    length = LengthField(label=_("Or extend by"))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         say_zone(self.fields["ends"])
 
     def clean(self) -> None:
-        ends = end_of(self)
+        ends = end_of(self, extends=True)
         super().clean()
         if not self.errors:
             self.cleaned_data["ends"] = ends

@@ -79,8 +79,8 @@ class Lists(Feature):
 
     def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
         verdict = self.access.of_clients(ticket.caller.listed_as(), self._now())
-        if verdict is Verdict.DENY:
-            return reject_caller(ticket, route, request, Denial())
+        if verdict is Verdict.DENY and not request.signs_out():
+            return reject_caller(ticket, route, request, Denial(is_of_client=True))
         return ticket.exempt() if verdict is Verdict.ALLOW else None
 
     def _apply_overrides(self, route: Route, caller: Caller, charges: list[Charge]) -> list[Charge]:

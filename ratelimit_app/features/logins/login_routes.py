@@ -56,8 +56,15 @@ def _as_login(route: Route) -> LoginRoute | None:
     if site := getattr(view, "__self__", None):  # An admin site's own login.
         return LoginRoute(path, _account_fields(getattr(site, "login_form", None)) or ["username"])
 
+    prefix = getattr(view_class, "login_prefix", "")  # Oscar's page has two forms.
+    if prefix and (fields := _account_fields(getattr(view_class, "login_form_class", None))):
+        return LoginRoute(path, [f"{prefix}-{name}" for name in fields])
     declared = _declared_form(view_class, getattr(view, "view_initkwargs", {}))
     if fields := _account_fields(declared):
+        if prefix := getattr(view, "view_initkwargs", {}).get(
+            "prefix", getattr(view_class, "prefix", "")
+        ):
+            return LoginRoute(path, [f"{prefix}-{name}" for name in fields])
         # dj-rest-auth declares both, but leaves to allauth's settings which it reads.
         allowed = allauth.login_methods() if len(fields) > 1 else None
         return LoginRoute(path, [name for name in fields if name in (allowed or fields)] or fields)

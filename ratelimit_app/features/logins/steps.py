@@ -22,7 +22,7 @@ from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Need, field_text
 from ratelimit_app.rules.meters import Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT
-from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
+from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
 from ratelimit_app.stores.base import Call, Charge, Op, Reading
 from ratelimit_app.stores.steps import Steps
 
@@ -38,6 +38,12 @@ class Logins(SiteFeature):
             route.add_step(_begin_attempt)
             if any(rule.refuses_large_bodies for rule in route.rules):
                 route.add_step(_refuse_large_body, since=Need.VIEW)
+            for mode in (Mode.ENFORCE, Mode.SHADOW):
+                own = [
+                    rule for rule in route.rules if rule.mode is mode and _is_for_one_field(rule)
+                ]
+                if len({rule.conditions for rule in own}) > 1:
+                    route.after_reading.append(partial(_need_one_field, own))
 
 
 class LoginAttempt(RequestState):
@@ -67,6 +73,9 @@ class LoginAttempt(RequestState):
             return
         if not request.header("Authorization"):  # A Basic username may be a secret key.
             ticket.caller.submitted_name = self._tried
+            is_unread = self._tried and self._tried not in ticket.caller.values.values()
+            if is_unread and any(rule.body_parts for rule in rules):
+                ticket.caller.submitted_in = yield partial(request.field_holding, self._tried)
         rules = [rule for rule in rules if rule not in self._counted]
         self._counted.update(rules)
         if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
@@ -92,6 +101,18 @@ class LoginAttempt(RequestState):
 def _begin_attempt(ticket: Ticket, route: Route, request: Incoming) -> None:
     if ticket.op is Op.SPEND:
         _current.set(ticket.state(LoginAttempt))
+
+
+def _is_for_one_field(rule: Rule) -> bool:
+    fields = {part.text for part in rule.body_parts}
+    return rule.count == FAILED_LOGINS and bool(rule.conditions) and fields >= set(rule.conditions)
+
+
+def _need_one_field(rules: list[Rule], ticket: Ticket, route: Route, request: Incoming) -> None:
+    """Of rules for alternative fields, the first applies to a login that has none, by address."""
+    caller = ticket.caller
+    if all(not caller.lacks.isdisjoint(rule.conditions) for rule in rules):
+        caller.lacks -= set(rules[0].conditions)
 
 
 def _refuse_large_body(ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:

@@ -4,18 +4,12 @@ from collections import Counter
 from functools import lru_cache
 from ipaddress import ip_network
 
-from ratelimit_app.callers.addresses import Proxies
+from ratelimit_app.callers.addresses import PRIVATE_NETWORKS, Proxies
 from ratelimit_app.features.replay.accesslog import Hit
 from ratelimit_app.request.caller import Origin
 
 _ENOUGH = 100  # Requests. A shorter log may well come from one client.
-_LOCAL = [
-    ip_network(network)
-    for network in (
-        *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8"),
-        *("fc00::/7", "::1"),
-    )
-]
+_LOCAL = list(map(ip_network, PRIVATE_NETWORKS))
 _NO_PROXY = "If there is no proxy, set TRUSTED_PROXIES to 0."
 _ADD_FIELD = "If that is a proxy, the log needs X-Forwarded-For, and TRUSTED_PROXIES must be set."
 

@@ -40,7 +40,7 @@ def current() -> list[RuleShedding]:
         overload__in=list(_CAUSES),
     )
     tiers = defaultdict(set)
-    rows = records.order_by().values_list("rule", "event", "overload", "tier").distinct()
+    rows = records.order_by().values_list("rule", "event", "overload", "rule_tier").distinct()
     for rule, event, symptom, tier in rows:
         tiers[rule, event == WOULD_BLOCK, symptom].add(tier or ANONYMOUS)
     return [RuleShedding(*subject, sorted(own)) for subject, own in sorted(tiers.items())]

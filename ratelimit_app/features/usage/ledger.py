@@ -81,7 +81,7 @@ class Ledger:
 
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
         self.entries: dict[Hashable, Entry] = {}
-        self.resets: dict[Account, float] = {}
+        self.resets: dict[Account, tuple[float, int]] = {}  # When, and since which day.
         self.marks: Cache[Key, bool] = Cache(MAX_ENTRIES)  # Counters that disagree with the usage.
         self.has_more = False  # The last batch could not take all.
         self._milestones: list[Milestone] = []
@@ -114,10 +114,11 @@ class Ledger:
         with self._lock:
             self.marks[key] = True
 
-    def reset(self, account: Account) -> None:
-        """What the client has used so far stays billed, and is never restored to a counter."""
+    def reset(self, account: Account, since: int) -> None:
+        """What the client has used since that day stays billed, but is restored to no counter."""
         with self._lock:
-            self.resets[account] = now = time.time()
+            now = time.time()
+            self.resets[account] = now, min(since, self.resets.get(account, (now, since))[1])
             for entry in list(self.entries.values()):
                 if entry.account == account:
                     entry.counted, entry.counted_since = 0, now
@@ -135,7 +136,7 @@ class Ledger:
             self.mark_for_restore(key)
         with self._lock:
             entries, resets, self.resets = self._take_entries(ENTRIES_A_BATCH), self.resets, {}
-            batch: Batch = {"resets": list(resets.items())}
+            batch: Batch = {"resets": [(account, *reset) for account, reset in resets.items()]}
             self.has_more = bool(self.entries)
             if not self.has_more:  # Whoever restores a marked counter must find its usage saved.
                 batch["marks"], self.marks = list(self.marks), Cache(MAX_ENTRIES)

@@ -13,6 +13,7 @@ from django.db.models import Count, Sum
 from django.http import HttpRequest, StreamingHttpResponse
 from django.urls import URLPattern, path
 from django.utils.http import urlencode
+from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.base import ConsoleAdmin
@@ -45,7 +46,9 @@ class UsageAdmin(ConsoleAdmin):
         )
         only = {n: printable(request.GET[n]) for n in ("rule", "tier") if request.GET.get(n)}
         if "csv" in request.GET:
-            return _export(request, reading.rows(runtime, reading.Span(period), **only), period)
+            month = reading.today(runtime).replace(day=1) - timedelta(period == reading.PREVIOUS)
+            name = slugify(" ".join(["usage", f"{month:%Y-%m}", *only.values()]))
+            return _export(request, reading.rows(runtime, reading.Span(period), **only), name)
 
         rule_names, months = reading.RuleNames(runtime), reading.months(period, runtime)
         groups = months.order_by().values("rule", "unit", "tier")
@@ -62,7 +65,6 @@ class UsageAdmin(ConsoleAdmin):
             "period": period,
             "periods": _PERIODS,
             "only": only,
-            "query": urlencode({"period": period, **only}),
             "rules": sorted({(rule_names[row["rule"]], row["rule"]) for row in totals}),
             "tiers": sorted({row["tier"] for row in totals}),
             "totals": shown,
@@ -132,7 +134,7 @@ def _heaviest(months: Any, runtime: Runtime) -> list[dict[str, Any]]:
     ]
 
 
-def _export(request: HttpRequest, rows: Iterator[reading.UsageRow], period: str) -> Any:
+def _export(request: HttpRequest, rows: Iterator[reading.UsageRow], name: str) -> Any:
     def chunks() -> Iterator[str]:
         yield "\ufeff"  # Excel needs it.
         lines = reading.as_csv(rows)
@@ -145,7 +147,7 @@ def _export(request: HttpRequest, rows: Iterator[reading.UsageRow], period: str)
 
     # Given the other kind of iterator, Django would first read all of it into memory.
     body = async_chunks(chunks()) if isinstance(request, ASGIRequest) else chunks()
-    headers = {"Content-Disposition": f'attachment; filename="usage-{period}.csv"'}
+    headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
     return StreamingHttpResponse(body, "text/csv; charset=utf-8", headers=headers)
 
 

@@ -79,8 +79,8 @@ class Restorer:
         own = [charge for charge in call.charges if charge[0].needs_ledger]
         totals: Totals = {}
         if call.op is Op.RESET:
-            for account in {_account(meter, client) for meter, client in own if meter.ledger}:
-                self._ledger.reset(account)
+            for meter, client in (charge for charge in own if charge[0].ledger):
+                self._ledger.reset(_account(meter, client), _earliest_day(meter, self._clock()))
             yield from self._totals(own, self._look_up)  # This waits for the reset to be saved.
             totals = None
         elif self._must_ask_first(own):
@@ -136,10 +136,7 @@ class Restorer:
         now = self._clock()
         months_of = {c: self.owners.get(c, "") for meter, c in charges if meter.calendar}
         accounts = list({_account(meter, client) for meter, client in charges if meter.ledger})
-        # Until the answer has come, a period's start is known only to within its length.
-        since = min(
-            m.days(now)[0] - (m.period.count * 31 + 31 if m.calendar else 0) for m, _ in charges
-        )
+        since = min(_earliest_day(meter, now) for meter, _ in charges)
         answer: Answer | None = yield partial(look_up, Question(accounts, since, months_of))
         if answer is None:
             return None
@@ -189,6 +186,11 @@ class Restorer:
         if not self._billing:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
+
+
+def _earliest_day(meter: Meter, now: float) -> int:
+    """Without the ledger's answer, a billing period's start is known only to within its length."""
+    return meter.days(now)[0] - (meter.period.count * 31 + 31 if meter.calendar else 0)
 
 
 def _account(meter: Meter, client: str) -> Account:

@@ -52,11 +52,12 @@ def has_seen(once: str) -> bool:
 
 
 def forgive(resets: Iterable[Any]) -> None:
-    """Given pairs of an account and the time of its reset."""
-    for its_account, at in resets:
+    """Each is an account, the time of its reset, and the first day that it forgives."""
+    for its_account, at, since in resets:
         account = Account(*its_account)._asdict()
         UsageReset.objects.using(primary()).create(at=at, **account)
-        DailyUsage.objects.using(primary()).filter(**account).exclude(counted=0).update(counted=0)
+        days = DailyUsage.objects.using(primary()).filter(day__gte=date.fromordinal(since))
+        days.filter(**account).exclude(counted=0).update(counted=0)
 
 
 def keep_marks(keys: Iterable[Key]) -> None:

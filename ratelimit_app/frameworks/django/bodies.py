@@ -29,6 +29,7 @@ from ratelimit_app.frameworks.django.large_bodies import (
     json_fields,
     text_of,
 )
+from ratelimit_app.rules.keys import field_text
 
 # Parsing can take forty times a body's size in memory, so a larger body is scanned instead.
 MAX_PARSED_BYTES = 64 * 1024
@@ -76,6 +77,22 @@ def calls(request: Any, names: Collection[str], api_view: Any = None) -> list[Fi
         except Exception:  # The view will meet the same error, and answer for it.
             continue
     return calls_in(parsed, names, is_exhaustive)
+
+
+def field_holding(request: Any, text: str, api_view: Any = None) -> str:
+    """For a body that is not large. Empty if no field has this value."""
+    for reading in () if is_large(request) else _readings(request, (), api_view)[0]:
+        with suppress(Exception):
+            return next(name for name, value in _flattened(reading()) if field_text(value) == text)
+    return ""
+
+
+def _flattened(body: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in body.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _readings(request: Any, names: Collection[str], api_view: Any) -> tuple[list[Any], bool]:

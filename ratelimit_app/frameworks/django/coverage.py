@@ -2,23 +2,19 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from itertools import islice
+from dataclasses import dataclass
 from typing import Any
 
 from django.conf import settings
 from django.urls import LocalePrefixPattern, ResolverMatch, URLPattern, URLResolver, get_resolver
 from django.utils.regex_helper import normalize
-from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.drf import is_api_view
 from ratelimit_app.frameworks.django import routing, socket_urls
 from ratelimit_app.process.snapshot import language_prefixes
 from ratelimit_app.rules.paths import PathTree, pattern_segments, segments_of
-from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rule import Rule
 
-_MOST_CHECKED = 50  # Of a rule's paths, views and scopes, one by one.
 _VARIABLE = re.compile(r"%\((\w+)\)s")
 _NAMED_GROUP = re.compile(r"\(\?P<(\w+)>((?:\\.|\[[^\]]+\]|[^()\[\\])*)\)")
 
@@ -38,8 +34,12 @@ class Route:
     @property
     def pattern(self) -> str:
         """The route as a rule's path."""
-        segments = self.template.split("/")
-        return "/" + "/".join("*" if _VARIABLE.search(each) else each for each in segments)
+        segments: list[str] = []
+        for segment in self.template.split("/"):
+            if re.fullmatch(self._regex(segment), "any/rest"):
+                return "/".join(["", *segments, "**"])
+            segments.append("*" if _VARIABLE.search(segment) else segment)
+        return "/" + "/".join(segments)
 
     @property
     def name(self) -> str:
@@ -70,56 +70,8 @@ def site_routes() -> list[Route]:
     return list(_routes([*entries, *socket_urls.of_site()[0]], ()))
 
 
-def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
-    if rule.edge:  # Its paths may be another service's.
-        return []
-    routes = routes or site_routes()
-    if not rule.covers_requests:
-        warning = _(
-            "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
-        )
-        return [warning % rule.name]
-    if not covered_routes(rule, routes):
-        if covered_routes(rule, list(_routes(socket_urls.of_site()[1], ()))):
-            return [_("Rule “%s” limits nothing.") % rule.name + f" {unlimited_sockets()}"]
-        warning = _("Rule “%s” covers none of this site’s routes. Check for a typing error.")
-        return [warning % rule.name + _suggestion(rule.paths, routes)]
-    text = _(
-        "In rule “%(rule)s”, %(target)s covers none of this site’s routes, so it limits nothing."
-    )
-    bare = replace(rule, paths=(), views=(), scopes=(), exclude=())
-    alone = {path: replace(bare, paths=(path,)) for path in rule.paths}
-    alone |= {view: replace(bare, views=(view,)) for view in rule.views}
-    alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
-    return [
-        text % {"rule": rule.name, "target": target} + _suggestion(each.paths, routes)
-        for target, each in islice(alone.items(), _MOST_CHECKED)
-        if len(alone) > 1 and not covered_routes(each, routes)
-    ]
-
-
-def unlimited_sockets() -> str:
-    return _("This WebSocket route is not behind ratelimit_app.channels.RateLimitMiddleware.")
-
-
-def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
-    logins = [
-        r
-        for r in routes or site_routes()
-        if r.match.app_names[-1:] == ["admin"] and r.match.url_name == "login"
-    ]
-    if rule.mode is not Mode.ENFORCE or not logins or not covered_routes(rule, logins):
-        return ""
-    return _(
-        "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
-        "“manage.py ratelimit allow ADDRESS” or “manage.py ratelimit disable %(rule)s”."
-    ) % {"rule": rule.name}
-
-
-def _suggestion(paths: Iterable[str], routes: list[Route]) -> str:
-    known = [route.pattern for route in routes]
-    close = (found for path in paths for found in get_close_matches(path, known, 1, 0.8))
-    return _(" Did you mean %s?") % first if (first := next(close, None)) else ""
+def unlimited_socket_routes() -> list[Route]:
+    return list(_routes(socket_urls.of_site()[1], ()))
 
 
 def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]:

@@ -66,6 +66,9 @@ class RequestValues(Incoming):
             calls, self.unreadable = [Fields()], str(error)
         self._fields, self.calls = calls[0], calls if len(calls) > 1 else ()
 
+    def field_holding(self, value: str) -> str:
+        return bodies.field_holding(self.request, value, self.api_view)
+
     def large_body(self) -> str:
         return f"{bodies.MAX_PARSED_BYTES // 1024} KiB" if bodies.is_large(self.request) else ""
 
@@ -99,6 +102,9 @@ class DjangoRequest(RequestValues):
         request = self.request
         is_authenticated = vars(request).get("auth") is not None or "REMOTE_USER" in request.META
         return is_authenticated or self.credentials_key() is not None
+
+    def signs_out(self) -> bool:
+        return routing.is_logout(routing.resolved(self.request))
 
     def credentials_key(self) -> Hashable:
         return signs.key(self.request, tenants.of_request(self.request))

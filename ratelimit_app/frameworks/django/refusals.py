@@ -11,8 +11,9 @@ from django.utils.http import escape_leading_slashes
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.frameworks.django import headers
-from ratelimit_app.request.decision import OVERLOADED, PROBLEM, Decision, RateLimited
+from ratelimit_app.callers.credentials import signed_in
+from ratelimit_app.frameworks.django import headers, routing
+from ratelimit_app.request.decision import OVERLOADED, PROBLEM, Decision, Denial, RateLimited
 from ratelimit_app.rules.rule import FAILED_LOGINS
 from ratelimit_app.stores.steps import Steps
 
@@ -63,6 +64,7 @@ def wait_in_words(seconds: int) -> str:
 
 def _page(request: HttpRequest, decision: Decision) -> str | None:
     is_login = any(reading.meter.rule.count == FAILED_LOGINS for reading in decision.refusing)
+    may_sign_out = isinstance(decision, Denial) and decision.is_of_client and signed_in(request)
     context = {
         "decision": decision,
         "retry_after": decision.retry_after,
@@ -71,6 +73,7 @@ def _page(request: HttpRequest, decision: Decision) -> str | None:
         "retry_at": timezone.now() + timedelta(seconds=decision.retry_after + 59),
         # A path that starts with two slashes would link to another host.
         "login_url": escape_leading_slashes(request.get_full_path()) if is_login else "",
+        "logout_url": routing.logout_url(request) if may_sign_out else "",
     }
     try:
         return loader.render_to_string(f"ratelimit_app/{decision.status}.html", context, request)

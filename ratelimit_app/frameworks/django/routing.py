@@ -1,5 +1,7 @@
 """What the URLconf says of a request."""
 
+import re
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -9,7 +11,7 @@ from django.core.exceptions import DisallowedHost
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponseBase
-from django.urls import Resolver404, ResolverMatch, resolve
+from django.urls import NoReverseMatch, Resolver404, ResolverMatch, resolve, reverse
 from django.utils.encoding import escape_uri_path
 from django.utils.translation import get_language
 
@@ -20,6 +22,7 @@ from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import View
 
 _MAX_CACHED_PATH = 200
+_LOGOUT = re.compile(r"(?i)(log|sign)[_-]?out(view)?\b")
 
 
 def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | None:
@@ -85,6 +88,20 @@ def is_own_admin(match: ResolverMatch | None) -> bool:
         return match.kwargs.get("app_label") == "ratelimit_app"
     # Every admin page loads `jsi18n`, and its scripts fail without.
     return (match.url_name or "").startswith(("ratelimit_app_", "jsi18n"))
+
+
+def is_logout(match: ResolverMatch | None) -> bool:
+    view = match and getattr(match.func, "view_class", object).__name__
+    return bool(match and _LOGOUT.search(f"{match.url_name} {view}"))
+
+
+def logout_url(request: HttpRequest) -> str:
+    """Empty if the site has none under a usual name. The admin's is only for staff."""
+    is_staff = getattr(getattr(request, "user", None), "is_staff", False)
+    for name in ("logout", "account_logout", "customer:logout", *(["admin:logout"] * is_staff)):
+        with suppress(NoReverseMatch):
+            return reverse(name, getattr(request, "urlconf", None))
+    return ""
 
 
 def redirects_to_same_view(request: HttpRequest, response: HttpResponseBase) -> bool:

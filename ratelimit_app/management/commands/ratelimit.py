@@ -10,10 +10,12 @@ from django.db import Error
 from ratelimit_app import features
 from ratelimit_app.management import transfer
 from ratelimit_app.management.common import CLIENT_HELP, Options, rule_file
-from ratelimit_app.management.explain import Explanation, Question, explain
+from ratelimit_app.management.explain import Explanation, explain
+from ratelimit_app.management.imagined import Question
 from ratelimit_app.management.merge import Conflict
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.text import printable
+from ratelimit_app.templatetags.ratelimit_admin import duration
 
 
 class Command(BaseCommand):
@@ -123,7 +125,7 @@ def _in_words(found: Explanation) -> Iterator[str]:
         yield f"+ {finding.rule.name}: {finding.reason}"
         for reading in finding.standing.decision.readings if finding.standing else ():
             left = f"{reading.remaining} of {reading.meter.capacity} left"
-            wait = f", refused for {reading.seconds} s" if reading.short else ""
+            wait = f", refused for {duration(reading.seconds)}" if reading.short else ""
             yield f"    {reading.meter.rate}: {left}{wait}"
     for finding in found.others:
         yield f"- {finding.rule.name}: {finding.reason}"

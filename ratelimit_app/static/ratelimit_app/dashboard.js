@@ -8,6 +8,7 @@ document.addEventListener("DOMContentLoaded", () => {
   let updatedAt = new Date();
 
   const focusable = () => [...live.querySelectorAll("a, [tabindex]")];
+  const isSelecting = () => !getSelection().isCollapsed && getSelection().getRangeAt(0).intersectsNode(live);
   const tables = () => [...live.querySelectorAll(".rl-table")];
 
   function show(page) {
@@ -34,9 +35,10 @@ document.addEventListener("DOMContentLoaded", () => {
 
   async function refresh() {
     try {
-      if (!wanted.checked || document.hidden) return;
+      if (!wanted.checked || document.hidden || isSelecting()) return;
       const response = await fetch(location.href, { signal: AbortSignal.timeout(10000) });
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      if (isSelecting()) return;
       if (page.getElementById("rl-live")) show(page);
       else warn(response.redirected ? stale.dataset.signedOut : stale.dataset.unreachable);
     } catch {

@@ -162,7 +162,7 @@ def test_it_warns_where_figures_would_mislead(replay):
     members = rule_data({"tier": "authenticated", "rate": "1/s"}, name="members")
     rules = rule_data(), rule_data(name="typo", paths=["/apii/"]), members
     output = replay([line(address="")], *rules, as_json=False)
-    for warning in ("no address", "“typo” covers none", "members: It limits only signed-in"):
+    for warning in ("no address", "covers none", "members: It limits only signed-in"):
         assert warning in output
     with pytest.raises(CommandError, match="no rules"):
         replay([line()])

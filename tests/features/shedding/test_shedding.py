@@ -168,7 +168,7 @@ def test_the_console_says_when_why_and_whom(mode, status, rule, client, admin_cl
 
     with time_machine.travel(time.time() + 11):
         assert "ratelimit_overloaded 0.0" in admin_client.get("/metrics").text
-        assert command("explain", "GET", "/page/").startswith("Admitted.")
+        assert command("explain", "GET", "/page/").startswith("Admitted")
 
 
 def test_the_admin_says_what_to_add_where_the_server_gives_no_signal(

@@ -1,0 +1,198 @@
+"""The buttons of the client page."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.contenttypes.models import ContentType
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
+from django.utils import timezone
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ratelimit_app import models
+from ratelimit_app.admin import plans
+from ratelimit_app.admin.client import ClientPage, overrides_of, quotas_of
+from ratelimit_app.admin.tiers import PlacingForm
+from ratelimit_app.callers import membership, tenants
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.lists import conflicts, grants, listing
+from ratelimit_app.features.lists.entry_form import check_entries
+from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
+from ratelimit_app.features.usage import granting
+from ratelimit_app.features.usage.granting import TopUpForm
+from ratelimit_app.process.site import Runtime
+from ratelimit_app.rules.text import MAX_SHOWN
+
+_PERMISSIONS = {
+    "reset": "reset_client",
+    "allow": "add_accessentry",
+    "deny": "add_accessentry",
+    "override": "add_override",
+    "end": "add_override",
+    "top_up": "add_override",
+    "tier": "change_tier",
+}
+
+
+class ClientActions(ClientPage):
+    """`act` runs the button that was pressed."""
+
+    def act(self, request: HttpRequest) -> HttpResponse:
+        if request.method != "POST":
+            return HttpResponseNotAllowed(["POST"])
+        runtime, action = self.admin.runtime_for(request), request.POST.get("action", "")
+        subject = search.from_query(request.GET, runtime)
+        if subject is None or action not in _PERMISSIONS:
+            raise Http404
+        if tenants.current() or not request.user.has_perm(f"ratelimit_app.{_PERMISSIONS[action]}"):
+            raise PermissionDenied
+        try:
+            if action == "reset":
+                self._reset(request, subject, runtime)
+            elif action in ("allow", "deny"):
+                self._list(request, subject, action)
+            elif action == "tier":
+                self._place(request, subject, runtime)
+            elif action == "top_up":
+                self._top_up(request, subject, runtime)
+            elif action == "end":
+                self._end(request, subject)
+            elif (grant := GrantForm(request.POST, instance=_blank_override(subject))).is_valid():
+                self._grant(request, subject, grant, runtime)
+            else:
+                return self._page(request, subject, runtime, grant)
+        except ValueError as error:
+            self.admin.message_user(request, str(error), messages.ERROR)
+        return redirect(self._url(subject.query))
+
+    def _place(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
+        form = PlacingForm(request.POST)
+        if not form.is_valid() or not subject.id:
+            raise ValueError(_("Choose one of the tiers, for a user or another known client."))
+        membership.assign(subject, chosen := form.cleaned_data["assigned"])
+        runtime.members.forget()
+        tier = membership.tier_of(subject, subject.caller(runtime))
+        words = {"tier": tier, "reason": membership.tier_reason(subject, tier, runtime)}
+        if chosen and chosen.name != tier:
+            warning = _("Saved, but the tier in force is still %(tier)s (%(reason)s).") % words
+            self.admin.message_user(request, warning, messages.WARNING)
+        else:
+            self.admin.message_user(request, _("The tier is now %(tier)s.") % words)
+        for warning in plans.warnings_for_tier(tier, runtime.rulebook):
+            self.admin.message_user(request, warning, messages.WARNING)
+        self._log(request, subject, _("Member of: %s") % (chosen or _("(none)")))
+
+    def _reset(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
+        """The main button does the least that frees the client. Each limit has its own as well."""
+        every = standing.of_subject(subject, runtime)
+        if chosen := request.POST.get("counter"):
+            own = (
+                s for s in every if chosen.startswith(f"{s.rule} {s.client} ") and not s.is_anothers
+            )
+            count = standing.reset(own, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
+        else:
+            count = standing.unblock((each for each in every if not each.is_shared), runtime)
+        if count:
+            done = ngettext("Reset %d counter.", "Reset %d counters.", count) % count
+            self._log(request, subject, done)
+        else:
+            done = _("Nothing was reset: no limit of this client’s own is refusing it.")
+        self.admin.message_user(request, done)
+        if runtime.engine.store.fault:
+            raise ValueError(_("Redis failed meanwhile. Check again when it is back."))
+        for entry in listing.denying_lately(subject, runtime):
+            warning = _("Still denied by the entry %s.") % conflicts.described(entry)
+            self.admin.message_user(request, warning, messages.WARNING)
+        if refusing := standing.still_refusing(every, runtime):
+            counters = ", ".join(f"{each.rule} ({each.who})" for each in refusing)
+            warning = _(
+                "Still refused by %s, whose counter other clients may share. "
+                "To reset it, use the button next to that counter."
+            )
+            self.admin.message_user(request, warning % counters, messages.WARNING)
+
+    def _log(self, request: HttpRequest, subject: Subject, message: str) -> None:
+        LogEntry.objects.create(
+            user_id=request.user.pk,  # type: ignore[misc]
+            content_type=ContentType.objects.get_for_model(models.Dashboard, False),
+            object_repr=subject.label[:200],
+            action_flag=CHANGE,
+            change_message=message,
+        )
+
+    def _list(self, request: HttpRequest, subject: Subject, action: str) -> None:
+        form = ListingForm(request.POST)
+        if not form.is_valid() or not (subject.id or subject.origin.address):
+            raise ValueError(
+                _("Only a known client or an address can be listed, for one of the durations.")
+            )
+        seconds = form.cleaned_data["seconds"]
+        ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
+        note = form.cleaned_data["note"]
+        entries = listing.entries_for(action, [subject.origin.name], subject, note, ends)
+        check_entries(request, entries)
+        listing.put(entries)
+        self._added(request, entries[0])
+        if found := conflicts.conflicts_of(entries):
+            self.admin.message_user(request, conflicts.in_words(found), messages.WARNING)
+
+    def _grant(
+        self, request: HttpRequest, subject: Subject, form: GrantForm, runtime: Runtime
+    ) -> None:
+        override, rulebook = form.instance, runtime.rulebook
+        override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
+        if not grants.grant(override):
+            self.admin.message_user(request, _("Saved: %s") % override)
+            return
+        self._added(request, override)
+        granted = overrides_of(subject)
+        if not (own := grants.effect(override, rulebook, granted)).changes:
+            self.admin.message_user(request, in_words(own), messages.WARNING)
+        for earlier in (each for each in granted if each != override):
+            if replaced_on := grants.effect(earlier, rulebook, [override]).replaced_on:
+                words = {"earlier": earlier, "rules": ", ".join(replaced_on)}
+                warning = _(
+                    "On %(rules)s, this replaces “%(earlier)s”. Overrides do not add up; for both, "
+                    "grant one with a tier and a multiplier."
+                )
+                self.admin.message_user(request, warning % words, messages.WARNING)
+
+    def _top_up(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
+        form = TopUpForm(quotas_of(subject, runtime), request.POST)
+        if not form.is_valid():
+            raise ValueError(_("Choose a quota, and a whole number of units from 1 to a trillion."))
+        rule, units, click, note = (
+            form.cleaned_data[n] for n in ("rule", "units", "click", "note")
+        )
+        with subject.in_its_tenant():
+            override = granting.grant(runtime, subject.row, rule, units, click, note)
+        if override:
+            self._added(request, override)
+        else:
+            self.admin.message_user(request, _("That top-up has been saved already."))
+
+    def _end(self, request: HttpRequest, subject: Subject) -> None:
+        for override in overrides_of(subject):
+            if str(override.pk) == request.POST.get("override"):
+                override.ends = timezone.now()
+                override.save(update_fields=["ends"])
+                self.admin.log_change(request, override, str(_("Ended.")))
+                self.admin.message_user(request, _("Ended: %s") % override)
+
+    def _added(self, request: HttpRequest, row: Any) -> None:
+        self.admin.log_addition(request, row, str(row))
+        self.admin.message_user(request, _("Saved: %s") % row)
+
+
+def _blank_override(subject: Subject) -> models.Override:
+    return models.Override(
+        who=subject.label[:MAX_SHOWN],
+        user=subject.user,
+        client=subject.other_client,
+        clients=sorted(subject.clients),
+    )

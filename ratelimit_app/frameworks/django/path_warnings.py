@@ -1,0 +1,133 @@
+"""Checks a rule's paths, views and scopes against the site's own routes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from http import HTTPMethod
+from itertools import islice
+from typing import NamedTuple
+
+from django.utils.translation import gettext as _
+
+from ratelimit_app.frameworks.django.coverage import (
+    Route,
+    covered_routes,
+    site_routes,
+    unlimited_socket_routes,
+)
+from ratelimit_app.process.snapshot import language_prefixes
+from ratelimit_app.rules.paths import pattern_segments, segments_of
+from ratelimit_app.rules.rule import Mode, Rule
+
+_MOST_CHECKED = 50  # Of a rule's paths, and of its views and scopes.
+_WILDCARDS = ("*", "**")
+
+
+class Doubt(NamedTuple):
+    """A path that is valid, but probably not what its author means."""
+
+    path: str
+    reason: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}" + (
+            _(" Did you mean %s?") % self.fix if self.fix else ""
+        )
+
+
+def doubts(paths: Iterable[str], routes: list[Route]) -> list[Doubt]:
+    return [doubt for path in islice(paths, _MOST_CHECKED) if (doubt := _doubt(path, routes))]
+
+
+def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
+    if rule.edge:  # Its paths may be another service's.
+        return []
+    if not rule.covers_requests:
+        warning = _(
+            "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
+        )
+        return [warning % rule.name]
+    routes, bare = routes or site_routes(), replace(rule, paths=(), views=(), scopes=(), exclude=())
+    alone = {view: replace(bare, views=(view,)) for view in rule.views}
+    alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
+    found = doubts(rule.paths, routes) + [
+        Doubt(name, _no_route())
+        for name, each in islice(alone.items(), _MOST_CHECKED)
+        if not covered_routes(each, routes)
+    ]
+    if not found and not covered_routes(rule, routes):
+        return [_("Rule “%s” covers none of this site’s routes: it excludes them all.") % rule.name]
+    return [_("In rule “%(rule)s”, %(doubt)s") % {"rule": rule.name, "doubt": d} for d in found]
+
+
+def unlimited_sockets() -> str:
+    return _("This WebSocket route is not behind ratelimit_app.channels.RateLimitMiddleware.")
+
+
+def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+    logins = [
+        r
+        for r in routes or site_routes()
+        if r.match.app_names[-1:] == ["admin"] and r.match.url_name == "login"
+    ]
+    if rule.mode is not Mode.ENFORCE or not logins or not covered_routes(rule, logins):
+        return ""
+    return _(
+        "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
+        "“manage.py ratelimit allow ADDRESS” or “manage.py ratelimit disable %(rule)s”."
+    ) % {"rule": rule.name}
+
+
+def _no_route() -> str:
+    return _("covers none of this site’s routes.")
+
+
+def _doubt(path: str, routes: list[Route]) -> Doubt | None:
+    typed = pattern_segments(path, language_prefixes())
+    covered = [segments_of(route.pattern) for route in routes if route.overlaps(typed)]
+    if not covered:
+        if path.strip("/").upper() in HTTPMethod.__members__:
+            return Doubt(path, _no_route() + _(" A method belongs under “Methods”."))
+        if any(route.overlaps(typed) for route in unlimited_socket_routes()):
+            return Doubt(path, _("limits nothing. %s") % unlimited_sockets())
+        return Doubt(path, _no_route(), next(_fixes(path, typed, routes), ""))
+    if not any(_has_no_fixed_parameter(typed, own) for own in covered):
+        reason = _("has fixed text where the route has a parameter, so it covers only that value.")
+        return Doubt(path, reason, next(_fixes(path, typed, routes), ""))
+    if typed[-1:] == ["*"] and (
+        len(typed) == 1 or not any(own[-1] in _WILDCARDS for own in covered)
+    ):
+        deeper = [*typed[:-1], "**"]
+        if sum(
+            route.overlaps(deeper) and len(segments_of(route.template)) > len(typed)
+            for route in routes
+        ):
+            return Doubt(
+                path, _("covers only one level: * is one segment."), "/".join(["", *deeper])
+            )
+    return None
+
+
+def _has_no_fixed_parameter(typed: list[str], own: list[str]) -> bool:
+    return all(a in _WILDCARDS or b not in _WILDCARDS for a, b in zip(typed, own, strict=False))
+
+
+def _fixes(path: str, typed: list[str], routes: list[Route]) -> Iterator[str]:
+    """Likely meanings, the likeliest first. Each covers a route."""
+    # A route with no text of its own, such as a CMS's, would fit anything.
+    known = [route.pattern for route in routes if route.pattern.strip("/*")]
+    rest = ["**"] if typed[-1:] == ["**"] else []
+    start = typed[: len(typed) - len(rest)]
+    for own in map(segments_of, known):
+        pairs = list(zip(start, own, strict=False))
+        is_as_long = len(own) == len(start) or (rest and len(own) > len(start))
+        if is_as_long and all(a == b or b == "*" for a, b in pairs) and own[: len(start)] != start:
+            yield "/".join(["", *own[: len(start)], *rest]) + "/" * path.endswith("/")
+    for skipped in range(1, min(3, len(start))):  # A host, or the prefix that the site is under.
+        if any(segments_of(each)[:1] == typed[skipped : skipped + 1] for each in known):
+            shorter = "/".join(["", *typed[skipped:]]) + "/" * path.endswith("/")
+            yield shorter if (doubt := _doubt(shorter, routes)) is None else doubt.fix
+    if rest:
+        known = ["/".join(["", *segments_of(each)[: len(start)], "**"]) for each in known]
+    yield from get_close_matches(path, set(known), 1, 0.8)

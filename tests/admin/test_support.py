@@ -1,0 +1,177 @@
+"""The client page's facts and resets, Explain's doubts, and the figures behind the dashboard."""
+
+import re
+import time
+
+import pytest
+from django.core.cache import cache
+from django.http import HttpResponse
+from django.urls import path
+
+from ratelimit_app import api
+from ratelimit_app.features.history import records
+from ratelimit_app.models import AccessEntry, Record
+from ratelimit_app.process import runtime
+from tests.helpers import NO, OK, act, command, find, passed, statuses
+from tests.site import urls
+
+pytestmark = pytest.mark.usefixtures("each_store")
+ADMIN = "/admin/ratelimit_app/"
+FAR = {"REMOTE_ADDR": "192.0.2.6"}
+
+
+def facts(page):
+    section = page.text.split('id="rl-facts">')[1].split("</section>")[0]
+    return " ".join(re.sub("<[^>]+>", "", section).split())
+
+
+def verdict(*arguments):
+    return command("explain", *arguments).splitlines()[0]
+
+
+@pytest.fixture
+def ada(client, member, settings):
+    def priced(request):
+        api.charge(request, int(request.GET["n"]), unit="tokens")
+        return HttpResponse()
+
+    routes = [*urls.urlpatterns, path("priced/", priced, name="priced")]
+    settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": routes})
+    client.force_login(user := member("ada"))
+    return user
+
+
+def test_a_customer_whose_calls_cost_more_than_is_left(admin_client, client, rule, ada):
+    rule("780/month", name="tokens", paths=["/priced/"], unit="tokens")
+    assert client.get("/priced/?n=400").status_code == OK
+    explained = ("GET", "/priced/", "--user", "ada")
+    assert "refused if the view charges more than 380 tokens" in verdict(*explained)
+    assert client.get("/priced/?n=400").status_code == NO
+    assert verdict(*explained).startswith("It depends. If the view charges 400 tokens, as it last")
+    page = find(admin_client, "ada")
+    assert "by tokens: GET priced, from 127.0.0.1. It asked for 400 tokens. That ends in" in facts(
+        page
+    )
+    assert 'class="rl-full"' in page.text
+    assert "That has ended." in facts(act(admin_client, page, "reset"))
+    assert [client.get(f"/priced/?n={n}").status_code for n in (400, 900)] == [OK, NO]
+    assert "900 tokens. That is more than the limit ever" in facts(find(admin_client, "ada"))
+
+
+def test_the_main_button_resets_only_what_refuses(admin_client, client, rule, ada):
+    rule("2/minute", "9/month", paths=["/priced/"], lockout=["1h"])
+    rule("900/month", name="tokens", paths=["/priced/"], unit="tokens")
+    assert statuses(client, "/priced/?n=100", 3) == [OK, OK, NO]
+    page = act(admin_client, find(admin_client, "ada"), "reset")
+    left = client.get("/priced/?n=100")["RateLimit"]
+    assert re.findall(r"r=(\d+)", left) == ["1", "6", "600"]
+    act(admin_client, page, "reset", counter=re.search(r'value="(tokens [^"]+)"', page.text)[1])
+    assert re.findall(r"r=(\d+)", client.get("/priced/?n=100")["RateLimit"]) == ["0", "5", "800"]
+
+
+@pytest.mark.parametrize("each_store", ["redis"], indirect=True)
+def test_resetting_the_day_leaves_earlier_days_in_the_month(admin_client, client, rule, ada, clock):
+    while not 2 < time.gmtime(clock.time()).tm_mday < 25:
+        clock.sleep(86400)
+    rule("2/day", "9/month", paths=["/page/"])
+    assert passed(client, "/page/", 3) == 2
+    clock.sleep(86400)
+    assert passed(client, "/page/", 3) == 2
+    act(admin_client, find(admin_client, "ada"), "reset")
+    cache.clear()
+    assert re.findall(r"r=(\d+)", client.get("/page/")["RateLimit"]) == ["1", "6"]
+
+
+def test_a_user_at_a_denied_address_is_told_why(admin_client, client, member):
+    AccessEntry.objects.create(action="deny", network="192.0.2.0/24", note="a botnet")
+    headers = member("bob").headers
+    for where in ({}, FAR):
+        client.get("/api/items/", headers=headers, **where)
+    page = find(admin_client, "bob")
+    assert "Gets 403 because of the entry “Deny 192.0.2.0/24”. a botnet" in facts(page)
+    assert "Still denied by the entry “Deny 192.0.2.0/24”" in act(admin_client, page, "reset").text
+    assert "Still denied" in command("reset", "--user", "bob")
+
+
+def test_a_token_at_an_address_that_has_guessed(admin_client, client, rule, member):
+    rule("2/hour", name="guessing", key=["ip"], count=["401"], only_with=["header:Authorization"])
+    headers = member("bob").headers
+    statuses(client, "/api/echo/", 2, headers={"Authorization": "Token x"}, **FAR)
+    asked = ("GET", "/api/echo/", "--ip", FAR["REMOTE_ADDR"])
+    assert verdict(*asked, "--user", "bob") == (
+        "It depends. If it has header:Authorization: Refused by guessing, for another 30 min. "
+        "Otherwise it is admitted."
+    )
+    header = f"Authorization: {headers['Authorization']}"
+    assert verdict(*asked, "--header", header).startswith("Refused by guessing")
+    assert "Tier: authenticated" in command("explain", "GET", "/api/echo/", "--header", header)
+
+
+def test_a_login_that_is_locked_under_its_e_mail_address(client, rule, member):
+    member("bob")
+    rule("1/hour", key=["ip", "field:username"], count="failed_logins", paths=["/login/"])
+    client.post("/login/", {"username": "Bob@example.com", "password": "x"})
+    asked = ("POST", "/login/", "--user", "bob", "--ip", "127.0.0.1")
+    assert verdict(*asked).startswith("It depends. If it signs in as bob@example.com: Refused")
+    assert verdict(*asked, "--body", "username=bob") == "Admitted."
+
+
+def test_a_deactivated_user_and_a_shadow_lockout(admin_client, client, rule, ada):
+    rule("1/hour", paths=["/page/"], lockout=["1h"], mode="shadow")
+    passed(client, "/page/", 3)
+    page = find(admin_client, "ada").text
+    assert ("If enforced, it would be locked out" in page, "Locked out" in page) == (True, False)
+    assert f"/admin/auth/user/{ada.pk}/change/" in page
+    ada.is_active = False
+    ada.save()
+    assert facts(find(admin_client, "ada")).startswith("This user is deactivated.")
+    assert "Tier: anonymous" in command("explain", "GET", "/page/", "--user", "ada")
+
+
+def test_records_keep_addresses_and_methods_apart_within_bounds(client, rule, ada):
+    rule("0/hour", paths=["/hook/"])
+    sent = [("192.0.2.1", "get", 7), ("192.0.2.2", "get", 3), ("192.0.2.2", "post", 2)]
+    for address, method, times in sent * 2:
+        passed(client, "/hook/", times, method=method, REMOTE_ADDR=address)
+    runtime.catch_up()
+
+    def merged():
+        Record.objects.update(start=0)
+        return {
+            (r.address, r.method.lower(), r.count)
+            for r in records.merged(Record.objects.all(), 60, 0)
+        }
+
+    assert merged() == {(address, method, 2 * times) for address, method, times in sent}
+    for n in range(50):
+        client.get("/hook/", REMOTE_ADDR=f"198.51.100.{n}")
+    runtime.catch_up()
+    assert len(merged()) <= 6
+    assert sum(count for *_, count in merged()) == 74
+
+
+def test_show_all_is_a_ranking_and_the_event_filter_works_after_a_link(admin_client, client, rule):
+    rule("0/hour", key=["ip"], paths=["/page/"])
+    rule("0/hour", name="trial", key=["ip"], paths=["/page/"], mode="shadow")
+    for n in range(1, 13):
+        passed(client, "/page/", n, REMOTE_ADDR=f"192.0.2.{n}")
+
+    def follow(page, text):
+        link = re.search(rf'href="([^"]+)">(<b>\d+</b> )?{text}', page.text)[1].replace(
+            "&amp;", "&"
+        )
+        return admin_client.get(link if link[0] == "/" else page.request["PATH_INFO"] + link)
+
+    dashboard = admin_client.get(f"{ADMIN}dashboard/")
+    ranking = follow(dashboard, "Show all<").context["top"]["clients"]
+    assert [record.count for record in ranking] == list(range(12, 0, -1))
+    filtered = follow(follow(dashboard, "blocked,"), "Would be blocked<")
+    assert {record.rule for record in filtered.context["cl"].result_list} == {"trial"}
+
+
+def test_each_months_export_has_its_own_name(admin_client):
+    pages = (
+        admin_client.get(f"{ADMIN}usage/", {"csv": 1, "period": p}) for p in ("current", "previous")
+    )
+    names = {re.search(r"usage-\d{4}-\d\d\.csv", page["Content-Disposition"])[0] for page in pages}
+    assert len(names) == 2
