@@ -18,6 +18,7 @@ from django.utils.module_loading import import_string
 from django.utils.text import slugify
 from rest_framework.throttling import SimpleRateThrottle
 from strawberry.django.views import AsyncGraphQLView, GraphQLView
+from strawberry.schema.config import StrawberryConfig
 
 from ratelimit_app import api, features
 from ratelimit_app.process import runtime
@@ -160,6 +161,8 @@ def test_model_budgets(client, load, member, settings):
     client.force_login(ada := member("ada"))
     bodies = [{"prompt": "x" * 200_000, "model": m} for m in ["large-2"] * 3 + ["small-1"] * 3]
     assert [post(client, "/v1/chat/", b).status_code for b in bodies] == [200, 200, 429] + [200] * 3
+    mixed = post(client, "/v1/chat/", bodies[2:4])
+    assert (mixed.status_code, "Send them separately" in mixed.json()["detail"]) == (400, True)
     used = {row["rule"]: row["used"] for row in api.usage(ada)}
     assert used == {"large-model": 100_000, "small-model": 150_000}
 
@@ -168,9 +171,8 @@ def test_model_budgets(client, load, member, settings):
 def test_a_graphql_cost(client, load, settings, caplog, is_async):
     code, names, resolved = block("A GraphQL cost", "python"), {}, []
     if is_async:
-        code = code.replace("def on_execute", "async def on_execute").replace(
-            "api.charge", "await api.acharge"
-        )
+        code = re.sub(r"api\.(charge|settle)", r"await api.a\1", code)
+        code = code.replace("def on_execute", "async def on_execute")
     exec(code, names)
 
     @strawberry.type
@@ -180,7 +182,11 @@ def test_a_graphql_cost(client, load, settings, caplog, is_async):
             resolved.append(1)
             return 1
 
-    schema = strawberry.Schema(Query, extensions=[names["ChargePoints"]])
+    schema = strawberry.Schema(
+        Query,
+        extensions=[names["ChargePoints"]],
+        config=StrawberryConfig(batching_config={"max_operations": 9}),
+    )
     mount(
         settings, "graphql/", (AsyncGraphQLView if is_async else GraphQLView).as_view(schema=schema)
     )
@@ -190,6 +196,9 @@ def test_a_graphql_cost(client, load, settings, caplog, is_async):
     assert (first.status_code, second.status_code, second["Retry-After"]) == (200, 429, "720")
     assert second.json()["errors"][0]["extensions"] == {"code": "RATE_LIMITED", "retryAfter": 720}
     assert len(resolved) == 600
+    small = {"query": "{" + " ".join(f"a{n}: a" for n in range(150)) + "}"}
+    batch = post(client, "/graphql/", [small] * 2)
+    assert (batch["X-RateLimit-Remaining"], len(resolved)) == ("100", 900)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

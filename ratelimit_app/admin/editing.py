@@ -8,6 +8,7 @@ from django import forms
 from django.contrib.admin.models import LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.db import connections, router
+from django.db.models import Q
 from django.forms import model_to_dict
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
@@ -45,11 +46,10 @@ class Happening(NamedTuple):
     restore: str = ""  # The page that restores the version which it made.
 
 
-def logged(row: Any) -> dict[int | None, Happening]:
-    """The row's entries in the admin's log, by their ids, oldest first."""
-    own = LogEntry.objects.filter(
-        content_type=ContentType.objects.get_for_model(row), object_id=str(row.pk)
-    )
+def logged(row: Any, more: Any = ()) -> dict[int | None, Happening]:
+    """The row's entries in the admin's log, and those whose ids are in `more`. Oldest first."""
+    about_row = Q(content_type=ContentType.objects.get_for_model(row), object_id=str(row.pk))
+    own = LogEntry.objects.filter(about_row | Q(pk__in=more))
     return {
         entry.pk: Happening(
             entry.action_time,

@@ -21,7 +21,7 @@ def version_asked_for(request: HttpRequest, row: models.Rule | None) -> models.C
     """For the form of a new rule, that is a version of a deleted one."""
     if request.method != "GET" or RESTORE not in request.GET:
         return None
-    versions = row.changes.all() if row and row.pk else _of_deleted_rules()
+    versions = row.changes.all() if row and row.pk else models.Change.of_deleted_rules()
     asked = request.GET[RESTORE]
     if found := asked.isdecimal() and versions.filter(pk=asked[:18], data__isnull=False).first():
         return found
@@ -67,7 +67,10 @@ class VersionsAdmin(EditingAdmin):
         return entry
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
-        last = object_id.isdecimal() and _of_deleted_rules().filter(rule_id=object_id[:18]).last()
+        last = (
+            object_id.isdecimal()
+            and models.Change.of_deleted_rules().filter(rule_id=object_id[:18]).last()
+        )
         if not (last and last.data):
             return super().history_view(request, object_id, extra_context)
         row = models.Rule(pk=last.rule_id, name=last.data["name"])
@@ -86,9 +89,10 @@ class VersionsAdmin(EditingAdmin):
         may = (
             self.has_add_permission(request) if is_deleted else self.has_change_permission(request)
         )
-        by_entry = logged(row)
+        changes = models.Change.objects.filter(rule_id=row.pk).order_by("pk")
+        by_entry = logged(row, changes.exclude(logged=None).values("logged"))
         others = []
-        for change in models.Change.objects.filter(rule_id=row.pk).order_by("pk"):
+        for change in changes:
             link = f"{page}?{RESTORE}={change.pk}" if may and change.data not in (None, now) else ""
             if change.logged in by_entry:
                 by_entry[change.logged] = by_entry[change.logged]._replace(restore=link)
@@ -102,7 +106,9 @@ class VersionsAdmin(EditingAdmin):
         return sorted([*by_entry.values(), *others], key=lambda each: each.at)[::-1]
 
     def deleted_view(self, request: HttpRequest) -> HttpResponse:
-        last = _of_deleted_rules().order_by().values("rule_id").annotate(last=Max("pk"))
+        last = (
+            models.Change.of_deleted_rules().order_by().values("rule_id").annotate(last=Max("pk"))
+        )
         latest = sorted(last.values_list("last", flat=True))[-_DELETED_SHOWN:]
         deleted = models.Change.objects.filter(pk__in=latest, data__isnull=False).order_by("-pk")
         context = {"deleted": deleted, "may_restore": self.has_add_permission(request)}
@@ -115,9 +121,3 @@ class VersionsAdmin(EditingAdmin):
         request.current_app = self.admin_site.name
         common = {**self.admin_site.each_context(request), "title": title, "opts": self.opts}
         return TemplateResponse(request, template, common | context)
-
-
-def _of_deleted_rules() -> Any:
-    return models.Change.objects.exclude(rule_id__in=models.Rule.objects.values("pk")).order_by(
-        "pk"
-    )

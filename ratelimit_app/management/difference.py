@@ -16,10 +16,21 @@ def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
         usual = {name: value for name, value in usual.items() if value is not None}
         old, new = usual | old, usual | new
     before, after = (
-        rulefile.write_table(f"{kind}s", data).splitlines()[1:] if data else []
+        rulefile.write_table(f"{kind}s", _in_order(data)).splitlines()[1:] if data else []
         for data in (old, new)
     )
     changes = [f"  {line}" for line in difflib.ndiff(before, after) if line[0] in "+-"]
     if verb != "change":
         changes = changes[1:]  # The name is in the heading.
     return [f"{verb} {kind} {(new or old or {})['name']}", *changes]
+
+
+def _in_order(data: Data) -> Data:
+    """PostgreSQL and MySQL store the keys of JSON in an order of their own."""
+    fields = (*models.Rule._meta.fields, *models.Limit._meta.fields)
+    order = ["name", *(field.name for field in fields), "groups", "rank", "limits"]
+    return {
+        name: list(map(_in_order, data[name])) if name == "limits" else data[name]
+        for name in dict.fromkeys([*order, *data])
+        if name in data
+    }

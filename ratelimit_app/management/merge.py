@@ -24,18 +24,26 @@ class Versions:
     on_site: Data | None
     imported: Data | None
     last_file: str  # Empty if no file has had it.
+    members: int = 0  # Of a tier: those chosen in the admin, which no file can bring back.
 
     @property
     def is_edited(self) -> bool:
         """Whether the site has changed it since the last import, and not as the file has."""
+        if self.members and self.in_file is None:
+            return True
         is_gone = self.on_site is None and not self.last_file
         return self.on_site not in (self.imported, self.in_file) and not is_gone
 
     @property
     def is_changed_in_file(self) -> bool:
-        return self.in_file != self.imported and (bool(self.last_file or self.in_file))
+        is_same = self.imported in (self.in_file, self.on_site)  # Only members may have changed.
+        return not is_same and bool(self.last_file or self.in_file)
 
     def why_it_stays(self) -> Iterator[str]:
+        if self.on_site == self.imported:
+            reason = "it has members that were chosen in the admin (--force deletes it)"
+            yield f"keep tier {self.name} as it is: {reason}"
+            return
         if self.on_site is None:
             edit = "deleted or renamed"
         else:

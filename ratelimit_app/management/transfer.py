@@ -62,7 +62,10 @@ def import_file(
         base = before if file_name and not force else {k: (v, "") for k, v in on_site.items()}
         # What is pruned comes last, and there rules before their tiers.
         keys = [*in_file, *(sorted(on_site.keys() - in_file.keys()) if prune else ())]
-        taken, warnings = merge([_versions(key, in_file, on_site, base) for key in keys])
+        everything = [_versions(key, in_file, on_site, base) for key in keys]
+        for each in everything if base is before else ():
+            each.members = _members_of(each.name) if each.kind == "tier" and not each.in_file else 0
+        taken, warnings = merge(everything)
         lines = list(_save(taken, rules, command))
         if file_name:
             left = on_site.keys() - {(each.kind, each.name) for each in taken}
@@ -153,6 +156,8 @@ def _save(taken: list[Versions], rules: list[Rule], command: str) -> Iterator[st
         if each.kind == "tier":
             yield from _save_tier(each.in_file) if each.in_file else _delete_tier(each.name)
         elif each.in_file:
+            if renamed := models.Rule.objects.using(primary()).filter(last_name=each.name).first():
+                yield f"  ! It was renamed to {renamed} on the site. Without --prune, both apply."
             _save_rule(each.in_file, command=command, text="\n".join(lines))
             yield from (f"  ! {line}" for line in coverage_warnings(by_name[each.name], routes))
         else:
@@ -167,13 +172,17 @@ def _save_tier(data: Data) -> Iterator[str]:
     row.groups.set([group for group, _ in groups])
 
 
-def _delete_tier(name: str) -> Iterator[str]:
+def _members_of(name: str) -> int:
     tier = models.Tier.objects.using(primary()).get(name=name)
-    if members := tier.users.count() + tier.members.count():
+    return tier.users.count() + tier.members.count()
+
+
+def _delete_tier(name: str) -> Iterator[str]:
+    if members := _members_of(name):
         yield f"  - (users assigned in the admin: {members})"
     if overrides := unexpired().filter(tier=name).count():
         yield f"  - (overrides that no longer change the tier: {overrides})"
-    tier.delete()
+    models.Tier.objects.using(primary()).get(name=name).delete()
 
 
 def _save_rule(data: Data, **about: str) -> None:

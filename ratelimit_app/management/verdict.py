@@ -153,7 +153,7 @@ def _refusal(decision: Decision) -> str:
         return _("Refused with %(status)d: %(detail)s") % decision.problem()
     words = {"rules": ", ".join(decision.blocked_by), "wait": duration(decision.retry_after)}
     if decision.true_wait is None:
-        return _("Refused by %(rules)s, and no wait will help.") % words
+        return _("Refused by %(rules)s, and no wait will help.") % words + f" {decision.detail}"
     starts_lock = any(lock.starts_lock and not lock.meter.shadow for lock in decision.locks)
     lockout = _(" The request itself starts that lockout.") if starts_lock else ""
     return _("Refused by %(rules)s, for another %(wait)s.") % words + lockout

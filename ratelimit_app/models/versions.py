@@ -11,6 +11,8 @@ from ratelimit_app.models.rules import Rule
 from ratelimit_app.rules.text import MAX_SHOWN
 from ratelimit_app.rules.values import MAX_NAME
 
+_DELETION = "delete rule "
+
 
 class Change(models.Model):
     """A version of a rule, and what made it. It outlasts the rule, so that it can be restored."""
@@ -30,15 +32,23 @@ class Change(models.Model):
         return self.text
 
     @classmethod
+    def of_deleted_rules(cls) -> "models.QuerySet[Change]":
+        return cls.objects.exclude(rule_id__in=Rule.objects.values("pk")).order_by("pk")
+
+    @classmethod
     def keep(cls, row: Rule, **about: Any) -> None:
         """Keep the stored rule, if it is not the latest version.
 
         Call it before a change too, since code may have made one that nothing has kept.
         """
-        data = Rule.objects.using(row._state.db).get(pk=row.pk).as_data()
-        own = cls.objects.using(row._state.db).filter(rule=row)
-        if own.order_by("pk").values_list("data", flat=True).last() != data:
-            own.create(rule=row, data=data, **about)
+        using = row._state.db
+        changes, data = cls.objects.using(using), Rule.objects.using(using).get(pk=row.pk).as_data()
+        latest = changes.filter(rule=row).order_by("pk").last()
+        deletions = cls.of_deleted_rules().using(using).filter(text=_DELETION + row.name)
+        if latest is None and (namesake := deletions.last()):  # It is back, and so is its history.
+            changes.filter(rule_id=namesake.rule_id).update(rule=row)
+        if latest is None or latest.data != data:
+            changes.create(rule=row, data=data, **about)
 
 
 class Imported(models.Model):
@@ -60,5 +70,5 @@ class Imported(models.Model):
 
 @receiver(pre_delete, sender=Rule)
 def _keep_deleted(instance: Rule, using: str, **kwargs: Any) -> None:
-    text = f"delete rule {instance.name}"
+    text = _DELETION + instance.name
     Change.objects.using(using).create(rule_id=instance.pk, text=text, data=instance.as_data())

@@ -79,7 +79,7 @@ class Service(Process):
             return None
         cannot = f"Rule {rule.name!r} cannot be applied here"
         if lacking := [p.plain for p in rule.needed_parts if not p.kind.works_without_django]:
-            self.warn_once(f"{cannot}: its key {lacking[0]} needs Django")
+            self.warn_once(f"{cannot}: {lacking[0]} needs Django")
             return None
         if rule.count == FAILED_LOGINS:
             self.warn_once(f"{cannot}: only Django reports failed logins")

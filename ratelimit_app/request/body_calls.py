@@ -8,7 +8,7 @@ from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Rejection
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.rules.meters import Kind, Meter
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rule import REQUESTS, Rule
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
@@ -43,6 +43,21 @@ def refuse_unreadable(ticket: "Ticket", route: "Route", request: Incoming) -> St
         return None
     names = tuple(rule.name for rule in route.enforced if rule.reads_body)
     return ticket.reject(Rejection(413, names, request.unreadable))
+
+
+def refuse_mixed_costs(ticket: "Ticket", route: "Route", request: Incoming) -> Steps[None] | None:
+    """A view reports one cost for a request, so each budget would be billed for all of a batch."""
+    priced = [rule for rule in route.enforced if rule.reads_body and rule.unit != REQUESTS]
+    for unit in {rule.unit for rule in priced} if ticket.caller.calls else ():
+        rules = [rule for rule in priced if rule.unit == unit]
+        budgets = {
+            tuple((r, call.client(r.key)) for r in rules if call.lacks.isdisjoint(r.conditions))
+            for call in ticket.caller.each_call()
+        }
+        if len(budgets - {()}) > 1:
+            detail = f"These calls spend {unit} from different budgets. Send them separately."
+            return ticket.reject(Rejection(400, tuple(rule.name for rule in rules), detail))
+    return None
 
 
 def _calls_by_client(caller: Caller, rule: Rule) -> Counter[str]:

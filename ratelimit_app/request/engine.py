@@ -72,6 +72,7 @@ class Engine:
         self.leases = Leases(store, self.background)
         # For threads that wait their turn in a leaky bucket's queue.
         self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
+        self.waiters: set[str] = set()  # The calls of a `Limiter` that wait in a line.
         # Asks the store in place of `ask`, for quotas that the ledger can restore.
         self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)

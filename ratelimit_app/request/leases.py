@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ratelimit_app.rules.meters import LEASE, Phase
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Op, Store
+from ratelimit_app.stores.base import Call, Op, Reply, Store
 
 RENEW_SECONDS = LEASE.seconds / 4
 
@@ -40,9 +40,20 @@ class Leases:
             releases = self.stop_renewing(self._to_release.popleft())
             self._store.run([call for call in releases if call.charges])
         if time.monotonic() - self._renewed_at >= RENEW_SECONDS:
-            held = [call for own in list(self._held.values()) for call in own]
-            self._store.run([_renewal(call) for call in held if call.charges])
+            self._renew()
             self._renewed_at = time.monotonic()
+
+    def _renew(self) -> None:
+        """A renewal also puts back a slot that Redis has lost, or has missed in an outage."""
+        held = []
+        for own in list(self._held.values()):
+            granted = [(call, call.receipt) for call in own if call.charges and call.receipt]
+            if not self._store.fault and all(receipt.local for _, receipt in granted):
+                own += [replace(call, receipt=Reply(0, [])) for call, _ in granted]
+            held += [call for call in own if call.charges and call.receipt]
+        self._store.run(list(map(_renewal, held)))
+        # One that was released meanwhile has just been put back too.
+        self._store.run([call for call in held if call.slot_id not in self._held])
 
 
 def _renewal(release: Call) -> Call:

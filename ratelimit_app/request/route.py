@@ -194,7 +194,10 @@ class Routes:
         if is_request and any(rule.reads_body for rule in rules):
             route.after_spending.append(body_calls.note_cost)
             if any(rule.reads_body for rule in route.enforced):
-                route.before_spending.insert(0, body_calls.refuse_unreadable)
+                route.before_spending[:0] = [
+                    body_calls.refuse_unreadable,
+                    body_calls.refuse_mixed_costs,
+                ]
         parts = [part for rule in rules for part in rule.needed_parts]
         if of_hooks := [part for part in parts if part.patterns and not part.kind.read]:
             route.after_identifying.append(lambda ticket, *_: ticket.caller.test(of_hooks))

@@ -246,7 +246,9 @@ class KeyPart(NamedTuple):
         for value in values:
             if (normalised := self.kind.normalise(value)) is None:
                 return True
-            whole = str(value).strip()  # A normalised value may be cut short.
+            is_whole_number = isinstance(value, float) and value.is_integer()  # 1.0 is also 1.
+            # A normalised value may be cut short, so the whole is tried too.
+            whole = f"{value:.0f}" if is_whole_number else str(value).strip()
             if self.patterns.match(whole) or (
                 normalised != whole and self.patterns.match(normalised)
             ):

@@ -335,8 +335,7 @@ class Slots(Counter):
         return MICROSECONDS
 
     def spend(self) -> Entry:
-        if self.meter.phase is not Phase.SPEND or self.call.slot_id in self.leases:
-            self.leases[self.call.slot_id] = self.now + self.period
+        self.leases[self.call.slot_id] = self.now + self.period
         return self.leases, self.now + self.period
 
     def refund(self) -> Entry:

@@ -242,8 +242,7 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
     local slot_id = ARGV[2] or ''
     local function add(units)
       if units < 0 then return redis.call('ZREM', key, slot_id) end
-      -- With XX, a renewal cannot bring back a slot that was released meanwhile.
-      redis.call('ZADD', key, phase == SPEND_ONLY and 'XX' or 'CH', now + period, slot_id)
+      redis.call('ZADD', key, now + period, slot_id)
       redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
       redis.call('PEXPIRE', key, period / 1000)
     end

@@ -73,6 +73,8 @@ def test_a_deleted_rule_can_be_restored(admin_client, rule, load, how):
     assert f"{RULES}{pk}/history/" in admin_client.get(f"{RULES}deleted/").text
     assert save_as_shown(admin_client, restore_links(admin_client, pk)[0]).status_code == 302
     assert command("export") == first
+    assert "No rule has been deleted" in admin_client.get(f"{RULES}deleted/").text
+    assert len(restore_links(admin_client, Rule.objects.get().pk)) == 4
 
 
 def test_a_row_for_a_tier_that_has_gone_does_not_become_everyones(admin_client, rule):

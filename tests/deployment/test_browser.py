@@ -106,6 +106,9 @@ def test_the_pages_are_accessible_and_fit_the_screen(demo, page, scheme, width):
         "rule/1/change/",
         "rule/5/change/?tier=pro&fill=50/minute",
         "rule/1/history/",
+        "rule/deleted/",
+        "tier/1/change/",
+        "alert/",
         "accessentry/add/",
         "record/",
         "usage/",
@@ -114,12 +117,15 @@ def test_the_pages_are_accessible_and_fit_the_screen(demo, page, scheme, width):
         # The rest of the page, and these widgets, are Django's own.
         scope = {
             "include": ["#content"],
-            "exclude": ["#changelist-filter", ".object-tools", ".select2"],
+            "exclude": ["#changelist-filter", ".object-tools", ".select2", ".selector"],
         }
         found = Axe().run(page, scope).response["violations"]
         serious = [each for each in found if each["impact"] in ("serious", "critical")]
         assert [(v["id"], [node["html"] for node in v["nodes"]]) for v in serious] == [], address
         assert page.evaluate("document.documentElement.scrollWidth") <= width, address
+        main = page.locator(".field-text, .field-client_link, .rl-stacks .rl-reading")
+        for box in (each.bounding_box() for each in main.all()[:3]):
+            assert box["x"] + box["width"] <= width, address
 
 
 def test_the_dashboard_keeps_its_place_and_says_when_it_is_stale(demo, page):
@@ -131,6 +137,12 @@ def test_the_dashboard_keeps_its_place_and_says_when_it_is_stale(demo, page):
     page.clock.run_for(5000)
     expect(page.locator("#rl-health:not([data-old])")).to_contain_text("Redis is healthy")
     assert page.evaluate("[scrollY, document.activeElement.tagName]") == [300, "A"]
+
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.rl-cards'))")
+    page.clock.run_for(10_000)
+    page.wait_for_timeout(500)
+    assert "requests" in page.evaluate("getSelection().toString()")
+    page.evaluate("getSelection().removeAllRanges()")
 
     page.route("**/dashboard/", lambda route: route.abort())
     page.clock.run_for(5000)
@@ -218,3 +230,41 @@ def test_one_click_fills_in_a_learnt_rate_and_saving_applies_it(demo, page):
     page.get_by_role("button", name="Save and continue editing").click()
     expect(page.locator("#rl-learnt")).to_contain_text("That is the limit now.")
     wait_until(lambda: visitor.get("/").headers["X-RateLimit-Limit"] == "2")
+    expect(page.locator("#rl-filled")).to_have_count(0)
+
+
+def test_picking_a_route_taking_a_fix_and_a_double_click_on_save(page):
+    page.goto("rule/add/")
+    page.get_by_label("Name").fill("picked")
+    page.get_by_label("Count per").fill("route")
+    page.get_by_label("Rate", exact=True).first.fill("9999/minute")
+    paths = page.get_by_label("Paths:", exact=True)
+    paths.fill("/api/products/:product-id")
+    page.get_by_label("Find a route").fill("order-li")
+    page.keyboard.press("Enter")
+    expect(paths).to_have_value("/api/products/:product-id\n/api/orders/")
+    page.get_by_role("button", name="Save", exact=True).click()
+    page.get_by_role("button", name="Use /api/products/* instead").click()
+    expect(paths).to_have_value("/api/products/*\n/api/orders/")
+
+    posts = []
+    page.on(
+        "request", lambda r: posts.append(r) if r.url.endswith("/add/") and r.post_data else None
+    )
+    page.get_by_role("button", name="Save", exact=True).evaluate(
+        "(save) => { save.click(); setTimeout(() => save.click(), 20); }"
+    )
+    expect(page.get_by_text("was added successfully")).to_be_visible()
+    assert len(posts) == 1
+
+
+def test_a_concurrent_row_shows_on_the_demos_cards(demo, page):
+    code = "Rule.objects.create(name='slots', paths=['/api/**']).limits.create(concurrent=9)"
+    demo.site.manage("shell", "-v0", "--command", code)
+    wait_until(lambda: "slots" in demo.client().get("/api/products/").headers["RateLimit"])
+    page.set_extra_http_headers({"X-Visitor": "cards"})  # Another test limits the page by it.
+    page.goto("/")
+    card = page.locator(".caller").nth(3)
+    card.locator("[data-count]").first.click()
+    page.wait_for_timeout(1600)
+    expect(card.locator(".meters")).to_contain_text("9 of 9")

@@ -106,6 +106,47 @@ def test_of_two_clicks_at_once_only_one_counts(site):
         site.shell("assert (Override.objects.count(), AccessEntry.objects.count()) == (5, 5)")
 
 
+def test_lists_and_overrides_that_are_saved_in_one_worker_and_then_in_the_other(site):
+    site.import_rules(rule("1000/day"))
+    with Gunicorn(site) as server:
+        one, other = map(Operator, server.client_per_worker())
+        callers, entries = server.client_per_worker(address=FAR), f"{ADMIN}accessentry/"
+
+        def answers():
+            return statuses(each.get(PATH) for each in callers)
+
+        one.post(
+            f"{ADMIN}dashboard/act/?address={FAR}", action="override", multiplier=2, seconds=3600
+        )
+        wait_until(lambda: limits_seen(callers) == ["2000", "2000"])
+        ends = re.search(
+            r'name="ends" value="([^"]+)"', other.client.get(f"{ADMIN}override/1/change/").text
+        )[1]
+        other.post(f"{ADMIN}override/1/change/", multiplier=3, ends=ends, length="2 days")
+        wait_until(lambda: limits_seen(callers) == ["3000", "3000"])
+        site.shell("assert (Override.objects.get().ends - timezone.now()).days == 2")
+
+        allow = {"action": "allow", "addresses": FAR, "note": "office"}
+        one.post(f"{entries}add/", **allow)
+        wait_until(lambda: limits_seen(callers) == [None, None])
+        other.post(f"{entries}add/", action="deny", addresses=FAR, length="1h")
+        wait_until(lambda: answers() == [403, 403])
+        assert one.post(f"{entries}1/change/", **allow).status_code == 302
+        feed = {
+            "action": "deny",
+            "addresses": "\n".join(f"45.0.{n}.0/24" for n in range(200)),
+            "length": "1d",
+        }
+        for _ in range(2):
+            at_once(*(lambda o=o: o.post(f"{entries}add/", **feed) for o in (one, other)))
+        time.sleep(1)
+        assert answers() == [403, 403]
+        site.shell("assert AccessEntry.objects.count() == 202")
+        other.post(f"{entries}2/delete/", post="yes")
+        wait_until(lambda: answers() == [200, 200])
+        assert "Traceback" not in server.output()
+
+
 @pytest.fixture
 def mail():
     async def handle(server, session, envelope):

@@ -39,3 +39,8 @@ def test_a_pause_stops_every_worker(site, site_redis):
     calls = [[at - paused_at for at in json.loads(each.result())] for each in workers]
     assert not [at for own in calls for at in own if 0 < at < 4]
     assert all(own[-1] >= 4 for own in calls)
+
+
+def test_a_short_script_reports_a_missing_rule(site):
+    site.shell("from ratelimit_app.api import Limiter; Limiter(rule='provder').spend()")
+    site.shell("assert '“provder”' in Alert.objects.get(kind='missing').text")

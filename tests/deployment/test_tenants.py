@@ -132,7 +132,12 @@ def test_overrides_tiers_and_list_entries_are_one_tenants(site):
             public, public(CLIENT_PAGE, q="acme/ada"), action="override", multiplier=2, seconds=3600
         )
         assert limits(server) == [5, 24, 5]
-        press(beta, beta(CLIENT_PAGE, q="ada"), action="tier", assigned="pro")
+        own = beta(CLIENT_PAGE, q="ada")
+        assert 'name="action" value="override"' not in own.text
+        for action in ("reset", "allow", "override", "tier", "top_up"):
+            assert beta(str(own.url).replace("/client/", "/act/"), action=action).status_code == 403
+        assert beta("/admin/ratelimit_app/accessentry/add/", action="allow").status_code == 403
+        press(public, public(CLIENT_PAGE, q="beta/ada"), action="tier", assigned="pro")
         assert limits(server) == [5, 24, 12]
         press(public, public(CLIENT_PAGE, q="beta/ada"), action="deny", seconds=0)
         assert limits(server) == [5, 24, 403]
@@ -147,7 +152,9 @@ def test_overrides_tiers_and_list_entries_are_one_tenants(site):
         assert "acme/ada" not in beta(f"{CLIENT_PAGE}?id=acme/user:1").text
         assert "acme/ada" not in beta("/admin/ratelimit_app/override/").text
         assert "beta/ada" in beta("/admin/ratelimit_app/accessentry/").text
-        for page in ("rule", "tier", "record", "alert"):
+        for change in ("1/change/", "1/delete/"):
+            assert beta(f"/admin/ratelimit_app/accessentry/{change}", post="yes").status_code == 403
+        for page in ("rule", "rule/deleted", "tier", "record", "alert"):
             assert beta(f"/admin/ratelimit_app/{page}/").status_code == 403
     assert "Traceback" not in server.output()
 

@@ -165,7 +165,7 @@ def test_a_client_is_reset_and_given_an_override(shop, page):
     page.goto("dashboard/client/?name=free")
     limits = page.get_by_role("table", name="Limits", exact=True)
     expect(limits).to_contain_text("1 of 1,000 used")
-    submit(page, page.get_by_role("button", name="Reset and unblock"))
+    submit(page, page.get_by_role("button", name="Reset api, 1000/day"))
     expect(limits).to_contain_text("0 of 1,000 used")
 
     page.get_by_label("Multiply limits by").fill("2")

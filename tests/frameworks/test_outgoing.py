@@ -157,3 +157,17 @@ def test_a_name_without_a_rule_raises_one_alert_and_shows_in_the_list(admin_clie
     assert Alert.objects.filter(kind="missing").count() == 2
     rule("1/hour", name="provder", paths=[])
     assert notices() == [first]
+
+
+@pytest.mark.real_clock
+def test_a_waiter_notices_that_its_reason_to_wait_has_gone():
+    provider = Limiter("1/second", name="p")
+
+    async def main():
+        await provider.apause(seconds=3600)
+        waiter = asyncio.create_task(provider.await_turn(timeout=9999))
+        await asyncio.sleep(0.2)
+        await provider.areset()
+        return await asyncio.wait_for(waiter, 30)
+
+    assert async_to_sync(main)()

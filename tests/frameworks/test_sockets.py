@@ -234,3 +234,15 @@ def test_the_admin_knows_whether_sockets_are_limited(load, settings):
     assert told.startswith("Refused")
     settings.ASGI_APPLICATION = f"{__name__}.unlimited"
     assert command("explain", "GET", "/ws/a/").startswith("Admitted without limit. This WebSocket")
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ('unit = "message"', "Did you mean messages?"),
+        ('unit = "messages"\nkey = "field:type"', "never a socket’s"),
+    ],
+)
+def test_a_rule_that_would_miss_messages_gets_a_warning(load, fields, warning):
+    text = f'[[rules]]\nname = "a"\npaths = ["/**"]\n{fields}\nlimits = [{{ rate = "1/hour" }}]'
+    assert warning in load(text)[-1]

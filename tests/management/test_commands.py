@@ -87,7 +87,8 @@ def test_prune_deletes_what_the_file_lacks(run_import, rule, member):
     rule("9/hour", name="other")
     output = run_import(FILE, "--prune")
     assert "delete rule other" in output
-    assert "users assigned in the admin: 1" in output
+    assert "keep tier gold as it is: it has members" in output
+    assert "users assigned in the admin: 1" in run_import(FILE, "--prune", "--force")
     assert command("export") == FILE
     with pytest.raises(CommandError, match="empty"):
         run_import("", "--prune")

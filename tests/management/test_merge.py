@@ -106,6 +106,9 @@ def test_tiers_merge_too(deploy):
     Rule.objects.create(name="own", paths=["/page/"]).limits.create(tier="pro", rate="1/hour")
     assert "keep tier pro as it is: rule own has rows" in deploy([rule_of("a")], "--prune")[1]
     Rule.objects.filter(name="own").delete()
+    Tier.objects.get().members.create(client="api_key:a")
+    assert "it has members" in deploy([rule_of("a")], "--prune")[1]
+    Tier.objects.get().members.all().delete()
     deploy([rule_of("a")], "--prune")
     assert not Tier.objects.exists()
 
@@ -157,3 +160,21 @@ def test_the_form_says_where_a_rule_or_tier_came_from(deploy, admin_client, rule
         assert origin(row).startswith("This came from the file “rules.toml”. If you")
     command("disable", "a")
     assert "has been edited since" in origin(imported)
+
+
+def test_a_warning_shows_only_what_was_edited(deploy):
+    tiers, rules = [{"name": "pro"}], [rule_of("a", tier="pro") | {"key": ["ip"]}]
+    deploy(rules, tiers=tiers)
+    command("disable", "a")
+    assert deploy(rules, tiers=tiers)[1].splitlines()[1:] == [
+        '  - mode = "enforce"',
+        '  + mode = "off"',
+    ]
+
+
+def test_forcing_a_renamed_rule_back_says_that_both_apply(deploy):
+    deploy([rule_of("a")])
+    row = Rule.objects.get()
+    row.name = "b"
+    row.save()
+    assert "renamed to b on the site" in deploy([rule_of("a")], "--force")[1]

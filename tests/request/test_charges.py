@@ -1,14 +1,18 @@
 """Cost, shadow mode, concurrency and queues, through requests."""
 
+from contextlib import ExitStack
+
 import pytest
 from django.http import HttpResponse
 
+from ratelimit_app.api import Limiter
 from ratelimit_app.process import runtime
 from ratelimit_app.request import leases
 from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.rules.rulefile import RuleFileError
+from tests.deployment.sites import redis_caches
 from tests.helpers import NO, OK, passed, stats, statuses, without_middleware
-from tests.servers import wait_until
+from tests.servers import RedisServer, wait_until
 
 pytestmark = pytest.mark.usefixtures("each_store")
 
@@ -156,3 +160,42 @@ def test_a_sync_request_waits_briefly_and_only_with_a_seat(
 def test_a_cost_that_can_never_fit_starts_no_lockout(client, rule):
     rule("10/hour", lockout=["1d"])
     assert [client.get("/bulk/", {"n": n}).status_code for n in (50, 6, 6, 1)] == [NO, OK, NO, NO]
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize("is_taken_in_outage", [False, True])
+def test_a_held_slot_comes_back_after_redis_has_lost_it(
+    db, settings, monkeypatch, is_taken_in_outage
+):
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.1)
+    pool = Limiter(concurrent=1, name="pool")
+    with RedisServer() as server:
+        settings.CACHES, settings.RATELIMIT = redis_caches(server.url), {}
+        pool.peek()
+        if is_taken_in_outage:
+            server.kill()
+        with pool.hold():
+            server.kill()
+            server.start()
+            wait_until(
+                lambda: not runtime.current().engine.store.fault and server.client.keys("*{*")
+            )
+            wait_until(lambda: not pool.peek())
+        wait_until(pool.peek)
+
+
+def test_a_slot_that_is_released_during_its_renewal_stays_released(on_redis, db, monkeypatch):
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0)
+    pool, holding = Limiter(concurrent=1, name="pool"), ExitStack()
+    holding.enter_context(pool.hold())
+    engine = runtime.current().engine
+    run = engine.store.run
+
+    def release_first(calls):
+        monkeypatch.setattr(engine.store, "run", run)
+        holding.close()
+        return run(calls)
+
+    monkeypatch.setattr(engine.store, "run", release_first)
+    assert engine.leases.job.run_and_wait(5)
+    assert pool.peek()

@@ -72,7 +72,8 @@ def test_every_entry_point_agrees(client, rule, on_redis, tmp_path, agent, query
         f'192.0.2.1 - - [01/Jan/2026:00:00:00 +0000] "GET /page/?{query} HTTP/1.1" 200 1 "-" '
         f'"{agent}"\n'
     )
-    assert json.loads(command("replay", log, "--json"))["rules"]["api"]["blocked"] == (status == NO)
+    report = json.loads(command("replay", log, "--json"))
+    assert report["rules"]["api"]["blocked"] == (status == NO) if agent else report["unjudged"]
 
     rule("0/hour", only_with=only_with, key=["network"], name="edge", edge=True)
     publish()
@@ -253,15 +254,16 @@ def test_an_array_without_the_field_is_one_request(client, rule):
         (json.dumps({"model": "x" * 100_000 + "huge"}), JSON),
         (json.dumps({"model": "ｂｉｇ"}), JSON),  # noqa: RUF001
         (json.dumps({"model": ["big"]}), JSON),
+        ('{"model": 4.0}', JSON),
         ('{"model": "small", "model": "big"}', JSON),
         ('{"model": "big", "x": "&model=small&"}', FORM),
         ("model=big&model=small", FORM),
         ("model=big&model=small&x=" + "x" * 100_000, FORM),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_spelling_slips_past_a_value(client, rule, body, content_type):
-    rule("0/hour", only_with=["field:model = big", "field:model = *huge*"])
+    rule("0/hour", only_with=["field:model = big", "field:model = *huge*", "field:model = 4"])
     assert client.generic("POST", "/hook/", body, content_type).status_code == NO
 
 

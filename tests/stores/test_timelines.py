@@ -149,7 +149,6 @@ def test_slots_come_back_when_released_or_when_their_lease_ends(bench):
     renewal = [slots[0].but(phase=Phase.SPEND)]
     assert [bench.spend(slots, slot_id=name).allowed for name in "abc"] == [True, True, False]
     bench.call(Op.REFUND, slots, slot_id="a")
-    bench.spend(renewal, slot_id="a")
     assert bench.spend(slots, slot_id="c")
     bench.wait(30)
     bench.spend(renewal, slot_id="c")

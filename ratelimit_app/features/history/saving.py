@@ -52,6 +52,10 @@ class SavedHistory(SiteFeature, History):
             "findings": self._findings.extend,  # An alert is not sent from inside a transaction.
         }
 
+    def after_saving(self) -> None:
+        if self.process.is_last_chance and not self.process.in_tests:  # No chores will follow.
+            self.watch()
+
     def watch(self) -> None:
         findings = (Finding(*self._findings.popleft()) for _ in range(len(self._findings)))
         for finding in {each.incident: each for each in findings}.values():

@@ -98,11 +98,23 @@ class Replay:
 
     def run(self, hits: Iterable[Hit]) -> dict[str, Any]:
         """Raises ValueError if rules count by address, and the log's are not the clients'."""
+        has_agents = has_referers = False
         for hit in hits:
+            has_agents, has_referers = (
+                has_agents or bool(hit.agent),
+                has_referers or bool(hit.referer),
+            )
             route, request = self._covering(hit.method, hit.path, hit.status in (301, 302))
             if route.rules:
                 self._clock.now = hit.at
                 self._decide(hit, route, request)
+        for header, is_logged in (("User-Agent", has_agents), ("Referer", has_referers)):
+            for name, result in () if is_logged else list(self.results.items()):
+                if any(
+                    p.plain.lower() == f"header:{header}".lower() for p in result.rule.needed_parts
+                ):
+                    self.unjudged[name] = f"No line of this log has a {header}."
+                    del self.results[name]
         by_address = any({*BY_ADDRESS, USER} & {*each.rule.key} for each in self.results.values())
         if by_address and (problem := self._senders.problem()):
             raise ValueError(problem)

@@ -19,6 +19,7 @@ from ratelimit_app.stores.base import Charge, Op, Turn, known_wait
 from ratelimit_app.stores.steps import Steps
 
 _SLOT_POLL = MICROSECONDS // 20
+_ASKS_A_SECOND = 200  # By all of a process's waiters whose turn is far off.
 _LONGEST_TIMEOUT = 10 * MAX_SECONDS  # Stands in for infinity, which stores cannot count with.
 
 
@@ -91,6 +92,7 @@ class Check:
     def _wait_in_line(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
         ticket, clock, waiter = self.ticket, self.ticket.engine.clock, secrets.token_urlsafe(9)
         deadline = _whole(clock.time()) + _whole(min(timeout, _LONGEST_TIMEOUT))
+        ticket.engine.waiters.add(waiter)
         try:
             while True:
                 patience = max(0, deadline - _whole(clock.time()))
@@ -104,14 +106,20 @@ class Check:
                     yield from self._leave_line(waiter)
                     return decision
                 yield from ticket.cancel()
-                # A long wait is checked half-way, since those ahead may leave.
-                sleep = wait // 2 if wait > MICROSECONDS else wait or min(_SLOT_POLL, patience)
-                yield sleep / MICROSECONDS
+                yield (self._sleep_for(wait) or min(_SLOT_POLL, patience)) / MICROSECONDS
         except GeneratorExit:
             raise
         except BaseException:  # Cancelled, or interrupted.
             yield from self._leave_line(waiter)
             raise
+        finally:
+            ticket.engine.waiters.discard(waiter)
+
+    def _sleep_for(self, wait: float) -> float:
+        """Those ahead may leave, and a pause may end, so a waiter asks again before its time."""
+        engine = self.ticket.engine
+        between_asking = max(1, len(engine.waiters) / _ASKS_A_SECOND) * MICROSECONDS
+        return min(wait, between_asking) if engine.clock.is_real else wait
 
     def _leave_line(self, waiter: str) -> Steps[Decision]:
         return self.ticket.engine.look(self._charges, turn=self._turn(None, waiter=waiter))

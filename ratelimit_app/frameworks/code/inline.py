@@ -71,6 +71,7 @@ def in_force(runtime: Runtime, given: Rule | Named) -> Rule | None:
         rule = given.fallback
         if runtime.publication:  # Otherwise no rule could be read.
             runtime.missing_rules[given.name] = rule is not None
+            runtime.warn_once(f"Code names the rule {given.name!r}, which is missing or not valid.")
     elif rule.edge:
         warn_once(f"Code names the rule {rule.name!r}, which only the edge enforces.")
         return None

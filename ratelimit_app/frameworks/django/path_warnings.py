@@ -17,7 +17,7 @@ from ratelimit_app.frameworks.django.coverage import (
 )
 from ratelimit_app.process.snapshot import language_prefixes
 from ratelimit_app.rules.paths import pattern_segments, segments_of
-from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rule import MESSAGES, Mode, Rule
 
 _MOST_CHECKED = 50  # Of a rule's paths, and of its views and scopes.
 _WILDCARDS = ("*", "**")
@@ -56,6 +56,10 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
         for name, each in islice(alone.items(), _MOST_CHECKED)
         if not covered_routes(each, routes)
     ]
+    if rule.unit == MESSAGES and rule.reads_body:
+        found.append(Doubt("field:", _("reads a request’s body, and never a socket’s message.")))
+    if rule.unit == MESSAGES.removesuffix("s"):
+        found.append(Doubt(rule.unit, _("is not the unit that sockets spend."), MESSAGES))
     if not found and not covered_routes(rule, routes):
         return [_("Rule “%s” covers none of this site’s routes: it excludes them all.") % rule.name]
     return [_("In rule “%(rule)s”, %(doubt)s") % {"rule": rule.name, "doubt": d} for d in found]

@@ -126,6 +126,7 @@ def _in_words(found: Explanation) -> Iterator[str]:
         for reading in finding.standing.decision.readings if finding.standing else ():
             left = f"{reading.remaining} of {reading.meter.capacity} left"
             wait = f", refused for {duration(reading.seconds)}" if reading.short else ""
+            wait = ", never admitted" if reading.meter.can_never_fit else wait
             yield f"    {reading.meter.rate}: {left}{wait}"
     for finding in found.others:
         yield f"- {finding.rule.name}: {finding.reason}"
