@@ -48,7 +48,7 @@ class TierFilter(admin.SimpleListFilter):
 class RuleListAdmin(VersionsAdmin):
     """The list's half of `RuleAdmin`."""
 
-    list_display = ["name", "mode", "covers", "limits_in_words", "matched", "blocked"]
+    list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
     list_filter = ["mode", TierFilter]
     search_fields = ["name", "paths", "views", "scopes"]
     actions = ["switch_on", "switch_off", "enforce"]
@@ -66,14 +66,15 @@ class RuleListAdmin(VersionsAdmin):
         return super().changelist_view(request, context)
 
     @admin.display(description=_("Covers"))
-    def covers(self, row: models.Rule) -> SafeString:
+    def covers(self, row: Any) -> SafeString:
         rule = read(row)
         if not isinstance(rule, Rule):
             return SafeString()
         targets = format_html_join(
             " ", "<code>{}</code>", ((name,) for name in rule.paths + rule.views + rule.scopes)
         )
-        return format_html("{} {}", " ".join(rule.methods), targets)
+        parts = " ".join(rule.methods), targets, _last_matched(row)
+        return format_html('<div>{} {}<div class="rl-matched">{}</div></div>', *parts)
 
     @admin.display(description=_("Limits"))
     def limits_in_words(self, row: models.Rule) -> SafeString:
@@ -98,17 +99,6 @@ class RuleListAdmin(VersionsAdmin):
         )
         # One element, because on a phone Unfold sets a cell's children side by side.
         return format_html("<div>{}{}{}</div>", rows, " ".join(sentences.what_counts(rule)), cuts)
-
-    @admin.display(description=_("Last matched"), ordering="matched_start")
-    def matched(self, row: Any) -> Any:
-        """Older counts are kept by the hour, and then by the day."""
-        if row.matched_start is None:
-            return _("No request on record")
-        at = moment(row.matched_start)
-        if row.matched_span == DAY:
-            return date_format(at, "SHORT_DATE_FORMAT")
-        is_now = time.time() - row.matched_start < 2 * totals.MINUTE
-        return _("Just now") if is_now else _("%s ago") % timesince(at, depth=1)
 
     @admin.display(description=_("Blocked, 24 hours"), ordering="blocked_today")
     def blocked(self, row: Any) -> int:
@@ -155,3 +145,15 @@ class RuleListAdmin(VersionsAdmin):
             'To enforce it anyway, <a href="{page}">change its mode on its page</a>.'
         )
         return format_html(str(message), name=row.name, page=page)
+
+
+def _last_matched(row: Any) -> Any:
+    """Older counts are kept by the hour, and then by the day."""
+    if row.matched_start is None:
+        return _("No match on record")
+    at = moment(row.matched_start)
+    if row.matched_span == DAY:
+        return _("Last matched on %s") % date_format(at, "SHORT_DATE_FORMAT")
+    if time.time() - row.matched_start < 2 * totals.MINUTE:
+        return _("Matched just now")
+    return _("Last matched %s ago") % timesince(at, depth=1)

@@ -129,11 +129,11 @@ def test_the_summary_names_the_methods_and_the_other_rules(admin_client, rule):
 def test_the_list_says_when_a_rule_last_matched(admin_client, client, rule):
     def matched():
         page = admin_client.get(f"{ADMIN}rule/").text
-        return page.split('field-matched">')[1].split("<")[0].replace("\xa0", " ")
+        return page.split('rl-matched">')[1].split("<")[0].replace("\xa0", " ")
 
     rule("9/hour", paths=["/page/"])
-    assert matched() == "No request on record"
+    assert matched() == "No match on record"
     client.get("/page/")
-    assert matched() == "Just now"
+    assert matched() == "Matched just now"
     with time_machine.travel(time.time() + 3.5 * 3600):
-        assert matched() == "3 hours ago"
+        assert matched() == "Last matched 3 hours ago"

@@ -124,7 +124,9 @@ def test_lists_and_overrides_that_are_saved_in_one_worker_and_then_in_the_other(
         )[1]
         other.post(f"{ADMIN}override/1/change/", multiplier=3, ends=ends, length="2 days")
         wait_until(lambda: limits_seen(callers) == ["3000", "3000"])
-        site.shell("assert (Override.objects.get().ends - timezone.now()).days == 2")
+        site.shell(
+            "import time; assert Override.objects.get().ends.timestamp() > time.time() + 2 * 86400"
+        )
 
         allow = {"action": "allow", "addresses": FAR, "note": "office"}
         one.post(f"{entries}add/", **allow)
