@@ -17,34 +17,43 @@ static_resources:
                   virtual_hosts:
                     - name: site
                       domains: ["*"]
-                      routes:
-                        - match: { prefix: / }
-                          route: { cluster: site }
                       rate_limits:
-                        - actions:
-                            - request_headers: { header_name: ":path", descriptor_key: path }
-                            - request_headers: { header_name: ":method", descriptor_key: method }
-                            - request_headers:
-                                { header_name: ":authority", descriptor_key: host, skip_if_absent: true }
-                            - remote_address: {}
+                        - actions: &actions
+                            - &path { request_headers: { header_name: ":path", descriptor_key: path } }
+                            - &method { request_headers: { header_name: ":method", descriptor_key: method } }
+                            - &host
+                              request_headers: { header_name: ":authority", descriptor_key: host, skip_if_absent: true }
+                            - &address { remote_address: {} }
                             # One for each header that a rule reads.
-                            - request_headers:
+                            - &api_key
+                              request_headers:
                                 { header_name: x-api-key, descriptor_key: "header:X-Api-Key", skip_if_absent: true }
-                            - request_headers:
+                            - &user_agent
+                              request_headers:
                                 { header_name: user-agent, descriptor_key: "header:User-Agent", skip_if_absent: true }
                             # Only the JWT filter writes this metadata, and only for a valid token.
-                            - metadata:
+                            - &user
+                              metadata:
                                 descriptor_key: user
                                 skip_if_absent: true
                                 metadata_key:
                                   key: envoy.filters.http.jwt_authn
                                   path: [{ key: payload }, { key: sub }]
-                            - metadata:
+                            - &tier
+                              metadata:
                                 descriptor_key: tier
                                 skip_if_absent: true
                                 metadata_key:
                                   key: envoy.filters.http.jwt_authn
                                   path: [{ key: payload }, { key: tier }]
+                      # Without this, no edge rule applies to a route that has rate_limits of its own.
+                      typed_per_filter_config:
+                        envoy.filters.http.ratelimit:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
+                          vh_rate_limits: INCLUDE
+                      routes:
+                        - match: { prefix: / }
+                          route: { cluster: site }
                 http_filters:
                   # Envoy adds the service's headers to the upstream's. This keeps one set of
                   # X-RateLimit headers, the tighter, and none on a response that caches may share.

@@ -5,7 +5,9 @@ from typing import Any
 
 import grpc
 from envoy.service.ratelimit.v3 import rls_pb2
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ratelimit_app.frameworks.edge import Descriptor, Edge
@@ -16,6 +18,7 @@ MAX_BYTES = 256 * 1024  # Envoy itself refuses headers over 60 KiB, unless it is
 MAX_DESCRIPTORS = 32
 _THREADS = 4  # More would only wait for each other, since Python runs one at a time.
 _GRACE_SECONDS = 5
+_IS_NEGATIVE_HITS = 4
 _Response = rls_pb2.RateLimitResponse
 _REFUSAL_HEADERS = {"Content-Type": PROBLEM, **NOT_STORED}
 
@@ -74,10 +77,17 @@ def _descriptors(message: bytes) -> list[Descriptor] | Rejection:
     return [
         Descriptor(
             {entry.key.lower(): entry.value for entry in each.entries},
-            each.hits_addend.value if each.HasField("hits_addend") else call.hits_addend or 1,
+            _own_hits(each) if each.HasField("hits_addend") else call.hits_addend or 1,
         )
         for each in call.descriptors
     ]
+
+
+def _own_hits(descriptor: Any) -> int:
+    """Not every release of the stubs knows `is_negative_hits`, so it is read by its number."""
+    fields = UnknownFieldSet(Empty.FromString(descriptor.SerializeToString()))
+    is_negative = any(field.field_number == _IS_NEGATIVE_HITS and field.data for field in fields)
+    return int(descriptor.hits_addend.value) * (-1 if is_negative else 1)
 
 
 def _response(decision: Decision, descriptors: int) -> bytes:

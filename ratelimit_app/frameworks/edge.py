@@ -16,11 +16,11 @@ from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.values import shown
-from ratelimit_app.stores.base import Charge
+from ratelimit_app.stores.base import Call, Charge, Op
 from ratelimit_app.stores.steps import Steps
 
 _NEEDED = frozenset(["path", "method", "remote_address"])
-_KNOWN = _NEEDED | {"host", "user", "tier"}
+_KNOWN = _NEEDED | {"host", "user", "tier", "settle"}
 _HEADER = "header:"
 _ONE_HIT = Terms(max_wait=0)
 
@@ -29,7 +29,11 @@ class Descriptor(NamedTuple):
     """What Envoy says of one request."""
 
     entries: dict[str, str]  # Their keys are in lower case.
-    hits: int
+    hits: int  # Below 0 for a refund.
+
+    @property
+    def is_request(self) -> bool:
+        return self.hits >= 0 and "settle" not in self.entries
 
 
 class _Described(ServiceRequest):
@@ -74,7 +78,11 @@ class Edge(Gateway):
             yield self.process.get_ready
         engine = self.process.engine
         tickets: list[tuple[Ticket, str]] = []
-        for entries, hits in self._usable(_merged(descriptors)):
+        usable = self._usable(_merged(descriptors))
+        for each in usable:
+            if not each.is_request:
+                yield from self._settle(*each)
+        for entries, hits in [each for each in usable if each.is_request]:
             request = _Described(self, entries)
             ticket = Ticket(engine, Caller(origin_of(request.peer[:80])))
             terms = _ONE_HIT if hits == 1 else Terms(max_wait=0, adjust=partial(_times, hits))
@@ -95,6 +103,28 @@ class Edge(Gateway):
         now = max((ticket.decision.now for ticket, _ in tickets), default=0)
         return Decision(list(latest.values()), now)
 
+    def _settle(self, entries: dict[str, str], hits: int) -> Steps[None]:
+        """Pay for work that is done, limit or not, or refund it."""
+        engine, request = self.process.engine, _Described(self, entries)
+        ticket = Ticket(engine, Caller(origin_of(request.peer[:80])), Op.LOOK)
+        owed: list[Charge] = []
+
+        def note_owed(charges: list[Charge]) -> list[Charge]:
+            for meter, client in charges:
+                units = meter.countable(min(abs(hits) * meter.cost, MAX_AMOUNT))
+                if units and meter.kind is not Kind.LOCK:
+                    owed.append((meter.but(cost=units, phase=Phase.SPEND), client))
+            return []
+
+        yield from decide(ticket, request.route_in(engine.routes), request, Terms(0, note_owed))
+        if not owed:
+            return
+        if hits < 0:
+            engine.refusal_cache.bypass_for(owed)
+        yield Call(Op.REFUND if hits < 0 else Op.SPEND, owed)
+        for rule in ticket.rules:
+            ticket.correct_asked(rule, max(-MAX_AMOUNT, min(hits * rule.cost, MAX_AMOUNT)))
+
     def _usable(self, descriptors: list[Descriptor]) -> list[Descriptor]:
         warn = self.process.warn_once
         for entries, _ in descriptors:
@@ -111,14 +141,20 @@ def _merged(descriptors: Iterable[Descriptor]) -> list[Descriptor]:
     """Descriptors that do not contradict each other are of one request, which pays once."""
     requests: list[Descriptor] = []
     for descriptor in descriptors:
-        for place, (entries, hits) in enumerate(requests):
-            if all(entries.get(key, value) == value for key, value in descriptor.entries.items()):
-                more = max(hits, descriptor.hits)
-                requests[place] = Descriptor(entries | descriptor.entries, more)
+        for place, earlier in enumerate(requests):
+            if _agree(earlier, descriptor):
+                hits = max(earlier.hits, descriptor.hits, key=abs)
+                requests[place] = Descriptor(earlier.entries | descriptor.entries, hits)
                 break
         else:
             requests.append(descriptor)
     return requests
+
+
+def _agree(one: Descriptor, other: Descriptor) -> bool:
+    if (one.is_request, one.hits < 0) != (other.is_request, other.hits < 0):
+        return False
+    return all(one.entries.get(key, value) == value for key, value in other.entries.items())
 
 
 def _times(hits: int, charges: list[Charge]) -> list[Charge]:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import sysconfig
+import textwrap
 from base64 import urlsafe_b64encode
 from pathlib import Path
 
@@ -72,10 +73,16 @@ def call(*descriptors, hits=0):
     )
 
 
+def route_for_tokens():
+    return re.search(r"(?s)```yaml\n(- match.*?)```", (REPOSITORY / "docs/edge.md").read_text())[1]
+
+
 class Envoy(WebServer):
-    def __init__(self, upstream, *services, has_jwts=True):
+    def __init__(self, upstream, *services, has_jwts=True, routes=""):
         super().__init__(upstream.site)
         text = (REPOSITORY / "docs/envoy.yaml").read_text()
+        last = re.search(r"( *)- match: { prefix: / }\n *route:", text)
+        text = text.replace(last[0], textwrap.indent(routes, last[1]) + last[0])
         line = re.search(r".*port_value: 8081.*\n", text)[0]
         text = text.replace(line, "".join(line.replace("8081", str(s.port)) for s in services))
         for usual, port in ((10000, self.port), (8000, upstream.port)):

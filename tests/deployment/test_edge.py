@@ -4,8 +4,11 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import grpc
 import jwt
@@ -13,7 +16,16 @@ import pytest
 from envoy.service.ratelimit.v3.rls_pb2 import RateLimitResponse
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.deployment.edge import JWT_ISSUER, JWT_KEY, EdgeService, Envoy, Service, call, described
+from tests.deployment.edge import (
+    JWT_ISSUER,
+    JWT_KEY,
+    EdgeService,
+    Envoy,
+    Service,
+    call,
+    described,
+    route_for_tokens,
+)
 from tests.deployment.responses import limits_seen, statuses, tally
 from tests.deployment.sites import redis_caches, rule, run, sleep_until
 from tests.deployment.test_services import Flask
@@ -169,6 +181,72 @@ def test_descriptors(site):
         assert left(described(remote_address="?" * 9000, method="\0")) == (OK, "9")
         assert service.output().count("'generic_key', which is unknown") == 1
         assert "Traceback" not in service.output()
+
+
+def test_a_route_with_rate_limits_of_its_own_still_has_the_edge_rules(site):
+    site.import_rules(rule("2/hour", edge=True))
+    route = """\
+- match: { prefix: /limited/ }
+  route:
+    cluster: site
+    rate_limits: [{ actions: [{ generic_key: { descriptor_value: theirs } }] }]
+"""
+    with Gunicorn(site) as django, EdgeService(site) as service:
+        with Envoy(django, service, has_jwts=False, routes=route) as envoy:
+            assert statuses(envoy.client().get("/limited/sync/") for _ in "abc") == [200, 200, 429]
+
+
+class Model(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("X-Tokens-Used", "600")
+        self.send_header("X-Tokens-Unused", "100")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.fixture
+def model(site):
+    with HTTPServer(("127.0.0.1", 0), Model) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield SimpleNamespace(site=site, port=server.server_port)
+        server.shutdown()
+
+
+def remaining(answer):
+    headers = {each.key: each.value for each in answer.response_headers_to_add}
+    return int(headers["X-RateLimit-Remaining"])
+
+
+@pytest.mark.parametrize(("reserved", "lefts"), [(0, [400, 0]), (700, [400])])
+def test_tokens_are_settled_after_the_response(site, model, reserved, lefts):
+    site.import_rules(rule("1000/month", edge=True, paths=["/v1/**"], key=["ip"]))
+    route = route_for_tokens()
+    if reserved:
+        route = route.replace("number: 0", f"number: {reserved}")
+        route = route.replace('used)%"', 'unused)%", is_negative_hits: true')
+    with EdgeService(site) as service:
+        ask, look = service.stub(), call(described("/v1/chat", remote_address="127.0.0.1"))
+        look.descriptors[0].hits_addend.value = 0
+        with Envoy(model, service, has_jwts=False, routes=route) as envoy:
+            for left in lefts:
+                assert envoy.client().get("/v1/chat").status_code == 200
+                wait_until(lambda left=left: remaining(ask(look)) == left)
+            assert statuses(envoy.client().get("/v1/chat") for _ in range(9)) == [429] * 9
+            assert envoy.client("127.0.0.2").get("/v1/chat").status_code == 200
+        assert "unknown" not in service.output()
+
+
+def test_a_report_is_no_request(site):
+    site.import_rules(rule("1000/month", edge=True, key=["ip"], lockout=["1h"]))
+    with EdgeService(site) as service:
+        ask, report = service.stub(), described(settle="x")
+        assert remaining(ask(call(described(), report, report, hits=300))) == 400
+        assert [ask(call(report, hits=600)).overall_code for _ in range(3)] == [OK] * 3
+        assert ask(call(described())).overall_code == OVER
+        service.stop()
+    with Gunicorn(site):
+        wait_until(lambda: site.stats() == (1, 1))
 
 
 @pytest.fixture

@@ -13,10 +13,12 @@ from ratelimit_app.callers.addresses import Proxies
 
 WAITED, BEGAN = "ratelimit_app.waited", "ratelimit_app.began"  # Keys in an environ, and a scope.
 _META_KEY = "HTTP_X_REQUEST_START"
-_LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's `struct tcp_info`; milliseconds ago.
+# Of Linux's `struct tcp_info`: the size of a segment, and milliseconds since the last data came.
+_TCP_INFO = struct.Struct("20xI28xI")
 _HANDOVER_SECONDS = 0.05
 _PROOF_SECONDS = 1
-_UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})")  # In seconds, or any finer unit.
+# In seconds, or any finer unit. Apache adds how long it took to read the request.
+_UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})(?: D=[0-9]+)?")
 
 
 class QueueTimer:
@@ -65,9 +67,10 @@ def _by_socket(environ: Mapping[str, Any]) -> float | None:
     """Since the request's last byte came, so a slow upload does not count."""
     if sys.platform == "linux" and (connection := environ.get("gunicorn.socket")):
         with suppress(OSError):  # It is a Unix socket.
-            size = _LAST_DATA_RECEIVED.size
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
-            return int(_LAST_DATA_RECEIVED.unpack(info)[0]) / 1000
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            received_segment, milliseconds = _TCP_INFO.unpack(info)
+            # gVisor answers, but leaves all that is about received data at zero.
+            return int(milliseconds) / 1000 if received_segment or milliseconds else None
     return None
 
 

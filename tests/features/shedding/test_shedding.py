@@ -1,6 +1,8 @@
 """`shed_load`, from each entry point, with a socket that says how long a request has waited."""
 
+import socket
 import struct
+import sys
 import time
 from types import SimpleNamespace
 
@@ -16,7 +18,7 @@ from ratelimit_app.conf import AlertSettings
 from ratelimit_app.decorators import limit
 from ratelimit_app.features.history import alerts
 from ratelimit_app.features.shedding import overloads
-from ratelimit_app.features.shedding.queue_time import QueueTimer
+from ratelimit_app.features.shedding.queue_time import QueueTimer, can_be_known
 from ratelimit_app.features.shedding.site import SiteShedding
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import AccessEntry, Alert, Rule, Tier
@@ -188,16 +190,18 @@ def test_the_admin_says_what_to_add_where_the_server_gives_no_signal(
     assert not is_advised(**header)
 
 
-@pytest.mark.parametrize("spelling", [("t=", 1, 3), ("", 1000, 0), ("t=", 10**6, 0)])
+@pytest.mark.parametrize(
+    "spelling", [("t={}", 1, 3), ("{}", 1000, 0), ("t={}", 10**6, 0), ("t={} D=118", 10**6, 0)]
+)
 def test_a_header_is_believed_only_by_a_process_that_has_been_busy(spelling, monkeypatch):
     clock = SimpleNamespace(now=1_800_000_000.0)
     ticks = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
     monkeypatch.setattr("ratelimit_app.features.shedding.queue_time.time", ticks)
-    timer, (prefix, per_second, digits) = QueueTimer(Proxies(["10.0.0.0/8"])), spelling
+    timer, (form, per_second, digits) = QueueTimer(Proxies(["10.0.0.0/8"])), spelling
 
     def waited(claimed, idle=0.0, peer="10.0.0.1"):
         clock.now += idle
-        header = f"{prefix}{(clock.now - claimed) * per_second:.{digits}f}"
+        header = form.format(f"{(clock.now - claimed) * per_second:.{digits}f}")
         seconds = timer.begin({"REMOTE_ADDR": peer, "HTTP_X_REQUEST_START": header})
         clock.now += 0.5
         timer.end()
@@ -205,6 +209,16 @@ def test_a_header_is_believed_only_by_a_process_that_has_been_busy(spelling, mon
 
     assert [waited(30, idle=1), waited(0.5), waited(30), waited(-9)] == [0, 0.5, 30, 0]
     assert waited(3, peer="192.0.2.1") == waited(30, idle=1) == waited(30) == 0
+
+
+def test_a_kernel_that_keeps_no_times_is_not_believed():
+    proxies = Proxies([])
+    sandboxed = SimpleNamespace(getsockopt=lambda level, name, size: b"\1".ljust(size, b"\0"))
+    assert not can_be_known({"gunicorn.socket": sandboxed}, proxies)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as client, server.accept()[0] as real:
+            client.sendall(b"GET")
+            assert can_be_known({"gunicorn.socket": real}, proxies) == (sys.platform == "linux")
 
 
 def test_the_form(admin_client, settings):
