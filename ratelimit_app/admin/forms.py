@@ -141,6 +141,7 @@ class RuleForm(VersionedForm):
             "headers",
             "adaptive",
             "shed_load",
+            "prefetch",
             "edge",
             "on_outage",
         ]
@@ -157,6 +158,10 @@ class RuleForm(VersionedForm):
                 "While the site is overloaded, refuse the lowest tiers first, with 503. "
                 "There is no number to set, and such a rule needs no limit below. "
                 "Put logins and health checks in “Except paths”: they are anonymous."
+            ),
+            "prefetch": _(
+                "For busy counters: each process takes some units in advance, so that most "
+                "requests need no call to Redis. “Remaining” in the headers becomes an estimate."
             ),
             "edge": _("The rate limit service of Envoy or Istio enforces it, and Django does not."),
             "unit": _(

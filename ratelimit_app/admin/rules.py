@@ -27,6 +27,7 @@ from ratelimit_app.admin.versions import version_asked_for
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
+from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.management.difference import difference
 from ratelimit_app.management.transfer import import_file
@@ -52,7 +53,10 @@ class RuleAdmin(RuleListAdmin):
             },
         ),
         (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
-        (_("Under load"), {"fields": ["shed_load", "adaptive"], "classes": ["collapse"]}),
+        (
+            _("Under load"),
+            {"fields": ["shed_load", "adaptive", "prefetch"], "classes": ["collapse"]},
+        ),
         (
             _("Special cases"),
             {"fields": ["unit", "cost", "edge", "on_outage"], "classes": ["collapse"]},
@@ -226,7 +230,7 @@ class RuleAdmin(RuleListAdmin):
         if not (self.has_add_permission(request) or self.has_change_permission(request)):
             raise PermissionDenied
         data = request.POST.copy()
-        data["name"] = "this-rule"
+        data["name"] = inline.as_name(data.get("name") or "this-rule")
         data["limits-INITIAL_FORMS"] = "0"
         for field in [name for name in data if name.endswith(("-id", "-rule"))]:
             del data[field]

@@ -17,10 +17,12 @@ from ratelimit_app.frameworks.django.path_warnings import admin_login_warning, c
 from ratelimit_app.process import runtime
 from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import settings_of
-from ratelimit_app.rules.keys import EQUALS
+from ratelimit_app.rules.conflicts import prefetch_conflicts
+from ratelimit_app.rules.keys import EQUALS, GLOBAL
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
+from ratelimit_app.stores.shared import SharedStore
 
 _ROUTES_SHOWN = 12
 _ROUTES_COMPARED = 500
@@ -55,7 +57,11 @@ def summary(rule: Rule | str | None, stored_name: str = "") -> SafeString:
         context = {
             "rule": rule,
             "rows": sentences.rows_in_words(rule),
-            "remarks": [*sentences.remarks(rule), sentences.about_the_ledger(rule, naming)],
+            "remarks": [
+                *sentences.remarks(rule),
+                sentences.about_the_ledger(rule, naming),
+                *_prefetch_advice(rule),
+            ],
             "unlimited": sentences.unlimited_tiers(rule, tiers),
             "shed_order": order_of_shedding() if rule.shed_load else (),
             "warnings": warnings(rule),
@@ -64,6 +70,19 @@ def summary(rule: Rule | str | None, stored_name: str = "") -> SafeString:
             "more_routes": routes[_ROUTES_SHOWN:],
         }
     return render_to_string("admin/ratelimit_app/rule/summary.html", context)
+
+
+def _prefetch_advice(rule: Rule) -> list[str]:
+    store = runtime.current().engine.store
+    is_one_counter = rule.key == (GLOBAL,) and isinstance(store, SharedStore) and store.has_slots
+    if rule.prefetch or not is_one_counter or any(prefetch_conflicts(rule)):
+        return []
+    return [
+        _(
+            "On a Cluster, this one counter is on one node, and costs each request a round trip "
+            "of its own. To spare most of those, tick “Prefetch”, under “Under load”."
+        )
+    ]
 
 
 def _others_on(routes: list[Route], rule: Rule, stored_name: str) -> list[str]:

@@ -85,7 +85,7 @@ def _descriptors(message: bytes) -> list[Descriptor] | Rejection:
 
 def _own_hits(descriptor: Any) -> int:
     """Not every release of the stubs knows `is_negative_hits`, so it is read by its number."""
-    fields = UnknownFieldSet(Empty.FromString(descriptor.SerializeToString()))
+    fields: Any = UnknownFieldSet(Empty.FromString(descriptor.SerializeToString()))
     is_negative = any(field.field_number == _IS_NEGATIVE_HITS and field.data for field in fields)
     return int(descriptor.hits_addend.value) * (-1 if is_negative else 1)
 

@@ -99,6 +99,7 @@ class Rule(Renamable):
     headers = models.BooleanField(_("show the quota"), null=True, blank=True, default=None)
     adaptive = models.BooleanField(_("adaptive"), default=False)
     shed_load = models.BooleanField(_("shed load"), default=False)
+    prefetch = models.BooleanField(_("prefetch"), default=False, db_default=False)
     edge = models.BooleanField(_("at the edge"), default=False)
     on_outage = models.CharField(
         _("when Redis is down"),

@@ -48,6 +48,7 @@ class Service(Process):
 
     def leave(self) -> None:
         """The process is ending."""
+        self.engine.prefetcher.give_back(everything=True)
         self.read_events()
         if self.used_at > 0:
             self.check_in()

@@ -229,6 +229,7 @@ class Runtime(Process, Directory):
         if self.tests or not self.config.enabled:
             return
         self.is_ending = self.saves_at_once = True
+        self.engine.prefetcher.give_back(everything=True)
         self.keeper.prepare_to_end(2 * _LAST_SAVE_SECONDS)
         if self.used_at > 0:
             self.save_now()

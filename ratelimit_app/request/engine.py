@@ -21,6 +21,7 @@ from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store, Turn
+from ratelimit_app.stores.prefetch import Prefetcher
 from ratelimit_app.stores.steps import Steps, Wait
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class Engine:
         self.background = background or Background()
         self.routes = Routes(Rulebook())  # An edit replaces them.
         self.refusal_cache = RefusalCache(clock.monotonic)
+        self.prefetcher = Prefetcher(store, self.ask, self.background, clock.monotonic)
         self.leases = Leases(store, self.background)
         # For threads that wait their turn in a leaky bucket's queue.
         self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
@@ -103,6 +105,8 @@ class Engine:
             return NO_LIMITS
         if op is Op.RESET or (turn and (turn.pause or turn.waiter)):
             self.refusal_cache.bypass_for(charges)
+            if refunds := self.prefetcher.end_for(charges):
+                yield refunds
         max_wait = MAX_SYNC_WAIT_SECONDS if max_wait is None else max_wait
         reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS, turn=turn))
         return Decision(reply.readings, reply.now)

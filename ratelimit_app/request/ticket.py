@@ -103,13 +103,14 @@ class Ticket:
         op = Op.SPEND if self.decision.allowed else Op.LOOK
         release = self._hold_slots(charges) if has_slots and op is Op.SPEND else None
         call = Call(op, charges, None, max_wait * MICROSECONDS, self.slot_id, now, self.turn)
-        reply: Reply
+        ask = None
         for meter, _ in charges:
-            if meter.needs_ledger:
-                reply = yield from self.engine.ask(call)
+            if meter.stock_terms:
+                ask = self.engine.prefetcher.ask
                 break
-        else:
-            reply = yield call
+            if meter.needs_ledger:
+                ask = self.engine.ask
+        reply: Reply = (yield from ask(call)) if ask else (yield call)
         reply.has_own_clock = now is not None
         self.readings = _latest(self.readings, reply.readings) if self.readings else reply.readings
         self.decision = decision = Decision(self.readings, reply.now)

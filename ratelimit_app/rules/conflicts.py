@@ -69,6 +69,25 @@ def _shedding_conflicts(rule: Rule) -> Iterator[Problem]:
         yield Problem("limits", "Being shed locks nobody out. Add a limit, or drop the lockout.")
 
 
+def prefetch_conflicts(rule: Rule) -> Iterator[Problem]:
+    def problem(field: str, reason: str, row: int | None = None) -> Problem:
+        return Problem(field, f"{reason}. Change this, or switch off “prefetch”.", row)
+
+    if rule.is_guard:
+        yield problem("count", "Only requests can be taken in advance, not outcomes")
+    if rule.unit != REQUESTS:
+        yield problem("unit", f"Only requests can be taken in advance, not {rule.unit}")
+    if rule.lockout:
+        yield problem("lockout", "A lockout is looked up in Redis for every request")
+    if not rule.limits:
+        yield problem("limits", "Without a limit there is nothing to take in advance")
+    for row, limit in enumerate(rule.limits):
+        if limit.concurrent:
+            yield problem("concurrent", "Slots cannot be taken in advance", row)
+        elif limit.rate and limit.algorithm not in (Algorithm.TOKEN_BUCKET, Algorithm.FIXED_WINDOW):
+            yield problem("algorithm", "Only token_bucket and fixed_window can prefetch", row)
+
+
 def _edge_conflicts(rule: Rule) -> Iterator[Problem]:
     """Envoy asks before it forwards a request, and tells nothing of what follows."""
 
@@ -121,6 +140,8 @@ def rule_conflicts(rule: Rule, has_middleware: bool, kinds: Collection[str]) -> 
     yield from _overage_conflicts(rule, kinds)
     if rule.edge:
         yield from _edge_conflicts(rule)
+    if rule.prefetch:
+        yield from prefetch_conflicts(rule)
     if rule.shed_load:
         yield from _shedding_conflicts(rule)
     elif not rule.limits:

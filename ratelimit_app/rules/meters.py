@@ -87,9 +87,18 @@ class Meter:
         self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
         self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
         self.needs_ledger = bool(self.ledger or self.calendar)
+        # For a meter that prefetches: what must stay the same for a stock to serve it.
+        self.stock_terms = (
+            (self.rule, self.counter, self.amount, self.burst) if self._prefetches() else None
+        )
         self.policy = self._policy()
         self.is_in_headers = self.rule.shows_quota and not self.is_hidden
         self.counts_requests = self.rule.unit == REQUESTS
+
+    def _prefetches(self) -> bool:
+        if not self.rule.prefetch or self.shadow or self.can_never_fit:
+            return False
+        return self.phase is Phase.BOTH and self.kind in (Kind.TOKEN_BUCKET, Kind.FIXED_WINDOW)
 
     def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""

@@ -124,6 +124,7 @@ class Rule:
     headers: bool | None = None  # See `shows_quota`.
     adaptive: bool = False
     shed_load: bool = False
+    prefetch: bool = False
     edge: bool = False  # The Envoy service enforces it, and nothing else does.
     on_outage: OnOutage = OnOutage.LOCAL
     limits: tuple[Limit, ...] = ()

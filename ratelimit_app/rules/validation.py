@@ -75,6 +75,7 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
         "headers": lambda value: None if value is None else values.yes_or_no(value),
         "adaptive": values.yes_or_no,
         "shed_load": values.yes_or_no,
+        "prefetch": values.yes_or_no,
         "edge": values.yes_or_no,
         "on_outage": lambda value: OnOutage(values.one_of(value, list(OnOutage))),
         "limits": _rows,

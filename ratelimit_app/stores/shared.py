@@ -25,7 +25,7 @@ class SharedStore:
         self.redis = redis
         self.failover = Failover(redis, background, on_change)
         self._prefix = redis.prefix
-        self._has_slots = isinstance(redis.connections, ClusterConnections)
+        self.has_slots = isinstance(redis.connections, ClusterConnections)
         self._batcher = AsyncBatcher(self.run, background)
 
     @property
@@ -42,20 +42,20 @@ class SharedStore:
 
     def ask(self, call: Call) -> Reply:
         failover = self.failover
-        if self._has_slots or failover.faults or call.receipt:
+        if self.has_slots or failover.faults or call.receipt:
             return self.run([call])[0]
         reply = self.redis.ask(call, failover.failed)
         if reply.must_split:
-            self._has_slots = True  # Redis Enterprise looks like one server, but has slots.
+            self.has_slots = True  # Redis Enterprise looks like one server, but has slots.
             return self.run([call])[0]
         failover.spent.note(call, reply)
         return reply
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
-        if self._has_slots:
+        if self.has_slots:
             return run_split(calls, self.failover.run)
         replies = self.failover.run(calls)
-        self._has_slots |= any(reply.must_split for reply in replies)
+        self.has_slots |= any(reply.must_split for reply in replies)
         pairs = zip(calls, replies, strict=True)
         return [self.ask(call) if reply.must_split else reply for call, reply in pairs]
 

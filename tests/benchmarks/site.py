@@ -12,6 +12,7 @@ from django.core.management import call_command
 OURS = "ratelimit_app.middleware.RateLimitMiddleware"
 PATH = "/api/items/"
 ADDRESSES = [f"10.0.{number // 250}.{number % 250}" for number in range(1000)]
+ROOMY = ["1000000/minute", "10000000/hour", "100000000/day"]
 folder = redis = None
 
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
+import multiprocessing
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from django.conf import settings
 from django.contrib.auth.models import Group, User
 from django.core.handlers.asgi import ASGIHandler
+from django.test import override_settings
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.authtoken.models import Token
 from rest_framework.throttling import UserRateThrottle
@@ -22,8 +24,11 @@ from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.throttling import RuleThrottle
 from tests.benchmarks import peers, site, timing
-from tests.benchmarks.site import OURS, Caller, rule
-from tests.benchmarks.timing import judge, report
+from tests.benchmarks.site import OURS, ROOMY, Caller, rule
+from tests.benchmarks.timing import judge, judge_at_least, report
+from tests.deployment.sites import redis_caches
+from tests.deployment.slow_proxy import SlowProxy
+from tests.servers import RedisCluster
 
 THREE = ["1000/minute", "10000/hour", "100000/day"]
 PEERS = "tests.benchmarks.peers"
@@ -96,6 +101,93 @@ def three_limits():
     report(of_limits, "of limits")
     report(of_floor, "of the floor")
     judge(of_peer, "of the fastest peer", 0.45)
+
+
+def _busy(rates):
+    """For ten clients that send all the requests: ours, as a share of `limits`."""
+    settings.BENCHMARK_RATES = rates
+    site.use_rules(rule(*rates, prefetch=True))
+
+    def caller(*middleware):
+        return Caller(*middleware, addresses=itertools.cycle(site.ADDRESSES[:10]))
+
+    bare, ours = caller(), caller(OURS)
+    added = compare({"ours": (ours, bare), "limits": (caller(f"{PEERS}.limits_middleware"), bare)})
+    before = site.script_calls()
+    for _ in range(20_000):
+        ours()
+    judge_at_least(20_000 / (site.script_calls() - before), "requests to a call of Redis", 20)
+    return added["ours"] / added["limits"]
+
+
+def prefetch():
+    """ten busy clients, by address: one limit, and then three"""
+    judge(_busy(ROOMY[:1]), "of limits, with one", 0.4)
+    judge(_busy(ROOMY), "of limits, with three", 0.2)
+
+
+def _relay(port, delay, ports):
+    with SlowProxy(port, delay) as proxy:
+        ports.put(proxy.port)
+        time.sleep(600)
+
+
+@contextmanager
+def _redis_behind(delay):
+    """The relay has a process of its own, so that it does not wait for ours."""
+    ports = (context := multiprocessing.get_context("fork")).Queue()
+    relay = context.Process(target=_relay, args=(site.redis.port, delay, ports), daemon=True)
+    relay.start()
+    url = f"redis://127.0.0.1:{(port := ports.get())}/0"
+    try:
+        with (
+            mock.patch.multiple(site.redis, url=url, port=port),
+            override_settings(CACHES=redis_caches(url)),
+        ):
+            yield
+    finally:
+        relay.terminate()
+
+
+def distant_redis():
+    """ten busy clients and one limit, with 0.5 ms of delay to Redis"""
+    settings.BENCHMARK_RATES, clients = ROOMY[:1], site.ADDRESSES[:10]
+    with _redis_behind(0.0005), mock.patch.object(timing, "ROUNDS", 10):
+        pairs, bare = {}, Caller()
+        for name, prefetches in (("ours", False), ("ours, prefetching", True)):
+            site.use_rules(rule(ROOMY[0], prefetch=prefetches))
+            pairs[name] = WithRoutes(), bare
+        for name in ("floor", "limits", "trafficwatch"):
+            pairs[name] = Caller(f"{PEERS}.{name}_middleware"), bare
+        for name, view, plain in (
+            ("django-ratelimit", peers.django_ratelimit_view(), peers.plain_view),
+            ("DRF", peers.drf_view(peers.drf_throttles()), peers.drf_view()),
+        ):
+            pairs[name] = ViewCaller(view), ViewCaller(plain)
+        for caller, _ in pairs.values():
+            caller.addresses = itertools.cycle(clients)
+        added = compare(pairs)
+    report(added["ours, prefetching"] / added["limits"], "of limits")
+
+
+def prefetch_on_cluster():
+    """ten busy clients under a global limit and one by address, on three primaries"""
+    with (
+        RedisCluster() as cluster,
+        override_settings(RATELIMIT={"CLUSTER_URL": cluster.nodes[0].url}),
+    ):
+        everyone, each = rule(ROOMY[0], name="everyone", key=["global"]), rule(ROOMY[0])
+        callers = {}
+        for name, rules in {
+            "neither prefetches": (everyone, each),
+            "the global one does": (everyone | {"prefetch": True}, each),
+            "both do": (everyone | {"prefetch": True}, each | {"prefetch": True}),
+        }.items():
+            site.use_rules(*rules)
+            callers[name] = WithRoutes()
+            callers[name].addresses = itertools.cycle(site.ADDRESSES[:10])
+        bare = Caller()
+        compare({name: (caller, bare) for name, caller in callers.items()})
 
 
 class Stranger(Caller):
@@ -301,6 +393,9 @@ def asgi():
 CASES = [
     one_limit,
     three_limits,
+    prefetch,
+    distant_redis,
+    prefetch_on_cluster,
     strangers,
     profile,
     refused,

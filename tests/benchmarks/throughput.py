@@ -9,10 +9,9 @@ from ratelimit_app.process import runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.stores.base import Call, Op
 from tests.benchmarks import site
+from tests.benchmarks.site import ROOMY
 from tests.deployment.sites import Site, redis_caches, sqlite_databases
 from tests.deployment.web_servers import Gunicorn, Uvicorn
-
-ROOMY = ["1000000/minute", "10000000/hour", "100000000/day"]
 
 
 def wrk(url):

@@ -191,9 +191,12 @@ def test_a_route_with_rate_limits_of_its_own_still_has_the_edge_rules(site):
     cluster: site
     rate_limits: [{ actions: [{ generic_key: { descriptor_value: theirs } }] }]
 """
-    with Gunicorn(site) as django, EdgeService(site) as service:
-        with Envoy(django, service, has_jwts=False, routes=route) as envoy:
-            assert statuses(envoy.client().get("/limited/sync/") for _ in "abc") == [200, 200, 429]
+    with (
+        Gunicorn(site) as django,
+        EdgeService(site) as service,
+        Envoy(django, service, has_jwts=False, routes=route) as envoy,
+    ):
+        assert statuses(envoy.client().get("/limited/sync/") for _ in "abc") == [200, 200, 429]
 
 
 class Model(BaseHTTPRequestHandler):

@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     methods: str | Iterable[str]
     mode: str
     only_with: str | Iterable[str]
+    prefetch: bool
     unit: str
 
 

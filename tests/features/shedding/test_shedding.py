@@ -215,10 +215,13 @@ def test_a_kernel_that_keeps_no_times_is_not_believed():
     proxies = Proxies([])
     sandboxed = SimpleNamespace(getsockopt=lambda level, name, size: b"\1".ljust(size, b"\0"))
     assert not can_be_known({"gunicorn.socket": sandboxed}, proxies)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        with socket.create_connection(server.getsockname()) as client, server.accept()[0] as real:
-            client.sendall(b"GET")
-            assert can_be_known({"gunicorn.socket": real}, proxies) == (sys.platform == "linux")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+        server.accept()[0] as real,
+    ):
+        client.sendall(b"GET")
+        assert can_be_known({"gunicorn.socket": real}, proxies) == (sys.platform == "linux")
 
 
 def test_the_form(admin_client, settings):
