@@ -70,6 +70,7 @@ class ClientPage:
         if subject.id and not subject.holds_credentials:  # Most sites never count it as `user`.
             unused = [each for each in unused if USER not in each.meters[0].rule.key]
         is_caller = bool(subject.id or subject.origin.address)
+        is_asked_by_id = request.GET.get("id") or request.GET.get("user")
         granted, rulebook = overrides_of(subject), runtime.rulebook
         context = {
             **self._about(subject, caller, runtime),
@@ -79,7 +80,8 @@ class ClientPage:
                 n: not tenants.current() and request.user.has_perm(f"ratelimit_app.{n}")
                 for n in _BUTTONS
             },
-            "is_deleted": not subject.id and bool(request.GET.get("id") or request.GET.get("user")),
+            "is_deleted": not subject.id
+            and bool(is_asked_by_id or search.is_deleted_user(subject, runtime)),
             "row_page": self._page_of(request, subject),
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),

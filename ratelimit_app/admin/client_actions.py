@@ -107,7 +107,13 @@ class ClientActions(ClientPage):
             raise ValueError(_("Redis failed meanwhile. Check again when it is back."))
         for entry in listing.denying_lately(subject, runtime):
             warning = _("Still denied by the entry %s.") % conflicts.described(entry)
+            if entry.network and subject.id:
+                warning += " " + _("That holds only at the addresses in it.")
             self.admin.message_user(request, warning, messages.WARNING)
+        own = (each for each in every if not (each.is_shared or each.is_shadow or each.is_waived))
+        if chosen and (rules := [s.rule for s in standing.read(own, runtime) if not s.decision]):
+            warning = _("Still refused by %s. “Reset and unblock” ends all that refuses a client.")
+            self.admin.message_user(request, warning % ", ".join(rules), messages.WARNING)
         if refusing := standing.still_refusing(every, runtime):
             counters = ", ".join(f"{each.rule} ({each.who})" for each in refusing)
             warning = _(

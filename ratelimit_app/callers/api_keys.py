@@ -71,6 +71,12 @@ def verify(model: Any, key: str) -> Any:
     return None if found.has_expired else found
 
 
+def find(model: Any, key: str) -> Any:
+    """Also a key that is revoked, or has expired."""
+    found = model.objects.filter(prefix=key.partition(".")[0]).first()
+    return found if found and found.is_valid(key) else None
+
+
 def reread(model: Any, pk: Any, using: str) -> Any:
     return model.objects.get_usable_keys().using(using).filter(pk=pk).first()
 

@@ -11,6 +11,7 @@ from ratelimit_app.callers.addresses import header_name
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.frameworks.django import routing
 from ratelimit_app.management.imagined import (
     Destination,
     Imagined,
@@ -117,14 +118,17 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     verdict = Verdict(source, decision, caller, standings, bool(asked.address))
     skipped = [rule for rule in rules if rule not in standings and rule not in unasked]
     outcome = verdict.in_words(skipped, records.email_of(sender.row) or "", foresee)
+    if rejected:
+        outcome = f"{rejected} {_('So the request counts as anonymous.')} {outcome} "
+        outcome += _("A view that checks these credentials rejects them.")
+    if routing.will_be_redirected(request):
+        outcome += " " + _("Django redirects this path, so also ask about the one it leads to.")
     return Explanation(
         route=source.route(),
         address=f"{sender.origin.address}{remark}",
         tier=tier,
         tier_reason=membership.tier_reason(about, tier, runtime),
-        outcome=f"{rejected} {_('So the request counts as anonymous.')} {outcome}"
-        if rejected
-        else outcome,
+        outcome=outcome,
         decision=decision,
         applying=applying,
         others=others,

@@ -92,6 +92,8 @@ class Imagined(Visit):
             if not ticket.decision.allowed:
                 return ticket.decision
         yield from self.arrive(self._target, asked(self._target.route.rules), SYNC)
+        if routing.will_be_redirected(self.request):  # It reaches no view, and pays nothing more.
+            return self.ticket.decision
         route = asked(self.whole_route().rules)
         if self.ticket.decision.allowed and (yield from self.decide_without_caller(route, SYNC)):
             yield from self.decide_with_caller(route, SYNC)
@@ -155,8 +157,10 @@ def proved_by_headers(asked: Question, runtime: Runtime) -> Subject | None:
         return None
     del vars(request)["auth"]
     identity.identify(request, runtime, (), caller := identity.unidentified(request, runtime))
-    owner = caller.clients.get(USER)
-    return owner and search.of_id(str(owner.id), runtime)
+    if owner := caller.clients.get(USER):
+        return search.of_id(str(owner.id), runtime)
+    holders = (search.holder_of(token, runtime) for token in signs.tokens(request))
+    return next((each for each in holders if each and each.why_rejected), None)
 
 
 def _environ(headers: str, body: str) -> dict[str, Any]:

@@ -126,6 +126,41 @@ def test_a_deactivated_user_and_a_shadow_lockout(admin_client, client, rule, ada
     ada.save()
     assert facts(find(admin_client, "ada")).startswith("This user is deactivated.")
     assert "Tier: anonymous" in command("explain", "GET", "/page/", "--user", "ada")
+    told = verdict(
+        "GET", "/api/items/", "--header", f"Authorization: {ada.headers['Authorization']}"
+    )
+    assert told.startswith("This user is deactivated.")
+    assert told.endswith("rejects them.")
+
+
+def test_a_deleted_user_who_is_found_by_name(admin_client, client, rule, ada):
+    rule("1/hour", paths=["/page/"])
+    passed(client, "/page/", 2)
+    by_counter = f"{ADMIN}dashboard/client/?client=u{ada.pk}"
+    assert "deleted" not in facts(admin_client.get(by_counter))
+    ada.delete()
+    for page in (find(admin_client, "ada"), admin_client.get(by_counter)):
+        assert facts(page).startswith("This client has been deleted.")
+
+
+def test_lifting_a_lockout_says_that_the_limit_still_refuses(admin_client, client, rule, ada):
+    rule("1/hour", paths=["/page/"], lockout=["1m"])
+    passed(client, "/page/", 2)
+    page = find(admin_client, "ada")
+    lock, limit = re.findall('name="counter" value="(.*?)"', page.text)
+    assert "Still refused by api." in act(admin_client, page, "reset", counter=lock).text
+    assert "Still refused" not in act(admin_client, page, "reset", counter=limit).text
+    assert passed(client, "/page/", 1) == 1
+
+
+@pytest.mark.parametrize("key", ["ip", "user"])
+def test_a_path_that_django_redirects(client, rule, settings, key):
+    settings.MIDDLEWARE = ["django.middleware.common.CommonMiddleware", *settings.MIDDLEWARE]
+    rule("1/hour", key=[key], paths=["/page/"])
+    passed(client, "/page/", 2)
+    told = verdict("GET", "/page", "--ip", "127.0.0.1")
+    assert told.startswith("Refused") == (client.get("/page").status_code == NO)
+    assert "Django redirects this path" in told
 
 
 def test_records_keep_addresses_and_methods_apart_within_bounds(client, rule, ada):

@@ -210,9 +210,12 @@ def test_pages_say_whose_a_key_is_and_that_it_is_dead(admin_client, client, rule
         assert command(*explain, *how).startswith("Admitted.")
     key.revoked = True
     key.save()
-    assert command(*explain, "--client", its_id).startswith(
-        "This key is revoked. So the request counts as anonymous. Refused by api"
-    )
+    for how in (["--client", its_id], ["--header", f"Authorization: Api-Key {secret}"]):
+        assert command(*explain, *how).startswith(
+            "This key is revoked. So the request counts as anonymous. Refused by api"
+        )
+    assert "This key is revoked." in find(admin_client, secret).text
+    assert "This key is revoked." not in find(admin_client, secret + "x").text
     assert (
         client.get("/api/key/", headers={"Authorization": f"Api-Key {secret}"}).status_code == 429
     )

@@ -165,8 +165,24 @@ def _rows_matching(text: str, runtime: Runtime, lookup: str) -> list[Subject]:
             if kind.search_fields:
                 matching = runtime.kinds.rows(name).filter(_alike(kind.search_fields, lookup, text))
                 rows += matching.distinct()[:_MOST_FOUND]
-        rows += filter(None, (api_keys.verify(model, text) for model in api_keys.models()))
+        rows += filter(None, (api_keys.find(model, text) for model in api_keys.models()))
         return [of_row(row, runtime) for row in dict.fromkeys(rows)]
+
+
+def holder_of(credential: str, runtime: Runtime) -> Subject | None:
+    """Whose API key or DRF token a header's value is, even if the site no longer accepts it."""
+    secret = _SCHEME.sub("", credential)
+    keys = filter(None, (api_keys.find(model, secret) for model in api_keys.models()))
+    holders = [of_row(key, runtime) for key in keys] or _owners_of_token(secret, runtime)
+    return holders[0] if holders else None
+
+
+def is_deleted_user(subject: Subject, runtime: Runtime) -> bool:
+    """For a subject that is known only by its counters."""
+    record = records.about(subject).filter(client__in=subject.clients).exclude(username="").first()
+    if not record or record.client != user_client(record.user):
+        return False
+    return of_id(record.owner or f"{USER}:{record.user}", runtime) is None
 
 
 def _owners_of_token(key: str, runtime: Runtime) -> list[Subject]:

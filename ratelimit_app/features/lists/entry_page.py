@@ -67,10 +67,10 @@ class AccessAdmin(ClientRowsAdmin):
         entries = [obj, *form.entries[1:]]
         obj.is_from_list = first.is_from_list  # An entry that is edited is no longer a list's.
         repeated = listing.put(entries)
-        if len(entries) > 1:
-            self.message_user(request, _("%d entries were saved.") % len(entries))
+        if len(entries) > max(1, repeated):
+            self.message_user(request, _("%d entries were saved.") % (len(entries) - repeated))
         if repeated:
-            message = _("Already listed, and extended where they would have ended sooner: %d.")
+            message = _("Already listed: %d. Any that would have ended sooner were extended.")
             self.message_user(request, message % repeated)
         if left_out := form.left_out:
             message = _(

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db import transaction
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
 from django.utils import timezone
 
 from ratelimit_app.callers.addresses import origin_of
@@ -68,12 +68,13 @@ def delete(pks: Sequence[Any]) -> None:
 
 
 def with_overruling(entries: QuerySet[AccessEntry]) -> QuerySet[AccessEntry]:
-    """Adds `overruled_by`: a newer entry in force that says the opposite about the target."""
+    """Adds `overruled_by`: the target's newest entry in force, if that says the opposite."""
     newer = in_force().filter(
         pk__gt=OuterRef("pk"), network=OuterRef("network"), client=OuterRef("client")
     )
-    newer = newer.filter(Q(user=None) | Q(user=OuterRef("user"))).exclude(action=OuterRef("action"))
-    return entries.annotate(overruled_by=Subquery(newer.order_by("-pk").values("pk")[:1]))
+    newer = newer.filter(Q(user=None) | Q(user=OuterRef("user"))).order_by("-pk")
+    opposite = newer.annotate(opposite=Case(When(~Q(action=OuterRef("action")), then="pk")))
+    return entries.annotate(overruled_by=Subquery(opposite.values("opposite")[:1]))
 
 
 def denying_lately(subject: Subject, runtime: Runtime) -> list[AccessEntry]:
@@ -132,7 +133,10 @@ def _target_of(entry: AccessEntry) -> tuple[str, str | None]:
 
 
 def _repeated(batch: Sequence[AccessEntry]) -> dict[tuple[str, str | None], int]:
-    """By target: a stored entry that these say again, and that no newer entry overrules."""
+    """By target: a stored entry that these say again, and that no newer entry overrules.
+
+    A list that comes again leaves the exceptions that have been made to it by hand.
+    """
     first = batch[0]
     found: dict[tuple[str, str | None], int] = {}
     stored = AccessEntry.objects.using(primary()).filter(
@@ -140,7 +144,8 @@ def _repeated(batch: Sequence[AccessEntry]) -> dict[tuple[str, str | None], int]
     )
     for old in stored.order_by("pk"):
         if old.action != first.action:
-            if old.ends is None or old.ends > timezone.now():
+            is_exception = first.is_from_list and not old.is_from_list
+            if not is_exception and (old.ends is None or old.ends > timezone.now()):
                 found.pop(_target_of(old), None)
         elif _is_same_source(old, first):
             found[_target_of(old)] = old.pk

@@ -1,6 +1,7 @@
 """No save of the allow and deny list loses an entry, and real lists are read as published."""
 
 import json
+import re
 import tracemalloc
 from datetime import timedelta
 
@@ -75,7 +76,8 @@ def test_a_save_takes_effect_and_at_most_extends_other_entries(admin_client, cli
         assert all(
             after[pk][:3] == old[:3] and after[pk][3] >= old[3] for pk, old in before.items()
         )
-        assert status(client, "5.5.5.5") == (OK if action == "allow" else 403)
+        is_repeated_list = " " in addresses and any(old[0] == action for old in before.values())
+        assert is_repeated_list or status(client, "5.5.5.5") == (OK if action == "allow" else 403)
         add(admin_client, action, addresses, note=note, length=length)
         assert stored().keys() == after.keys()
 
@@ -87,6 +89,28 @@ def test_a_daily_feed_adds_no_rows_and_leaves_typed_entries_alone(admin_client):
         add(admin_client, "deny", "\n".join(PUBLIC), note=f"day {day}", length=f"{day} days")
     assert AccessEntry.objects.filter(ends__gt=timezone.now() + timedelta(days=2.9)).count() == 30
     assert (AccessEntry.objects.count(), AccessEntry.objects.values().last()) == (31, typed)
+
+
+@pytest.mark.parametrize(
+    ("listed", "typed", "gets"), [("deny", "allow", OK), ("allow", "deny", 403)]
+)
+def test_a_feed_that_comes_again_leaves_an_exception(admin_client, client, listed, typed, gets):
+    feed = "\n".join(f"45.0.0.{n}" for n in range(30))
+    add(admin_client, listed, feed, note="Monday", length="1 day")
+    add(admin_client, typed, "45.0.0.5")
+    told = add(admin_client, listed, feed, note="Tuesday", length="2 days")
+    assert (status(client, "45.0.0.5"), AccessEntry.objects.count()) == (gets, 31)
+    assert ("Already listed: 30" in told, "overrules" in told, "were saved" in told) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_only_the_entry_that_applies_overrules(admin_client):
+    for action in ("deny", "allow", "deny"):
+        add(admin_client, action, "5.5.5.5")
+    assert re.findall("overruled by <a.*?>“(\\w+)", admin_client.get(LIST).text) == ["Deny"]
 
 
 @pytest.mark.parametrize(
