@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
+from ratelimit_app.features.shedding.slow_rules import SlowRules
 from ratelimit_app.features.shedding.symptoms import (
     LATE_SECONDS,
     WINDOWS_OF_SLOWDOWN,
@@ -33,7 +34,7 @@ class Overload:
         self._window = Window(now, cpu)
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
         self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
-        self._times = UsualTimes()
+        self._times, self._slow_rules = UsualTimes(), SlowRules()
         self._usual = 0.0  # The mean usual time of recent requests.
         self._width = 1.0  # How many requests the process really works on at once.
         # These describe the present overload.
@@ -54,7 +55,9 @@ class Overload:
     def note_demand(self, level: int, requests: int) -> None:
         self._window.demand[level] += requests
 
-    def note_served(self, route: str, seconds: float, crowds: tuple[int, int], now: float) -> None:
+    def note_served(
+        self, rules: Hashable, route: str, seconds: float, crowds: tuple[int, int], now: float
+    ) -> None:
         """`crowds` are the numbers of requests in flight as this one began, and as it ended."""
         # A CPU-bound request is also slowed by requests that start after it.
         crowd = max(crowds) if self._is_busy else crowds[0]
@@ -63,20 +66,28 @@ class Overload:
         window.served += 1
         window.took += seconds
         window.work += usual
-        if seconds - usual > max(usual, LATE_SECONDS):
-            window.late_work += usual
+        is_late = seconds - usual > max(usual, LATE_SECONDS)
+        window.late_work += usual * is_late
+        self._slow_rules.note(rules, usual, is_late, now)
 
-    def must_shed(self, level: int, waited: float, in_flight: int) -> bool:
+    def must_shed(self, rules: Hashable, level: int, waited: float, in_flight: int) -> bool:
         """Only a request that has itself waited, or would have to, is ever shed."""
         if self.symptom is None or level > self._marginal:
             return False
-        is_shed = waited + self._wait_inside(in_flight) > self._allowed_wait(level)
+        inside = self._wait_inside(in_flight) if self._queues_inside(rules) else 0
+        is_shed = waited + inside > self._allowed_wait(level)
         self._window.shed += is_shed
         return is_shed
 
     @property
     def _is_busy(self) -> bool:
         return bool(self._windows) and self._windows[-1].is_busy
+
+    def _queues_inside(self, rules: Hashable) -> bool:
+        """A queue for workers or for the core is everyone's. One for a connection may not be."""
+        if self.symptom is Symptom.QUEUE or self._is_busy:
+            return True
+        return self._slow_rules.were_slow(rules, since=self._began - _LONG_WAIT_SECONDS)
 
     def _allowed_wait(self, level: int) -> float:
         if level < self._marginal:

@@ -4,7 +4,7 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from datetime import UTC
 from functools import lru_cache
 
@@ -20,8 +20,8 @@ RETRY_SECONDS = (3, 15)  # Spread, so that refused clients do not all return tog
 class RequestInFlight:
     """One admitted request's time in the process."""
 
-    def __init__(self, level: int, began: float, crowd: int) -> None:
-        self.level, self.began, self.crowd = level, began, crowd
+    def __init__(self, level: int, began: float, crowd: int, rules: Hashable) -> None:
+        self.level, self.began, self.crowd, self.rules = level, began, crowd, rules
 
 
 class Shedder:
@@ -41,18 +41,18 @@ class Shedder:
     def is_overloaded(self) -> bool:
         return self._overload.symptom is not None
 
-    def arrive(self, waited: float, level: int, may_shed: bool) -> str:
+    def arrive(self, waited: float, level: int, may_shed: bool, rules: Hashable = ()) -> str:
         """Returns the symptom of overload if this request must be shed."""
         with self._lock:
             overload, in_flight = self._overload, len(self._in_flight)
             overload.note_arrival(waited, in_flight, self._clock(), self._cpu_clock())
             overload.note_demand(level, 1)
-            is_shed = may_shed and overload.must_shed(level, waited, in_flight)
+            is_shed = may_shed and overload.must_shed(rules, level, waited, in_flight)
             return str(overload.symptom) if is_shed else ""
 
-    def enter(self, level: int) -> RequestInFlight:
+    def enter(self, level: int, rules: Hashable = ()) -> RequestInFlight:
         with self._lock:
-            request = RequestInFlight(level, self._clock(), len(self._in_flight) + 1)
+            request = RequestInFlight(level, self._clock(), len(self._in_flight) + 1, rules)
             self._in_flight.add(request)
             return request
 
@@ -64,7 +64,7 @@ class Shedder:
             if route is None:
                 self._overload.note_demand(request.level, -1)
             else:
-                self._overload.note_served(route, now - request.began, crowds, now)
+                self._overload.note_served(request.rules, route, now - request.began, crowds, now)
 
     def refusal(self, rule: Rule, client: str, symptom: str) -> Reading:
         wait = self._random.randint(*RETRY_SECONDS) * MICROSECONDS

@@ -159,8 +159,9 @@ class Shedding(Feature):
         if ticket.is_exempt or not (ticket.decision.allowed and ticket.may_postpone):
             return
         level = self.level(rules, route, caller)
+        names = tuple(rule.name for rule in rules if rule.is_enforced)  # They outlast an edit.
         may_shed = admission.met_overload and not request.is_staff_in_admin
-        if symptom := self.shedder.arrive(admission.waited, level, may_shed):
+        if symptom := self.shedder.arrive(admission.waited, level, may_shed, names):
             refusals = [self.shedder.refusal(r, caller.client(r.key), symptom) for r in rules]
             if not (refusal := Decision(refusals)).allowed:
                 yield from reject_caller(ticket, route, request, refusal)
@@ -168,7 +169,7 @@ class Shedding(Feature):
                     self._remember(rules, request, caller)
                 return
             ticket.take_up(refusals, ticket.decision.now)
-        admission.in_flight = self.shedder.enter(level)
+        admission.in_flight = self.shedder.enter(level, names)
 
     def _remember(self, rules: tuple[Rule, ...], request: Incoming, caller: Caller) -> None:
         if caller.user is None or any(rule.only_with for rule in rules):

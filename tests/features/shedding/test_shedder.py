@@ -21,6 +21,8 @@ class Stream(NamedTuple):
     end: float = 40
     route: str = "usual"
     seconds: float = 0.1
+    rule: str = "site"
+    needs_connection: bool = True
 
 
 class Answer(NamedTuple):
@@ -59,12 +61,16 @@ class Process:
     def move_queues(self):
         while self.threads and self.for_thread:
             stream, sent_at = self.for_thread.popleft()
-            is_shed = self.shedder.arrive(self.now - sent_at, stream.level, may_shed=True)
+            is_shed = self.shedder.arrive(self.now - sent_at, stream.level, True, stream.rule)
             if is_shed:
                 self.answers.append(Answer(stream.level, sent_at, None))
             if not (is_shed and self.refuses):
                 self.threads -= 1
-                self.for_connection.append((stream, sent_at, self.shedder.enter(stream.level)))
+                request = stream, sent_at, self.shedder.enter(stream.level, stream.rule)
+                if stream.needs_connection:
+                    self.for_connection.append(request)
+                else:
+                    self.at(self.now + stream.seconds, self.finish, request)
         while self.connections and self.for_connection:
             self.connections -= 1
             request = self.for_connection.popleft()
@@ -72,7 +78,10 @@ class Process:
 
     def finish(self, request):
         stream, sent_at, passage = request
-        self.threads, self.connections = self.threads + 1, self.connections + 1
+        self.threads, self.connections = (
+            self.threads + 1,
+            self.connections + stream.needs_connection,
+        )
         self.shedder.leave(passage, stream.route or f"never again {next(self.order)}")
         self.answers.append(Answer(stream.level, sent_at, self.now - sent_at))
 
@@ -198,6 +207,20 @@ def test_a_flood_is_seen_though_no_route_comes_twice(seed):
     process = Process(10_000, 4).run(seed, *(each._replace(route="") for each in streams))
     assert process.shed() == {ANONYMOUS}
     assert process.share_in_time(15, 25) >= 0.8
+
+
+@each_seed
+@pytest.mark.parametrize(("threads", "is_shed_too"), [(10_000, False), (4, True)])
+def test_a_jammed_route_sheds_under_other_rules_only_if_it_takes_their_workers(
+    seed, threads, is_shed_too
+):
+    healthy = Stream(
+        ANONYMOUS, 0.3, route="other", seconds=0.01, rule="other", needs_connection=False
+    )
+    process = Process(threads, 4).run(
+        seed, healthy, Stream(SIGNED_IN, 0.3), Stream(SIGNED_IN, 3.7, 10, 25)
+    )
+    assert process.shed() == {SIGNED_IN, *[ANONYMOUS] * is_shed_too}
 
 
 def test_a_request_whose_end_is_never_heard_of_does_not_stay_in_flight():

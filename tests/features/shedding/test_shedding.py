@@ -40,7 +40,7 @@ DASHBOARD = "/admin/ratelimit_app/dashboard/"
 
 
 def after(seconds):
-    info = struct.pack("52xI", int(seconds * 1000))
+    info = struct.pack("20xI28xI", 536, int(seconds * 1000))
     return {"gunicorn.socket": SimpleNamespace(getsockopt=lambda *option: info)}
 
 
