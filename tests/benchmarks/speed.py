@@ -152,7 +152,8 @@ def _redis_behind(delay):
 def distant_redis():
     """ten busy clients and one limit, with 0.5 ms of delay to Redis"""
     settings.BENCHMARK_RATES, clients = ROOMY[:1], site.ADDRESSES[:10]
-    with _redis_behind(0.0005), mock.patch.object(timing, "ROUNDS", 10):
+    # Long rounds, since a client that has been idle for a second is no longer busy.
+    with _redis_behind(0.0005), mock.patch.multiple(timing, ROUNDS=3, CALLS_PER_ROUND=3000):
         pairs, bare = {}, Caller()
         for name, prefetches in (("ours", False), ("ours, prefetching", True)):
             site.use_rules(rule(ROOMY[0], prefetch=prefetches))
