@@ -34,6 +34,12 @@ application = ProtocolTypeRouter({"websocket": limited})
 unlimited = ProtocolTypeRouter({"websocket": AuthMiddlewareStack(router)})
 
 
+@pytest.fixture(autouse=True)
+def _keep_the_tests_transaction(monkeypatch):
+    """Channels would close the connection that it is on, also as a socket disconnects."""
+    monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
+
+
 def run(main):
     return async_to_sync(main)()
 
