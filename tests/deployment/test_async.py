@@ -23,7 +23,9 @@ def proxy(site_redis):
 @pytest.fixture
 def slow_site(site, proxy):
     site.import_rules(rule("20/hour", by_tier={"anonymous": "2/hour"}))
-    return site.but(CACHES=redis_caches(f"redis://127.0.0.1:{proxy.port}/0"))
+    # The proxy runs in the test's process, whose pauses must not turn slow into down.
+    caches = redis_caches(f"redis://127.0.0.1:{proxy.port}/0")
+    return site.but(CACHES=caches, RATELIMIT={"TIMEOUT": 30})
 
 
 def session_of(server, username):
@@ -38,8 +40,7 @@ def test_the_count_is_exact_while_redis_is_slow(slow_site):
 
 
 def test_other_requests_are_answered_while_one_waits_for_redis(slow_site, proxy):
-    patient_site = slow_site.but(RATELIMIT={"TIMEOUT": 30})
-    with OneEventLoop(patient_site) as server, ThreadPoolExecutor() as pool:
+    with OneEventLoop(slow_site) as server, ThreadPoolExecutor() as pool:
         user = server.client(cookies=session_of(server, "ann"))
         assert user.get("/limited/async/").headers["X-RateLimit-Remaining"] == "19"
 
