@@ -21,9 +21,8 @@ from ratelimit_app.rules.keys import EQUALS
 from ratelimit_app.rules.rule import Rule
 
 V = TypeVar("V", bound=Callable[..., Any])
-RuleFinder = Callable[
-    [Any], Rule | Named | None
-]  # Given a method's `self`, or None for a function.
+# Given a method's `self`, or None for a function.
+RuleFinder = Callable[[Any], Rule | Named | None]
 
 
 def limit(

@@ -73,6 +73,10 @@ class Reply:
     has_own_clock: bool = False  # `now` is the call's, and not the store's.
     parts: "Sequence[Reply]" = ()  # If the call was split for a Cluster, each part's reply.
 
+    @property
+    def is_refused(self) -> bool:
+        return any(reading.short and not reading.meter.shadow for reading in self.readings)
+
     def spent(self) -> list[Reading]:
         """What an admitted call spent from. A shadow rule that ran out spent nothing."""
         run_out = {reading.meter.rule for reading in self.readings if reading.short}

@@ -24,7 +24,7 @@ def _in_parts(call: Call) -> Steps[Reply]:
             # While a slot moves, its keys are on two nodes and can be reached only one by one.
             waiting[:0] = [replace(part, charges=[charge]) for charge in part.charges]
             continue
-        if part.op is Op.SPEND and any(r.short and not r.meter.shadow for r in reply.readings):
+        if part.op is Op.SPEND and reply.is_refused:
             refused = True
             for earlier in done:
                 yield from _refund(earlier, call.slot_id)

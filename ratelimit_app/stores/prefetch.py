@@ -113,7 +113,7 @@ class Prefetcher:
             return Reply(stock.receipt.now + int((now - stock.asked_at) * MICROSECONDS), readings)
 
         reply = yield from self._spend(replace(call, charges=rest), now, may_take=not waits)
-        if _is_refused(reply):
+        if reply.is_refused:
             for stock, reading in zip(handed, readings, strict=True):
                 reading.remaining += reading.meter.cost
                 self._hold(stock, reading.meter.cost)
@@ -164,7 +164,7 @@ class Prefetcher:
             if counter := counters.get(key := _key(reading)):
                 counter.left = 0 if reply.local else reading.remaining
             if counter and key in extra:
-                if not _is_refused(reply):
+                if not reply.is_refused:
                     self._keep(counter, replace(reading), reply, extra[key], now)
                     reading.remaining += extra[key]
                 usual = own[key][0]
@@ -212,7 +212,7 @@ class Prefetcher:
             seconds = 0
         with self._lock:
             counter.stock = stock = _Stock(taken, receipt, 0, asked_at, asked_at + seconds)
-            counter.own_stocks(receipt.now)
+            counter.own_stocks(receipt.now)  # This drops the older times.
             counter.taken_at.append(receipt.now)
         self._hold(stock, units)
 
@@ -236,10 +236,6 @@ class Prefetcher:
 
 def _key(reading: Reading) -> Key:
     return reading.client, reading.meter.counter
-
-
-def _is_refused(reply: Reply) -> bool:
-    return any(reading.short and not reading.meter.shadow for reading in reply.readings)
 
 
 def _short_of(reply: Reply, keys: Collection[Key]) -> dict[Key, Reading]:

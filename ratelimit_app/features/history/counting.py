@@ -66,7 +66,7 @@ class History(Feature):
             decision, caller = event.decision, event.caller
             if not event.is_request or not (event.rules or decision.blocked_by):
                 continue
-            tier = tier_of_request(caller) if caller.clients and not caller.user else caller.tier
+            tier = tier_of_request(caller)
             names = (event.rules, decision.blocked_by, decision.shadowed_by)
             outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
             if decision.shadowed or event.lockouts or not decision.allowed:

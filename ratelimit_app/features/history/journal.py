@@ -69,8 +69,9 @@ class Sources:
 
 def tier_of_request(caller: Caller) -> str:
     """A request with no user may still have a client with a plan, such as an organisation."""
-    clients = () if caller.user else caller.clients.values()
-    return next((client.tier for client in clients if client), caller.tier)
+    if caller.user or not caller.clients:
+        return caller.tier
+    return next((client.tier for client in caller.clients.values() if client), caller.tier)
 
 
 class Journal:
