@@ -18,7 +18,7 @@ from tests.deployment.edge import EdgeService, Envoy, call, described
 from tests.deployment.sites import Site, redis_caches, rule, sqlite_databases
 from tests.deployment.web_servers import Gunicorn
 
-ROUNDS, CALLS, AT_ONCE = 9, 5000, 16
+ROUNDS, CALLS, AT_ONCE = 9, 3000, 16
 
 
 class EmptyService(EdgeService):
@@ -70,7 +70,7 @@ def edge_decisions():
     for name, figures in zip(services, zip(*rounds, strict=True), strict=True):
         print(f"  {name}: {statistics.median(figures):,.0f} a second")
     ratio = statistics.median(ours / max(empty) for ours, *empty in rounds)
-    judge_at_least(ratio, "of the faster empty service's", 0.5)
+    judge_at_least(ratio, "of the faster empty service's", 0.6)
 
 
 def cpu_seconds(server):

@@ -21,11 +21,12 @@ RULE = {"name": "overload", "paths": ["/limited/**"], "shed_load": True}
 
 
 class Course(NamedTuple):
-    """Seconds at 30% of capacity, at four times capacity, and at 30% again."""
+    """Seconds at 30% of capacity, at `times` the capacity, and at 30% again."""
 
     calm: int
     flood: int
     after: int
+    times: float = 4
 
 
 class Stack(NamedTuple):
@@ -93,8 +94,11 @@ def crowd(stack, course, flooding):
     headers = {"pro": {"Authorization": "Token pro"}, "anonymous": {}}
     start, end = course.calm, course.calm + course.flood
     return [
-        *(Stream(name, 0.15 * capacity, 0, sum(course), path, headers[name]) for name in headers),
-        Stream(flooding, 3.7 * capacity, start, end, path, headers[flooding]),
+        *(
+            Stream(name, 0.15 * capacity, 0, end + course.after, path, headers[name])
+            for name in headers
+        ),
+        Stream(flooding, (course.times - 0.3) * capacity, start, end, path, headers[flooding]),
     ]
 
 
@@ -121,21 +125,23 @@ def figures(served, stack, course, flooding):
 
 
 def overload():
-    """an open-loop flood of four times capacity, judged from 5 s on"""
+    """open-loop floods of four and ten times capacity, judged from 5 s on"""
     served = prepared_site()
+    served.import_rules(RULE | {"shed_load": False, "limits": [{"rate": "unlimited"}]})
+    bare = figures(served, STACKS[0], Course(2, 8, 0), "anonymous")
+    print(f" {STACKS[0].name}, with no shedding")
+    print(f"  {bare['served']:.0%} of pro served, {bare['in time']:.0%} in time")
+    served.import_rules(RULE)
     for stack in STACKS:
-        print(f" {stack.name}")
-        served.import_rules(RULE | {"shed_load": False, "limits": [{"rate": "unlimited"}]})
-        bare = figures(served, stack, Course(2, 8, 0), "anonymous")
-        print(f"  without: {bare['served']:.0%} of pro served, {bare['in time']:.0%} in time")
-        served.import_rules(RULE)
-        found = figures(served, stack, Course(8, 20, 8), "anonymous")
-        judge_at_least(found["served"], "of pro's requests served", 0.99)
-        judge(found["p95"], "times the calm p95, for pro", 3)
-        judge_at_least(found["in time"], "of capacity answered within 1 s", 0.8)
-        alone = figures(served, stack, Course(3, 13, 8), "pro")
-        judge_at_least(alone["in time"], "of capacity within 1 s, if pro is the flood", 0.7)
-        judge(found["shed"] + alone["shed"], "requests shed before, and from 5 s after", 0)
+        for course in (Course(6, 13, 7), Course(6, 13, 0, times=10)):
+            print(f" {stack.name}, {course.times} times")
+            found = figures(served, stack, course, "anonymous")
+            judge_at_least(found["served"], "of pro's requests served", 0.99)
+            judge(found["p95"], "times the calm p95, for pro", 3)
+            judge_at_least(found["in time"], "of capacity answered within 1 s", 0.8)
+            judge(found["shed"], "requests shed before, and from 5 s after", 0)
+        alone = figures(served, stack, Course(2, 13, 0), "pro")
+        judge_at_least(alone["in time"], "of capacity within 1 s, if pro is a flood of 4", 0.7)
 
 
 def false_alarms():

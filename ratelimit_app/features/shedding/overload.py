@@ -2,21 +2,16 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from statistics import median_high
 
-from ratelimit_app.features.shedding.slow_rules import SlowRules
-from ratelimit_app.features.shedding.symptoms import (
-    LATE_SECONDS,
-    WINDOWS_OF_SLOWDOWN,
-    QueueWatch,
-    SlowdownWatch,
-    Symptom,
-    Window,
-)
+from ratelimit_app.features.shedding.symptoms import LATE_SECONDS, Symptom, Watch, Window
 from ratelimit_app.features.shedding.usual_times import UsualTimes
 
 _WINDOW_SECONDS = 0.1
 _WINDOWS_REMEMBERED = 20
+_WINDOWS_OF_EVIDENCE = 3
 _LONG_WAIT_SECONDS = 1.0
 _BUSY = 0.6  # The share of one core, which is all that Python code can use.
 _FITS = 0.9  # Demand fits if it is below this share of what the process serves.
@@ -24,17 +19,26 @@ _FEW = 0.25
 _IN_VAIN_SECONDS = 5
 
 
+@dataclass(eq=False)
+class RequestInFlight:
+    """One admitted request's time in the process."""
+
+    level: int
+    route: str
+    rules: Hashable
+    began: float
+    crowd: int  # How many were in flight as it began, itself included.
+
+
 class Overload:
     """One process's view of its own load. The caller must hold a lock."""
 
-    def __init__(self, now: float, cpu: float, starts: Callable[[], Iterable[float]]) -> None:
-        """`starts` gives the times at which the requests in flight began."""
-        self._starts = starts
+    def __init__(self, now: float, cpu: float, in_flight: Collection[RequestInFlight]) -> None:
         self.symptom: Symptom | None = None
+        self._in_flight = in_flight
         self._window = Window(now, cpu)
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
-        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
-        self._times, self._slow_rules = UsualTimes(), SlowRules()
+        self._watch, self._times = Watch(), UsualTimes()
         self._usual = 0.0  # The mean usual time of recent requests.
         self._width = 1.0  # How many requests the process really works on at once.
         # These describe the present overload.
@@ -42,40 +46,43 @@ class Overload:
         self._capacity = 0.0  # The most that has been served in a second.
         self._marginal = self._top = 0  # The highest level that does not fit; the highest seen.
         self._nearly_fits = False
+        self._slow_rules: set[Hashable] = set()
         self._last_relief = self._window
 
-    def note_arrival(self, waited: float, in_flight: int, now: float, cpu: float) -> None:
+    def note_arrival(self, waited: float, now: float, cpu: float) -> None:
         """`cpu` is the processor time that the process has used so far."""
-        self._turn(in_flight, now, cpu)
+        self._turn(now, cpu)
         window = self._window
         window.arrived += 1
-        window.waited += waited
-        window.arrived_late += waited > LATE_SECONDS
+        if waited > LATE_SECONDS:
+            window.arrived_late += 1
+            window.waited += waited
 
     def note_demand(self, level: int, requests: int) -> None:
         self._window.demand[level] += requests
 
-    def note_served(
-        self, rules: Hashable, route: str, seconds: float, crowds: tuple[int, int], now: float
-    ) -> None:
-        """`crowds` are the numbers of requests in flight as this one began, and as it ended."""
+    def note_served(self, request: RequestInFlight, now: float) -> None:
         # A CPU-bound request is also slowed by requests that start after it.
-        crowd = max(crowds) if self._is_busy else crowds[0]
-        usual = self._times.learn(route, seconds, crowd, now, is_calm=self.symptom is None)
-        window = self._window
+        crowd = max(request.crowd, len(self._in_flight)) if self._is_busy else request.crowd
+        seconds, is_calm = now - request.began, self.symptom is None
+        if self._is_busy and not is_calm:  # Refusals slow it too, though they are not in flight.
+            crowd += 1
+        usual = self._times.learn(request.route, seconds, crowd, now, is_calm)
+        window, is_late = self._window, _is_late(seconds, usual)
         window.served += 1
+        window.served_late += is_late
         window.took += seconds
         window.work += usual
-        is_late = seconds - usual > max(usual, LATE_SECONDS)
-        window.late_work += usual * is_late
-        self._slow_rules.note(rules, usual, is_late, now)
+        window.lateness[request.rules] += 1 if is_late else -1
 
-    def must_shed(self, rules: Hashable, level: int, waited: float, in_flight: int) -> bool:
+    def must_shed(self, rules: Hashable, level: int, waited: float) -> bool:
         """Only a request that has itself waited, or would have to, is ever shed."""
         if self.symptom is None or level > self._marginal:
             return False
-        inside = self._wait_inside(in_flight) if self._queues_inside(rules) else 0
-        is_shed = waited + inside > self._allowed_wait(level)
+        # A queue for workers or for the core is everyone's. One for a connection may not be.
+        if self.symptom is Symptom.QUEUE or self._is_busy or rules in self._slow_rules:
+            waited += self._wait_inside()
+        is_shed = waited > self._allowed_wait(level)
         self._window.shed += is_shed
         return is_shed
 
@@ -83,36 +90,36 @@ class Overload:
     def _is_busy(self) -> bool:
         return bool(self._windows) and self._windows[-1].is_busy
 
-    def _queues_inside(self, rules: Hashable) -> bool:
-        """A queue for workers or for the core is everyone's. One for a connection may not be."""
-        if self.symptom is Symptom.QUEUE or self._is_busy:
-            return True
-        return self._slow_rules.were_slow(rules, since=self._began - _LONG_WAIT_SECONDS)
+    def _wait_inside(self) -> float:
+        """It is below 0 while other threads are free, so that one serves while another refuses.
+
+        Threads that all refuse at once only share the core, and serve nobody for longer.
+        """
+        ahead = len(self._in_flight) - self._width
+        return (ahead if ahead > 0 else min(0.0, ahead + 0.5)) / self._width * self._usual
 
     def _allowed_wait(self, level: int) -> float:
         if level < self._marginal:
-            return self._usual / 8
+            return 0
         # The top level delays no higher one, so it may wait longer, unless the CPU is busy.
         if level and level == self._top and not self._is_busy:
             return max(self._usual, 0.3)
         # Demand that fits still has peaks. If those were shed, the overload would never end.
         if self._nearly_fits:
             return max(2.5 * self._usual, 0.05)
-        return max(self._usual * (0.5 if self._is_busy else 0.75), 0.01)
+        return max(0.6 * self._usual, 0.01)
 
-    def _wait_inside(self, in_flight: int) -> float:
-        return max(0.0, in_flight / self._width - 1) * self._usual
-
-    def _turn(self, in_flight: int, now: float, cpu: float) -> None:
+    def _turn(self, now: float, cpu: float) -> None:
         """Close the window, if it is long enough, and draw the conclusions."""
         window = self._window
         seconds = now - window.start
         window.is_busy = cpu - window.cpu_at_start > _BUSY * seconds
         # Requests that are only waiting, as for a slow service, are no evidence yet.
-        is_telling = window.served or window.is_busy or not in_flight or self.symptom
+        is_telling = window.served or window.is_busy or not self._in_flight or self.symptom
         if seconds < _WINDOW_SECONDS or not is_telling:
             return
-        window.seconds, window.in_flight = seconds, in_flight
+        window.seconds = seconds
+        self._look_at_those_in_flight(window)
         self._windows.append(window)
         self._window = Window(now, cpu)
 
@@ -124,24 +131,32 @@ class Overload:
             self._stop_if_in_vain(recent)
             return
         long_wait = max(_LONG_WAIT_SECONDS, 3 * self._usual)
-        if self._queue.sees(window, long_wait, self._starts()):
-            self._begin(Symptom.QUEUE, self._queue.windows)
-        elif self._slowdown.sees(window, rate, self._wait_inside(in_flight), long_wait):
-            self._begin(Symptom.SLOWDOWN, WINDOWS_OF_SLOWDOWN)
+        # If requests queue, the last few windows show best how fast they are served.
+        seconds_each = self._usual / max(self._width, _width_in(recent[-_WINDOWS_OF_EVIDENCE:]))
+        if symptom := self._watch.sees(list(self._windows), seconds_each, long_wait):
+            self._begin(symptom)
+
+    def _look_at_those_in_flight(self, window: Window) -> None:
+        """In an unfair queue, those that are served are on time, and the others never are."""
+        ages = []
+        for request in self._in_flight:
+            ages.append(age := window.end - request.began)
+            window.lateness[request.rules] += _is_late(age, self._times.of(request.route))
+        window.in_flight, window.median_age = len(ages), median_high(ages or [0.0])
 
     def _measure(self, windows: list[Window]) -> float:
         """Returns how many requests were served in a second."""
         served, seconds = sum(w.served for w in windows), sum(w.seconds for w in windows)
         if served:
-            work = sum(each.work for each in windows)
-            self._usual, self._width = work / served, max(1.0, work / seconds)
+            self._usual = sum(each.work for each in windows) / served
+            self._width = _width_in(windows)
         return served / seconds
 
-    def _begin(self, symptom: Symptom, late_windows: int) -> None:
+    def _begin(self, symptom: Symptom) -> None:
         # Only the overloaded windows show how much the process can serve.
-        evidence = list(self._windows)[-late_windows:]
+        evidence = list(self._windows)[-_WINDOWS_OF_EVIDENCE:]
         self._windows = deque(evidence, maxlen=_WINDOWS_REMEMBERED)
-        self._queue, self._slowdown = QueueWatch(), SlowdownWatch()
+        self._watch, self._slow_rules = Watch(), set()
         self.symptom, self._capacity, self._began = symptom, 0, self._window.start
         self._last_relief = evidence[-1]
         self._weigh_demand(evidence, self._measure(evidence))
@@ -149,17 +164,24 @@ class Overload:
     def _weigh_demand(self, windows: list[Window], rate: float) -> None:
         """End the overload, or find the highest level that does not fit with those above it."""
         self._capacity = max(self._capacity, rate)
+        lateness = Counter[Hashable]()
+        for each in windows:
+            lateness.update(each.lateness)
+        self._slow_rules.update(+lateness)
         seconds = sum(each.seconds for each in windows)
         # While the server's queue grows, we see requests more slowly than they were sent.
-        sent_in = max(seconds - (windows[-1].wait - windows[0].wait), seconds / 10)
+        first_wait = max(each.wait for each in windows[: (len(windows) + 1) // 2])
+        sent_in = max(seconds - (windows[-1].wait - first_wait), seconds / 3)
         demand = sum((each.demand for each in windows), Counter[int]())
         fits = _is_clearly_below(demand.total(), self._capacity * sent_in)
         has_lasted = self._window.start - self._began > _WINDOWS_REMEMBERED * _WINDOW_SECONDS
         shed = sum(each.shed for each in windows)
         self._nearly_fits = has_lasted and shed < _FEW * demand.total()
-        if not demand or (has_lasted and (fits or not shed)):
+        if not demand or (has_lasted and (fits or not shed) and not windows[-1].wait):
             self.symptom = None
             return
+        if self._is_busy and self._usual:  # Requests that share a core all end late.
+            rate = max(rate, 1 / self._usual)
         self._top, requests = max(demand), 0
         for level in sorted(demand, reverse=True):
             self._marginal, requests = level, requests + demand[level]
@@ -182,6 +204,14 @@ class Overload:
         is_stuck = last.end - self._last_relief.end > max(_IN_VAIN_SECONDS, 10 * self._usual)
         if serves_less or is_stuck:
             self._times, self.symptom = UsualTimes(), None
+
+
+def _width_in(windows: list[Window]) -> float:
+    return max(1.0, sum(each.work for each in windows) / sum(each.seconds for each in windows))
+
+
+def _is_late(seconds: float, usual: float) -> bool:
+    return seconds - usual > max(usual, LATE_SECONDS)
 
 
 def _is_clearly_below(requests: int, bound: float) -> bool:

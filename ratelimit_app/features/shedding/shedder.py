@@ -8,20 +8,13 @@ from collections.abc import Callable, Hashable
 from datetime import UTC
 from functools import lru_cache
 
-from ratelimit_app.features.shedding.overload import Overload
+from ratelimit_app.features.shedding.overload import Overload, RequestInFlight
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
 
 RETRY_SECONDS = (3, 15)  # Spread, so that refused clients do not all return together.
-
-
-class RequestInFlight:
-    """One admitted request's time in the process."""
-
-    def __init__(self, level: int, began: float, crowd: int, rules: Hashable) -> None:
-        self.level, self.began, self.crowd, self.rules = level, began, crowd, rules
 
 
 class Shedder:
@@ -33,7 +26,7 @@ class Shedder:
         self._clock, self._cpu_clock = clock, cpu_clock
         # Weak, so that a request whose end we never hear of is not counted for ever.
         self._in_flight: weakref.WeakSet[RequestInFlight] = weakref.WeakSet()
-        self._overload = Overload(clock(), cpu_clock(), lambda: (p.began for p in self._in_flight))
+        self._overload = Overload(clock(), cpu_clock(), self._in_flight)
         self._lock = threading.Lock()
         self._random = random.Random()
 
@@ -44,27 +37,26 @@ class Shedder:
     def arrive(self, waited: float, level: int, may_shed: bool, rules: Hashable = ()) -> str:
         """Returns the symptom of overload if this request must be shed."""
         with self._lock:
-            overload, in_flight = self._overload, len(self._in_flight)
-            overload.note_arrival(waited, in_flight, self._clock(), self._cpu_clock())
+            overload = self._overload
+            overload.note_arrival(waited, self._clock(), self._cpu_clock())
             overload.note_demand(level, 1)
-            is_shed = may_shed and overload.must_shed(rules, level, waited, in_flight)
+            is_shed = may_shed and overload.must_shed(rules, level, waited)
             return str(overload.symptom) if is_shed else ""
 
-    def enter(self, level: int, rules: Hashable = ()) -> RequestInFlight:
+    def enter(self, level: int, route: str, rules: Hashable = ()) -> RequestInFlight:
         with self._lock:
-            request = RequestInFlight(level, self._clock(), len(self._in_flight) + 1, rules)
+            request = RequestInFlight(level, route, rules, self._clock(), len(self._in_flight) + 1)
             self._in_flight.add(request)
             return request
 
-    def leave(self, request: RequestInFlight, route: str | None) -> None:
-        """`route` is None if the request was not served, so that its time means nothing."""
+    def leave(self, request: RequestInFlight, is_served: bool) -> None:
+        """The time of a request that was not served means nothing."""
         with self._lock:
-            crowds, now = (request.crowd, len(self._in_flight)), self._clock()
-            self._in_flight.discard(request)
-            if route is None:
-                self._overload.note_demand(request.level, -1)
+            if is_served:
+                self._overload.note_served(request, self._clock())
             else:
-                self._overload.note_served(request.rules, route, now - request.began, crowds, now)
+                self._overload.note_demand(request.level, -1)
+            self._in_flight.discard(request)
 
     def refusal(self, rule: Rule, client: str, symptom: str) -> Reading:
         wait = self._random.randint(*RETRY_SECONDS) * MICROSECONDS

@@ -40,8 +40,7 @@ class Admission(RequestState):
 
     def count(self, ticket: Ticket, request: Incoming, status: int | None) -> None:
         if self.in_flight:
-            is_served = ticket.decision.allowed and status is not None and status < 500
-            self._leave(request.kind_of_work() if is_served else None)
+            self._leave(is_served=ticket.decision.allowed and status is not None and status < 500)
 
     def queued(self) -> None:
         self._leave()  # A wait that a rule has asked for is no sign of overload.
@@ -52,10 +51,10 @@ class Admission(RequestState):
     def recorded(self, ticket: Ticket) -> None:
         self._leave()
 
-    def _leave(self, kind_of_work: str | None = None) -> None:
+    def _leave(self, is_served: bool = False) -> None:
         in_flight, self.in_flight = self.in_flight, None
         if self.shedder and in_flight:
-            self.shedder.leave(in_flight, kind_of_work)
+            self.shedder.leave(in_flight, is_served)
 
 
 class Shedding(Feature):
@@ -169,7 +168,7 @@ class Shedding(Feature):
                     self._remember(rules, request, caller)
                 return
             ticket.take_up(refusals, ticket.decision.now)
-        admission.in_flight = self.shedder.enter(level, names)
+        admission.in_flight = self.shedder.enter(level, request.kind_of_work(), names)
 
     def _remember(self, rules: tuple[Rule, ...], request: Incoming, caller: Caller) -> None:
         if caller.user is None or any(rule.only_with for rule in rules):

@@ -1,23 +1,21 @@
-"""How overload shows: as a queue that is long, and still growing.
+"""How overload shows: as a queue that is long, and is not draining.
 
 That queue may be the server's, in front of the process, or inside the process, as for a database
-connection. Requests are summed up in short windows, and a watch looks for a run of late ones.
+connection. Requests are summed up in short windows.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from statistics import median_high
 
 LATE_SECONDS = 0.1
-_MOST = 0.75  # The share of a window's requests that must be late for the window to be.
-_WINDOWS_OF_QUEUE = 10
-# Fewer, because a request that is in flight can no longer be shed, and so holds up all later ones.
-WINDOWS_OF_SLOWDOWN = 3
-_SETTLING_SECONDS = 3
+_DRAINING = 0.4  # A backlog's wait falls by at least so many seconds in a second.
 _MOST_EXPLAINED_SECONDS = 5
+_SETTLING_SECONDS = 3
+_USUAL_AFTER_SECONDS = 60
+_DEVIATIONS = 4
 
 
 class Symptom(StrEnum):
@@ -35,98 +33,154 @@ class Window:
     cpu_at_start: float
     seconds: float = 0
     is_busy: bool = False  # Whether the process was computing for most of it.
-    in_flight: int = 0  # At its end.
     demand: Counter[int] = field(default_factory=Counter)  # Requests, by level.
     shed: int = 0
     arrived: int = 0
     arrived_late: int = 0
-    waited: float = 0  # In the server's queue, in all.
+    waited: float = 0  # In the server's queue, by all that arrived late.
     served: int = 0
+    served_late: int = 0
     took: float = 0
     work: float = 0  # The usual times of the requests that were served.
-    late_work: float = 0
+    # By their rules: requests that are late, served or not, less those that were served on time.
+    lateness: Counter[Hashable] = field(default_factory=Counter)
+    # At its end:
+    in_flight: int = 0
+    median_age: float = 0
 
     @property
     def end(self) -> float:
         return self.start + self.seconds
 
     @property
-    def has_waited(self) -> bool:
-        return self.arrived_late > _MOST * self.arrived
+    def wait(self) -> float:
+        """For a worker. Requests that jump the queue do not hide it."""
+        is_late = self.arrived_late and 2 * self.arrived_late >= self.arrived
+        return self.waited / self.arrived_late if is_late else 0
+
+
+class _Surplus:
+    """How many requests there have been too many, since there were last none too many."""
+
+    _surplus = _requests = 0.0
+
+    def add(self, surplus: float, requests: int) -> None:
+        self._surplus = max(0.0, self._surplus + surplus)
+        self._requests = self._requests + requests if self._surplus else 0
 
     @property
-    def wait(self) -> float:
-        return self.waited / self.arrived if self.arrived else 0
+    def is_beyond_chance(self) -> bool:
+        """A count of requests varies by about its square root."""
+        return self._surplus > _DEVIATIONS * math.sqrt(self._requests)
 
 
-class QueueWatch:
-    """Looks for a growing queue in front of the process."""
+class _Queue:
+    """A run of windows in which requests were late. A few on time do not end it."""
+
+    def __init__(self, windows: Sequence[Window], patience: float) -> None:
+        self.last, self._patience = windows[-1], patience
+        # How much longer the wait is than if the queue had been draining. A pause leaves a long
+        # queue too, but its first wait is its longest.
+        self._excess = 0.0
+        earlier = windows[: (len(windows) + 1) // 2]  # Lateness shows some time after its cause.
+        answered = sum(each.served + each.shed for each in earlier)
+        self._rate_before = answered / sum(each.seconds for each in earlier)
+
+    def _extend(self, window: Window, rise: float) -> None:
+        self._excess = max(0.0, self._excess + rise + _DRAINING * (window.end - self.last.end))
+        self.last = window
+
+
+class _WorkerQueue(_Queue):
+    """Late requests in front of the process."""
+
+    _held_up = _fewer_served = 0.0
+
+    def add(self, window: Window) -> None:
+        # No wait grows faster than time passes, so a larger step is one request's bad luck.
+        self._extend(window, min(window.wait - self.last.wait, window.end - self.last.end))
+        self._fewer_served += self._rate_before * window.seconds - window.served
+        if self._fewer_served > 0:
+            self._held_up = max(self._held_up, window.median_age)
+
+    @property
+    def is_overload(self) -> bool:
+        # A few slow requests can fill a worker for a while, which explains a wait that long.
+        explained = min(self._held_up + self._patience, _MOST_EXPLAINED_SECONDS)
+        is_explained = self._held_up > self._patience and self.last.wait < explained
+        return self._excess > self._patience and not is_explained
+
+
+class _Pile(_Queue):
+    """Late requests inside the process.
+
+    They may not be a queue at all: an outside service that has become slower also piles them up.
+    But then no more of them arrive than before, and their number settles.
+    """
+
+    def __init__(self, windows: Sequence[Window], patience: float) -> None:
+        super().__init__(windows, patience)
+        self._surge = _Surplus()  # Arrivals beyond twice the rate before.
+        self._growth, self._settles_at, self._in_flight = _Surplus(), math.inf, 0
+        for window in windows[len(windows) // 2 : -1]:
+            self._count_arrivals(window)
+
+    def add(self, window: Window, seconds_each: float) -> None:
+        self._extend(window, (window.in_flight - self.last.in_flight) * seconds_each)
+
+    def follow(self, window: Window) -> None:
+        """For every window, late or not."""
+        self._count_arrivals(window)
+        if 2 * window.served_late > window.served:
+            self._settles_at = min(self._settles_at, window.end + _SETTLING_SECONDS)
+        if window.start > self._settles_at:
+            self._growth.add(window.in_flight - self._in_flight, window.arrived)
+        self._in_flight = window.in_flight
+
+    @property
+    def is_overload(self) -> bool:
+        is_queue = (
+            self.last.is_busy or self._surge.is_beyond_chance or self._growth.is_beyond_chance
+        )
+        return self._excess > self._patience and is_queue
+
+    def _count_arrivals(self, window: Window) -> None:
+        expected = self._rate_before * window.seconds
+        self._surge.add(window.arrived - 2 * expected, window.arrived)
+        self._rate_before += (window.served - expected) / max(window.seconds, _USUAL_AFTER_SECONDS)
+
+
+class Watch:
+    """Looks at each window for the start of an overload."""
 
     def __init__(self) -> None:
-        self.windows = 0  # Late ones, in a row.
-        self._longest = self._explained = 0.0
+        self._for_worker: _WorkerQueue | None = None
+        self._pile: _Pile | None = None
 
-    def sees(self, window: Window, long_wait: float, starts: Iterable[float]) -> bool:
-        """`starts` are the times at which the requests in flight began."""
-        if not window.has_waited:
-            self.windows, self._longest, self._explained = 0, 0, 0
-            return False
-        # After a pause the queue is long too, but its first wait is its longest.
-        is_growing = window.wait > self._longest
-        self.windows, self._longest = self.windows + 1, max(self._longest, window.wait)
-        # A few slow requests can fill one worker for a while, which explains a wait that long.
-        held_up = median_high([window.end - start for start in starts] or [0.0])
-        if held_up > long_wait / 2:
-            self._explained = max(self._explained + window.seconds, held_up + long_wait / 2)
-        is_long = window.wait > max(long_wait, min(self._explained, _MOST_EXPLAINED_SECONDS))
-        return is_growing and is_long and self.windows >= _WINDOWS_OF_QUEUE
+    def sees(
+        self, windows: Sequence[Window], seconds_each: float, long_wait: float
+    ) -> Symptom | None:
+        """The last window is the new one. Each request in flight adds `seconds_each` to a wait."""
+        window, patience = windows[-1], long_wait / 2
+        for_worker, pile = self._for_worker, self._pile
+        if for_worker and window.end - for_worker.last.end > patience:
+            for_worker = None
+        if pile and window.start - pile.last.end > patience:
+            pile = None
+        if window.wait:
+            for_worker = for_worker or _WorkerQueue(windows, patience)
+            for_worker.add(window)
+        # A pause makes requests late before its backlog has come in, which would look like growth.
+        if window.lateness.total() > 0 and (pile or window.seconds < long_wait):
+            pile = pile or _Pile(windows, patience)
+            pile.add(window, seconds_each)
+        if pile:
+            pile.follow(window)
+        self._for_worker, self._pile = for_worker, pile
 
-
-@dataclass(slots=True)
-class _Growth:
-    """What has happened since the end of one window."""
-
-    since: Window
-    arrived: int = 0
-    served: int = 0
-
-    def is_beyond_chance(self, last: Window, deviations: int) -> bool:
-        return last.in_flight - self.since.in_flight > deviations * math.sqrt(self.arrived)
-
-
-class SlowdownWatch:
-    """Looks for a growing queue inside the process."""
-
-    def __init__(self) -> None:
-        self._calm_rate = self._longest = 0.0
-        self._windows = self._busy_windows = 0
-        self._runs: list[_Growth] = []  # Since requests became late; and since a while after that.
-
-    def sees(self, window: Window, rate: float, wait_inside: float, long_wait: float) -> bool:
-        """`rate` is the requests served a second, of late. A new one would wait `wait_inside`."""
-        wait = window.wait + wait_inside
-        is_longest, self._longest = wait > self._longest, max(wait, self._longest)
-        if window.late_work < _MOST * window.work or not (window.served or window.is_busy):
-            self._calm_rate, self._runs = rate, []
-            self._longest = self._longest if window.has_waited else 0
-            self._windows = self._busy_windows = 0
-            return False
-        for run in self._runs:
-            run.arrived, run.served = run.arrived + window.arrived, run.served + window.served
-        lasted = window.end - self._runs[0].since.end if self._runs else 0
-        if len(self._runs) < (2 if lasted > _SETTLING_SECONDS else 1):
-            self._runs.append(_Growth(window))
-        self._windows += 1
-        self._busy_windows = self._busy_windows + 1 if window.is_busy else 0
-        if wait <= long_wait or self._windows < WINDOWS_OF_SLOWDOWN:
-            return False
-        if self._busy_windows >= WINDOWS_OF_SLOWDOWN:  # Then we see only a few of the arrivals.
-            return is_longest
-
-        # An outside service that becomes slower also fills the process with late requests. But no
-        # more of them arrive than before, and their number soon settles.
-        first, *settled = self._runs
-        is_flood = first.arrived > max(2 * self._calm_rate * lasted, 1.5 * first.served)
-        if is_flood and first.is_beyond_chance(window, 3):
-            return True
-        return any(run.is_beyond_chance(window, 4) for run in settled)
+        inside = window.in_flight * seconds_each if pile else 0
+        if for_worker and window.wait + inside > long_wait and for_worker.is_overload:
+            return Symptom.QUEUE
+        if pile and inside > long_wait and pile.is_overload:
+            return Symptom.SLOWDOWN
+        return None

@@ -1,5 +1,6 @@
 """How long each route takes when nothing holds it up."""
 
+import math
 from dataclasses import dataclass
 
 from ratelimit_app.stores.cache import Cache
@@ -38,6 +39,10 @@ class UsualTimes:
 
     def __init__(self) -> None:
         self._routes: Cache[str, _Route] = Cache(_MAX_ROUTES)
+
+    def of(self, route: str) -> float:
+        """Endless, for a route that has not been served yet."""
+        return known.mean if (known := self._routes.get(route)) else math.inf
 
     def learn(self, route: str, seconds: float, crowd: int, now: float, is_calm: bool) -> float:
         """Returns the route's usual time. `crowd` is how many were in flight, this one included."""

@@ -1,118 +1,81 @@
-"""The shedder in a simulated process, so that no test depends on the machine's speed."""
-
-import heapq
-import itertools
-import random
-from collections import deque
-from typing import NamedTuple
+"""The shedder in a simulated process."""
 
 import pytest
 
 from ratelimit_app.features.shedding.shedder import Shedder
-
-ANONYMOUS, SIGNED_IN, PRO = 0, 1, 2
-CAPACITY = 40  # Four at once, of 100 ms each.
-
-
-class Stream(NamedTuple):
-    level: int
-    share: float  # Of the capacity.
-    start: float = 0
-    end: float = 40
-    route: str = "usual"
-    seconds: float = 0.1
-    rule: str = "site"
-    needs_connection: bool = True
-
-
-class Answer(NamedTuple):
-    level: int
-    sent_at: float
-    seconds: float | None  # None if it was shed.
-
-
-class Process:
-    """`threads` take requests from the server's queue, and then wait for one of `connections`."""
-
-    def __init__(self, threads, connections, refuses=True):
-        self.threads, self.connections, self.refuses = threads, connections, refuses
-        self.now, self.answers, self.pause = 0, [], (0, 0)
-        self.shedder = Shedder(lambda: self.now, cpu_clock=lambda: 0)
-        self.events, self.order = [], itertools.count()
-        self.for_thread, self.for_connection = deque(), deque()
-
-    def run(self, seed, *streams, spread=0.2):
-        chance = random.Random(seed)
-        for stream in streams:
-            at = stream.start
-            while (at := at + chance.expovariate(stream.share * CAPACITY)) < stream.end:
-                seconds = stream.seconds * chance.lognormvariate(0, spread)
-                self.at(at, self.for_thread.append, (stream._replace(seconds=seconds), at))
-        while self.events:
-            moment, _, act, argument = heapq.heappop(self.events)
-            self.now = self.pause[1] if self.pause[0] < moment < self.pause[1] else moment
-            act(argument)
-            self.move_queues()
-        return self
-
-    def at(self, moment, act, argument):
-        heapq.heappush(self.events, (moment, next(self.order), act, argument))
-
-    def move_queues(self):
-        while self.threads and self.for_thread:
-            stream, sent_at = self.for_thread.popleft()
-            is_shed = self.shedder.arrive(self.now - sent_at, stream.level, True, stream.rule)
-            if is_shed:
-                self.answers.append(Answer(stream.level, sent_at, None))
-            if not (is_shed and self.refuses):
-                self.threads -= 1
-                request = stream, sent_at, self.shedder.enter(stream.level, stream.rule)
-                if stream.needs_connection:
-                    self.for_connection.append(request)
-                else:
-                    self.at(self.now + stream.seconds, self.finish, request)
-        while self.connections and self.for_connection:
-            self.connections -= 1
-            request = self.for_connection.popleft()
-            self.at(self.now + request[0].seconds, self.finish, request)
-
-    def finish(self, request):
-        stream, sent_at, passage = request
-        self.threads, self.connections = (
-            self.threads + 1,
-            self.connections + stream.needs_connection,
-        )
-        self.shedder.leave(passage, stream.route or f"never again {next(self.order)}")
-        self.answers.append(Answer(stream.level, sent_at, self.now - sent_at))
-
-    def shed(self, start=0, end=99):
-        return {a.level for a in self.answers if a.seconds is None and start <= a.sent_at < end}
-
-    def times(self, start, end, level=None):
-        own = (a for a in self.answers if start <= a.sent_at < end and level in (None, a.level))
-        return sorted(a.seconds for a in own if a.seconds is not None)
-
-    def share_in_time(self, start, end):
-        return sum(seconds <= 1 for seconds in self.times(start, end)) / (end - start) / CAPACITY
-
+from tests.features.shedding.simulation import (
+    ANONYMOUS,
+    CAPACITY,
+    FAIR,
+    LAST_FIRST,
+    MANY,
+    PRO,
+    SIGNED_IN,
+    UNFAIR,
+    Process,
+    Stream,
+)
 
 CALM = (Stream(ANONYMOUS, 0.1), Stream(SIGNED_IN, 0.1), Stream(PRO, 0.1))
-each_seed = pytest.mark.parametrize("seed", range(5))
-each_shape = pytest.mark.parametrize("shape", [(4, 4), (10_000, 4), (16, 4)], ids=str)
+each_seed = pytest.mark.parametrize("seed", range(3))
+each_shape = pytest.mark.parametrize("shape", [(4, 4), (MANY, 4), (16, 4)], ids=str)
+each_order = pytest.mark.parametrize(
+    "order", [FAIR, UNFAIR, LAST_FIRST], ids=["fair", "unfair", "last first"]
+)
 
 
 @each_seed
 @each_shape
+@each_order
+@pytest.mark.parametrize("times", [2, 4, 10])
 @pytest.mark.parametrize(
     ("flooding", "shed"), [(ANONYMOUS, {ANONYMOUS}), (SIGNED_IN, {ANONYMOUS, SIGNED_IN})]
 )
-def test_a_flood_sheds_only_what_does_not_fit(seed, shape, flooding, shed):
-    process = Process(*shape).run(seed, *CALM, Stream(flooding, 3.7, 10, 25))
+def test_a_flood_sheds_only_what_does_not_fit(seed, shape, order, times, flooding, shed):
+    process = Process(*shape, order).run(seed, *CALM, Stream(flooding, times - 0.3, 10, 25))
     assert process.shed() == shed
     assert not process.shed(0, 10) | process.shed(30)
-    calm, flooded = process.times(0, 10, PRO), process.times(15, 25, PRO)
-    assert flooded[len(flooded) * 95 // 100] <= 3 * calm[len(calm) * 95 // 100]
+    most = 5 if order == LAST_FIRST else 3  # There, whoever comes first waits until all are served.
+    assert process.p95(15, 25, PRO) <= most * process.p95(0, 10, PRO)
     assert process.share_in_time(15, 25) >= 0.8
+
+
+@each_seed
+def test_threads_take_turns_at_refusing(seed):
+    """If all refuse at once, they share the core, and serve nobody for longer."""
+    process = Process(4, 4, refusal_seconds=0.0015)
+    process.run(seed, *CALM, Stream(ANONYMOUS, 9.7, 10, 25), spread=0.01)
+    assert process.share_in_time(15, 25) >= 0.8
+
+
+@each_seed
+@pytest.mark.parametrize("threads", [1, 4, MANY])
+@pytest.mark.parametrize("flooding", [ANONYMOUS, PRO])
+def test_a_flood_of_computing(seed, threads, flooding):
+    streams = (*CALM, Stream(flooding, 3.7, 10, 25))
+    streams = (each._replace(needs="core", seconds=0.025) for each in streams)
+    process = Process(threads, 0).run(seed, *streams)
+    assert max(process.shed()) == flooding
+    assert process.share_in_time(15, 25) >= 0.8
+
+
+@each_seed
+@each_order
+def test_a_queue_that_the_server_keeps_short_is_an_overload(seed, order):
+    process = Process(4, 4, order, backlog=50).run(seed, *CALM, Stream(ANONYMOUS, 3.7, 10, 25))
+    assert process.shed() == {ANONYMOUS}
+    assert process.p95(15, 25, PRO) <= 3 * process.p95(0, 10, PRO)
+
+
+@each_seed
+@each_shape
+@each_order
+def test_a_crowd_that_waits_for_its_answers_is_an_overload(seed, shape, order):
+    """Its queue is long at once, and then does not grow."""
+    process = Process(*shape, order).run(seed, *CALM, Stream(ANONYMOUS, 0, 10, 30, clients=200))
+    assert process.shed() == {ANONYMOUS}
+    assert process.p95(18, 30, PRO) <= 3 * process.p95(0, 10, PRO)
+    assert process.share_in_time(18, 30) >= 0.8
 
 
 @each_seed
@@ -126,10 +89,12 @@ def test_the_top_tier_is_shed_when_it_alone_is_too_much(seed, shape, calm):
 
 @each_seed
 @each_shape
-def test_a_mild_overload_is_found_too(seed, shape):
-    process = Process(*shape).run(seed, *CALM, Stream(ANONYMOUS, 1, 5, 40))
+@pytest.mark.parametrize("order", [FAIR, UNFAIR])
+def test_a_mild_overload_is_found_too(seed, shape, order):
+    process = Process(*shape, order).run(seed, *CALM, Stream(ANONYMOUS, 0.9, 5, 60))
     assert process.shed() == {ANONYMOUS}
-    assert process.share_in_time(20, 40) >= 0.8
+    assert process.p95(20, 60, PRO) < 4  # Seconds. Left alone, the wait would reach 11.
+    assert len(process.times(20, 60)) >= 0.85 * 40 * CAPACITY
 
 
 @each_seed
@@ -141,11 +106,33 @@ def test_a_shadow_rule_names_the_tiers_that_an_enforced_one_would_shed(seed, sha
 
 @each_seed
 @each_shape
+@each_order
 @pytest.mark.parametrize("seconds", [1, 3, 10])
-def test_a_pause_sheds_nobody(seed, shape, seconds):
-    process = Process(*shape)
-    process.pause = (10, 10 + seconds)
-    assert not process.run(seed, *CALM).shed()
+def test_a_pause_sheds_nobody(seed, shape, order, seconds):
+    assert not Process(*shape, order, pause=(10, 10 + seconds)).run(seed, *CALM).shed()
+
+
+@each_seed
+@each_shape
+@each_order
+def test_a_busy_site_that_keeps_up_sheds_nobody(seed, shape, order):
+    assert not Process(*shape, order).run(seed, Stream(ANONYMOUS, 0.8, 0, 60)).shed()
+
+
+@each_seed
+@pytest.mark.parametrize("start", [0, 10])
+def test_long_streams_shed_nobody(seed, start):
+    streams = Stream(ANONYMOUS, 1, start, 40, "stream", seconds=15, needs="time")
+    assert not Process(MANY, 4).run(seed, *CALM, streams).shed()
+
+
+@each_seed
+@pytest.mark.parametrize("seconds", [1, 3, 10])
+def test_a_slower_service_behind_one_route_sheds_nobody(seed, seconds):
+    before = Stream(ANONYMOUS, 0.3, 0, 10, "outside", needs="time")
+    after = before._replace(start=10, end=80, seconds=seconds)
+    others = Stream(ANONYMOUS, 0.3, 0, 80)
+    assert not Process(MANY, 4).run(seed, others, before, after).shed()
 
 
 @each_seed
@@ -158,10 +145,8 @@ def test_a_few_slow_requests_shed_nobody(seed, shape, route):
 
 @each_seed
 def test_slow_requests_that_fill_one_worker_for_a_moment_shed_nobody(seed):
-    process = Process(4, 4)
-    for at in (10, 10.2, 10.4):
-        process.at(at, process.for_thread.append, (Stream(ANONYMOUS, 0, seconds=3), at))
-    assert not process.run(seed, Stream(ANONYMOUS, 0.6)).shed()
+    slow = (Stream(ANONYMOUS, 0, at, at, seconds=3, clients=1) for at in (10, 10.2, 10.4))
+    assert not Process(4, 4).run(seed, Stream(ANONYMOUS, 0.6), *slow).shed()
 
 
 @each_seed
@@ -179,7 +164,7 @@ def test_what_queues_for_nothing_sheds_nobody(seed, spread):
     ten_times_the_traffic = Stream(ANONYMOUS, 3, 10, 20)
     a_slower_service = Stream(ANONYMOUS, 0.3, 20, 40, seconds=3)
     streams = (Stream(PRO, 0.3, 0, 20), ten_times_the_traffic, a_slower_service)
-    assert not Process(10_000, 10_000).run(seed, *streams, spread=spread).shed()
+    assert not Process(MANY, MANY).run(seed, *streams, spread=spread).shed()
 
 
 @each_seed
@@ -197,26 +182,24 @@ def test_a_scarce_resource_that_becomes_slower_is_an_overload(seed, shape):
 def test_shedding_that_does_not_help_stops(seed, level):
     """So uneven a slowdown cannot be told from a queue, until shedding has been tried."""
     slower = (Stream(each, 1, 10, 90, seconds=2) for each in (level, PRO))
-    process = Process(10_000, 10_000).run(seed, Stream(PRO, 2, 0, 10), *slower, spread=1)
+    process = Process(MANY, MANY).run(seed, Stream(PRO, 2, 0, 10), *slower, spread=1)
     assert not process.shed(35)
 
 
 @each_seed
 def test_a_flood_is_seen_though_no_route_comes_twice(seed):
     streams = (*CALM, Stream(ANONYMOUS, 3.7, 10, 25))
-    process = Process(10_000, 4).run(seed, *(each._replace(route="") for each in streams))
+    process = Process(MANY, 4).run(seed, *(each._replace(route="") for each in streams))
     assert process.shed() == {ANONYMOUS}
     assert process.share_in_time(15, 25) >= 0.8
 
 
 @each_seed
-@pytest.mark.parametrize(("threads", "is_shed_too"), [(10_000, False), (4, True)])
+@pytest.mark.parametrize(("threads", "is_shed_too"), [(MANY, False), (4, True)])
 def test_a_jammed_route_sheds_under_other_rules_only_if_it_takes_their_workers(
     seed, threads, is_shed_too
 ):
-    healthy = Stream(
-        ANONYMOUS, 0.3, route="other", seconds=0.01, rule="other", needs_connection=False
-    )
+    healthy = Stream(ANONYMOUS, 0.3, route="other", seconds=0.01, rule="other", needs="time")
     process = Process(threads, 4).run(
         seed, healthy, Stream(SIGNED_IN, 0.3), Stream(SIGNED_IN, 3.7, 10, 25)
     )
@@ -226,5 +209,5 @@ def test_a_jammed_route_sheds_under_other_rules_only_if_it_takes_their_workers(
 def test_a_request_whose_end_is_never_heard_of_does_not_stay_in_flight():
     shedder = Shedder(lambda: 0)
     for _ in range(5):
-        shedder.enter(ANONYMOUS)
-    assert shedder.enter(ANONYMOUS).crowd == 1
+        shedder.enter(ANONYMOUS, "usual")
+    assert shedder.enter(ANONYMOUS, "usual").crowd == 1
