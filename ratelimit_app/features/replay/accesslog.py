@@ -32,6 +32,7 @@ class Hit(NamedTuple):
     referer: str
     agent: str
     is_list: bool = False  # The line has a forwarded list where the peer should be.
+    is_from_proxy: bool = False  # The log is that of the proxy nearest to the site.
 
 
 class _Head(NamedTuple):
@@ -50,19 +51,21 @@ def parse_line(line: str) -> Hit | None:
     if (head := _head(start[:1000])) is None:  # Cut, because it becomes a cache key.
         return None
     try:
-        at = _unix_time(time)
-        if target.startswith("/"):
-            path, _, query = target.partition("?")
-        else:  # A whole URL, as sent to a proxy.
-            path, query = urlsplit(target)[2:4]
+        at, (path, query) = _unix_time(time), path_and_query(target)
     except ValueError:
         return None
     forwarded, user, referer, agent = (
         "" if text in ("-", '""') else text
         for text in (head.forwarded or forwarded, head.user, referer, agent)
     )
-    request = (method, unquote(path), query, int(status), referer, agent)
+    request = (method, path, query, int(status), referer, agent)
     return Hit(at, head.peer, forwarded, user, *request, head.is_list)
+
+
+def path_and_query(target: str) -> tuple[str, str]:
+    """The target may be a whole URL, as sent to a proxy."""
+    path, query = target.partition("?")[::2] if target.startswith("/") else urlsplit(target)[2:4]
+    return unquote(path), query
 
 
 @lru_cache(maxsize=16_384)

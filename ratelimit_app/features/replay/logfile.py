@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
-from ratelimit_app.features.replay.accesslog import Hit, parse_line
+from ratelimit_app.features.replay import accesslog, proxy_logs
+from ratelimit_app.features.replay.accesslog import Hit
 
 _REORDERED = 10_000  # Servers log a request when it ends, so lines are a little out of order.
 _MAX_LINE = 64 * 1024
@@ -37,7 +38,7 @@ class LogFile:
             if not line.strip():
                 continue
             self.lines += 1
-            if (hit := parse_line(line)) is None:
+            if (hit := _parse(line)) is None:
                 self.unreadable += 1
                 self.first_unreadable = self.first_unreadable or number
             elif len(waiting) < _REORDERED:
@@ -61,3 +62,9 @@ class LogFile:
                 is_start = piece.endswith("\n")
                 if number % 2048 == 0:
                     bar.update((file.tell() if size else number) - bar.n)
+
+
+def _parse(line: str) -> Hit | None:
+    """A header inside a JSON line could imitate the common format, so that is not tried there."""
+    is_json = line.startswith('{"')
+    return (None if is_json else accesslog.parse_line(line)) or proxy_logs.parse_line(line)

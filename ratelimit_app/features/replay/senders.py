@@ -19,6 +19,8 @@ class Senders:
 
     def __init__(self, proxies: Proxies) -> None:
         self._proxies = proxies
+        # For a log that is written by one of the proxies that the settings count.
+        self._earlier_proxies = Proxies(proxies.hops - 1) if proxies.hops else proxies
         self._counts: Counter[str] = Counter()
         # Two of each are enough to know that they differ.
         self._origins: set[str] = set()
@@ -29,7 +31,8 @@ class Senders:
         return self._counts["without_address"]
 
     def origin(self, hit: Hit) -> Origin:
-        origin, counts = self._proxies.client(hit.peer, hit.forwarded), self._counts
+        proxies = self._earlier_proxies if hit.is_from_proxy else self._proxies
+        origin, counts = proxies.client(hit.peer, hit.forwarded), self._counts
         counts["all"] += 1
         counts["without_address"] += origin.address is None
         counts["local"] += _is_local(origin)

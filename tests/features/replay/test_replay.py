@@ -6,6 +6,7 @@ import time
 import pytest
 from django.core.management import CommandError
 
+from ratelimit_app.features.replay import proxy_logs
 from ratelimit_app.features.replay.accesslog import parse_line
 from ratelimit_app.models import Count, Rule
 from ratelimit_app.rules.rulefile import write_file
@@ -228,3 +229,42 @@ def test_a_log_that_hides_its_clients_is_refused(replay, configure, form, truste
 def test_with_no_proxy_one_address_is_one_client(replay, configure):
     configure(TRUSTED_PROXIES=0)
     assert figures(replay(crowd("10.0.0.1"), rule_data())) == {"api": (2, 138, 0)}
+
+
+def caddy(peer, forwarded):
+    headers = {"User-Agent": ['a"b'], "X-Forwarded-For": [forwarded]}
+    request = {"remote_ip": peer, "method": "GET", "uri": "/a%20b/?x=1", "headers": headers}
+    return json.dumps({"level": "info", "ts": NOON + 0.4, "request": request, "status": 200})
+
+
+def traefik(peer, forwarded):
+    entry = {"ClientAddr": f"[{peer}]:4711" if ":" in peer else f"{peer}:4711"}
+    entry |= {"ClientHost": forwarded, "ClientUsername": "-", "DownstreamStatus": 200}
+    entry |= {"RequestMethod": "GET", "RequestPath": "/a%20b/?x=1", "request_User-Agent": 'a"b'}
+    return json.dumps(entry | {"StartUTC": "2027-03-01T12:00:00.742209746Z"})
+
+
+def aws(peer, forwarded):
+    return (
+        f"h2 2027-03-01T12:00:00.186641Z app/shop/50dc {peer}:2817 10.0.0.1:80 0.086 0.048 0.037 "
+        '200 200 0 57 "GET https://shop.example:443/a%20b/?x=1 HTTP/2.0" "a" - - arn "Root=1"'
+    )
+
+
+@pytest.mark.parametrize("peer", ["1.2.3.4", "2001:db8::1"])
+@pytest.mark.parametrize("prefix", ["", "proxy-1  | "])
+@pytest.mark.parametrize("written", [caddy, traefik, aws])
+def test_the_logs_of_proxies(written, prefix, peer):
+    hit = proxy_logs.parse_line(prefix * (written is not aws) + written(peer, "6.6.6.6"))
+    assert (hit.at, hit.peer, *hit[3:8]) == (NOON, peer, "", "GET", "/a b/", "x=1", 200)
+    assert hit.agent.startswith("a")
+
+
+@pytest.mark.parametrize("written", [caddy, traefik])
+@pytest.mark.parametrize(("hops", "blocked"), [(1, 3), (2, 0)])
+def test_a_proxy_that_writes_the_log_is_one_of_the_hops(replay, configure, written, hops, blocked):
+    configure(TRUSTED_PROXIES=hops)
+    log = [written("1.2.3.4", f"6.6.6.{n}") + "\n" for n in range(5)]
+    others = ['{"level":"info","msg":"serving"}\n', '{"ts":1e99,"status":[]}\n', "{\n"]
+    report = replay([*log, *others], rule_data())
+    assert (figures(report)["api"][1], report["unreadable"]) == (blocked, 3)

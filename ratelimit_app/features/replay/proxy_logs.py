@@ -1,0 +1,79 @@
+"""Lines of the JSON logs of Caddy and Traefik, and of the log of AWS's load balancers."""
+
+import re
+from datetime import datetime
+
+import msgspec
+
+from ratelimit_app.features.replay.accesslog import Hit, path_and_query
+
+# The Classic Load Balancer's lines lack the first word.
+_AWS_LINE = re.compile(
+    r"(?:\w+ )?(?P<time>\d{4}-\d\d-\d\dT\S+) \S+ (?P<peer>\S+):\d+ (?:\S+ ){4}"
+    r'(?P<status>[1-5]\d\d) (?:\S+ ){3}"(?P<method>[A-Z]+) (?P<target>\S+) [^"]*" '
+    r'"(?P<agent>[^"\\]*(?:\\.[^"\\]*)*)"'
+)
+
+
+class _CaddyRequest(msgspec.Struct):
+    method: str
+    uri: str
+    remote_ip: str = ""
+    remote_addr: str = ""  # Before Caddy 2.5.
+    headers: dict[str, list[str]] = {}
+
+
+class _Caddy(msgspec.Struct):
+    ts: float | datetime
+    request: _CaddyRequest
+    status: int
+    user_id: str = ""
+
+
+class _Traefik(msgspec.Struct, rename="pascal"):
+    client_addr: str
+    request_method: str
+    request_path: str
+    downstream_status: int
+    start: datetime = msgspec.field(name="StartUTC")
+    client_host: str = ""  # X-Forwarded-For, if the request has that.
+    client_username: str = "-"
+    referer: str = msgspec.field(name="request_Referer", default="")
+    agent: str = msgspec.field(name="request_User-Agent", default="")
+
+
+def parse_line(line: str) -> Hit | None:
+    try:
+        if found := _AWS_LINE.match(line):
+            return _from_aws(found)
+        document = line[line.index("{") :]  # A container's name may go before it.
+        if '"DownstreamStatus"' in document:
+            return _from_traefik(msgspec.json.decode(document, type=_Traefik))
+        return _from_caddy(msgspec.json.decode(document, type=_Caddy))
+    except (ValueError, OverflowError, RecursionError):
+        return None
+
+
+def _from_aws(found: re.Match[str]) -> Hit:
+    at = int(datetime.fromisoformat(found["time"]).timestamp())
+    request = (found["method"], *path_and_query(found["target"]), int(found["status"]))
+    agent = "" if found["agent"] == "-" else found["agent"]
+    return Hit(at, found["peer"], "", "", *request, "", agent, is_from_proxy=True)
+
+
+def _from_caddy(entry: _Caddy) -> Hit:
+    asked, names = entry.request, ("X-Forwarded-For", "Referer", "User-Agent")
+    forwarded, referer, agent = (",".join(asked.headers.get(name, ())) for name in names)
+    at = entry.ts if isinstance(entry.ts, datetime) else datetime.fromtimestamp(entry.ts)
+    peer, user, second = asked.remote_ip or asked.remote_addr, entry.user_id, int(at.timestamp())
+    request = (asked.method, *path_and_query(asked.uri), entry.status)
+    return Hit(second, peer, forwarded, user, *request, referer, agent, is_from_proxy=True)
+
+
+def _from_traefik(entry: _Traefik) -> Hit:
+    peer = entry.client_addr.rpartition(":")[0].strip("[]")
+    forwarded = "" if entry.client_host == peer else entry.client_host
+    user = "" if entry.client_username == "-" else entry.client_username
+    request = (entry.request_method, *path_and_query(entry.request_path), entry.downstream_status)
+    at = int(entry.start.timestamp())
+    return Hit(at, peer, forwarded, user, *request, entry.referer, entry.agent, is_from_proxy=True)
