@@ -22,6 +22,7 @@ FEATURES = (
     Listed("usage", "saving:SavedUsage", "steps:Metering"),
     Listed("history", "saving:SavedHistory", "counting:History"),
     Listed("learning", "saving:SavedLearning", "learner:Learning"),
+    Listed("tracing", "spans:Tracing", "spans:Tracing"),
     Listed("replay"),
 )
 

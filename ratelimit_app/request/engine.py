@@ -69,6 +69,7 @@ class Engine:
         self.now: Callable[[], float] = time.time if clock.is_real else clock.time
         self.background = background or Background()
         self.routes = Routes(Rulebook())  # An edit replaces them.
+        self.on_request: Callable[[Any], None] | None = None  # Gets a ticket that is final.
         self.refusal_cache = RefusalCache(clock.monotonic)
         self.prefetcher = Prefetcher(store, self.ask, self.background, clock.monotonic)
         self.leases = Leases(store, self.background)

@@ -270,6 +270,8 @@ class Ticket:
         is_counted = decision.blocked_by or ((self.rules or covering) and not self.is_exempt)
         if was_recorded or not is_counted:
             return
+        if engine.on_request and method:
+            engine.on_request(self)
         is_notable = decision.shadowed or not decision.allowed
         for reading in decision.readings:
             used = reading.meter.capacity - reading.remaining

@@ -6,7 +6,7 @@ import threading
 import time
 from asyncio import CancelledError
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -20,6 +20,7 @@ class Background:
 
     def __init__(self, after_turn: Callable[[], None] = lambda: None) -> None:
         self.after_turn = after_turn
+        self.around_work: Callable[[], AbstractContextManager[object]] = nullcontext
         self.jobs: list[Job] = []
         self.lacks_threads = False
 
@@ -172,8 +173,9 @@ class Job:
 
     def _attempt(self, work: Work, is_turn: bool = True) -> None:
         try:
-            if work() is not False and is_turn:
-                self._is_failing = False
+            with self._background.around_work():
+                if work() is not False and is_turn:
+                    self._is_failing = False
         except (Exception, SystemExit, CancelledError) as error:  # A site's hook may raise any.
             if not self._is_failing:
                 is_expected = isinstance(error, self._expected)

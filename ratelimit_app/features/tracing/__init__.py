@@ -1,0 +1,1 @@
+"""Tracing: what the limiter says to OpenTelemetry."""
