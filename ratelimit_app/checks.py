@@ -1,12 +1,14 @@
 """System checks for the settings and the middleware's position in `MIDDLEWARE`."""
 
+from importlib import metadata
 from typing import Any
 
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core import checks
+from django.utils.version import get_version_tuple
 
-from ratelimit_app.callers import tenants
+from ratelimit_app.callers import tenants, versions
 from ratelimit_app.conf import (
     MEMORY_WARNING,
     MIDDLEWARE,
@@ -104,6 +106,20 @@ def check_tenants(**kwargs: Any) -> list[checks.CheckMessage]:
         hint = "Keep it in SHARED_APPS only. A rule's `hosts` can narrow it to one tenant."
         problems.append((message, hint))
     return [checks.Error(text, hint, id="ratelimit_app.E004") for text, hint in problems]
+
+
+@checks.register("ratelimit_app")
+def check_versions(**kwargs: Any) -> list[checks.CheckMessage]:
+    return [
+        checks.Error(
+            f"{name} {installed.version} is too old, so its callers could be counted wrongly.",
+            hint=f"Upgrade it to {lowest} or newer.",
+            id="ratelimit_app.E005",
+        )
+        for name, lowest in versions.REQUIRED.items()
+        for installed in metadata.distributions(name=name)
+        if get_version_tuple(installed.version) < get_version_tuple(lowest)
+    ]
 
 
 @checks.register("ratelimit_app", checks.Tags.security, deploy=True)

@@ -20,8 +20,11 @@ def login_methods() -> list[str] | None:
     """Of `username`, `email` and `phone`, those that users log in with. None without allauth."""
     if not apps.is_installed("allauth.account"):
         return None
-    methods = import_module("allauth.account.app_settings").LOGIN_METHODS
-    return sorted((method.value for method in methods), reverse=True)
+    options = import_module("allauth.account.app_settings")
+    # Before 65.4, there is one setting, such as "username_email".
+    methods = getattr(options, "LOGIN_METHODS", None) or [options.AUTHENTICATION_METHOD]
+    words = (word for each in methods for word in getattr(each, "value", each).split("_"))
+    return sorted(words, reverse=True)
 
 
 def email_addresses() -> Any:

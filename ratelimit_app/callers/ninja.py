@@ -15,4 +15,4 @@ def is_ninja_request(request: HttpRequest) -> bool:
     match = request.resolver_match
     return not isinstance(match, ResolverMatch) or str(
         getattr(match.func, "__module__", "")
-    ).startswith("ninja.")
+    ).startswith(("ninja.", "ninja_extra."))

@@ -50,7 +50,7 @@ def _operation_of(request: HttpRequest) -> Any:
     match = request.resolver_match
     if not has_ninja() or not isinstance(match, ResolverMatch) or not is_ninja_request(request):
         return None
-    operations = _watched_operations(match.func) if inspect.isfunction(match.func) else ()
+    operations = _watched_operations(match.func) if inspect.isroutine(match.func) else ()
     return next((each for each in operations if request.method in each.methods), None)
 
 
@@ -58,9 +58,9 @@ def _operation_of(request: HttpRequest) -> Any:
 def _watched_operations(view: Any) -> Sequence[Any]:
     """Ninja has no hook after authentication that async code can wait in, so this adds one."""
     with suppress(AttributeError, KeyError):  # A release with other insides is decided earlier.
-        operations: list[Any] = (
-            inspect.getclosurevars(inspect.unwrap(view)).nonlocals["self"].operations
-        )
+        inner = inspect.unwrap(view)  # Before 1.5, it is a method and not a closure.
+        owner = getattr(inner, "__self__", None) or inspect.getclosurevars(inner).nonlocals["self"]
+        operations: list[Any] = owner.operations
         for operation in operations:
             operation._run_checks = _then_decide(operation._run_checks)
         return operations

@@ -1,3 +1,4 @@
+--!df flags=legacy-float
 -- The steps of the exchange between a site's processes that must be atomic. See exchange.py.
 -- A script, not MULTI: an ACL that refused MULTI would still run the commands after it.
 --

@@ -1,3 +1,4 @@
+--!df flags=legacy-float
 -- Tests every meter of a request, then spends from all or none.
 -- memory.py and algorithms.py do the same in Python; the tests hold the two to one model.
 --
@@ -10,6 +11,7 @@
 --          or 3 if it needs a restore. Remaining is -1 if the wait is in windows of mean length.
 --
 -- Times are whole microseconds. Numbers travel packed, because Lua's own text keeps 14 digits.
+-- The first line has Dragonfly reply with integers, as Redis does. That has not been run.
 -- A write that takes memory comes before any that frees it: a full Redis checks only the first.
 
 local SPEND, LOOK, REFUND, RESET, MARK, FORESEE = 0, 1, 2, 3, 4, 5 -- Ops.

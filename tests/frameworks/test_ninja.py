@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
+
+import ninja
 import pytest
 from django.urls import path
+from django.utils.version import get_version_tuple
 from ninja import NinjaAPI, Router, Schema
 from ninja.decorators import decorate_view
 from ninja.pagination import paginate
-from ninja.streaming import JSONL
 from ninja.testing import TestClient
 
 from ratelimit_app.decorators import limit
@@ -48,16 +51,21 @@ async def async_pages(request):
     return [{"n": 7}]
 
 
-@router.post("/stream", response=JSONL[Item])
-@twice
-def stream(request):
-    yield {"n": 7}
+STREAMS = []
+if find_spec("ninja.streaming"):  # Older releases have no streams.
+    from ninja.streaming import JSONL
 
+    STREAMS = ["stream", "async-stream"]
 
-@router.post("/async-stream", response=JSONL[Item])
-@twice
-async def async_stream(request):
-    yield {"n": 7}
+    @router.post("/stream", response=JSONL[Item])
+    @twice
+    def stream(request):
+        yield {"n": 7}
+
+    @router.post("/async-stream", response=JSONL[Item])
+    @twice
+    async def async_stream(request):
+        yield {"n": 7}
 
 
 @router.post("/whole")
@@ -74,7 +82,7 @@ urlpatterns = [path("", api.urls)]
 @pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
 @pytest.mark.parametrize("alone", [False, True])
 @pytest.mark.parametrize(
-    "operation", ["schema", "async", "pages", "async-pages", "stream", "async-stream", "whole"]
+    "operation", ["schema", "async", "pages", "async-pages", *STREAMS, "whole"]
 )
 def test_every_kind_of_operation(either_client, settings, operation, alone):
     if alone:
@@ -94,6 +102,8 @@ def test_every_kind_of_operation(either_client, settings, operation, alone):
     assert list(stats().values()) == [(2, 1, 0)]
 
 
-def test_ninjas_own_test_client():
-    client = TestClient(api)
-    assert [client.post("/schema", json={"n": 7}).status_code for _ in range(3)] == [OK, OK, NO]
+if get_version_tuple(ninja.__version__) >= (1, 5):  # Older test clients send a mock with no path.
+
+    def test_ninjas_own_test_client():
+        client = TestClient(api)
+        assert [client.post("/schema", json={"n": 7}).status_code for _ in range(3)] == [OK, OK, NO]

@@ -1,13 +1,17 @@
 """Callers whom django-ninja authenticates."""
 
+from importlib.util import find_spec
+from itertools import product
+
+import ninja
 import pytest
 from asgiref.sync import sync_to_async
 from django.contrib.auth import authenticate
 from django.urls import path
+from django.utils.version import get_version_tuple
 from ninja import NinjaAPI
 from ninja.decorators import decorate_view
 from ninja.security import APIKeyHeader, APIKeyQuery, HttpBasicAuth, HttpBearer
-from ninja.streaming import JSONL
 from rest_framework.authtoken.models import Token
 
 from ratelimit_app.decorators import limit
@@ -100,10 +104,16 @@ async def whole(request):
     return 1
 
 
-@api.get("/limited/stream", auth=Bearer(), response=JSONL[int])
-@limit("2/hour")
-def stream(request):
-    yield 1
+STREAMS = []
+if find_spec("ninja.streaming"):  # Older releases have no streams.
+    from ninja.streaming import JSONL
+
+    STREAMS = ["stream"]
+
+    @api.get("/limited/stream", auth=Bearer(), response=JSONL[int])
+    @limit("2/hour")
+    def stream(request):
+        yield 1
 
 
 urlpatterns = [path("n/", api.urls), *urls.urlpatterns]
@@ -125,8 +135,17 @@ def sent_by(user, name):
     return {"headers": {"key": key} if name == "header" else {"Authorization": f"Bearer {key}"}}
 
 
-@pytest.mark.parametrize("kind", ["sync", "async"])
-@pytest.mark.parametrize("name", KNOW_THE_USER)
+PAIRS = list(product(["sync", "async"], KNOW_THE_USER))
+if get_version_tuple(ninja.__version__) < (1, 5):  # It cannot mix sync and async authentication.
+    PAIRS = [
+        ("sync", "bearer"),
+        ("sync", "sets-user"),
+        ("sync", "query"),
+        ("async", "async-bearer"),
+    ]
+
+
+@pytest.mark.parametrize(("kind", "name"), PAIRS)
 def test_each_user_has_their_own_counter_and_tier(either_client, member, kind, name):
     callers = [None, member("a", "pro"), member("b")]
     path = f"/n/{kind}/{name}"
@@ -158,7 +177,7 @@ def test_a_wrong_password_counts_once(client, rule, member):
 
 @pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
 @pytest.mark.parametrize("alone", [False, True])
-@pytest.mark.parametrize("name", ["function", "whole", "stream"])
+@pytest.mark.parametrize("name", ["function", "whole", *STREAMS])
 def test_the_decorator_counts_by_user(either_client, member, settings, name, alone):
     if alone:
         without_middleware(settings)

@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from importlib.util import find_spec
 
 import pytest
 import time_machine
@@ -28,7 +29,8 @@ from tests.helpers import (
     without_middleware,
 )
 
-OAUTH_VIEWS = ["/api/oauth/", "/api/oauth-unthrottled/", "/api/oauth-plain/", "/api/ninja/oauth"]
+OAUTH_VIEWS = ["/api/oauth/", "/api/oauth-unthrottled/", "/api/oauth-plain/"]
+OAUTH_VIEWS += ["/api/ninja/oauth"] if find_spec("oauth2_provider.contrib.ninja") else []
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,12 @@ import tomllib
 import pytest
 from allauth.account.models import EmailAddress
 from django.test import Client
+from django.urls import reverse
 
 from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.models import Rule
 from tests.docs import block
-from tests.helpers import NO, save_preset
+from tests.helpers import NO, passed, save_preset
 
 JSON = {"content_type": "application/json"}
 HEADLESS = "/_allauth/app/v1/auth/login"
@@ -21,6 +22,7 @@ WAYS = [
     ("/auth/login/", "username", "{}", JSON),
     ("/auth/login/", "email", "{}@example.com", {}),
     ("/jwt/", "username", "{}", JSON),
+    ("/ninja-jwt/token/pair", "username", "{}", JSON),
     ("/admin/login/", "username", "{}", {}),
 ]
 
@@ -49,12 +51,21 @@ def test_each_account_gets_five_guesses_and_colleagues_do_not_count(
 
 def test_the_preset_covers_every_login(admin_client):
     save_preset(admin_client, "login")
+    rest_auth = reverse("rest_login")  # Its releases differ in the last slash.
     assert {rule.name: set(rule.paths) for rule in Rule.objects.exclude(key=["ip"])} == {
-        "login": {"/admin/login/", "/auth/login", "/jwt/", "/o/token/", HEADLESS}
-        | {HEADLESS.replace("app", "browser")},
+        "login": {"/admin/login/", rest_auth, "/jwt/", "/o/token/", HEADLESS}
+        | {HEADLESS.replace("app", "browser"), "/ninja-jwt/token/pair"},
         "login-login": {"/accounts/login/"},
-        "login-email": {"/auth/login", HEADLESS, HEADLESS.replace("app", "browser")},
+        "login-email": {rest_auth, HEADLESS, HEADLESS.replace("app", "browser")},
     }
+
+
+def test_a_user_of_ninja_jwt_has_their_tier(client, rule, member):
+    member("bob", "pro")
+    rule({"tier": "anonymous", "rate": "1/hour"}, {"tier": "pro", "rate": "3/hour"})
+    login = {"username": "bob", "password": "right"}
+    token = client.post("/ninja-jwt/token/pair", login, **JSON).json()["access"]
+    assert passed(client, "/ninja-jwt/me", 5, headers={"Authorization": f"Bearer {token}"}) == 3
 
 
 def test_the_docs_show_the_presets_rules():

@@ -1,3 +1,6 @@
+import allauth
+from django.utils.version import get_version_tuple
+
 from tests.site.settings import *  # noqa: F403
 from tests.site.settings import DATABASES, INSTALLED_APPS, MIDDLEWARE, REST_FRAMEWORK
 
@@ -8,6 +11,7 @@ INSTALLED_APPS = [
     "allauth.account",
     "allauth.headless",
     "dj_rest_auth",
+    "ninja_extra",
     "oauth2_provider",
     "project.shop",
     "rest_framework_api_key",
@@ -20,7 +24,10 @@ AUTHENTICATION_BACKENDS = [
 REST_FRAMEWORK = REST_FRAMEWORK | {
     "DEFAULT_AUTHENTICATION_CLASSES": ["rest_framework.authentication.TokenAuthentication"]
 }
-ACCOUNT_LOGIN_METHODS = {"username", "email"}
+if get_version_tuple(allauth.__version__) >= (65, 4):
+    ACCOUNT_LOGIN_METHODS = {"username", "email"}
+else:
+    ACCOUNT_AUTHENTICATION_METHOD = "username_email"
 ACCOUNT_EMAIL_VERIFICATION = "none"
 ACCOUNT_RATE_LIMITS = False
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

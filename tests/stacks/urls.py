@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import graphene
 from django.contrib import admin
 from django.contrib.auth import authenticate
@@ -5,7 +7,9 @@ from django.http import HttpResponse
 from django.urls import include, path
 from graphene_django.views import GraphQLView
 from ninja import NinjaAPI
-from oauth2_provider.contrib.ninja import HttpOAuth2
+from ninja_extra import NinjaExtraAPI
+from ninja_jwt.authentication import JWTAuth
+from ninja_jwt.controller import NinjaJWTDefaultController
 from oauth2_provider.contrib.rest_framework import OAuth2Authentication, TokenHasScope
 from oauth2_provider.decorators import protected_resource
 from rest_framework.permissions import IsAuthenticated
@@ -42,8 +46,20 @@ class Query(graphene.ObjectType):
 ninja = NinjaAPI(urls_namespace="oauth")
 
 
-@ninja.get("/oauth", auth=HttpOAuth2())
-def with_oauth(request):
+if find_spec("oauth2_provider.contrib.ninja"):  # Older releases have nothing for Ninja.
+    from oauth2_provider.contrib.ninja import HttpOAuth2
+
+    @ninja.get("/oauth", auth=HttpOAuth2())
+    def with_oauth(request):
+        return "ok"
+
+
+ninja_jwt = NinjaExtraAPI(urls_namespace="jwt")
+ninja_jwt.register_controllers(NinjaJWTDefaultController)
+
+
+@ninja_jwt.get("/me", auth=JWTAuth())
+def with_jwt(request):
     return "ok"
 
 
@@ -54,6 +70,7 @@ urlpatterns = [
     path("auth/", include("dj_rest_auth.urls")),
     path("o/", include("oauth2_provider.urls")),
     path("jwt/", TokenObtainPairView.as_view()),
+    path("ninja-jwt/", ninja_jwt.urls),
     path("graphql/", GraphQLView.as_view(schema=graphene.Schema(query=Query))),
     path("open/", page),
     path("api/items/", Echo.as_view()),

@@ -11,6 +11,7 @@ from ratelimit_app.rules.keys import is_account_field
 from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
 
 _LOGIN_VIEWS = {"LoginView", "ObtainAuthToken", "TokenObtainPairView", "TokenObtainSlidingView"}
+_NINJA_JWT_LOGINS = {"token_obtain_pair", "token_obtain_sliding"}
 _OAUTH_TOKEN_VIEW = "oauth2_provider.views.base.TokenView"
 
 
@@ -51,6 +52,8 @@ def _as_login(route: Route) -> LoginRoute | None:
         return LoginRoute(path, ["username"], is_sure=False, checks_secrets=True)
     if fields := allauth.login_fields(view_class):
         return LoginRoute(path, fields)
+    if route.match.url_name in _NINJA_JWT_LOGINS and view_class is object:
+        return LoginRoute(path, [get_user_model().USERNAME_FIELD])
     if route.match.url_name != "login" and _LOGIN_VIEWS.isdisjoint(c.__name__ for c in ancestors):
         return None
     if site := getattr(view, "__self__", None):  # An admin site's own login.

@@ -1,3 +1,4 @@
+--!df flags=legacy-float
 -- Adds what a client has used under a former counter to its present ones, and deletes the former.
 --
 -- KEYS  the former counter, and then the present ones
