@@ -4,9 +4,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
+# The tests start many processes, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = --numprocesses auto --dist loadfile
 
-.PHONY: help demo demo-traffic test test-fast test-postgresql bench lint
+.PHONY: help demo demo-traffic test test-fast test-postgresql bench lint messages
 
 help:
 	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
@@ -16,6 +18,7 @@ help:
 	@echo "make test-postgresql  run the in-process tests on a throw-away PostgreSQL"
 	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
+	@echo "make messages         bring the Chinese catalogue up to date, and compile all catalogues"
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m project.demo
@@ -24,17 +27,17 @@ demo-traffic: $(VENV)/has-demo
 	@$(BIN)/python -m project.traffic
 
 test: $(VENV)/has-dev
-	@.ci/install-missing redis sentinel nginx postgresql pgbouncer chromium curl openssl
+	@.ci/install-missing redis sentinel nginx postgresql pgbouncer chromium curl openssl msgfmt
 	$(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 # Sentinel, TLS and Cluster are slow to start, and `make test` has them.
 test-fast: $(VENV)/has-dev
-	@.ci/install-missing redis
+	@.ci/install-missing redis msgfmt
 	$(BIN)/python -m pytest $(IN_PARALLEL) --ignore tests/deployment \
 		--ignore tests/stores/test_topologies.py --ignore tests/stores/test_cluster.py $(ARGS)
 
 test-postgresql: $(VENV)/has-dev
-	@.ci/install-missing redis sentinel postgresql openssl
+	@.ci/install-missing redis sentinel postgresql openssl msgfmt
 	$(BIN)/python -m tests.on_postgresql $(IN_PARALLEL) --ignore tests/deployment $(ARGS)
 
 bench: $(VENV)/has-bench
@@ -46,6 +49,11 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+messages: $(VENV)/has-dev
+	@.ci/install-missing msgfmt
+	cd ratelimit_app && ../$(BIN)/django-admin makemessages -l zh_Hans --no-location --no-obsolete
+	cd ratelimit_app && ../$(BIN)/django-admin compilemessages
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 
@@ -14,7 +15,9 @@ class RateLimitConfig(AppConfig):
         from ratelimit_app.callers import tenant_rows
         from ratelimit_app.models import sqlite
         from ratelimit_app.process import edits, shutdown
+        from ratelimit_app.rules import words
 
+        words.translate_with(gettext)
         edits.watch()
         shutdown.watch()
         sqlite.watch()

@@ -79,7 +79,8 @@ class BaseAdmin(SiteWideAdmin):
 
     def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
         if db_field.name in self.raw_id_fields and not self.get_autocomplete_fields(request):
-            help_text = f"{kwargs.get('help_text', '')} {_('Give usernames or e-mail addresses.')}"
+            advice = _("Give usernames or e-mail addresses.")
+            help_text = f"{kwargs.get('help_text', '')} {advice}"
             label = capfirst(db_field.verbose_name)
             return UsersField(many=db_field.many_to_many, label=label, help_text=help_text)
         if db_field.name in self.raw_id_fields:  # Left to choose, Unfold would ask for ids.

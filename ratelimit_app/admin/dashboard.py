@@ -13,7 +13,7 @@ from ratelimit_app.admin.base import ConsoleAdmin, has_other_clients
 from ratelimit_app.admin.client import ClientPage
 from ratelimit_app.admin.client_actions import ClientActions
 from ratelimit_app.callers import tenants
-from ratelimit_app.callers.hidden_proxy import NGINX_LINE, Arrival
+from ratelimit_app.callers.hidden_proxy import Arrival
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.management.explain import explain
 from ratelimit_app.management.imagined import Question
@@ -101,6 +101,5 @@ class DashboardAdmin(ConsoleAdmin):
             "proxies": config.proxies,
             "trusted": json.dumps(config.proxies.hops or config.proxies.listed or 0),
             "finding": arrival.finding(),
-            "nginx_line": NGINX_LINE,
         }
         return self.page(request, "address", _("Your address"), context)

@@ -160,7 +160,7 @@ def end_of(form: forms.BaseForm, extends: bool = False) -> Any:
     if after_length and typed:
         form.add_error("length", _("Give either a duration or an end time."))
     elif typed and typed < timezone.now():
-        form.add_error("ends", f"{_('This time has passed.')} {_local_time()}")
+        form.add_error("ends", _("This time has passed. %s") % _local_time())
     return after_length or ends
 
 

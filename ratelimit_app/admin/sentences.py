@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
+from django.utils.translation import ngettext, pgettext
 
 from ratelimit_app.management.verdict import condition_in_words
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, USER, Need
@@ -27,15 +27,17 @@ from ratelimit_app.rules.rule import (
 
 
 def length(period: Period) -> str:
-    n = period.count
+    """As in "every minute", or "every 5 minutes"."""
+    if period.count > 1:
+        return _duration(period)
     return {
-        "second": ngettext("second", "%(n)d seconds", n),
-        "minute": ngettext("minute", "%(n)d minutes", n),
-        "hour": ngettext("hour", "%(n)d hours", n),
-        "day": ngettext("day", "%(n)d days", n),
-        "week": ngettext("week", "%(n)d weeks", n),
-        "month": ngettext("month", "%(n)d months", n),
-    }[period.unit] % {"n": n}
+        "second": pgettext("every", "second"),
+        "minute": pgettext("every", "minute"),
+        "hour": pgettext("every", "hour"),
+        "day": pgettext("every", "day"),
+        "week": pgettext("every", "week"),
+        "month": pgettext("every", "month"),
+    }[period.unit]
 
 
 def pace(rate: Rate) -> str:
@@ -188,7 +190,15 @@ def in_brief(rule: Rule) -> tuple[str, str]:
 
 
 def _duration(period: Period) -> str:
-    return length(period) if period.count > 1 else f"1 {length(period)}"
+    n = period.count
+    return {
+        "second": ngettext("%(n)d second", "%(n)d seconds", n),
+        "minute": ngettext("%(n)d minute", "%(n)d minutes", n),
+        "hour": ngettext("%(n)d hour", "%(n)d hours", n),
+        "day": ngettext("%(n)d day", "%(n)d days", n),
+        "week": ngettext("%(n)d week", "%(n)d weeks", n),
+        "month": ngettext("%(n)d month", "%(n)d months", n),
+    }[period.unit] % {"n": n}
 
 
 def _key_in_words(rule: Rule) -> str:

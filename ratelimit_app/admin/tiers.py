@@ -12,6 +12,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
 
 from ratelimit_app import models
 from ratelimit_app.admin import plans
@@ -178,7 +179,7 @@ class TierAdmin(EditingAdmin):
         return format_html(
             '{} {} <a href="{}">{}</a>',
             format_html_join("", '<div><a href="{}?{}">{}</a></div>', links),
-            _("And %d more.") % more if more else "",
+            ngettext("And %d more.", "And %d more.", more) % more if more else "",
             page,
             _("To add or remove an organisation, API key or the like, find its page."),
         )

@@ -20,12 +20,18 @@ from ratelimit_app.callers.addresses import (
 )
 from ratelimit_app.request.caller import UNKNOWN
 from ratelimit_app.rules.hosts import host_name, matches
+from ratelimit_app.rules.words import gettext as _
+from ratelimit_app.rules.words import in_english
 
 # Where proxies commonly name the client, best first.
-_PLATFORM_HEADERS = ("CF-Connecting-IP", "Fly-Client-IP", "X-Azure-SocketIP")
+_PLATFORM_HEADERS = (
+    *("DO-Connecting-IP", "X-Vercel-Forwarded-For"),
+    *("CF-Connecting-IP", "Fly-Client-IP", "X-Azure-SocketIP"),
+)
 ADDRESS_HEADERS = (*_PLATFORM_HEADERS, FORWARDED_FOR, "X-Real-IP", "Forwarded")
 
-NGINX_LINE = "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"
+_PROXY_PASS_LINE = "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"
+_UWSGI_PASS_LINE = "uwsgi_param HTTP_X_FORWARDED_FOR $proxy_add_x_forwarded_for;"
 
 _LOCAL_HOSTS = ("localhost", "*.localhost", "*.test", "testserver", "0.0.0.0")
 
@@ -39,6 +45,8 @@ class Finding(NamedTuple):
     setting: str
     is_header_missing: bool  # The proxy does not yet say who the client is.
     is_trusted: bool  # So the header is all that is missing.
+    nginx_line: str  # It sends that header.
+    is_forgeable: bool = False  # As it is now, clients can choose their own address.
 
 
 class Arrival:
@@ -67,6 +75,17 @@ class Arrival:
             named.discard(self.peer.name)  # One local proxy may have named the one before it.
         return bool(named) and self.origin.name not in named
 
+    @property
+    def _is_from_uwsgi_pass(self) -> bool:
+        """Then the peer is nginx's own client, and nginx ignores `proxy_set_header`."""
+        return "uwsgi.version" in self._meta and "DOCUMENT_ROOT" in self._meta
+
+    @property
+    def _is_forgeable(self) -> bool:
+        """nginx is counted as a proxy, but leaves the header to its client."""
+        is_counted = self._is_from_uwsgi_pass and bool(self._proxies.hops)
+        return is_counted and not self._meta.get(self._proxies.meta_key)
+
     def shows_proxy(self, is_development: bool) -> bool:
         """Whether the address that this request counts as seems to be a proxy's."""
         if self._proxies.are_absent:
@@ -74,7 +93,7 @@ class Arrival:
         named_by_platform = (self._named.get(name) for name in _PLATFORM_HEADERS)
         if any(own and self.origin.name not in own for own in named_by_platform):
             return True
-        if self.origin.address is None or self.names_someone_else:
+        if self.origin.address is None or self.names_someone_else or self._is_forgeable:
             return True
         if is_development or self.is_public or any(self._named.values()):
             return False
@@ -96,7 +115,8 @@ class Arrival:
         trusted: int | list[str]
         if header in _PLATFORM_HEADERS or address is None:
             trusted = 1
-        elif proxies.hops or (self.is_public and not proxies.networks):
+        elif proxies.hops or not (proxies.networks or address.is_loopback):
+            # A platform's routers are many, and change, so no list of addresses would hold.
             trusted = len(self._named.get(header) or [header])
         else:
             trusted = list(dict.fromkeys([*proxies.listed, str(address)]))
@@ -105,31 +125,48 @@ class Arrival:
             setting["ADDRESS_HEADER"] = header
         is_trusted = trusted in (proxies.listed, proxies.hops) and not telling
         line = f"RATELIMIT = {json.dumps(setting)}"
-        return Finding(self.origin.name, line, not telling, is_trusted)
+        nginx = _UWSGI_PASS_LINE if self._is_from_uwsgi_pass else _PROXY_PASS_LINE
+        return Finding(self.origin.name, line, not telling, is_trusted, nginx, self._is_forgeable)
 
 
 def advice(finding: Finding) -> str:
     """A sentence, and then each line to add on a line of its own."""
-    nginx = ", and make it name the client (the second line is for nginx)"
-    nginx = nginx if finding.is_header_missing else ""
-    place = "on a Unix socket" if finding.address == UNKNOWN else f"at {finding.address}"
-    if finding.is_trusted:
-        return (
-            f"Requests from the trusted proxy {place} do not name their clients, so these share "
-            f"one counter. Make it send the header (this line is for nginx):\n{NGINX_LINE}"
+    if finding.is_forgeable:
+        sentence = _(
+            "Clients can choose their own address, because nginx passes their X-Forwarded-For on "
+            "as it is. Add this line beside uwsgi_pass:"
         )
-    sentence = (
-        f"Requests seem to come through a proxy {place}, so its clients share one "
-        f"counter. If the proxy is yours, add this to your settings{nginx}:"
-    )
-    return "\n".join([sentence, finding.setting, *([NGINX_LINE] if nginx else [])])
+        return f"{sentence}\n{finding.nginx_line}"
+    at_address = _("at %s") % finding.address
+    place = _("on a Unix socket") if finding.address == UNKNOWN else at_address
+    if finding.is_trusted:
+        lines = [finding.nginx_line]
+        sentence = _(
+            "Requests from the trusted proxy %s do not name their clients, so these share one "
+            "counter. Make it send the header (this line is for nginx):"
+        )
+    elif finding.is_header_missing:
+        lines = [finding.setting, finding.nginx_line]
+        sentence = _(
+            "Requests seem to come through a proxy %s, so its clients share one counter. If the "
+            "proxy is yours, add this to your settings, and make it name the client (the second "
+            "line is for nginx):"
+        )
+    else:
+        lines = [finding.setting]
+        sentence = _(
+            "Requests seem to come through a proxy %s, so its clients share one counter. If the "
+            "proxy is yours, add this to your settings:"
+        )
+    return "\n".join([sentence % place, *lines])
 
 
 def log_advice(meta: Mapping[str, str], proxies: Proxies) -> bool:
     """Log what to set, if this request shows a proxy. Returns whether it does."""
     arrival = Arrival(meta, proxies)
     if shows_proxy := arrival.shows_proxy(is_development=True):
-        logger.warning("%s", advice(arrival.finding()).replace("\n", " "))
+        with in_english():
+            logger.warning("%s", advice(arrival.finding()).replace("\n", " "))
     return shows_proxy
 
 

@@ -119,7 +119,8 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     skipped = [rule for rule in rules if rule not in standings and rule not in unasked]
     outcome = verdict.in_words(skipped, records.email_of(sender.row) or "", foresee)
     if rejected:
-        outcome = f"{rejected} {_('So the request counts as anonymous.')} {outcome} "
+        consequence = _("So the request counts as anonymous.")
+        outcome = f"{rejected} {consequence} {outcome} "
         outcome += _("A view that checks these credentials rejects them.")
     if routing.will_be_redirected(request):
         outcome += " " + _("Django redirects this path, so also ask about the one it leads to.")

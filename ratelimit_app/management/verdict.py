@@ -142,7 +142,10 @@ class Verdict:
             if shedding.rule in [rule.name for rule in route.rules] and not shedding.is_shadow:
                 highest = max(map(runtime.rulebook.level_of, shedding.tiers))
                 if runtime.feature(Shedding).level(route.rules, route, self.caller) <= highest:
-                    return _("Within its limits, but it may be refused. %s") % str(shedding)
+                    return (
+                        _("Within its limits, but it may be refused. %s")
+                        % shedding.sentence.translated
+                    )
         return ""
 
 

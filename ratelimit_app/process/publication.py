@@ -12,6 +12,7 @@ from ratelimit_app.rules.rule import Mode, Rule, Tier
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.text import digest
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
+from ratelimit_app.rules.words import in_english
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -84,7 +85,8 @@ class RulebookReader:
         if data == self._stored.get(name):
             return last_good
         try:
-            return self._adapt(read_stored(data, Site(keys=list(settings.keys))))
+            with in_english():
+                return self._adapt(read_stored(data, Site(keys=list(settings.keys))))
         except RuleError as error:
             if data.get("mode") == Mode.OFF:
                 return None

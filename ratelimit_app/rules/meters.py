@@ -19,6 +19,7 @@ from ratelimit_app.rules.rates import (
     Rate,
 )
 from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
+from ratelimit_app.rules.words import gettext as _
 
 MICROSECONDS = 1_000_000
 # An overdraft is forgiven beyond what this time pays off. The number is shared with the Lua script.
@@ -113,7 +114,7 @@ class Meter:
     @property
     def rate(self) -> str:
         if self.kind is Kind.SLOTS:
-            return f"{self.amount} at once"
+            return _("%d at once") % self.amount
         unit = "" if self.rule.unit == REQUESTS else f" {self.rule.unit}"
         return f"{self.amount}{unit}/{self.period}"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date, tzinfo
 
 from ratelimit_app.rules.calendar import day_of, midnight
+from ratelimit_app.rules.words import gettext as _
 
 DAY = 86_400
 MAX_AMOUNT = 10**12  # Of a fixed window, and of a cost that code gives.
@@ -101,10 +102,10 @@ class Rate:
 def parse_period(text: str) -> Period:
     found = _PERIOD.fullmatch(_tidy(text))
     if not found or found[2] not in _UNITS:
-        raise ValueError(f"{text!r} is not a length of time. Examples: 30s, 5m, 1h, 2 days.")
+        raise ValueError(_("%r is not a length of time. Examples: 30s, 5m, 1h, 2 days.") % text)
     period = Period(int(found[1] or 1), _UNITS[found[2]])
     if not 0 < period.seconds <= MAX_SECONDS:
-        raise ValueError(f"{text!r} must be between a second and a year.")
+        raise ValueError(_("%r must be between a second and a year.") % text)
     return period if period.unit == "month" else Period.of(period.seconds)
 
 
@@ -115,7 +116,8 @@ def parse_rate(text: str) -> Rate | None:
         return None
     if len(rates := re.split(r"(?<=[a-z]) ?(?:[,;+&]|\band\b| (?=[\d,]+ ?/)) ?(?=\d)", tidy)) > 1:
         raise ValueError(
-            f"Give each rate a row of its own: {' in one, and '.join(rates[:2])} in the next."
+            _("Give each rate a row of its own: %(first)s in one, and %(second)s in the next.")
+            % {"first": rates[0], "second": rates[1]}
         )
     found = _RATE.fullmatch(re.sub(r"(?<=[/ ])(1 ?)?(y|yr|year)\Z", "12 months", tidy))
     try:
@@ -124,12 +126,16 @@ def parse_rate(text: str) -> Rate | None:
         period = None
     if not found or not period:
         raise ValueError(
-            f"{text!r} is not a rate. Write a whole number and a period of up to a year: "
-            "100/minute, 5/10m, 1,000 per day, 10000/month, or unlimited."
+            _(
+                "%r is not a rate. Write a whole number and a period of up to a year: "
+                "100/minute, 5/10m, 1,000 per day, 10000/month, or unlimited."
+            )
+            % text
         )
     amount = int(re.sub("[, _]", "", found["amount"]))
     if amount > MAX_AMOUNT:
-        raise ValueError(f"{text!r} is over the largest amount, {MAX_AMOUNT:,}.")
+        words = {"rate": text, "most": f"{MAX_AMOUNT:,}"}
+        raise ValueError(_("%(rate)r is over the largest amount, %(most)s.") % words)
     return Rate(amount, period)
 
 

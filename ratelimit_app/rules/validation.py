@@ -9,7 +9,7 @@ from typing import Any
 from ratelimit_app.rules import values
 from ratelimit_app.rules.conflicts import Problem, limit_conflicts, rule_conflicts
 from ratelimit_app.rules.keys import EQUALS, GLOBAL, IP, KINDS, NETWORK, ROUTE, USER
-from ratelimit_app.rules.rates import MAX_WHOLE, UNLIMITED, parse_period, parse_rate
+from ratelimit_app.rules.rates import MAX_WHOLE, parse_period, parse_rate
 from ratelimit_app.rules.rule import (
     BUILT_IN_TIERS,
     FAILED_LOGINS,
@@ -22,6 +22,7 @@ from ratelimit_app.rules.rule import (
     Rule,
     Tier,
 )
+from ratelimit_app.rules.words import gettext as _
 
 Readers = Mapping[str, Callable[[Any], Any]]
 
@@ -110,29 +111,36 @@ def _read(data: Mapping[str, Any], readers: Readers) -> tuple[dict[str, Any], li
 def _tier_name(value: object) -> str:
     name = values.slug(value)
     if name.lower() in BUILT_IN_TIERS:
-        raise ValueError(f"{name!r} is built in; use it in limits without defining it.")
+        raise ValueError(_("%r is built in; use it in limits without defining it.") % name)
     return name
 
 
 def _key(value: object, site: Site) -> tuple[str, ...]:
     parts = values.many(value, lambda part: _key_part(part, site))
     if not parts:
-        raise ValueError("Say who shares a counter: user, ip or global, for example.")
+        raise ValueError(_("Say who shares a counter: user, ip or global, for example."))
     if GLOBAL in parts and len(parts) > 1:
-        raise ValueError("'global' is one counter for everyone, so it combines with nothing.")
+        raise ValueError(_("'global' is one counter for everyone, so it combines with nothing."))
     return parts
 
 
 def _condition(value: object, site: Site) -> str:
     typed, equals, pattern = values.text(value).partition("=")
     if typed.endswith(("!", "~", "<", ">", "^")):
-        raise ValueError(f"{values.shown(value)} cannot be tested. Use =, with * for any text.")
+        raise ValueError(
+            _("%s cannot be tested. Use =, with * for any text.") % values.shown(value)
+        )
     part = _key_part(typed, site)
     if part in (IP, NETWORK, USER) and equals:
-        advice = "the allow and deny list, or an override"
-        raise ValueError(f"{part!r} takes no value. For one {part}, use {advice}.")
+        message = _(
+            "'%(part)s' takes no value. For one %(part)s, use the allow and deny list, or an "
+            "override."
+        )
+        raise ValueError(message % {"part": part})
     if part in (IP, NETWORK, GLOBAL) or (part == ROUTE and not equals):
-        raise ValueError(f"{part!r} tells no requests apart. Name a part such as query:q, or user.")
+        raise ValueError(
+            _("%r tells no requests apart. Name a part such as query:q, or user.") % part
+        )
     return part + EQUALS + values.value_pattern(pattern.removeprefix("=")) if equals else part
 
 
@@ -146,9 +154,10 @@ def _key_part(value: object, site: Site) -> str:
         name = name.removeprefix("HTTP_").replace("_", "-")
     if not re.fullmatch(kind.name_pattern, name):
         examples = ", ".join(each.example for each in named.values())
-        raise ValueError(f"{values.shown(value)} needs a name as in: {examples}.")
+        words = {"value": values.shown(value), "examples": examples}
+        raise ValueError(_("%(value)s needs a name as in: %(examples)s.") % words)
     if not kind.may_name_password and re.search("passw|pwd", name, re.IGNORECASE):
-        raise ValueError(f"{values.shown(value)} would put a password into a key.")
+        raise ValueError(_("%s would put a password into a key.") % values.shown(value))
     return f"{kind.name}:{name}"
 
 
@@ -162,7 +171,7 @@ def _count(value: object) -> str | tuple[str, ...]:
 def _rows(value: object) -> list[Any]:
     rows = values.items(value)
     if len(rows) > MAX_LIMITS:
-        raise ValueError(f"A rule can have {MAX_LIMITS} limits at most.")
+        raise ValueError(_("A rule can have %d limits at most.") % MAX_LIMITS)
     for row in rows:
         if not isinstance(row, Mapping):
             raise ValueError(f'{values.shown(row)} must be a table: {{ rate = "100/minute" }}.')
@@ -183,6 +192,9 @@ def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Proble
     fields, problems = _read(data, readers)
     limit = Limit(chosen_algorithm=fields.pop("algorithm", None), **fields)
     if not problems and ("rate" in fields) == ("concurrent" in fields):
-        choices = f"such as 100/minute or {UNLIMITED}, or else a concurrent number; one to a row"
-        problems.append(Problem("rate", f"Give a rate, {choices}."))
+        message = _(
+            "Give a rate, such as 100/minute or unlimited, or else a concurrent number; "
+            "one to a row."
+        )
+        problems.append(Problem("rate", message))
     return limit, problems or list(limit_conflicts(limit))

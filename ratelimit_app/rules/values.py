@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ratelimit_app.rules.hosts import MAX_HOST, host_name
 from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_WHOLE
+from ratelimit_app.rules.words import gettext as _
 
 T = TypeVar("T")
 
@@ -22,11 +23,12 @@ _METHODS = (*HTTPMethod.__members__, "QUERY")
 
 def text(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{shown(value)} must be text, in quotes.")
+        raise ValueError(_("%s must be text, in quotes.") % shown(value))
     if len(value) > MAX_TEXT:
-        raise ValueError(f"{shown(value)} is over {MAX_TEXT} characters.")
+        words = {"value": shown(value), "most": MAX_TEXT}
+        raise ValueError(_("%(value)s is over %(most)d characters.") % words)
     if "\0" in value:
-        raise ValueError(f"{shown(value)} holds a NUL character.")
+        raise ValueError(_("%s holds a NUL character.") % shown(value))
     return value.strip()
 
 
@@ -34,7 +36,8 @@ def slug(value: object) -> str:
     name = text(value)
     if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", name):
         raise ValueError(
-            f"{shown(value)} is not a name: use up to {MAX_NAME} letters, digits, - and _."
+            _("%(value)s is not a name: use up to %(most)d letters, digits, - and _.")
+            % {"value": shown(value), "most": MAX_NAME}
         )
     return name
 
@@ -43,7 +46,7 @@ def unit(value: object) -> str:
     word = text(value).lower() or "requests"
     if not re.fullmatch(rf"[a-z][a-z0-9_-]{{0,{MAX_UNIT - 1}}}", word):
         raise ValueError(
-            f"{shown(value)} is not a unit. Give one word, such as requests or tokens."
+            _("%s is not a unit. Give one word, such as requests or tokens.") % shown(value)
         )
     return "requests" if word == "request" else word
 
@@ -53,7 +56,8 @@ def whole(value: object, least: int) -> int:
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}", value.strip()):
         number = int(value)
     if type(number) is not int or not least <= number <= MAX_WHOLE:
-        raise ValueError(f"{shown(value)} must be a whole number from {least:,} to {MAX_WHOLE:,}.")
+        words = {"value": shown(value), "least": f"{least:,}", "most": f"{MAX_WHOLE:,}"}
+        raise ValueError(_("%(value)s must be a whole number from %(least)s to %(most)s.") % words)
     return number
 
 
@@ -69,9 +73,11 @@ def one_of(value: object, known: Collection[str]) -> str:
     alike = [name for name in known if _folded(name) == _folded(word)]
     if len(alike) == 1:
         return alike[0]
-    close = difflib.get_close_matches(word, known, n=1)
-    hint = f"Did you mean {str(close[0])!r}?" if close else f"Choose from: {', '.join(known)}."
-    raise ValueError(f"{shown(value)} is unknown. {hint}")
+    if close := difflib.get_close_matches(word, known, n=1):
+        message, hint = _("%(value)s is unknown. Did you mean %(hint)s?"), repr(str(close[0]))
+    else:
+        message, hint = _("%(value)s is unknown. Choose from: %(hint)s."), ", ".join(known)
+    raise ValueError(message % {"value": shown(value), "hint": hint})
 
 
 def many(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
@@ -82,7 +88,7 @@ def many(value: object, read: Callable[[object], T]) -> tuple[T, ...]:
 def items(value: object) -> list[object]:
     listed = list(value) if isinstance(value, list | tuple) else [value]
     if len(listed) > MAX_ITEMS:
-        raise ValueError(f"The list is over {MAX_ITEMS:,} entries long.")
+        raise ValueError(_("The list is over %s entries long.") % f"{MAX_ITEMS:,}")
     return listed
 
 
@@ -96,8 +102,11 @@ def methods(value: object) -> tuple[str, ...]:
 def status(value: object) -> str:
     word = str(value).strip().lower()
     if not re.fullmatch(r"[1-5](?:[0-9]{2}|xx)", word):
-        choices = "requests, failed_logins, or statuses such as 401 and 5xx"
-        raise ValueError(f"{shown(value)} cannot be counted. Give one of {choices}.")
+        message = _(
+            "%s cannot be counted. Give one of requests, failed_logins, or statuses such as 401 "
+            "and 5xx."
+        )
+        raise ValueError(message % shown(value))
     return word
 
 
@@ -105,8 +114,11 @@ def view_name(value: object) -> str:
     name = text(value)
     if not name or re.search("[/*,]", name):
         raise ValueError(
-            f"{shown(value)} is not one exact name, such as order-list or admin:login. "
-            "Addresses and wildcards belong in paths."
+            _(
+                "%s is not one exact name, such as order-list or admin:login. "
+                "Addresses and wildcards belong in paths."
+            )
+            % shown(value)
         )
     return name
 
@@ -115,15 +127,19 @@ def host_pattern(value: object) -> str:
     typed = host_name(re.sub(r"(?i)^https?://|/\Z", "", text(value)))
     name = typed.removeprefix("*.")
     if name.startswith("."):
-        raise ValueError(f"For {shown(value)}, give both {name[1:]} and *{name}.")
+        words = {"value": shown(value), "host": name[1:]}
+        raise ValueError(_("For %(value)s, give both %(host)s and *.%(host)s.") % words)
     try:
         name = name.encode("idna").decode()  # Browsers send a name outside ASCII in this form.
     except UnicodeError:
         name = ""
     if len(name) > MAX_HOST or not re.fullmatch(r"[\w-]+(\.[\w-]+)*|\[[0-9a-f:.]+\]", name):
         raise ValueError(
-            f"{shown(value)} is not a host name. Examples: api.example.com, *.example.com. "
-            "A path belongs in paths."
+            _(
+                "%s is not a host name. Examples: api.example.com, *.example.com. "
+                "A path belongs in paths."
+            )
+            % shown(value)
         )
     return f"*.{name}" if typed.startswith("*.") else name
 
@@ -132,36 +148,40 @@ def path_pattern(value: object) -> str:
     pattern = text(value)
     segments = pattern.strip("/").split("/")
     if not pattern:
-        problem = "is empty; /** covers the whole site"
+        problem = _("%s is empty; /** covers the whole site.")
     elif "://" in pattern:
-        problem = "is a full URL; give only its path, such as /api/**"
+        problem = _("%s is a full URL; give only its path, such as /api/**.")
     elif re.search(r"[\^$<>{}\[\]\\|]|\.[*+]", pattern):
-        problem = (
-            "looks like a regular expression or a route; use * for one segment, ** for the rest"
+        problem = _(
+            "%s looks like a regular expression or a route; use * for one segment, ** for the rest."
         )
     elif re.search("[?#]", pattern):
-        problem = "has a query or fragment; only the path is matched"
+        problem = _("%s has a query or fragment; only the path is matched.")
     elif re.search(r"[,\s]\s*/", pattern):
-        problem = "looks like several paths; give each by itself"
+        problem = _("%s looks like several paths; give each by itself.")
     elif "//" in pattern:
-        problem = "has an empty segment"
+        problem = _("%s has an empty segment.")
     elif any("*" in segment and segment not in ("*", "**") for segment in segments):
-        problem = "has * inside a segment; * stands for a whole segment, as in /users/*/"
+        problem = _("%s has * inside a segment; * stands for a whole segment, as in /users/*/.")
     elif "**" in segments[:-1]:
-        problem = "has ** before its end; ** stands for the rest of the path, as in /api/**"
+        problem = _("%s has ** before its end; ** stands for the rest of the path, as in /api/**.")
     else:
         return pattern if pattern.startswith("/") else f"/{pattern}"
-    raise ValueError(f"{shown(value)} {problem}.")
+    raise ValueError(problem % shown(value))
 
 
 def value_pattern(value: str) -> str:
     pattern = re.sub(r"""^["'“‘]([^"“”]*)["'”’]\Z""", r"\1", value.strip()).strip()
     if not pattern:
-        raise ValueError("Give a value after =, or name the part alone for any value.")
+        raise ValueError(_("Give a value after =, or name the part alone for any value."))
     if re.search(r"[\r\n]", pattern) or re.search(r"""[*"]\s*([,|]| or )\s*[*"]""", pattern):
-        raise ValueError(f"{shown(pattern)} looks like several values; give each its own entry.")
+        raise ValueError(
+            _("%s looks like several values; give each its own entry.") % shown(pattern)
+        )
     if re.search(r"^(\^|\.\*|\(\?i\))", pattern):
-        raise ValueError(f"{shown(pattern)} looks like a regular expression; use * for any text.")
+        raise ValueError(
+            _("%s looks like a regular expression; use * for any text.") % shown(pattern)
+        )
     return pattern
 
 

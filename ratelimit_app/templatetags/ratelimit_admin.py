@@ -8,6 +8,7 @@ from django.utils import timezone
 from django.utils.formats import date_format
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.history.search import query_for
@@ -48,7 +49,8 @@ def duration(seconds: int) -> str:
         return _("%d min") % minutes
     if minutes <= 48 * 60:
         return _("%(hours)d h %(minutes)d min") % {"hours": minutes // 60, "minutes": minutes % 60}
-    return _("%d days") % -(-minutes // (24 * 60))
+    days = -(-minutes // (24 * 60))
+    return ngettext("%d day", "%d days", days) % days
 
 
 @register.filter

@@ -162,7 +162,7 @@ def test_permissions_on_rules_cover_their_limits(client, member, rule):
 
 def test_the_admin_is_shown_the_proxy_setting_until_it_is_set(admin_client, configure):
     arrival = {"REMOTE_ADDR": "10.1.2.3", "HTTP_X_FORWARDED_FOR": "203.0.113.5"}
-    setting = "{&quot;TRUSTED_PROXIES&quot;: [&quot;10.1.2.3&quot;]}"
+    setting = "{&quot;TRUSTED_PROXIES&quot;: 1}"
     assert setting in admin_client.get(RULES, **arrival).text
     configure(TRUSTED_PROXIES=0)
     assert setting not in admin_client.get(RULES, **arrival).text

@@ -70,6 +70,16 @@ HIDDEN = {
         meta("172.16.0.2", x_forwarded_for=f"{ADMIN}, 66.1.1.1", fly_client_ip=ADMIN),
         '{"TRUSTED_PROXIES": 1, "ADDRESS_HEADER": "Fly-Client-IP"}',
     ),
+    "one of Heroku's routers": (
+        None,
+        meta("10.1.44.7", x_forwarded_for=ADMIN),
+        '{"TRUSTED_PROXIES": 1}',
+    ),
+    "DigitalOcean, which is behind Cloudflare": (
+        None,
+        meta("10.244.0.9", do_connecting_ip=ADMIN, cf_connecting_ip=ADMIN),
+        '{"TRUSTED_PROXIES": 1, "ADDRESS_HEADER": "DO-Connecting-IP"}',
+    ),
     "a second balancer node": (
         ["10.0.0.1"],
         meta("10.0.0.2", x_forwarded_for=ADMIN),

@@ -10,6 +10,7 @@ from urllib.request import Request, urlopen
 
 from django.core.mail import mail_admins
 from django.db import IntegrityError, transaction
+from django.utils.translation import gettext as _
 
 from ratelimit_app import signals
 from ratelimit_app.conf import AlertSettings
@@ -20,6 +21,7 @@ from ratelimit_app.request.blocks import NEAR
 from ratelimit_app.request.decision import DENY_LIST
 from ratelimit_app.rules.meters import Kind
 from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.words import Sentence, gettext_noop
 
 logger = logging.getLogger("ratelimit_app.alerts")
 
@@ -35,13 +37,13 @@ class Finding(NamedTuple):
 
     kind: str
     incident: str
-    text: str = ""
+    text: Sentence = Sentence("", {})
     lasts: float = 0
 
 
 def outage(fault: str) -> Finding:
-    text = f"Redis failed, so rules follow their outage setting. {fault}"
-    return Finding("redis_down", "redis", text, _REDIS_CALM)
+    message = gettext_noop("Redis failed, so rules follow their outage setting. %(fault)s")
+    return Finding("redis_down", "redis", Sentence.of(message, fault=fault), _REDIS_CALM)
 
 
 def act_on(finding: Finding, options: AlertSettings) -> None:
@@ -64,9 +66,8 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             is_back = over.filter(kind="redis_down").update(incident=None)
             over.update(incident=None)
         if is_back:
-            open_incident(
-                "redis_up", None, "Redis is back, and limits are shared again.", 0, options
-            )
+            text = Sentence.of(gettext_noop("Redis is back, and limits are shared again."))
+            open_incident("redis_up", None, text, 0, options)
     # An overload has an alert of its own, which explains a high block rate too.
     overloads = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
     shedding = {str(text).split()[1] for text in overloads.values_list("incident", flat=True)}
@@ -74,8 +75,12 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
         if is_high and rule != DENY_LIST and rule not in shedding:
-            share = f"{figures['blocked'] / total:.0%} of its {total:,} requests"
-            text = f"Rule {rule} blocked {share} in the last five minutes."
+            message = gettext_noop(
+                "Rule %(rule)s blocked %(share)s of its %(total)s requests "
+                "in the last five minutes."
+            )
+            share = f"{figures['blocked'] / total:.0%}"
+            text = Sentence.of(message, rule=rule, share=share, total=f"{total:,}")
             open_incident("blocks", f"blocks {rule}", text, CALM_SECONDS, options)
     _check_quotas(now, options)
 
@@ -91,14 +96,17 @@ def _check_quotas(now: float, options: AlertSettings) -> None:
         lasts = record.until - now if is_window else meter.period.seconds
         if meter.period.seconds >= DAY and lasts > 0 and incident not in known:
             known.add(incident)
-            quota = f"{meter.amount:,}/{meter.period} in rule {record.rule}"
-            text = f"{record.who} has used at least {options.quota_share:.0%} of {quota}."
+            message = gettext_noop(
+                "%(who)s has used at least %(share)s of %(quota)s in rule %(rule)s."
+            )
+            quota, share = f"{meter.amount:,}/{meter.period}", f"{options.quota_share:.0%}"
+            text = Sentence.of(message, who=record.who, share=share, quota=quota, rule=record.rule)
             if not open_incident("quota", incident, text, lasts, options):
                 return
 
 
 def open_incident(
-    kind: str, incident: str | None, text: str, lasts: float, options: AlertSettings
+    kind: str, incident: str | None, text: Sentence, lasts: float, options: AlertSettings
 ) -> bool:
     """Open an incident, or extend it. Returns False if this kind has reached its hourly maximum."""
     alerts, now = Alert.objects.using(primary()), time.time()
@@ -110,7 +118,12 @@ def open_incident(
         try:
             with transaction.atomic(primary()):
                 alert = alerts.create(
-                    kind=kind, incident=incident, text=text[:500], at=now, until=now + lasts
+                    kind=kind,
+                    incident=incident,
+                    text=text.english[:500],
+                    sentence=text,
+                    at=now,
+                    until=now + lasts,
                 )
         except IntegrityError:  # Another worker was first.
             return True
@@ -131,7 +144,7 @@ def _send(alert: Alert, options: AlertSettings) -> None:
 
 def _mail(alert: Alert, options: AlertSettings) -> None:
     if options.mail_admins:
-        mail_admins(f"Rate limits: {alert.get_kind_display()}", alert.text)
+        mail_admins(_("Rate limits: %s") % alert.get_kind_display(), alert.translated)
 
 
 def _post(alert: Alert, options: AlertSettings) -> None:

@@ -14,6 +14,7 @@ from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR, WOULD_BLOCK
 from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.text import MAX_SHOWN
 from ratelimit_app.rules.values import MAX_NAME
+from ratelimit_app.rules.words import Sentence
 
 MAX_ROUTE = 200
 
@@ -116,6 +117,7 @@ class Alert(models.Model):
         ],
     )
     text = models.CharField(_("text"), max_length=500)
+    sentence = models.JSONField(null=True, editable=False)  # The text, in a form to translate.
     at = models.FloatField(db_index=True)
     # The unique constraint ensures that all workers together raise one alert for an incident.
     incident = models.CharField(max_length=150, null=True, unique=True)  # noqa: DJ001
@@ -124,11 +126,16 @@ class Alert(models.Model):
     class Meta:
         ordering = ["-at"]
         default_permissions = ()
+        required_db_features = NEEDS_JSON
         verbose_name = _("alert")
         verbose_name_plural = _("alerts")
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def translated(self) -> str:
+        return Sentence(*self.sentence).translated if self.sentence else self.text
 
 
 class Dashboard(Count):

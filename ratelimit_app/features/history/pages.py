@@ -64,8 +64,12 @@ class RecordAdmin(_TimedList):
 class AlertAdmin(_TimedList):
     """The list of alerts."""
 
-    list_display = ["when", "kind", "text"]
+    list_display = ["when", "kind", "translated"]
     list_filter = ["kind"]
+
+    @admin.display(description=_("text"))
+    def translated(self, alert: models.Alert) -> str:
+        return alert.translated
 
 
 def register(site: admin.AdminSite) -> None:

@@ -19,6 +19,7 @@ from ratelimit_app.process.feature import Batch, SiteFeature
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.events import Event
 from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.words import Sentence
 
 _RENAME_SECONDS = 120
 _MAX_FINDINGS = 1000
@@ -57,7 +58,10 @@ class SavedHistory(SiteFeature, History):
             self.watch()
 
     def watch(self) -> None:
-        findings = (Finding(*self._findings.popleft()) for _ in range(len(self._findings)))
+        waiting = (self._findings.popleft() for _ in range(len(self._findings)))
+        findings = (
+            Finding(kind, name, Sentence(*text), lasts) for kind, name, text, lasts in waiting
+        )
         for finding in {each.incident: each for each in findings}.values():
             alerts.act_on(finding, self.process.config.alerts)
 

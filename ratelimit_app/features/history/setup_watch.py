@@ -20,6 +20,7 @@ from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.text import digest, printable
+from ratelimit_app.rules.words import Sentence, gettext_noop
 from ratelimit_app.stores.cache import Cache
 
 T = TypeVar("T")
@@ -28,6 +29,30 @@ _EVIDENCE = 5  # Requests, in one process. One or two may be a stray client's.
 _REPORT_SECONDS = 60
 _MAX_LOGIN_FIELDS = 1000
 _EVIDENT_SECONDS = 3600  # How long a finding stands unless it is made again.
+
+_COUNT_AS_ANONYMOUS = gettext_noop(
+    "Requests to %(route)s carry credentials and succeed, but count as "
+    "anonymous, by address. If the view checks those credentials itself, add a subclass of "
+    "ratelimit_app.clients.Users whose from_request returns their user, and name it in the "
+    'settings: RATELIMIT = {"KEYS": {"user": "path.to.YourUsers"}}. For callers that are not '
+    "users, add a ClientKind. This warning ends an hour after the last such request."
+)
+_WRONG_LOGIN_FIELD = gettext_noop(
+    "Failed logins at %(route)s name the account in field:%(field)s, but rule %(rule)s reads "
+    "%(part)s. Give that route a rule with the key ip, field:%(field)s."
+)
+_MISSING_FIELD = gettext_noop(
+    "Rule %(rule)s reads %(part)s, but the requests that it covers do not have that "
+    "field. Name the field that the form or the client really sends."
+)
+_FALLS_BACK = gettext_noop(
+    "Code names the rule “%(rule)s”, but there is no valid rule of that name, so the rate in the "
+    "code applies. Add the rule, or correct the name in the code."
+)
+_LIMITS_NOTHING = gettext_noop(
+    "Code names the rule “%(rule)s”, but there is no valid rule of that name, so nothing is "
+    "limited. Add the rule, or correct the name in the code."
+)
 
 
 class SetupWatch:
@@ -99,18 +124,14 @@ class SetupWatch:
         findings = list(self._take_missing_rules())
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
-            findings.append(Finding("anonymous", incident, _advice(route), _EVIDENT_SECONDS))
+            text = Sentence.of(_COUNT_AS_ANONYMOUS, route=printable(route, 80))
+            findings.append(Finding("anonymous", incident, text, _EVIDENT_SECONDS))
         for rule, part, route, field in _with_evidence(self._login_fields):
-            text = (
-                f"Failed logins at {printable(route, 80)} name the account in field:{field}, but "
-                f"rule {rule} reads {part}. Give that route a rule with the key ip, field:{field}."
-            )
+            shown = printable(route, 80)
+            text = Sentence.of(_WRONG_LOGIN_FIELD, route=shown, field=field, rule=rule, part=part)
             findings.append(Finding("field", _login_incident(rule, part), text, _EVIDENT_SECONDS))
         for rule, part in set(_with_evidence(self._missing)) - self._seen:
-            text = (
-                f"Rule {rule} reads {part}, but the requests that it covers do not have that "
-                "field. Name the field that the form or the client really sends."
-            )
+            text = Sentence.of(_MISSING_FIELD, rule=rule, part=part)
             findings.append(Finding("field", _field_incident(rule, part), text, _EVIDENT_SECONDS))
         seen, self._newly_seen = self._newly_seen, set()
         return findings + [Finding("field", _field_incident(*each)) for each in list(seen)]
@@ -120,25 +141,23 @@ class SetupWatch:
             has_fallback, now = self._missing_rules.pop(name, False), time.monotonic()
             if now >= self._reported_at.get(name, -math.inf) + _REPORT_SECONDS:
                 self._reported_at[name] = now
-                effect = "the rate in the code applies" if has_fallback else "nothing is limited"
-                text = (
-                    f"Code names the rule “{printable(name, 80)}”, but there is no valid rule of "
-                    f"that name, so {effect}. Add the rule, or correct the name in the code."
-                )
+                message = _FALLS_BACK if has_fallback else _LIMITS_NOTHING
+                text = Sentence.of(message, rule=printable(name, 80))
                 yield Finding("missing", _missing_incident(name), text, DAY)
 
     def warnings(self, rulebook: Rulebook) -> list[str]:
         """The findings that still stand, whichever worker has made them."""
         rules = [rule for rule in rulebook.rules.values() if rule.mode is not Mode.OFF]
-        missing = _open().filter(kind="missing").values_list("incident", "text")
+        missing = _open().filter(kind="missing")
         present = set(map(_missing_incident, rulebook.rules))
         fields = {_field_incident(r.name, part.text) for r in rules for part in r.needed_parts}
         fields |= {_login_incident(r.name, part.text) for r in rules for part in r.body_parts}
-        found = _open().filter(kind__in=("anonymous", "field")).values_list("incident", "text")
-        return [text for incident, text in missing if incident not in present] + [
-            text
-            for incident, text in found
-            if incident in fields or str(incident).startswith(f"anonymous {self._hooks} ")
+        found = _open().filter(kind__in=("anonymous", "field"))
+        return [alert.translated for alert in missing if alert.incident not in present] + [
+            alert.translated
+            for alert in found
+            if alert.incident in fields
+            or str(alert.incident).startswith(f"anonymous {self._hooks} ")
         ]
 
 
@@ -164,13 +183,3 @@ def _login_incident(rule: str, part: str) -> str:
 
 def _missing_incident(rule: str) -> str:
     return f"missing {digest(rule)}"
-
-
-def _advice(route: str) -> str:
-    return (
-        f"Requests to {printable(route, 80)} carry credentials and succeed, but count as "
-        "anonymous, by address. If the view checks those credentials itself, add a subclass of "
-        "ratelimit_app.clients.Users whose from_request returns their user, and name it in the "
-        'settings: RATELIMIT = {"KEYS": {"user": "path.to.YourUsers"}}. For callers that are not '
-        "users, add a ClientKind. This warning ends an hour after the last such request."
-    )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from django.db.models import QuerySet
+from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
@@ -234,7 +235,7 @@ def locked_out(**only: str) -> QuerySet[Record]:
 
 def _require_redis(runtime: Runtime) -> None:
     if fault := runtime.engine.store.fault:
-        raise ValueError(f"Redis is not answering, so nothing was changed: {fault}")
+        raise ValueError(_("Redis is not answering, so nothing was changed: %s") % fault)
 
 
 def _mark_lifted(standings: Iterable[Standing]) -> None:

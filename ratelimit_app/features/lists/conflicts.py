@@ -7,6 +7,7 @@ from typing import NamedTuple
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import numbers_of
@@ -55,7 +56,9 @@ def _between(new: AccessEntry, old: AccessEntry) -> Conflict:
 
 
 def in_words(conflicts: Sequence[Conflict]) -> str:
-    more = [_("There are %d more conflicts.") % n] if (n := len(conflicts) - _NAMED) > 0 else []
+    n = len(conflicts) - _NAMED
+    message = ngettext("There is %d more conflict.", "There are %d more conflicts.", max(n, 0))
+    more = [message % n] if n > 0 else []
     return " ".join([*map(str, conflicts[:_NAMED]), *more])
 
 

@@ -9,6 +9,7 @@ from django.template.response import TemplateResponse
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
 
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import ClientRowsAdmin
@@ -68,7 +69,10 @@ class AccessAdmin(ClientRowsAdmin):
         obj.is_from_list = first.is_from_list  # An entry that is edited is no longer a list's.
         repeated = listing.put(entries)
         if len(entries) > max(1, repeated):
-            self.message_user(request, _("%d entries were saved.") % (len(entries) - repeated))
+            n = len(entries) - repeated
+            self.message_user(
+                request, ngettext("%d entry was saved.", "%d entries were saved.", n) % n
+            )
         if repeated:
             message = _("Already listed: %d. Any that would have ended sooner were extended.")
             self.message_user(request, message % repeated)
@@ -99,7 +103,8 @@ class AccessAdmin(ClientRowsAdmin):
             self.log_deletions(request, entries)
             pks = list(entries.values_list("pk", flat=True))
             listing.delete(pks)
-            self.message_user(request, _("%d entries were deleted.") % len(pks))
+            message = ngettext("%d entry was deleted.", "%d entries were deleted.", len(pks))
+            self.message_user(request, message % len(pks))
             return None
         context = {
             **self.admin_site.each_context(request),

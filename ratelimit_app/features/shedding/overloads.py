@@ -9,11 +9,27 @@ from ratelimit_app.features.shedding.symptoms import Symptom
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.rule import ANONYMOUS
+from ratelimit_app.rules.words import Sentence, gettext_noop
 
 _RECENT_SECONDS = 10
-_CAUSES: dict[str, str] = {
-    Symptom.QUEUE: "requests wait over a second for a worker",
-    Symptom.SLOWDOWN: "requests get slower as more of them are in flight",
+# By the symptom, and whether the rule is a shadow rule.
+_MESSAGES: dict[tuple[str, bool], str] = {
+    (Symptom.QUEUE, False): gettext_noop(
+        "The site is overloaded: requests wait over a second for a worker. "
+        "Rule %(rule)s is refusing %(tiers)s callers with 503."
+    ),
+    (Symptom.QUEUE, True): gettext_noop(
+        "The site is overloaded: requests wait over a second for a worker. "
+        "Rule %(rule)s is a shadow rule, and would refuse %(tiers)s callers with 503."
+    ),
+    (Symptom.SLOWDOWN, False): gettext_noop(
+        "The site is overloaded: requests get slower as more of them are in flight. "
+        "Rule %(rule)s is refusing %(tiers)s callers with 503."
+    ),
+    (Symptom.SLOWDOWN, True): gettext_noop(
+        "The site is overloaded: requests get slower as more of them are in flight. "
+        "Rule %(rule)s is a shadow rule, and would refuse %(tiers)s callers with 503."
+    ),
 }
 
 
@@ -25,19 +41,17 @@ class RuleShedding(NamedTuple):
     symptom: str
     tiers: list[str]
 
-    def __str__(self) -> str:
-        act = "is a shadow rule, and would refuse" if self.is_shadow else "is refusing"
-        return (
-            f"The site is overloaded: {_CAUSES[self.symptom]}. Rule {self.rule} {act} "
-            f"{' and '.join(self.tiers)} callers with 503."
-        )
+    @property
+    def sentence(self) -> Sentence:
+        message = _MESSAGES[self.symptom, self.is_shadow]
+        return Sentence.of(message, rule=self.rule, tiers=", ".join(self.tiers))
 
 
 def current() -> list[RuleShedding]:
     records = Record.objects.using(primary()).filter(
         event__in=(BLOCKED, WOULD_BLOCK),
         at__gt=time.time() - _RECENT_SECONDS,
-        overload__in=list(_CAUSES),
+        overload__in=list(Symptom),
     )
     tiers = defaultdict(set)
     rows = records.order_by().values_list("rule", "event", "overload", "rule_tier").distinct()

@@ -34,7 +34,7 @@ class SiteShedding(SiteFeature, Shedding):
         for shedding in overloads.current():
             for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
                 incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
-                text, options = str(shedding._replace(tiers=[tier])), self.process.config.alerts
+                text, options = shedding._replace(tiers=[tier]).sentence, self.process.config.alerts
                 alerts.open_incident("overload", incident, text, alerts.CALM_SECONDS, options)
 
     def close(self) -> None:

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding.load import Load
 from ratelimit_app.features.shedding.machine import Machine
+from ratelimit_app.features.shedding.overload import RequestInFlight
 from ratelimit_app.features.shedding.queue_time import QueueTimer
-from ratelimit_app.features.shedding.shedder import RequestInFlight, Shedder
+from ratelimit_app.features.shedding.shedder import Shedder
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
 from ratelimit_app.request.by_address import reject_caller

@@ -49,8 +49,10 @@ def grant(
     looked = runtime.engine.drive(check.look(Op.LOOK, None))
     caller, quota = check.ticket.caller, quota_of(each.meter for each in looked.readings)
     if not (quota and quota.ledger and (owner := caller.billed_as(rule.key))):
-        lacking = f"no calendar quota above zero under {rule_name} that the ledger keeps"
-        raise ValueError(f"{client} has {lacking}.")
+        message = _(
+            "%(client)s has no calendar quota above zero under %(rule)s that the ledger keeps."
+        )
+        raise ValueError(message % {"client": client, "rule": rule_name})
     now = check.ticket.now
     override = Override(
         who=caller.describe(rule.key)[:MAX_SHOWN],

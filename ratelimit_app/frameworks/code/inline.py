@@ -12,6 +12,7 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
 from ratelimit_app.rules.values import MAX_NAME
+from ratelimit_app.rules.words import in_english
 
 _ROW_FIELDS = ("algorithm", "burst", "concurrent")
 
@@ -38,7 +39,8 @@ def inline_rule(name: str, rate: str | None, options: Options, keys: Iterable[st
     row = {field: value for field, value in options.items() if field in _ROW_FIELDS}
     data = {"name": name, **fields, "limits": [row if rate is None else {**row, "rate": rate}]}
     try:
-        return replace(read_rule(data, Site(keys=list(keys))), source="code")
+        with in_english():
+            return replace(read_rule(data, Site(keys=list(keys))), source="code")
     except RuleError as error:
         reasons = " ".join(problem.message for problem in error.problems)
         raise ImproperlyConfigured(f"Rate limit {rate or name!r}: {reasons}") from None

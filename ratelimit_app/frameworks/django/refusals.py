@@ -8,8 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template import TemplateDoesNotExist, loader
 from django.utils import timezone
 from django.utils.http import escape_leading_slashes
-from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
+from django.utils.translation import npgettext
 
 from ratelimit_app.callers.credentials import signed_in
 from ratelimit_app.frameworks.django import headers, routing
@@ -55,11 +54,14 @@ def wait_in_words(seconds: int) -> str:
     """Rounded up, so that it is never too short."""
     minutes = -(-seconds // 60)
     hours = -(-minutes // 60)
+    days = -(-hours // 24)
     if seconds <= 120:
-        return ngettext("%d second", "%d seconds", seconds) % seconds
+        return npgettext("try again in", "%d second", "%d seconds", seconds) % seconds
     if minutes <= 120:
-        return _("%d minutes") % minutes
-    return _("%d hours") % hours if hours <= 48 else _("%d days") % -(-hours // 24)
+        return npgettext("try again in", "%d minute", "%d minutes", minutes) % minutes
+    if hours <= 48:
+        return npgettext("try again in", "%d hour", "%d hours", hours) % hours
+    return npgettext("try again in", "%d day", "%d days", days) % days
 
 
 def _page(request: HttpRequest, decision: Decision) -> str | None:

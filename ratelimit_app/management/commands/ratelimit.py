@@ -6,6 +6,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
+from django.utils import translation
 
 from ratelimit_app import features
 from ratelimit_app.management import transfer
@@ -67,8 +68,9 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            for line in options["run"](options):
-                self.stdout.write(line)
+            with translation.override(None):  # Scripts read the output, so it stays in English.
+                for line in options["run"](options):
+                    self.stdout.write(line)
         except (ValueError, ImproperlyConfigured) as error:
             raise CommandError(" ".join(str(error).split())) from error
         except KeyboardInterrupt:

@@ -28,7 +28,7 @@ document.addEventListener("DOMContentLoaded", () => {
   }
 
   function warn(reason) {
-    stale.textContent = `${reason} ${updatedAt.toLocaleTimeString()}.`;
+    stale.textContent = reason.replace("{time}", updatedAt.toLocaleTimeString());
     stale.hidden = false;
     document.getElementById("rl-health")?.remove();
   }
