@@ -27,7 +27,7 @@ from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.docs import DOCS, block, names_from
-from tests.helpers import passed
+from tests.helpers import command, passed
 from tests.site import views
 from tests.site.views import Echo
 
@@ -72,15 +72,25 @@ def test_reporting_a_wrong_code(client, rule, member, serve, monkeypatch):
 
 
 def test_moving_from_drf(client, member, serve, monkeypatch):
-    options = names_from("Moving over from DRF")["REST_FRAMEWORK"]
+    options = names_from("From DRF", "moving.md")["REST_FRAMEWORK"]
     monkeypatch.setattr(SimpleRateThrottle, "THROTTLE_RATES", options["DEFAULT_THROTTLE_RATES"])
     serve(Echo.as_view(throttle_classes=[*map(import_string, options["DEFAULT_THROTTLE_CLASSES"])]))
     assert [passed(client, "/", 12, headers=h) for h in ({}, member("a").headers)] == [3, 10]
 
 
 def test_moving_from_django_ratelimit(client, serve):
-    serve(names_from("Moving over from django-ratelimit")["remind"])
+    serve(names_from("From django-ratelimit", "moving.md")["remind"])
     assert [passed(client, "/", 5, method="post", data={"email": e}) for e in "abA"] == [3, 3, 0]
+
+
+def test_moving_from_axes(client, load, member, clock):
+    load(block("From django-axes", "toml", "moving.md"))
+    guess = {"method": "post", "data": {"username": member("ada").username, "password": "wrong"}}
+    assert passed(client, "/admin/login/", 5, **guess) == 3
+    clock.sleep(3500)
+    assert passed(client, "/admin/login/", 1, **guess) == 0
+    command("reset", "--ip", "127.0.0.1")
+    assert passed(client, "/admin/login/", 5, **guess) == 3
 
 
 def test_every_rule_file_in_the_docs_imports(load, configure):

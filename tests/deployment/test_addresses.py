@@ -1,10 +1,19 @@
 """Who the client is, behind a real proxy. Each 127.0.0.x is a different client."""
 
+import re
+
 import pytest
 
 from tests.deployment.responses import statuses
 from tests.deployment.sites import rule
-from tests.deployment.web_servers import Gunicorn, GunicornOnUnixSocket, Nginx
+from tests.deployment.web_servers import (
+    Gunicorn,
+    GunicornOnUnixSocket,
+    Nginx,
+    NginxWithUwsgiPass,
+    UwsgiBehindNginx,
+)
+from tests.docs import DOCS
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +45,31 @@ def test_a_unix_socket_is_not_trusted_unasked(site):
     assert '{"TRUSTED_PROXIES": 1}' in upstream.output()
 
 
+def dashboard(client):
+    token = client.get("/admin/login/").cookies["csrftoken"]
+    form = {"username": "root", "password": "right", "csrfmiddlewaretoken": token}
+    assert client.post("/admin/login/", data=form).status_code == 302
+    return client.get("/admin/ratelimit_app/dashboard/").text
+
+
+def test_uwsgi_pass_needs_the_line_that_the_admin_and_the_docs_give(site):
+    site = site.but(RATELIMIT={"TRUSTED_PROXIES": 1})
+    site.shell("User.objects.create_superuser('root', password='right')")
+    line = re.search(r"`(uwsgi_param HTTP_X_FORW.*?)`", (DOCS / "proxies.md").read_text())[1]
+    with UwsgiBehindNginx(site, "django.core.wsgi:get_wsgi_application()") as upstream:
+        with NginxWithUwsgiPass(upstream) as proxy:
+            page = dashboard(proxy.client("127.0.0.2"))
+            assert "Clients can choose their own address" in page
+            assert line in page
+        with NginxWithUwsgiPass(upstream, line) as proxy:
+            assert "uwsgi_param" not in dashboard(proxy.client("127.0.0.2"))
+            for address in ("127.0.0.2", "127.0.0.3"):
+                claims = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
+                assert send_as(proxy.client(address), *claims) == [200, 200, 429]
+
+
 def test_the_admin_notices_a_proxy_that_sets_no_header(site):
     site.shell("User.objects.create_superuser('root', password='right')")
-
-    def dashboard(client):
-        token = client.get("/admin/login/").cookies["csrftoken"]
-        form = {"username": "root", "password": "right", "csrfmiddlewaretoken": token}
-        assert client.post("/admin/login/", data=form).status_code == 302
-        return client.get("/admin/ratelimit_app/dashboard/").text
-
     warning = "Requests seem to come through a proxy at 127.0.0.1"
     with Gunicorn(site) as upstream, Nginx(upstream, None) as proxy:
         assert warning in dashboard(proxy.client("127.0.0.2"))

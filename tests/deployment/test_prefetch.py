@@ -17,10 +17,10 @@ from tests.servers import RedisCluster, wait_until
 PATH = "/limited/sync/"
 
 
-def flood(server, times, **options):
+def flood(server, times, path=PATH, **options):
     def send(_):
         client = server.client(**options)
-        return [client.get(PATH) for _ in range(times // 4)]
+        return [client.get(path) for _ in range(times // 4)]
 
     with ThreadPoolExecutor(4) as pool:
         return tally(response for own in pool.map(send, range(4)) for response in own)
@@ -113,3 +113,19 @@ def test_a_global_rule_beside_one_by_address_on_a_cluster(site):
                 assert flood(server, 160, address=address) == {200: 100, 429: 60}
             wait_until(lambda: left(site) == 99800)
         assert stocks_taken(*cluster.nodes) > 0
+
+
+@pytest.mark.parametrize("path", ["/limited/orders/", "/stocked/"], ids=["throttle", "decorator"])
+def test_without_the_middleware(site, site_redis, path):
+    site = site.but(
+        ROOT_URLCONF="tests.deployment.site.stocked",
+        MIDDLEWARE=["tests.deployment.site.middleware.name_the_worker"],
+        SILENCED_SYSTEM_CHECKS=["admin.E408", "admin.E409", "admin.E410"],
+    )
+    site.import_rules(rule("600/month", prefetch=True, key=["global"]))
+    with Gunicorn(site) as server:
+        admitted = flood(server, 400, path)[200]
+        assert admitted == 400
+        assert stocks_taken(site_redis)
+        time.sleep(1.5)  # What is left of the stocks goes back.
+        assert flood(server, 400, path)[200] in range(150, 201)

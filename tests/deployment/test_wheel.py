@@ -30,25 +30,25 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
         for path in sources
         if path.is_file() and path.suffix != ".pyc" and not path.name.startswith(".")
     }
-    for part in [".lua", "/templates/", "/static/", "/migrations/0001", "/py.typed"]:
+    for part in [".lua", "/templates/", "/static/", "/migrations/0001", "/py.typed", "django.mo"]:
         assert any(part in name for name in shipped), part
 
 
-def readme_settings():
-    return re.search("```python(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)[1]
+def settings_in(page):
+    return re.search("```python(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)[1]
 
 
 class NewProject(Site):
-    """What `startproject` makes, with the README's lines added, and DRF not in its apps."""
+    """What `startproject` makes, with the docs' lines added, and DRF not in its apps."""
 
-    def create(self, source, redis_url):
+    def create(self, source, page, redis_url):
         pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
         run(*pip, "--no-build-isolation", "--target", self.folder / "installed", source)
         run(sys.executable, "-m", "django", "startproject", "mysite", self.folder)
         with (self.folder / "mysite/settings.py").open("a") as settings:
             settings.write(
                 "INSTALLED_APPS, MIDDLEWARE = tuple(INSTALLED_APPS), tuple(MIDDLEWARE)\n"
-                f"{readme_settings()}\n"
+                f"{settings_in(page)}\n"
                 f"CACHES = {redis_caches(redis_url)}\n"
             )
         with (self.folder / "mysite/urls.py").open("a") as urls:
@@ -64,10 +64,14 @@ class NewProject(Site):
         return {**os.environ, "DJANGO_SETTINGS_MODULE": "mysite.settings", "PYTHONPATH": installed}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_new_project_that_installs_it_gets_a_429(source, wheel, tmp_path, site_redis):
+@pytest.mark.parametrize(
+    ("source", "page"), [("wheel", "README.md"), ("git", "docs/first-hour.md")]
+)
+def test_a_new_project_that_installs_it_gets_a_429(source, page, wheel, tmp_path, site_redis):
     project = NewProject(tmp_path)
-    project.create(wheel if source == "wheel" else f"git+{REPOSITORY.as_uri()}", site_redis.url)
+    project.create(
+        wheel if source == "wheel" else f"git+{REPOSITORY.as_uri()}", page, site_redis.url
+    )
     location = project.manage("shell", "-c", "import ratelimit_app; print(ratelimit_app.__file__)")
     assert str(tmp_path / "installed") in location
 
@@ -78,8 +82,8 @@ def test_a_new_project_that_installs_it_gets_a_429(source, wheel, tmp_path, site
     with Runserver(project) as server:
         client = server.client()
         assert statuses(client.get("/limited/") for _ in range(3)) == [200, 200, 429]
-        page = client.get("/limited/", headers={"Accept": "text/html"})
+        refusal = client.get("/limited/", headers={"Accept": "text/html"})
 
-    assert page.status_code == 429
-    assert page.headers["Content-Type"].startswith("text/html")
-    assert int(page.headers["Retry-After"]) > 0
+    assert refusal.status_code == 429
+    assert refusal.headers["Content-Type"].startswith("text/html")
+    assert int(refusal.headers["Retry-After"]) > 0

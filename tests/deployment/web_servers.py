@@ -1,6 +1,7 @@
 """Real web servers for a `Site`, on free loopback ports. Each is a context manager."""
 
 import contextlib
+import glob
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.servers import free_port, wait_until
+from tests.servers import free_port, listening, wait_until
 
 
 def http_client(url, transport=None, **options):
@@ -191,10 +192,12 @@ class Daphne(ServerWith):
 
 
 class Uwsgi(ServerWith):
+    socket = "--http-socket"
+
     def command(self):
         return [
             *(Path(sysconfig.get_path("scripts"), "pyuwsgi"), "--module", self.application),
-            *("--http-socket", self.address, "--master", "--processes", str(self.workers)),
+            *(self.socket, self.address, "--master", "--processes", str(self.workers)),
             # Left alone, uWSGI would reload on SIGTERM.
             *("--hook-master-start", "unix_signal:15 gracefully_kill_them_all"),
             *("--need-app", "--disable-logging", *self.options),
@@ -266,10 +269,7 @@ http {
     server {
         listen 127.0.0.1:%(port)s;
         location / {
-            proxy_pass http://%(upstream)s;
-            proxy_set_header Host $host;
-            proxy_set_header X-Request-Start "t=${msec}";
-            %(more)s
+            %(location)s
         }
     }
 }
@@ -285,10 +285,31 @@ class Nginx(WebServer):
         self.folder.mkdir()
         more = f'proxy_set_header X-Forwarded-For "{forwarded_for}";' if forwarded_for else ""
         more += " proxy_cache pages;" if caches else ""
-        values = {"port": self.port, "upstream": upstream.address(), "more": more}
+        values = {"port": self.port, "location": self.location(upstream, more)}
         (self.folder / "nginx.conf").write_text(NGINX_CONFIGURATION % values)
+
+    def location(self, upstream, more):
+        headers = 'proxy_set_header Host $host; proxy_set_header X-Request-Start "t=${msec}";'
+        return f"proxy_pass http://{upstream.address()}; {headers} {more}"
 
     def command(self):
         nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
         assert nginx, "nginx is not installed; `make test` installs it"
         return [nginx, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
+
+
+class UwsgiBehindNginx(Uwsgi):
+    socket = "--socket"
+
+    def wait_until_ready(self):
+        wait_until(lambda: listening(self.port), seconds=60)
+
+
+class NginxWithUwsgiPass(Nginx):
+    def __init__(self, upstream, line=""):
+        self.line = line
+        super().__init__(upstream)
+
+    def location(self, upstream, more):
+        usual = glob.glob("/etc/nginx/uwsgi_params") + glob.glob("/*/*/etc/nginx/uwsgi_params")
+        return f"include {usual[0]}; uwsgi_pass {upstream.address}; {self.line}"

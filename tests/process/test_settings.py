@@ -1,3 +1,6 @@
+import re
+from types import SimpleNamespace
+
 import pytest
 from django.core import checks
 from django.core.cache import cache
@@ -8,9 +11,12 @@ from django.test import SimpleTestCase, TestCase, override_settings
 from rest_framework import throttling as drf_throttling
 
 from ratelimit_app import throttling
+from ratelimit_app.callers.versions import REQUIRED, TESTED
+from ratelimit_app.checks import check_versions
 from ratelimit_app.conf import MIDDLEWARE, read_config
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.models import Rule
+from tests.docs import DOCS
 from tests.helpers import NO, OK, passed
 from tests.site.views import Echo
 
@@ -161,3 +167,15 @@ def test_threads_are_off_where_the_platform_freezes_them(configure, monkeypatch,
     assert not read_config().threads
     configure(THREADS=True)
     assert read_config().threads
+
+
+@pytest.mark.parametrize(("version", "ids"), [("1.2.2", ["E005"]), ("1.3.0", []), ("1.10", [])])
+def test_a_package_that_is_too_old_is_refused(monkeypatch, version, ids):
+    installed = {"django-ninja": [SimpleNamespace(version=version)]}
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: installed.get(name, []))
+    assert [message.id[-4:] for message in check_versions()] == ids
+
+
+def test_the_docs_state_the_lowest_versions():
+    section = (DOCS / "settings.md").read_text().partition("## Versions")[2]
+    assert dict(re.findall(r"\| ([\w-]+) \| ([\d.]+) \|", section)) == REQUIRED | TESTED

@@ -4,8 +4,6 @@ import json
 import os
 import time
 
-import time_machine
-
 SECRET_KEY = "only-for-tests"
 DEBUG = False
 ALLOWED_HOSTS = ["127.0.0.1"]
@@ -58,6 +56,8 @@ WITHOUT_APP = False
 globals().update(json.loads(os.environ["SITE_SETTINGS"]))
 
 if CLOCK_OFFSET:
+    import time_machine  # Only here, since it imports pytest, which slows each start.
+
     time_machine.travel(time.time() + CLOCK_OFFSET).start()
 
 
