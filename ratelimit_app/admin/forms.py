@@ -184,8 +184,7 @@ class RuleForm(VersionedForm):
         if key := self.fields.get("key"):
             others = [kind.example for kind in KINDS.values() if kind.read] + list(self.site.keys)
             listed = ", ".join(f"<code>{example}</code>" for example in others)
-            others = _("Other keys: %s.") % listed
-            key.help_text = f"{key.help_text} {others}"
+            key.help_text = f"{key.help_text} " + _("Other keys: %s.") % listed
 
     def clean(self) -> dict[str, Any]:
         """Validate the rule's own fields. `LimitFormSet` then validates the whole rule."""
