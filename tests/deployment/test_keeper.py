@@ -93,6 +93,8 @@ def test_32_workers_hold_two_connections_and_fall_silent(site, site_postgresql, 
     with Crowd(site, WSGI, "--preload") as server:
         ann = {"Authorization": f"Token {server.client().get('/sign-up/ann/').json()['token']}"}
         wait_until(lambda: flood() == 32, seconds=90)  # They all start together.
+        # On a small machine, some are so starved that they serve a request before they have rules.
+        without_rules = sum("RateLimit" not in response.headers for response in responses)
         wait_until(lambda: site_postgresql.our_connections() == 2)
         with our_connections(site_postgresql) as counts:
             flood()
@@ -108,7 +110,7 @@ def test_32_workers_hold_two_connections_and_fall_silent(site, site_postgresql, 
         flood()
         last_request = time.time()
         assert tally(responses) == {200: len(responses)}
-        wait_until(lambda: saved(site_postgresql) == len(responses))
+        wait_until(lambda: saved(site_postgresql) == len(responses) - without_rules)
 
         sleep_until(last_request + 30)
         before = commands()

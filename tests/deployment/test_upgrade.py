@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import count
 
 import pytest
 
@@ -113,7 +114,8 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
 
             # The old wrapper keeps its last rules, and shares the site's counters.
             new.import_rules(RULES[1] | {"limits": [{"rate": "6/day"}]})
-            wait_until(lambda: limits_seen([server.client("127.0.0.5")]) == ["6"])
+            new_clients = (server.client(f"127.0.{n // 250 + 1}.{n % 250 + 1}") for n in count())
+            wait_until(lambda: limits_seen([next(new_clients)]) == ["6"])
             assert admitted(server, 1, address="127.0.0.3") == 1
             assert admitted(wrapper, 5, address="127.0.0.3") == 2
             if release != "952bc26":
