@@ -11,6 +11,7 @@ from ratelimit_app import api
 from ratelimit_app.api import Limiter, RateLimited
 from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.rules.rulefile import RuleFileError
+from tests.features.usage.views import NINJA_STREAMS
 from tests.helpers import NO, OK, stats
 
 pytestmark = [
@@ -176,7 +177,7 @@ def test_requests_can_be_settled_too(get, ada):
     assert (left(ada, "api"), left(ada)) == (56, 5000)
 
 
-@pytest.mark.parametrize("view", ["streamed", "drf-streamed", "ninja/stream"])
+@pytest.mark.parametrize("view", ["streamed", "drf-streamed", *NINJA_STREAMS])
 def test_leaving_in_mid_stream_gains_nothing(client, ada, view, caplog):
     response = client.get(f"/v/{view}?charge=100&settle=700", headers=ada.headers)
     next(chunks := iter(response))

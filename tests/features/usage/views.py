@@ -1,9 +1,10 @@
 """Views that charge `?charge=` and settle `?settle=` in tokens, in every way that a site might."""
 
+from importlib.util import find_spec
+
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 from ninja import NinjaAPI
-from ninja.streaming import JSONL
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
@@ -95,10 +96,16 @@ async def async_operation(request):
     await asynchronous(request)
 
 
-@ninja.get("/stream", response=JSONL[str])
-def streamed_operation(request):
-    charge(request)
-    yield from body(request)
+NINJA_STREAMS = []
+if find_spec("ninja.streaming"):  # Older releases have no streams.
+    from ninja.streaming import JSONL
+
+    NINJA_STREAMS = ["ninja/stream"]
+
+    @ninja.get("/stream", response=JSONL[str])
+    def streamed_operation(request):
+        charge(request)
+        yield from body(request)
 
 
 urlpatterns = [
