@@ -50,7 +50,7 @@ def parse_line(line: str) -> Hit | None:
         if '"DownstreamStatus"' in document:
             return _from_traefik(msgspec.json.decode(document, type=_Traefik))
         return _from_caddy(msgspec.json.decode(document, type=_Caddy))
-    except (ValueError, OverflowError, RecursionError):
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError):
         return None
 
 
