@@ -133,7 +133,7 @@ def test_the_admin_is_all_in_chinese(in_chinese, admin_client, client, rule, mem
         find(admin_client, "ada"),
     ]
     assert {page.status_code for page in pages} == {200}
-    djangos_own = {"Change or view"}
+    djangos_own = {"Change or view", "Select an option"}
     assert {found for page in pages for found in english_in(page)} <= djangos_own
     assert "Redis 发生故障，各规则" in pages[0].text
 

@@ -204,7 +204,9 @@ def test_a_paused_process_still_looks_callers_up(site):
         with frozen(psutil.Process(server.process.pid)):
             time.sleep(4)
             site.shell("Limit.objects.filter(tier='pro').update(rate='800/hour')")
-        assert limits_seen([client]) == ["800"]
+        # If the pause has caught it in the middle of a check-in, the edit comes with the next.
+        assert limits_seen([client]) in (["800"], ["900"])
+        wait_until(lambda: limits_seen([client]) == ["800"], seconds=2)
 
 
 @pytest.mark.parametrize("server_class", [Gunicorn, Uvicorn])
