@@ -14,7 +14,7 @@ help:
 	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
 	@echo "make demo-traffic     send two minutes of varied requests to the running demo"
 	@echo "make test             run the tests (ARGS='-k login' goes to pytest)"
-	@echo "make test-fast        run the in-process tests, which need only Redis"
+	@echo "make test-fast        run the in-process tests, which need only Redis and gettext"
 	@echo "make test-postgresql  run the in-process tests on a throw-away PostgreSQL"
 	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
