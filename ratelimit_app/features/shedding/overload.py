@@ -100,7 +100,7 @@ class Overload:
 
     def _allowed_wait(self, level: int) -> float:
         if level < self._marginal:
-            return 0
+            return self._usual / 8  # Not 0, since under ASGI every request has waited a moment.
         # The top level delays no higher one, so it may wait longer, unless the CPU is busy.
         if level and level == self._top and not self._is_busy:
             return max(self._usual, 0.3)

@@ -66,6 +66,7 @@ class Process:
 
     refuses = True  # False for a shadow rule.
     refusal_seconds = 0.0005  # Of a thread and the core.
+    least_wait = 0  # Under ASGI, each request takes a moment to reach the limiter.
     backlog = math.inf  # The server drops what does not fit in its queue.
     pause = (0, 0)
 
@@ -124,7 +125,8 @@ class Process:
 
     def begin(self, request):
         stream = request.stream
-        if self.shedder.arrive(self.now - request.sent_at, stream.level, True, stream.rule):
+        waited = self.now - request.sent_at + self.least_wait
+        if self.shedder.arrive(waited, stream.level, True, stream.rule):
             self.answers.append(Answer(stream.level, request.sent_at, None))
             if self.refuses:
                 self.core.add(self.refusal_seconds, self.leave, request)

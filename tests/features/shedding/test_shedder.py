@@ -200,7 +200,7 @@ def test_a_jammed_route_sheds_under_other_rules_only_if_it_takes_their_workers(
     seed, threads, is_shed_too
 ):
     healthy = Stream(ANONYMOUS, 0.3, route="other", seconds=0.01, rule="other", needs="time")
-    process = Process(threads, 4).run(
+    process = Process(threads, 4, least_wait=0.002).run(
         seed, healthy, Stream(SIGNED_IN, 0.3), Stream(SIGNED_IN, 3.7, 10, 25)
     )
     assert process.shed() == {SIGNED_IN, *[ANONYMOUS] * is_shed_too}
