@@ -56,10 +56,11 @@ def _between(new: AccessEntry, old: AccessEntry) -> Conflict:
 
 
 def in_words(conflicts: Sequence[Conflict]) -> str:
-    n = len(conflicts) - _NAMED
-    message = ngettext("There is %d more conflict.", "There are %d more conflicts.", max(n, 0))
-    more = [message % n] if n > 0 else []
-    return " ".join([*map(str, conflicts[:_NAMED]), *more])
+    sentences = list(map(str, conflicts[:_NAMED]))
+    if more := len(conflicts[_NAMED:]):
+        message = ngettext("There is %d more conflict.", "There are %d more conflicts.", more)
+        sentences.append(message % more)
+    return " ".join(sentences)
 
 
 def _inside(

@@ -38,7 +38,7 @@ class LogFile:
             if not line.strip():
                 continue
             self.lines += 1
-            if (hit := _parse(line)) is None:
+            if (hit := accesslog.parse_line(line) or proxy_logs.parse_line(line)) is None:
                 self.unreadable += 1
                 self.first_unreadable = self.first_unreadable or number
             elif len(waiting) < _REORDERED:
@@ -62,9 +62,3 @@ class LogFile:
                 is_start = piece.endswith("\n")
                 if number % 2048 == 0:
                     bar.update((file.tell() if size else number) - bar.n)
-
-
-def _parse(line: str) -> Hit | None:
-    """A header inside a JSON line could imitate the common format, so that is not tried there."""
-    is_json = line.startswith('{"')
-    return (None if is_json else accesslog.parse_line(line)) or proxy_logs.parse_line(line)
