@@ -139,7 +139,7 @@ class Process:
             self.read_events()
 
     def _take_turn(self) -> None:
-        is_awake = self.is_awake
+        began, is_awake = time.time(), self.is_awake
         # A long request may end after the process has fallen idle. Its event then wakes that.
         self.engine.events_at_once = EVENTS_AT_ONCE if is_awake else 1
         if self.has_threads and not is_awake and self.engine.events:
@@ -153,7 +153,9 @@ class Process:
                     feature.trim()
         finally:
             is_asleep = self.has_threads and not is_awake
-            self.checked_at = float("-inf") if is_asleep else time.time()
+            # News is as old as the turn's start: the process may have been paused since.
+            checked_at = began if self.news else time.time()
+            self.checked_at = float("-inf") if is_asleep else checked_at
 
     # The rules.
 

@@ -28,7 +28,7 @@ from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
-_FIRST_LOAD_SECONDS = 5
+_FIRST_LOAD_SECONDS = 15  # Workers that start together may share very few cores.
 _LAST_SAVE_SECONDS = 5
 _MAX_MISSING_RULES = 100
 _COMMAND_SECONDS = 120  # A command may find a long backlog, and nobody else waits for it.

@@ -5,6 +5,7 @@ import time
 from datetime import date
 
 import pytest
+import time_machine
 from django.db import connection
 from redis import ConnectionPool
 
@@ -195,3 +196,17 @@ def test_counts_that_are_held_for_long_keep_their_totals(monkeypatch):
         tally.trim()
     counts = tally.take()
     assert (len(counts) <= 10, sum(counts.values())) == (True, 200)
+
+
+def test_a_pause_in_the_middle_of_a_check_in_does_not_make_it_fresh(service, monkeypatch):
+    def fetch_and_pause(fetch=service.fetch_news):
+        news = fetch()
+        clock.shift(4)
+        return news
+
+    with time_machine.travel(time.time(), tick=False) as clock:
+        service.get_ready()
+        assert service.ready
+        monkeypatch.setattr(service, "fetch_news", fetch_and_pause)
+        service.exchange_job.run()
+        assert not service.ready
