@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from django.conf import settings
@@ -128,6 +129,7 @@ def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
     )
 
 
+@cache  # Each import and each summary of a rule lists the routes, and this is most of that.
 def _template(regex: str) -> str:
     try:
         return normalize(regex)[0][0]
