@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from datetime import date
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -202,7 +203,7 @@ def test_the_recipe_for_invoices_bills_one_rule_whatever_it_is_called(shop, ada,
     rule("1000/month", name="tokens", unit="tokens")
     Limiter(rule="tokens").settle(ada, 70)
     go_to("2031-04-02 06:00")
-    invoice = names_from("Invoicing", "usage.md")["invoice"]
+    invoice = partial(names_from("Invoicing", "selling.md")["invoice"], column="used")
     invoice(command("usage", "--period", "previous").splitlines())
     renamed = Rule.objects.get(name="tokens")
     renamed.name = "words"

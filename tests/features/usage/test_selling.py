@@ -263,7 +263,9 @@ def test_the_recipe_for_stripe(client, load, ada, go_to, monkeypatch, configure)
     assert tokens.spend(ada, cost=150_000)
 
     go_to("2031-04-14 06:00")
-    recipe["invoice_overage"](command("usage", "--period", "previous").splitlines())
+    names_from("Invoicing", "selling.md")["invoice"](
+        command("usage", "--period", "previous").splitlines()
+    )
     customer = f"user:{ada.pk}"
     assert lines == [
         {"customer": customer, "tokens": 50_000, "idempotency_key": f"{customer} 2031-03-14"}
