@@ -4,8 +4,10 @@ import atexit
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -28,7 +30,9 @@ def describe_conditions(redis):
     print(f"Medians of {timing.ROUNDS} interleaved rounds of {timing.CALLS_PER_ROUND} requests")
 
 
-def main(chosen):
+@contextmanager
+def prepared():
+    """Gives a new site's Redis, and the cases by name."""
     folder = Path(tempfile.mkdtemp())
     # Registered first and so run last: the limiter saves its last counts there at exit.
     atexit.register(shutil.rmtree, folder)
@@ -48,16 +52,30 @@ def main(chosen):
         )
 
         modules = (speed, entry_points, traffic, scale, ledger, guest, throughput, overload, edge)
-        cases = {case.__name__: case for module in modules for case in module.CASES}
+        yield redis, {case.__name__: case for module in modules for case in module.CASES}
+
+
+def run_case(name):
+    with prepared() as (_, cases):
+        print(f"\n{name}: {cases[name].__doc__}")
+        cases[name]()
+    sys.exit(bool(timing.missed))
+
+
+def main(chosen):
+    with prepared() as (redis, cases):
         if not cases.keys() >= set(chosen):
             sys.exit(f"The cases are: {' '.join(cases)}")
         describe_conditions(redis)
-        for name in chosen or cases:
-            print(f"\n{name}: {cases[name].__doc__}")
-            redis.client.flushall()
-            cases[name]()
-    return not timing.missed
+    # Each has a process of its own: memory that one has freed would hide the next one's growth.
+    command = [sys.executable, "-u", "-m", __package__, "--case"]
+    sys.stdout.flush()
+    if failed := [name for name in chosen or cases if subprocess.call([*command, name])]:
+        sys.exit(f"\nThese missed a target, or failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(sys.argv[1:]) else 1)
+    if sys.argv[1:2] == ["--case"]:
+        run_case(sys.argv[2])
+    else:
+        main(sys.argv[1:])

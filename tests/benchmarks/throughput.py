@@ -47,9 +47,10 @@ def redis_core():
         return info["used_cpu_sys"] + info["used_cpu_user"]
 
     for rates in (ROOMY[:1], ROOMY):
-        plan = site.use_rules(site.rule(*rates)).match("GET", [site.PATH])
+        rule = site.use_rules(site.rule(*rates)).rules["api"]
         engine = runtime.current().engine
-        calls = [Call(Op.SPEND, engine.charges(plan, Caller(origin_of(a)))) for a in site.ADDRESSES]
+        route = engine.routes.of((rule,))
+        calls = [Call(Op.SPEND, route.charges(Caller(origin_of(a)))) for a in site.ADDRESSES]
         for batch in (1, 50):
             before = cpu()
             for start in list(range(0, len(calls), batch)) * 50:
