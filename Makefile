@@ -7,6 +7,9 @@ BIN = $(VENV)/bin
 # The tests start many processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = --numprocesses auto --dist loadfile
+# The tests on real servers mostly wait, so two run on each core, and they go before most others.
+TWO_TO_A_CORE = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN))) --maxprocesses 12 \
+	--dist loadfile --no-loadscope-reorder
 
 .PHONY: help demo demo-traffic test test-fast test-postgresql bench lint messages
 
@@ -28,7 +31,7 @@ demo-traffic: $(VENV)/has-demo
 
 test: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel nginx postgresql pgbouncer chromium curl openssl msgfmt
-	$(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
+	$(BIN)/python -m pytest $(TWO_TO_A_CORE) $(ARGS)
 
 # Sentinel, TLS and Cluster are slow to start, and `make test` has them.
 test-fast: $(VENV)/has-dev

@@ -1,3 +1,4 @@
+import gc
 import json
 import textwrap
 import threading
@@ -30,6 +31,10 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each garbage collection walks all the libraries and tests again.
+
+
 @pytest.fixture(scope="session")
 def redis_server():
     with RedisServer() as server:
@@ -60,7 +65,8 @@ def on_redis(settings, redis_server):
 def each_store(request, db):
     if request.param == "redis":
         request.getfixturevalue("on_redis")
-    cache.clear()
+    else:
+        cache.clear()
 
 
 @pytest.fixture

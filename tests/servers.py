@@ -26,10 +26,14 @@ def free_port():
 def wait_until(condition, seconds=15):
     """Return the condition's first true value; fail if none comes in time."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.02)
-    return value
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, f"still false after {seconds} s: {condition}"
+        # A condition that starts a process must leave some CPU for what it waits for.
+        time.sleep(min(max(now - began, 0.02), 0.5))
 
 
 def listening(port):
@@ -203,9 +207,12 @@ class RedisCluster(ExitStack):
 
 
 class PostgresServer:
-    """A throw-away cluster that keeps its data and port through `stop` and `start`."""
+    """A throw-away cluster that keeps its data and port through `stop` and `start`.
 
-    def __init__(self):
+    It is empty, or a copy of `template`, a cluster that has stopped.
+    """
+
+    def __init__(self, template=None):
         self.port = free_port()
         self.folder = tempfile.TemporaryDirectory()
         # For libpq, and for an entry of Django's DATABASES.
@@ -222,9 +229,12 @@ class PostgresServer:
         self.user = "postgres" if os.geteuid() == 0 else None
         if self.user:
             shutil.chown(self.folder.name, self.user)
-        self._run(
-            "initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"
-        )
+        if template:
+            data = Path(template.folder.name, "data")
+            subprocess.run(["cp", "-Rp", data, self.folder.name], user=self.user, check=True)
+        else:
+            options = "-U postgres -A trust -E UTF8 --no-locale --no-sync --wal-segsize 1"
+            self._run("initdb", *options.split())
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"

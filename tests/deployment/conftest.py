@@ -2,18 +2,34 @@ import shutil
 
 import pytest
 
+from tests.deployment.processes import forking
 from tests.deployment.sites import Site, redis_caches, sqlite_databases
 from tests.servers import PostgresServer, RedisServer
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _forking():
+    with forking():
+        yield
+
+
+def migrate(folder, databases):
+    Site(folder, DATABASES=databases, RATELIMIT={"STORE": "memory"}).manage("migrate")
+
+
 @pytest.fixture(scope="session")
 def migrated_database(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("migrated")
-    database = folder / "db.sqlite3"
-    Site(folder, DATABASES=sqlite_databases(database), RATELIMIT={"STORE": "memory"}).manage(
-        "migrate"
-    )
+    database = tmp_path_factory.mktemp("migrated") / "db.sqlite3"
+    migrate(database.parent, sqlite_databases(database))
     return database
+
+
+@pytest.fixture(scope="session")
+def migrated_postgresql(tmp_path_factory):
+    with PostgresServer() as server:
+        migrate(tmp_path_factory.mktemp("migrated"), {"default": server.database})
+        server.stop()
+        yield server
 
 
 @pytest.fixture
@@ -23,8 +39,8 @@ def site_redis():
 
 
 @pytest.fixture
-def site_postgresql():
-    with PostgresServer() as server:
+def site_postgresql(migrated_postgresql):
+    with PostgresServer(template=migrated_postgresql) as server:
         yield server
 
 
@@ -37,6 +53,4 @@ def site(tmp_path, migrated_database, site_redis):
 
 @pytest.fixture
 def on_postgresql(site, site_postgresql):
-    site = site.but(DATABASES={"default": site_postgresql.database})
-    site.manage("migrate")
-    return site
+    return site.but(DATABASES={"default": site_postgresql.database})

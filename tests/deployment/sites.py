@@ -6,11 +6,11 @@ import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
+from tempfile import TemporaryFile
 
 import tomli_w
 
-REPOSITORY = Path(__file__).parents[2]
+from tests.deployment.processes import REPOSITORY, start
 
 
 def run(*command, **options):
@@ -66,7 +66,16 @@ class Site:
 
     def manage(self, *arguments):
         command = [sys.executable, "-m", "django", *arguments]
-        return run(*command, env=self.environment, cwd=self.folder)
+        with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+            process = start(command, self, stdout, stderr)
+            try:
+                status = process.wait(timeout=120)
+            finally:
+                process.kill()
+            stdout.seek(0)
+            stderr.seek(0)
+            assert status == 0, stdout.read() + stderr.read()
+            return stdout.read()
 
     def shell(self, code):
         """Run code in a process that serves nothing. Return the time of its last line."""

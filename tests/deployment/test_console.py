@@ -47,7 +47,6 @@ class Operator:
 @pytest.fixture
 def site(site, site_postgresql):
     site = site.but(DATABASES={"default": site_postgresql.database})
-    site.manage("migrate")
     site.shell("User.objects.create_superuser('admin', password='secret')")
     return site
 

@@ -62,7 +62,8 @@ class Demo(WebServer):
 
 
 def chromium(playwright):
-    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_CHROMIUM)
+    program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    return playwright.chromium.launch(executable_path=program, args=QUIET_CHROMIUM)
 
 
 def test_the_printed_curl_line_ends_in_a_429_and_the_printed_login_works(tmp_path):

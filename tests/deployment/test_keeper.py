@@ -47,9 +47,7 @@ class OneWorker(Uvicorn):
 
 @pytest.fixture
 def site(site, site_postgresql):
-    site = site.but(DATABASES={"default": site_postgresql.database}, RATELIMIT=BY_HEADER)
-    site.manage("migrate")
-    return site
+    return site.but(DATABASES={"default": site_postgresql.database}, RATELIMIT=BY_HEADER)
 
 
 @contextmanager
@@ -93,8 +91,7 @@ def test_32_workers_hold_two_connections_and_fall_silent(site, site_postgresql, 
     with Crowd(site, WSGI, "--preload") as server:
         ann = {"Authorization": f"Token {server.client().get('/sign-up/ann/').json()['token']}"}
         wait_until(lambda: flood() == 32, seconds=90)  # They all start together.
-        # On a small machine, some are so starved that they serve a request before they have rules.
-        without_rules = sum("RateLimit" not in response.headers for response in responses)
+        assert all("RateLimit" in response.headers for response in responses)
         wait_until(lambda: site_postgresql.our_connections() == 2)
         with our_connections(site_postgresql) as counts:
             flood()
@@ -110,7 +107,7 @@ def test_32_workers_hold_two_connections_and_fall_silent(site, site_postgresql, 
         flood()
         last_request = time.time()
         assert tally(responses) == {200: len(responses)}
-        wait_until(lambda: saved(site_postgresql) == len(responses) - without_rules)
+        wait_until(lambda: saved(site_postgresql) == len(responses))
 
         sleep_until(last_request + 30)
         before = commands()
@@ -204,9 +201,7 @@ def test_a_paused_process_still_looks_callers_up(site):
         with frozen(psutil.Process(server.process.pid)):
             time.sleep(4)
             site.shell("Limit.objects.filter(tier='pro').update(rate='800/hour')")
-        # If the pause has caught it in the middle of a check-in, the edit comes with the next.
-        assert limits_seen([client]) in (["800"], ["900"])
-        wait_until(lambda: limits_seen([client]) == ["800"], seconds=2)
+        assert limits_seen([client]) == ["800"]
 
 
 @pytest.mark.parametrize("server_class", [Gunicorn, Uvicorn])

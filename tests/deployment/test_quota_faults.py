@@ -29,7 +29,6 @@ def site(site, site_postgresql):
         RATELIMIT=BY_HEADER,
         ROOT_URLCONF="tests.deployment.site.billing",
     )
-    site.manage("migrate")
     site.import_rules(rule("50/month"))
     return site
 

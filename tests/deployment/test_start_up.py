@@ -37,7 +37,6 @@ def test_workers_forked_with_a_connection_pool_answer_each_user_as_themselves(
     site, site_postgresql
 ):
     site = site.but(DATABASES={"default": {**site_postgresql.database, "OPTIONS": {"pool": True}}})
-    site.manage("migrate")
     with Gunicorn(site) as server:
         for name in ("ann", "bob"):
             token = server.client().get(f"/sign-up/{name}/").json()["token"]

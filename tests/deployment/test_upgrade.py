@@ -11,7 +11,7 @@ from tests.deployment.responses import limits_seen, tally
 from tests.deployment.sites import REPOSITORY, Site, redis_caches, rule, run, sqlite_databases
 from tests.deployment.test_services import Flask
 from tests.deployment.web_servers import Gunicorn
-from tests.servers import wait_until
+from tests.servers import PostgresServer, wait_until
 
 MIGRATIONS = {"952bc26": 1, "df11e13": 6}  # By the commits of 0.1.1 and 0.2.0.
 ORDERS = "/limited/orders/"
@@ -50,8 +50,10 @@ class SiteOnOldRelease(Site):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def databases(request, tmp_path):
     if request.param == "sqlite":
-        return sqlite_databases(tmp_path / "db.sqlite3")
-    return {"default": request.getfixturevalue("site_postgresql").database}
+        yield sqlite_databases(tmp_path / "db.sqlite3")
+    else:
+        with PostgresServer() as server:
+            yield {"default": server.database}
 
 
 @pytest.mark.parametrize("release", MIGRATIONS)

@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.deployment.processes import start
 from tests.servers import free_port, listening, wait_until
 
 
@@ -94,14 +95,7 @@ class WebServer:
     def __enter__(self):
         self.log = self.site.folder / f"{type(self).__name__}-{self.port}.log"
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                self.command(),
-                env=self.site.environment,
-                cwd=self.site.folder,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            self.process = start(self.command(), self.site, log, log)
         try:
             self.wait_until_ready()
         except BaseException:

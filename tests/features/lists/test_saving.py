@@ -14,6 +14,7 @@ from django.utils import timezone
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ratelimit_app.features.lists import networks
 from ratelimit_app.features.lists.networks import read_networks
 from ratelimit_app.models import AccessEntry, Override
 from tests.helpers import OK, command, grant
@@ -189,13 +190,18 @@ def test_json_with_a_bad_address_or_with_none(admin_client):
 
 
 @pytest.mark.parametrize("separator", ["\n", ", "])
-def test_a_list_that_is_too_long_is_refused_without_being_read(admin_client, separator):
+def test_a_list_that_is_too_long_is_refused_without_being_read(
+    admin_client, monkeypatch, separator
+):
     text = separator.join(f"45.{n >> 16}.{n >> 8 & 255}.{n & 255}" for n in range(400_000))
+    assert "over 100,000 entries" in add(admin_client, "deny", **upload(text))
+
+    monkeypatch.setattr(networks, "MAX_ENTRIES", 2000)  # Tracing makes each entry slow.
     file = upload(text)
     tracemalloc.start()
     try:
         assert "over 100,000 entries" in add(admin_client, "deny", **file)
-        assert tracemalloc.get_traced_memory()[1] < 16 * len(text)
+        assert tracemalloc.get_traced_memory()[1] < 14 * len(text)
     finally:
         tracemalloc.stop()
 
