@@ -151,8 +151,12 @@ def test_a_slot_lasts_for_the_connection(each_store, rule):
             await say(first, 2)
             async with opened(url="/ws/b/") as third:
                 pass
-        async with opened(url="/ws/b/") as fourth:
-            return [each.answer["type"] for each in (first, second, third, fourth)]
+        for _ in range(100):  # After a disconnect, a background job releases the slot.
+            async with opened(url="/ws/b/") as fourth:
+                if fourth.answer["type"].endswith("accept"):
+                    break
+            await asyncio.sleep(0.02)
+        return [each.answer["type"] for each in (first, second, third, fourth)]
 
     assert [each.endswith("accept") for each in run(main)] == [True, False, True, True]
 
