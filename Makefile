@@ -10,18 +10,24 @@ IN_PARALLEL = --numprocesses auto --dist loadfile
 # The tests on real servers mostly wait, so two run on each core, and they go before most others.
 TWO_TO_A_CORE = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN))) --maxprocesses 12 \
 	--dist loadfile --no-loadscope-reorder
+# These use no database, so another one would only repeat them.
+WITHOUT_DATABASE = tests/features/shedding/test_shedder.py \
+	$(patsubst %,tests/stores/test_%.py,line prefetch properties steps stores timelines)
 
-.PHONY: help demo demo-traffic test test-fast test-postgresql bench lint messages
+.PHONY: help install demo demo-traffic test test-fast test-postgresql bench lint messages
 
 help:
 	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
 	@echo "make demo-traffic     send two minutes of varied requests to the running demo"
+	@echo "make install          install what the tests and lint need from pip"
 	@echo "make test             run the tests (ARGS='-k login' goes to pytest)"
 	@echo "make test-fast        run the in-process tests, which need only Redis and gettext"
 	@echo "make test-postgresql  run the in-process tests on a throw-away PostgreSQL"
 	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
 	@echo "make messages         bring the Chinese catalogue up to date, and compile all catalogues"
+
+install: $(VENV)/has-dev
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python -m project.demo
@@ -41,7 +47,8 @@ test-fast: $(VENV)/has-dev
 
 test-postgresql: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel postgresql openssl msgfmt
-	$(BIN)/python -m tests.on_postgresql $(IN_PARALLEL) --ignore tests/deployment $(ARGS)
+	$(BIN)/python -m tests.on_postgresql $(IN_PARALLEL) --ignore tests/deployment \
+		$(addprefix --ignore ,$(WITHOUT_DATABASE)) $(ARGS)
 
 bench: $(VENV)/has-bench
 	@.ci/install-missing redis postgresql nginx wrk
