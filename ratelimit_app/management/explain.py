@@ -197,7 +197,10 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
-    if rule.unit == MESSAGES:
+    tier = (override and override.tier) or caller.tier_under(rule.key)
+    if rule.limits and all(limit.unlimited for limit in rule.limits_for(tier)):
+        remarks.append(_("It does not limit the tier %s.") % tier)
+    elif rule.unit == MESSAGES:
         remarks.append(_("Each incoming WebSocket message spends from it."))
     elif rule.unit != REQUESTS:
         remarks.append(_("It admits a request while any %s are left.") % rule.unit)
@@ -206,9 +209,6 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if rule.shed_load:
         remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
     if override:
-        words = {
-            "tier": override.tier or caller.tier_under(rule.key),
-            "multiplier": override.multiplier,
-        }
+        words = {"tier": tier, "multiplier": override.multiplier}
         remarks.append(_("An override gives the limits of %(tier)s, ×%(multiplier)g.") % words)
     return "".join(f" {remark}" for remark in remarks)

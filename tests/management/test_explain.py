@@ -147,3 +147,17 @@ def test_admitted_is_never_said_of_a_login_or_a_cost_that_is_refused(
         told = admin_client.post(EXPLAIN, asked).context["explanation"].outcome
         is_refused = client.get(f"/api/bulk/?n={cost}", headers=ada.headers).status_code == NO
         assert not (was_refused and is_refused and told.startswith("Admitted"))
+
+
+@pytest.mark.parametrize("rows", [[], [{"tier": "authenticated", "rate": "unlimited"}]])
+def test_a_rule_that_matches_says_if_it_does_not_limit_the_tier(admin_client, rule, member, rows):
+    rule({"tier": "anonymous", "rate": "5/hour"}, *rows, paths=["/page/"])
+    member("bob")
+
+    def reason(user):
+        asked = {"user": user, "method": "GET", "path": "/page/"}
+        (finding,) = admin_client.post(EXPLAIN, asked).context["explanation"].applying
+        return finding.reason
+
+    assert reason("bob") == "Its path /page/ matches. It does not limit the tier authenticated."
+    assert reason("") == "Its path /page/ matches."

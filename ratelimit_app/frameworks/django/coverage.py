@@ -55,6 +55,8 @@ class Route:
                 return True
             if wanted != "*" and not re.fullmatch(regex, wanted):
                 return False
+        if len(own) == len(pattern) + 1:
+            return bool(re.fullmatch(self._regex(own[-1]), ""))
         return len(pattern) == len(own) or pattern[len(own) :] == ["**"]
 
     def _regex(self, segment: str) -> str:
@@ -115,9 +117,7 @@ def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
     patterns = [pattern for pattern in patterns if not isinstance(pattern, LocalePrefixPattern)]
     return Route(
         "".join(_template(pattern.regex.pattern) for pattern in patterns),
-        dict(
-            group for pattern in patterns for group in _NAMED_GROUP.findall(pattern.regex.pattern)
-        ),
+        dict(variable for pattern in patterns for variable in _variables(pattern.regex)),
         ResolverMatch(
             entry.callback,
             (),
@@ -127,6 +127,21 @@ def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
             [parent.namespace for parent in parents],
         ),
     )
+
+
+def _variables(regex: re.Pattern[str]) -> list[tuple[str, str]]:
+    if simple := _NAMED_GROUP.findall(regex.pattern):
+        return simple
+    # Wagtail's group is unnamed and nested, so the pattern itself is asked if it takes a path.
+    template = _template(regex.pattern)
+    names = _VARIABLE.findall(template)
+
+    def takes(value: str) -> bool:
+        return bool(regex.fullmatch(_VARIABLE.sub(value, template)))
+
+    if len(names) == 1 and (takes("any/rest") or takes("any/rest/")):
+        return [(names[0], ".*" if takes("") else ".+")]
+    return []
 
 
 @cache  # Each import and each summary of a rule lists the routes, and this is most of that.

@@ -98,7 +98,11 @@ def _doubt(path: str, routes: list[Route]) -> Doubt | None:
         return Doubt(path, _no_route(), next(_fixes(path, typed, routes), ""))
     if not any(_has_no_fixed_parameter(typed, own) for own in covered):
         reason = _("has fixed text where the route has a parameter, so it covers only that value.")
-        return Doubt(path, reason, next(_fixes(path, typed, routes), ""))
+        if not all(_is_in_the_rest(typed, own) for own in covered):
+            return Doubt(path, reason, next(_fixes(path, typed, routes), ""))
+        # It names a page of a CMS, or a file, unless it is nearly another route.
+        fix = next(_fixes(path, typed, [each for each in routes if not each.overlaps(typed)]), "")
+        return Doubt(path, reason, fix) if fix else None
     if typed[-1:] == ["*"] and (
         len(typed) == 1 or not any(own[-1] in _WILDCARDS for own in covered)
     ):
@@ -115,6 +119,11 @@ def _doubt(path: str, routes: list[Route]) -> Doubt | None:
 
 def _has_no_fixed_parameter(typed: list[str], own: list[str]) -> bool:
     return all(a in _WILDCARDS or b not in _WILDCARDS for a, b in zip(typed, own, strict=False))
+
+
+def _is_in_the_rest(typed: list[str], own: list[str]) -> bool:
+    """Whether all fixed text in place of a parameter is where the route takes a whole path."""
+    return own[-1:] == ["**"] and _has_no_fixed_parameter(typed, own[:-1])
 
 
 def _fixes(path: str, typed: list[str], routes: list[Route]) -> Iterator[str]:
