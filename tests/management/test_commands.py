@@ -204,3 +204,8 @@ def test_dots_in_strings_and_comments_are_fine(load):
         rate = "1/hour"
     """)
     assert len(Rule.objects.get().paths) == 3
+
+
+def test_the_options_that_choose_the_site_may_come_last(rule):
+    rule("5/hour")
+    assert command("export", "--settings", "site", "--pythonpath=src") == command("export") != ""

@@ -1,4 +1,4 @@
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ class Command(BaseCommand):
         def add(run: Callable[[Options], Iterable[str]], summary: str) -> ArgumentParser:
             command = subcommands.add_parser(run.__name__.lstrip("_"), help=summary)
             command.set_defaults(run=run)
+            for option in ("--settings", "--pythonpath"):  # manage.py applies them in any position.
+                command.add_argument(option, default=SUPPRESS, help=SUPPRESS)
             return command
 
         command = add(_import, "add and update tiers and rules from a TOML file")
