@@ -48,5 +48,5 @@ def refuses_by_address(rule: Rule) -> bool:
     """Whether a hidden proxy would make this rule refuse clients for what others have sent."""
     if rule.mode is not Mode.ENFORCE or rule.edge:  # Envoy names the client at the edge.
         return False
-    limits_anonymous = not all(limit.unlimited for limit in rule.limits_for(ANONYMOUS))
+    limits_anonymous = not rule.is_unlimited_for(ANONYMOUS)
     return not BY_ADDRESS.isdisjoint(rule.key) or (USER in rule.key and limits_anonymous)

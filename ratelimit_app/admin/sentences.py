@@ -215,7 +215,5 @@ def _key_in_words(rule: Rule) -> str:
 
 def unlimited_tiers(rule: Rule, tiers: Iterable[str]) -> list[str]:
     return [
-        tier
-        for tier in (*BUILT_IN_TIERS, *tiers)
-        if rule.limits and all(limit.unlimited for limit in rule.limits_for(tier))
+        tier for tier in (*BUILT_IN_TIERS, *tiers) if rule.limits and rule.is_unlimited_for(tier)
     ]

@@ -198,7 +198,7 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
     tier = (override and override.tier) or caller.tier_under(rule.key)
-    if rule.limits and all(limit.unlimited for limit in rule.limits_for(tier)):
+    if rule.limits and rule.is_unlimited_for(tier):
         remarks.append(_("It does not limit the tier %s.") % tier)
     elif rule.unit == MESSAGES:
         remarks.append(_("Each incoming WebSocket message spends from it."))

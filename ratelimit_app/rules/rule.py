@@ -270,6 +270,9 @@ class Rule:
                 return rows
         return ()
 
+    def is_unlimited_for(self, tier: str) -> bool:
+        return all(limit.unlimited for limit in self.limits_for(tier))
+
     def learnt_period(self, tier: str) -> Period:
         """The tier's shortest period, or else the rule's; a day at most, as a week is kept."""
         for rows in (self.limits_for(tier), self.limits):

@@ -188,7 +188,7 @@ def _obstacle(rule: Rule) -> str | None:
         return "A log does not say which logins failed."
     if any(limit.concurrent for limit in rule.limits):
         return "A log does not say how long requests were in flight."
-    if all(limit.unlimited for limit in rule.limits_for(ANONYMOUS)):
+    if rule.is_unlimited_for(ANONYMOUS):
         return "It limits only signed-in callers, and a log does not say who they are."
     return None
 
