@@ -7,7 +7,6 @@ from typing import Any
 
 from django.conf import settings
 from django.conf.urls.i18n import is_language_prefix_patterns_used
-from django.utils import timezone
 
 from ratelimit_app import features, models
 from ratelimit_app.callers import hooks
@@ -40,7 +39,7 @@ def site_of(config: Config, tiers: Iterable[str] | None = None) -> Site:
 
 def settings_of(config: Config) -> Settings:
     return Settings(
-        timezone.get_default_timezone_name(),
+        settings.TIME_ZONE,
         sorted(language_prefixes()),
         sorted(config.keys),
         sorted(name for name, key in config.keys.items() if isinstance(key, ClientKind)),
