@@ -101,7 +101,7 @@ class _GatedAutocommit:
 
 def _open_gate(connection: Any, timeout: float) -> sqlite3.Connection:
     gate = f"{_file_of(connection)}-ratelimit"
-    return sqlite3.connect(gate, timeout, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(gate, timeout=timeout, isolation_level=None, check_same_thread=False)
 
 
 def _file_of(connection: Any) -> str:

@@ -50,6 +50,7 @@ print(*(n for (n,) in cursor.execute("SELECT n FROM t")))
 
 @pytest.mark.parametrize("journal", ["DELETE", "WAL"])
 def test_we_write_only_after_it_has_ended(tmp_path, journal):
-    command = [sys.executable, "-c", SCENARIO, tmp_path / "db", journal]
+    python = [sys.executable, "-W", "error::DeprecationWarning"]
+    command = [*python, "-c", SCENARIO, tmp_path / "db", journal]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.stdout.split() == ["1", "2"], result.stderr
