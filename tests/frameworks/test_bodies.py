@@ -18,7 +18,7 @@ from ratelimit_app.frameworks.django.body_fields import calls_in, paths_of
 from ratelimit_app.frameworks.django.large_bodies import form_fields, json_fields
 from ratelimit_app.middleware import RateLimitMiddleware
 from ratelimit_app.rules.keys import key_part
-from tests.helpers import NO, OK, stats
+from tests.helpers import NO, OK, stats, statuses
 from tests.site import views
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
@@ -30,9 +30,10 @@ texts = st.text('a "\\:,{}[]&=%+\n\u3000é😀', max_size=8) | st.builds(
     st.text(max_size=3),
 )
 names = st.sampled_from(["name", "name", "name", "name.name", " name", "name "]) | texts
-odd = st.sampled_from(["NaNcy", "-Infinity", "\\ud800", "a\\\\uD"])
+odd = st.sampled_from(["NaNcy", "-Infinity", "\\ud800", "a\\\\uD", "2a7e-7012", "\x01d"])
+finite_floats = st.floats(allow_nan=False, allow_infinity=False)
 values = st.recursive(
-    texts | names | odd | st.integers() | st.floats() | st.none() | st.booleans(),
+    texts | names | odd | st.integers() | finite_floats | st.none() | st.booleans(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
     max_leaves=5,
 )
@@ -96,8 +97,6 @@ def padded(size):
         ),
         "the value": (JSON, '{"\\u0075sername": "' + "\\u0020" * (size // 6) + 'ada"}'),
         "spaces": (JSON, '{"username"' + " " * size + ': "ada"}'),
-        "NaN": (JSON, '{"pad": [' + "NaN," * (size // 4) + '-Infinity], "username": "ada"}'),
-        "half a pair": (JSON, '{"pad": "' + "\\ud83d" * (size // 6) + '", "username": "ada"}'),
         "escaped keys": (JSON, "{" + '"\\u0061":1,' * (size // 11) + '"username": "ada"}'),
         "a form": (FORM, "username=x&pad=" + "x" * size + "&username=" + "+" * 70_000 + "ada"),
     }
@@ -110,6 +109,34 @@ def test_padding_buys_no_further_try(either_client, rule, path, padding):
     content_type, body = padded(200_000)[padding]
     assert either_client.post(path, {"username": "ada"}).status_code != NO
     assert either_client.post(path, body, content_type=content_type).status_code == NO
+
+
+@pytest.mark.parametrize(
+    "value", ["5d1c2a7e-7012-4c3b-9f00-1b2c3d4e5f60", "7e-702", "\x01d", "NaN"]
+)
+def test_a_value_has_one_counter_in_bodies_of_any_size(either_client, rule, value):
+    rule("1/hour", key=["field:id"])
+    small, large = {"id": value}, {"id": value, "pad": "x" * 70_000}
+    assert either_client.post("/hook/", small, content_type=JSON).status_code == OK
+    assert either_client.post("/hook/", large, content_type=JSON).status_code == NO
+
+
+@pytest.mark.parametrize("odd", ["NaN", "-Infinity", '"\\ud83d"', '{"\\uDC00": 1}'])
+@pytest.mark.parametrize("content_type", [JSON, FORM, "text/plain"])
+@pytest.mark.parametrize("fields", [{"key": ["field:id"]}, {"only_with": ["field:id = 7"]}])
+def test_what_only_python_reads_is_no_way_round_a_rule(client, rule, fields, content_type, odd):
+    rule("1/hour", **fields)
+    small = f'{{"odd": {odd}, "id": 7}}'
+    assert statuses(client, "/hook/", 2, "post", data=small, content_type=content_type) == [OK, NO]
+    for large in (small + " " * 70_000, f"[{small}, {small}{' ' * 70_000}]"):
+        assert client.post("/hook/", large, content_type=content_type).status_code == 413
+
+
+@pytest.mark.parametrize("form", ['{"id": %d, "pad": "', '{"id": %d, "a": "NaN"}\n{}', "[INFO] %d"])
+def test_large_bodies_that_no_view_reads_as_json_count_by_address(client, rule, form):
+    rule("2/hour", key=["field:id"])
+    sent = [client.post("/hook/", form % n + " " * 70_000, content_type=JSON) for n in range(3)]
+    assert [response.status_code for response in sent] == [OK, OK, NO]
 
 
 @pytest.mark.parametrize("path", ["/body/", "/api/echo/"])
@@ -195,6 +222,7 @@ def test_python_does_no_work_for_each_token_of_a_body(rule, padding):
         (lambda: "{" + "a" * 70_000, f"{JSON}; charset=punycode", "in punycode may be"),
         (lambda: '{"a":' + "[" * 30_000 + "]" * 30_000 + "}", JSON, "nested too deeply"),
         (lambda: '{"a":' + "[" * MIB + "]" * MIB + "}", JSON, "nested too deeply"),
+        (lambda: '{"a": [' + "NaN," * MIB + "0]}", JSON, "no NaN"),
         (lambda: json.dumps([{"username": "a"}] * 101), JSON, "100 calls at most"),
         (lambda: json.dumps([0] * MIB), JSON, "1,000 items at most"),
         (lambda: "username=" + "%20" * MIB, FORM, "The field username may be"),

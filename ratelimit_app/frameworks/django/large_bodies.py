@@ -27,10 +27,8 @@ _MAX_BYTES_OTHERWISE = 2 * _MIB
 _MAX_FORM_VALUES = _MIB  # Bytes in all, since undoing their escapes is slow.
 _MAX_FORM_FIELDS = 100_000
 _JSON_LEAD = "\ufeff \t\r\n"
-# Python's `json` takes NaN, Infinity and half a surrogate pair, and msgspec does not. Each mask is
-# valid both inside and outside a string, and is taken off the values that are found.
-_MASKS = {"NaN": "7e-701", "Infinity": "7e-702", r"\ud": r"\u0001d", r"\uD": r"\u0001D"}
-_LONGEST_MASKED = max(map(len, _MASKS))
+# Python's `json` takes NaN, Infinity and half a surrogate pair, and msgspec does not.
+_ONLY_PYTHON_READS = (b"NaN", b"Infinity", rb"\ud", rb"\uD")
 
 Path = tuple[str, ...]  # The keys that lead to a value.
 
@@ -72,17 +70,32 @@ def json_fields(text: Iterable[str], paths: Collection[Path]) -> object:
     """What `json.loads` would give, without all that these paths do not lead to.
 
     An array is cut off after one item more than `MAX_ITEMS`. Other values than it and an object
-    give None.
+    give None. A broken body raises `msgspec.DecodeError`, or `PastBounds` if a view might read it.
     """
     chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), text)
     first = next(chunks, "").lstrip(_JSON_LEAD)
     if not first.startswith(("{", "[")):
         return None
-    body = _in_file(_masked(chain([first], chunks)))
-    if first.startswith("{"):
-        return _pruned(body, paths)
-    items = msgspec.structs.astuple(msgspec.json.decode(body, type=_start_of_array()))
-    return [_pruned(item, paths) for item in items if item]
+    body = _in_file(chain([first], chunks))
+    try:
+        if first.startswith("{"):
+            return _pruned(body, paths)
+        items = msgspec.structs.astuple(msgspec.json.decode(body, type=_start_of_array()))
+        return [_pruned(item, paths) for item in items if item]
+    except msgspec.DecodeError as error:
+        if _view_may_read(body, error):
+            raise PastBounds(
+                "A JSON body of this size must be valid JSON, with no NaN, no Infinity and no "
+                "half of a surrogate pair."
+            ) from None
+        raise
+
+
+def _view_may_read(broken: mmap.mmap, error: msgspec.DecodeError) -> bool:
+    """Whether `json.loads` might accept the body, and so give the view fields that no rule saw."""
+    if "trailing characters" in str(error):  # Several documents, as in JSON Lines.
+        return False
+    return any(broken.find(word) >= 0 for word in _ONLY_PYTHON_READS)
 
 
 def _pruned(raw: Any, paths: Collection[Path]) -> object:
@@ -90,7 +103,7 @@ def _pruned(raw: Any, paths: Collection[Path]) -> object:
     if first == b"[":
         return []
     if first != b"{":
-        return json.loads(_unmasked(str(raw, "utf-8"))) if () in paths else None
+        return json.loads(str(raw, "utf-8")) if () in paths else None
     keys = tuple(sorted({path[0] for path in paths if path}))
     members = msgspec.structs.astuple(msgspec.json.decode(raw, type=_object_with(keys)))
     return {
@@ -114,23 +127,6 @@ def _start_of_array() -> Any:
 
 def _unparsed(names: Iterable[str]) -> list[Any]:
     return [(name, msgspec.Raw, msgspec.Raw()) for name in names]
-
-
-def _masked(chunks: Iterable[str]) -> Iterator[str]:
-    rest = ""  # The end of a chunk may cut a word in two.
-    for chunk in chunks:
-        text = rest + chunk
-        for word, mask in _MASKS.items():
-            text = text.replace(word, mask)
-        yield text[:-_LONGEST_MASKED]
-        rest = text[-_LONGEST_MASKED:]
-    yield rest
-
-
-def _unmasked(text: str) -> str:
-    for word, mask in _MASKS.items():
-        text = text.replace(mask, word)
-    return text
 
 
 def _in_file(text: Iterable[str]) -> mmap.mmap:
