@@ -1,21 +1,20 @@
 """Lines of an nginx, Apache or gunicorn access log, in the common or combined format."""
 
 import re
-from datetime import datetime, timedelta, timezone
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ratelimit_app.callers.addresses import origin_of
+from ratelimit_app.features.replay.times import unix_time
 
 _QUOTED = r'[^"\\]*(?:\\.[^"\\]*)*'
 _LINE = re.compile(
-    r"(?P<head>.*?) \[(?P<time>\d\d/[^\]]{23})\] "
+    r"(?P<head>.*?) \[(?P<time>\d[^\]]{9,39})\] "
     r'"(?P<method>[A-Z]+) (?P<target>\S+)(?: [^"]*)?" (?P<status>[1-5]\d\d)\b(?: \S+)?'
     rf'(?: "(?P<referer>{_QUOTED})" "(?P<agent>{_QUOTED})"(?: "(?P<forwarded>{_QUOTED})")?)?'
 )
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
 class Hit(NamedTuple):
@@ -51,7 +50,7 @@ def parse_line(line: str) -> Hit | None:
     if (head := _head(start[:1000])) is None:  # Cut, because it becomes a cache key.
         return None
     try:
-        at, (path, query) = _unix_time(time), path_and_query(target)
+        at, (path, query) = unix_time(time), path_and_query(target)
     except ValueError:
         return None
     forwarded, user, referer, agent = (
@@ -88,12 +87,3 @@ def _address_in(word: str) -> str:
     pieces = word[-500:].strip('",').split(":")
     endings = (":".join(pieces[n:]) for n in range(min(len(pieces), 3)))
     return next((text for text in endings if origin_of(text.partition(",")[0]).address), "")
-
-
-@lru_cache(maxsize=1024)
-def _unix_time(text: str) -> int:
-    """Parse a log's timestamp. `strptime` is not used: its month names depend on the locale."""
-    day, month, year, hour, minute, second, zone = re.split("[/: ]", text)
-    offset = timedelta(hours=int(zone[1:3]), minutes=int(zone[3:])) * (-1 if zone[0] == "-" else 1)
-    parts = int(year), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), int(second)
-    return int(datetime(*parts, tzinfo=timezone(offset)).timestamp())

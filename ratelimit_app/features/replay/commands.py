@@ -39,8 +39,8 @@ def _replay(options: Options) -> Iterable[str]:
         report = replay.run(log := LogFile(file))
     if log.lines and log.unreadable == log.lines:
         raise CommandError(
-            "No line of the log is in the common or the combined format, in Caddy's or Traefik's "
-            "JSON, or in the format of AWS's load balancer."
+            "No line of the log is in the common or the combined format, in Traefik's JSON, or in "
+            "the format of Caddy or of AWS's load balancer."
         )
     report |= {n: getattr(log, n) for n in ("lines", "unreadable", "first_unreadable", "late")}
     return [json.dumps(report)] if options["json"] else _in_words(report)

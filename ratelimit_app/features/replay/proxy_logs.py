@@ -1,11 +1,11 @@
-"""Lines of the JSON logs of Caddy and Traefik, and of the log of AWS's load balancers."""
+"""Lines of Caddy's logs, of Traefik's JSON log, and of the log of AWS's load balancers."""
 
 import re
-from datetime import datetime
 
 import msgspec
 
 from ratelimit_app.features.replay.accesslog import Hit, path_and_query
+from ratelimit_app.features.replay.times import unix_time
 
 # The Classic Load Balancer's lines lack the first word.
 _AWS_LINE = re.compile(
@@ -24,9 +24,9 @@ class _CaddyRequest(msgspec.Struct):
 
 
 class _Caddy(msgspec.Struct):
-    ts: float | datetime
     request: _CaddyRequest
     status: int
+    ts: float | str = ""  # The console format has the time in its first column instead.
     user_id: str = ""
 
 
@@ -35,7 +35,9 @@ class _Traefik(msgspec.Struct, rename="pascal"):
     request_method: str
     request_path: str
     downstream_status: int
-    start: datetime = msgspec.field(name="StartUTC")
+    start_utc: str = msgspec.field(name="StartUTC", default="")  # Dropped to log in local time.
+    start_local: str = ""
+    logged_at: str = msgspec.field(name="time", default="")
     client_host: str = ""  # X-Forwarded-For, if the request has that.
     client_username: str = "-"
     referer: str = msgspec.field(name="request_Referer", default="")
@@ -46,28 +48,30 @@ def parse_line(line: str) -> Hit | None:
     try:
         if found := _AWS_LINE.match(line):
             return _from_aws(found)
-        document = line[line.index("{") :]  # A container's name may go before it.
+        start = line.index("{")  # A container's name may go before it.
+        prefix, document = line[:start], line[start:]
         if '"DownstreamStatus"' in document:
             return _from_traefik(msgspec.json.decode(document, type=_Traefik))
-        return _from_caddy(msgspec.json.decode(document, type=_Caddy))
+        return _from_caddy(msgspec.json.decode(document, type=_Caddy), prefix)
     except (msgspec.DecodeError, ValueError, OverflowError, RecursionError):
         return None
 
 
 def _from_aws(found: re.Match[str]) -> Hit:
-    at = int(datetime.fromisoformat(found["time"]).timestamp())
+    at = unix_time(found["time"])
     request = (found["method"], *path_and_query(found["target"]), int(found["status"]))
     agent = "" if found["agent"] == "-" else found["agent"]
     return Hit(at, found["peer"], "", "", *request, "", agent, is_from_proxy=True)
 
 
-def _from_caddy(entry: _Caddy) -> Hit:
+def _from_caddy(entry: _Caddy, prefix: str) -> Hit:
     asked, names = entry.request, ("X-Forwarded-For", "Referer", "User-Agent")
     forwarded, referer, agent = (",".join(asked.headers.get(name, ())) for name in names)
-    at = entry.ts if isinstance(entry.ts, datetime) else datetime.fromtimestamp(entry.ts)
-    peer, user, second = asked.remote_ip or asked.remote_addr, entry.user_id, int(at.timestamp())
+    first_column = prefix.partition("\t")[0].rpartition("|")[2].strip()
+    at = unix_time(entry.ts or first_column)
+    peer, user = asked.remote_ip or asked.remote_addr, entry.user_id
     request = (asked.method, *path_and_query(asked.uri), entry.status)
-    return Hit(second, peer, forwarded, user, *request, referer, agent, is_from_proxy=True)
+    return Hit(at, peer, forwarded, user, *request, referer, agent, is_from_proxy=True)
 
 
 def _from_traefik(entry: _Traefik) -> Hit:
@@ -75,5 +79,5 @@ def _from_traefik(entry: _Traefik) -> Hit:
     forwarded = "" if entry.client_host == peer else entry.client_host
     user = "" if entry.client_username == "-" else entry.client_username
     request = (entry.request_method, *path_and_query(entry.request_path), entry.downstream_status)
-    at = int(entry.start.timestamp())
+    at = unix_time(entry.start_utc or entry.start_local or entry.logged_at)
     return Hit(at, peer, forwarded, user, *request, entry.referer, entry.agent, is_from_proxy=True)

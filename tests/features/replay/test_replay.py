@@ -48,6 +48,8 @@ def figures(report):
         '1.2.3.4 - - [01/Mar/2027:12:00:00 +0000] "GET /a%20b/?x=1 HTTP/1.1" 200 5',
         '1.2.3.4 - - [01/Mar/2027:13:00:00 +0100] "GET /a%20b/?x=1 HTTP/2.0" 200 - "-" "a\\"b"',
         '1.2.3.4 - "" [01/Mar/2027:08:30:00 -0330] "GET /a%20b/?x=1 HTTP/1.1" 200 5 "" "" "-" 0.1',
+        '1.2.3.4 - - [2027-03-01T13:00:00+01:00] "GET /a%20b/?x=1 HTTP/1.1" 200 5',
+        '1.2.3.4 - - [01/Mar/2027:13:00:00.250 +0100] "GET /a%20b/?x=1 HTTP/1.1" 200 5',
         'shop.test:443 1.2.3.4 - - [01/Mar/2027:12:00:00 +0000] "GET http://h/a%20b/?x=1" 200 5',
     ],
 )
@@ -268,3 +270,48 @@ def test_a_proxy_that_writes_the_log_is_one_of_the_hops(replay, configure, writt
     others = ['{"level":"info","msg":"serving"}\n', '{"ts":1e99,"status":[]}\n', "{\n"]
     report = replay([*log, *others], rule_data())
     assert (figures(report)["api"][1], report["unreadable"]) == (blocked, 3)
+
+
+CADDYS_TIMES = {
+    "unix_seconds_float": NOON + 0.4,
+    "unix_milli_float": NOON * 1000 + 400.25,
+    "unix_nano": NOON * 10**9 + 400_000_001,
+    "iso8601": "2027-03-01T12:00:00.400Z",
+    "iso8601, local": "2027-03-01T08:30:00.400-0330",
+    "rfc3339": "2027-03-01T12:00:00Z",
+    "rfc3339_nano, local": "2027-03-01T13:00:00.400000001+01:00",
+    "wall": "2027/03/01 12:00:00",
+    "wall_milli": "2027/03/01 12:00:00.400",
+    "wall_nano": "2027/03/01 12:00:00.400000001",
+    "common_log": "01/Mar/2027:12:00:00 +0000",
+    "common_log, local": "01/Mar/2027:07:00:00 -0500",
+}
+
+
+@pytest.mark.parametrize("prefix", ["", "proxy-1  | "])
+@pytest.mark.parametrize("written", CADDYS_TIMES.values(), ids=CADDYS_TIMES)
+def test_each_of_caddys_time_formats(written, prefix):
+    entry = json.loads(caddy("1.2.3.4", ""))
+    del entry["ts"]
+    as_json = json.dumps(entry | {"ts": written})
+    on_console = f"{written}\tINFO\thttp.log.access\thandled request\t{json.dumps(entry)}"
+    assert [proxy_logs.parse_line(prefix + text).at for text in (as_json, on_console)] == [NOON] * 2
+
+
+@pytest.mark.parametrize("written", [-1, 1e99, "", "noon", "2027/13/01 12:00:00", None])
+def test_a_line_without_a_real_time_is_unreadable(written):
+    entry = json.loads(caddy("1.2.3.4", "")) | {"ts": written}
+    assert proxy_logs.parse_line(json.dumps(entry)) is None
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"StartLocal": "2027-03-01T20:00:00.742209746+08:00", "time": "2027-03-01T20:00:09+08:00"},
+        {"time": "2027-03-01T04:00:00-08:00"},
+    ],
+)
+def test_traefik_in_local_time(times):
+    entry = json.loads(traefik("1.2.3.4", ""))
+    del entry["StartUTC"]
+    assert proxy_logs.parse_line(json.dumps(entry | times)).at == NOON
