@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, FixedWindow, Lock
@@ -38,6 +38,18 @@ class MemoryStore:
     def put(self, key: Key, entry: tuple[Any, int] | None) -> None:
         with self._lock:
             self._save(key, entry)
+
+    def holds(self, key: Key) -> bool:
+        return key in self._states
+
+    def held(self) -> list[Key]:
+        with self._lock:
+            return list(self._states)
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        with self._lock:
+            for key in keys:
+                self._states.pop(key, None)
 
     def take_missed(self) -> Collection[Key]:
         return ()

@@ -11,6 +11,8 @@ from ratelimit_app.stores.cluster_split import run_split
 from ratelimit_app.stores.failover import PROBE, Failover
 from ratelimit_app.stores.redis import RedisStore
 
+_UNDOING = (Op.REFUND, Op.RESET)  # These also concern the counters that an outage has left.
+
 
 class SharedStore:
     """Counters that all processes share in Redis."""
@@ -42,7 +44,7 @@ class SharedStore:
 
     def ask(self, call: Call) -> Reply:
         failover = self.failover
-        if self.has_slots or failover.faults or call.receipt:
+        if self.has_slots or failover.faults or call.op in _UNDOING:
             return self.run([call])[0]
         reply = self.redis.ask(call, failover.failed)
         if reply.must_split:

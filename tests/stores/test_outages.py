@@ -180,6 +180,16 @@ def test_a_client_who_was_reset_or_refunded_is_not_held_to_what_was_spent(client
     assert [client.get(path).status_code for path in ("/page/", "/hook/")] == [OK, OK]
 
 
+def test_a_reset_lifts_the_lockout_of_an_earlier_outage(client, rule, server):
+    rule("1/day", key=["ip"], lockout=["1h"])
+    for _ in range(2):
+        server.kill()
+        assert statuses(client, "/page/", 3) == [OK, NO, NO]
+        server.start()
+        wait_for_recovery()
+        Limiter(rule="api").reset("127.0.0.1")
+
+
 @pytest.mark.parametrize(
     "reply", ["{'1.5', 0, 0, 1, 0}", "{1, 0, 0, {1}, 0}", "{1, 0}", "{}", "'text'", "7", "nil"]
 )
