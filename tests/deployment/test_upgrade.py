@@ -122,3 +122,26 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
             assert admitted(wrapper, 5, address="127.0.0.3") == 2
             if release != "952bc26":
                 wait_until(lambda: "newer release" in wrapper.output())
+
+
+@pytest.mark.parametrize(("first", "scans"), [("team", True), ("Teams", False)])
+def test_only_a_kind_that_was_a_function_is_moved(site, site_redis, first, scans):
+    def with_key(name):
+        return site.but(RATELIMIT={"KEYS": {"team": f"tests.deployment.site.plans.{name}"}})
+
+    def admitted(name, times):
+        with Gunicorn(with_key(name)) as server:
+            answers = tally(server.client().get("/limited/sync/?name=red") for _ in range(times))
+            server.stop()
+        return answers[200]
+
+    def has_scanned():
+        return "cmdstat_scan" in site_redis.client.info("commandstats")
+
+    limits = [{"tier": tier, "rate": "5/week"} for tier in ("anonymous", "authenticated")]
+    with_key(first).import_rules(rule("5/week", key=["team"], limits=limits))
+    site.shell("from django.contrib.auth.models import Group; Group.objects.create(name='red')")
+    assert admitted(first, 3) == 3
+    assert not has_scanned()
+    assert admitted("Teams", 3) == 2
+    assert has_scanned() == scans

@@ -6,8 +6,11 @@ from datetime import timedelta
 import pytest
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
+from ratelimit_app.features.usage.carry_over import HAD_ANY_FUNCTION, HAD_FIRST_RELEASE
+from ratelimit_app.models import Marker
 from ratelimit_app.request.caller import user_client
 from tests.helpers import command, find, passed, stats
 
@@ -63,3 +66,19 @@ def test_from_the_first_release(migrate, member, client, admin_client):
     assert passed(client, "/api/items/", 9, headers=ada.headers) == 6
     for denied in ({"headers": eve.headers}, {"REMOTE_ADDR": "9.9.9.9"}):
         assert client.get("/api/items/", **denied).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("days_on_first_release", "has_rules", "expected"),
+    [(0, False, set()), (0, True, {HAD_ANY_FUNCTION}), (1, False, {HAD_FIRST_RELEASE})],
+)
+def test_former_counters_are_noted(migrate, days_on_first_release, has_rules, expected):
+    released = migrate("0011_alert_sentence")
+    Marker.objects.all().delete()
+    recorded = MigrationRecorder(connection).migration_qs.filter(app=APP)
+    recorded.update(applied=(now := timezone.now()))
+    recorded.filter(name="0001_initial").update(applied=now - timedelta(days_on_first_release))
+    if has_rules:
+        released.get_model(APP, "Rule").objects.create(name="api")
+    migrate()
+    assert set(Marker.objects.values_list("name", flat=True)) == expected

@@ -1,19 +1,23 @@
 """Moves quotas in progress to their present counters, once.
 
 Counters get new names after an upgrade from release 0.1, and when a function in `KEYS` becomes a
-kind. A key in Redis says that the move has been made, so it is lost only with the counters.
+kind. Markers in the database say which of these the site has had, so other sites never scan Redis.
+A key in Redis says that the move has been made, so it is lost only with the counters.
 """
 
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from django.db import Error
+
 from ratelimit_app.frameworks.code.given_keys import variants_of
+from ratelimit_app.models.markers import Marker
 from ratelimit_app.process.exchange import FAULTS
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.route import Route
@@ -31,8 +35,12 @@ from ratelimit_app.stores.steps import Steps
 _SCRIPT = files(__package__).joinpath("carry_over.lua").read_bytes()
 _PATIENCE_SECONDS = 1  # After that, requests go on while the move finishes.
 _RETRY_SECONDS = 5
+_WAIT_SECONDS = 0.2
 _SECOND_PASS_SECONDS = 900  # For what old workers spend during a rolling restart.
 _KEYS_AT_ONCE = 1000
+# Markers that a migration has left.
+HAD_FIRST_RELEASE = "had-release-0.1"
+HAD_ANY_FUNCTION = "had-any-function"
 
 
 class Move(NamedTuple):
@@ -52,24 +60,74 @@ class CarryOver:
         self._redis = store.redis if isinstance(store, SharedStore) else None
         self._process = process
         self._checked: set[str] = set()
+        self._noted: set[str] = set()  # The markers of functions.
         self._checking = threading.Lock()
+        self._waiting = process.add_job("carry-over", self._follow_once_read, _WAIT_SECONDS)
+
+    @property
+    def _markers(self) -> Collection[str]:
+        """Empty until this process has read the database."""
+        return self._process.snapshot.markers
 
     def follow(self, rulebook: Rulebook) -> None:
-        if self._redis and "rules" not in self._checked:
-            moves = {f: m for rule in rulebook.rules.values() for f, m in _moves([rule], rulebook)}
-            if moves or (rulebook.rules and self._process.config.keys):
+        if not (self._redis and rulebook.rules):
+            return
+        if not self._markers:  # The rules have come from Redis, ahead of the database's answer.
+            if self._process.has_threads:
+                self._waiting.start()
+            return
+        self._note_functions(rulebook)
+        if "rules" not in self._checked:
+            rules = [rule for rule in rulebook.rules.values() if self._may_have_moved(rule)]
+            moves = {former: move for rule in rules for former, move in _moves([rule], rulebook)}
+            if moves or (rules and self._process.config.keys):
                 self._ensure("rules", digest(str(sorted(rulebook.naming.kinds))), moves)
 
     def attach(self, route: Route) -> None:
         for rule in route.rules:
             # Release 0.1 counted an inline limiter's text keys and its clients together.
-            if self._redis and rule.former_source:
+            if self._redis and rule.former_source and self._may_be_from_first_release:
                 for former, move in _moves(variants_of(rule), route.rulebook):
                     if former not in self._checked:
                         route.add_step(partial(self._before_first_use, former, move))
 
+    @property
+    def _may_be_from_first_release(self) -> bool:
+        return not self._markers or HAD_FIRST_RELEASE in self._markers
+
+    def _follow_once_read(self) -> None:
+        if self._markers:
+            self.follow(self._process.rulebook)
+            self._waiting.stop()
+
+    def _may_have_moved(self, rule: Rule) -> bool:
+        markers, keys = self._markers, self._process.config.keys
+        return HAD_FIRST_RELEASE in markers or any(
+            HAD_ANY_FUNCTION in markers or _function_marker(part) in markers
+            for part in rule.key
+            if part in keys
+        )
+
+    def _note_functions(self, rulebook: Rulebook) -> None:
+        """Leave a marker for each function in `KEYS` that a rule counts by, if it has none."""
+        process = self._process
+        used = {part for rule in rulebook.rules.values() for part in rule.key}
+        functions = used.intersection(process.config.keys).difference(rulebook.naming.kinds)
+        names = set(map(_function_marker, functions)) - self._noted - set(self._markers)
+        if not names or process.in_tests:
+            return
+
+        def save() -> None:
+            for name in names:
+                Marker.put(name, "")
+            job.stop()
+
+        self._noted |= names
+        job = process.engine.background.add("carry-over", save, _RETRY_SECONDS, expected=(Error,))
+        job.run_soon()
+
     def _before_first_use(self, former: str, move: Move, *request: object) -> Steps[None]:
-        if former not in self._checked:
+        if former not in self._checked and HAD_FIRST_RELEASE in self._markers:
             yield partial(self._ensure, former, "moved", {former: move})
 
     def _ensure(self, name: str, stamp: str, moves: dict[str, Move]) -> None:
@@ -144,6 +202,10 @@ class _Sweep:
         if error := next((each for each in answers if isinstance(each, Exception)), None):
             raise error
         return answers
+
+
+def _function_marker(name: str) -> str:
+    return f"had-function-{digest(name)}"
 
 
 def _moves(variants: Sequence[Rule], rulebook: Rulebook) -> Iterator[tuple[str, Move]]:

@@ -9,7 +9,7 @@ from ratelimit_app.api import Limiter
 from ratelimit_app.features.history.counting import History, Outcome
 from ratelimit_app.features.history.saving import follow_renames
 from ratelimit_app.features.usage import carry_over
-from ratelimit_app.models import Count, Record, Rule, Tier
+from ratelimit_app.models import Count, Marker, Record, Rule, Tier
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.rules.text import digest
@@ -138,6 +138,7 @@ def spend_as_released(name, client, tier, rate, algorithm, cost, source=""):
 
 def upgrade(redis):
     """Start a worker on what an earlier release has left in Redis."""
+    Marker.put(carry_over.HAD_FIRST_RELEASE, "")
     for flag in redis.client.keys("*{site}moved:*"):
         redis.client.delete(flag)
     runtime.reset()
@@ -159,9 +160,18 @@ def test_quotas_that_were_kept_for_each_tier_carry_over(rule, ada, on_redis, alg
     assert [limiter.reset(ada).remaining, limiter.peek(ada).remaining] == [10, 10]
 
 
+def test_a_new_site_scans_nothing(client, rule, ada, on_redis):
+    with commands_sent(on_redis) as commands:
+        rule(*plans("5/month", "10/month", "fixed_window"))
+        assert passed(client, PATH, 2, headers=ada.headers) == 2
+        assert Limiter("9/month", name="mail").spend("text")
+    assert "SCAN" not in [words[0] for words in commands]
+
+
 def test_the_move_happens_once_and_is_no_part_of_a_request(client, rule, ada, on_redis):
     tiers = [{"tier": tier, "rate": "9/day"} for tier in ("anonymous", "authenticated", "pro")]
     rule(*tiers)
+    upgrade(on_redis)
     client.get(PATH, headers=ada.headers)
     runtime.reset()
     with commands_sent(on_redis) as commands:
@@ -192,6 +202,7 @@ def test_a_second_pass_finds_what_old_workers_spend_meanwhile(rule, ada, on_redi
 def test_an_inline_limiters_quota_carries_over(on_redis, db, key):
     client = "u7" if key == 7 else "#" + digest("user=text")
     spend_as_released("mail", client, "", "9/month", "fixed_window", 4, source="code")
+    upgrade(on_redis)
     assert Limiter("9/month", name="mail").spend(key).remaining == 4
 
 
@@ -222,3 +233,17 @@ def test_an_inline_limiters_key_is_nobody_and_is_never_shown(admin_client, ada, 
         assert page.context["subject"].label.startswith("key #")
         act(admin_client, page, "reset")
         assert mail.spend(key)
+
+
+@pytest.mark.real_clock
+def test_the_move_waits_until_the_database_has_been_read(rule, ada, on_redis, monkeypatch):
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    rule(*plans("5/month", "10/month", "fixed_window"))
+    spend_as_released("api", f"u{ada.pk}", "pro", "10/month", "fixed_window", 3)
+    active, markers = runtime.current(), {}
+    monkeypatch.setattr(type(active), "is_awake", True)
+    monkeypatch.setattr(type(active.snapshot), "markers", markers)
+    carry_over.CarryOver(active).follow(active.rulebook)
+    markers[carry_over.HAD_FIRST_RELEASE] = ""
+    wait_until(lambda: on_redis.client.keys("*moved:rules"))
+    assert Limiter(rule="api").peek(ada).remaining == 7
