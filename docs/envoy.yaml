@@ -10,8 +10,9 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: site
-                # Without this, a client could name its own address in X-Forwarded-For.
-                # Behind a load balancer, also set xff_num_trusted_hops.
+                # Without this, a client could name its own address in X-Forwarded-For, both here
+                # and to the site. Set xff_num_trusted_hops only behind a balancer that appends to
+                # that header. A TCP balancer does not.
                 use_remote_address: true
                 route_config:
                   virtual_hosts:

@@ -160,7 +160,9 @@ def test_the_deployment_check_warns_of_the_memory_store(configure):
     assert [message.id for message in messages] == ["ratelimit_app.W007"]
 
 
-@pytest.mark.parametrize("variable", ["AWS_LAMBDA_FUNCTION_NAME", "K_SERVICE", "VERCEL"])
+@pytest.mark.parametrize(
+    "variable", ["AWS_LAMBDA_FUNCTION_NAME", "FUNCTIONS_WORKER_RUNTIME", "K_SERVICE", "VERCEL"]
+)
 def test_threads_are_off_where_the_platform_freezes_them(configure, monkeypatch, variable):
     assert read_config().threads
     monkeypatch.setenv(variable, "1")
