@@ -1,11 +1,16 @@
-"""System checks for the settings and the middleware's position in `MIDDLEWARE`."""
+"""System checks for the settings, the middleware's position, the routers and the stored rules."""
 
+from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.contrib.auth import get_user_model
 from django.core import checks
+from django.db import router
+from django.db.models import Model
+from django.utils import timezone
 from django.utils.version import get_version_tuple
 
 from ratelimit_app.callers import tenants, versions
@@ -17,6 +22,8 @@ from ratelimit_app.conf import (
     middleware_position,
     read_config,
 )
+from ratelimit_app.models.database import primary
+from ratelimit_app.process import trial
 from ratelimit_app.process.backend import check_store
 
 # Middleware that must come before ours: its path, the check's level and id, and what goes wrong.
@@ -63,6 +70,72 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     except SettingsError as error:
         return [checks.Error(text, hint, id="ratelimit_app.E001") for text, hint in error.problems]
     return []
+
+
+@checks.register("ratelimit_app")
+def check_rules_can_be_built(**kwargs: Any) -> list[checks.CheckMessage]:
+    if not (config := _config_in_force()):
+        return []
+    try:
+        timezone.get_default_timezone()
+    except Exception as error:
+        return [_cannot_build(error, 'Set TIME_ZONE to the name of a zone, such as "UTC".')]
+    try:
+        trial.try_settings(config)
+    except Exception as error:
+        return [_cannot_build(error, "Correct the setting that causes this error.")]
+    return []
+
+
+@checks.register(checks.Tags.database)
+def check_stored_rules(
+    databases: Collection[str] | None = None, **kwargs: Any
+) -> list[checks.CheckMessage]:
+    """Django names databases only where a check may query, as in `migrate`."""
+    config = _config_in_force()
+    if not config or primary() not in (databases or ()) or check_rules_can_be_built():
+        return []
+    try:
+        left_out = trial.try_stored_rules(config)
+    except Exception as error:
+        return [_cannot_build(error, "Correct or delete the stored rule, entry or override.")]
+    # The other rules still apply, so this does not stop a deployment's `migrate`.
+    return [
+        checks.Warning(
+            f"The rule {name!r} is not valid, so a process that starts now does not apply it.",
+            hint="Open it in the admin, and correct it or switch it off.",
+            id="ratelimit_app.W008",
+        )
+        for name in left_out
+    ]
+
+
+@checks.register("ratelimit_app")
+def check_routers(**kwargs: Any) -> list[checks.CheckMessage]:
+    ours = apps.get_app_config("ratelimit_app").get_models()
+    apart = [model._meta.label for model in ours if not _is_beside_users(model)]
+    if not apart:
+        return []
+    message = (
+        f"DATABASE_ROUTERS keeps {apart[0]} out of the users' database. This app's tables refer "
+        "to users and to each other, so deleting a user or saving a tier can fail."
+    )
+    hint = "Route all of ratelimit_app to the database that has the users, and migrate it there."
+    return [checks.Error(message, hint, id="ratelimit_app.E007")]
+
+
+def _cannot_build(error: Exception, hint: str) -> checks.Error:
+    message = f"The rules cannot be built, so nothing would be limited: {error!r}"
+    return checks.Error(message, hint, id="ratelimit_app.E006")
+
+
+def _is_beside_users(model: type[Model]) -> bool:
+    users = get_user_model()
+    alias = router.db_for_write(users)
+    # A site may run all its migrations under another alias, with a login that has more rights.
+    can_migrate = router.allow_migrate_model
+    lacks_table = can_migrate(alias, users) and not can_migrate(alias, model)
+    return router.db_for_write(model) == alias and not lacks_table
 
 
 @checks.register("ratelimit_app")

@@ -226,7 +226,7 @@ def _alerts(given: Any) -> AlertSettings:
         raise ValueError("Shares are above 0 and up to 1, and min_requests is above 0.")
     if alerts.webhook and not str(alerts.webhook).startswith(("https://", "http://")):
         raise ValueError("The webhook must start with https:// or http://.")
-    return alerts
+    return replace(alerts, quota_share=float(alerts.quota_share))  # It is published as JSON.
 
 
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {

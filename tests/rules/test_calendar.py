@@ -1,10 +1,11 @@
 from datetime import date, timedelta
+from zoneinfo import ZoneInfo, available_timezones
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimit_app.rules.calendar import BillingCalendar, Month
+from ratelimit_app.rules.calendar import BillingCalendar, Month, day_of, midnight
 
 
 def month(start, end):
@@ -65,3 +66,14 @@ def test_longer_periods_follow_each_other_from_the_anchor(anchor, months, days):
         assert 28 * months <= (period.end - period.start).days <= 31 * months
         period = following
     assert calendar.month_of(today) == period
+
+
+def test_in_every_zone_a_day_starts_at_its_midnight_and_on_a_quarter_hour():
+    """Usage is dated by its quarter hour. Clocks change from Friday to Sunday, some at midnight."""
+    days = [date(2027, 1, 1) + timedelta(days=n) for n in range(365)]
+    weekends = [day for day in days if day.weekday() >= 4]
+    for zone in map(ZoneInfo, sorted(available_timezones())):
+        for day in weekends:
+            start = midnight(day, zone)
+            assert day_of(start - 1, zone) < day == day_of(start, zone), zone
+            assert start % 900 == 0, zone
