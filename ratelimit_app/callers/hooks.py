@@ -18,7 +18,7 @@ from django.utils import timezone
 from ratelimit_app.callers import tenants
 from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.rules.calendar import THE_FIRST
+from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR
 from ratelimit_app.rules.rulebook import Rulebook
 
 logger = logging.getLogger("ratelimit_app")
@@ -60,7 +60,7 @@ def tier_from(
     try:
         name = _text(hook(argument))
     except Exception as error:
-        if caller and isinstance(error, db.Error):
+        if caller and isinstance(error, db.Error | OSError):  # An outage, and not a bug.
             caller.is_tier_unknown = True
         _failed(hook, error)
         return None
@@ -77,7 +77,7 @@ def has_billing_days(kind: ClientKind) -> bool:
 
 
 def anchor_from(kind: ClientKind, client: Any) -> date | None:
-    """None if the kind has no billing days."""
+    """None if the kind has no billing days, and `UNKNOWN_ANCHOR` if its method raises."""
     if not has_billing_days(kind):
         return None
     try:
@@ -87,7 +87,7 @@ def anchor_from(kind: ClientKind, client: Any) -> date | None:
         return date(anchor.year, anchor.month, anchor.day)
     except Exception as error:
         _failed(kind.billing_anchor, error)
-        return THE_FIRST
+        return UNKNOWN_ANCHOR
 
 
 @contextmanager

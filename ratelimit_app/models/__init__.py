@@ -11,6 +11,7 @@ from ratelimit_app.features.usage.models import (
 )
 from ratelimit_app.models.markers import LedgerWriter, Marker
 from ratelimit_app.models.rules import Limit, Member, Rule, Tier
+from ratelimit_app.models.unsaved import Unsaved
 from ratelimit_app.models.versions import Change, Imported
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Rule",
     "Tier",
     "Traffic",
+    "Unsaved",
     "Usage",
     "UsageReset",
 ]

@@ -11,6 +11,7 @@ Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
 QUIET = 2 * MICROSECONDS  # By then, every process has sent its usage to the ledger.
 KEEPS_EXPIRY = -1  # In place of an entry's expiry.
+_UNCHECKED = (0, 0, -1, 0)  # A fixed window's `checked_at`, `unsure_since`, `base` and `doubt`.
 
 
 class Spent(NamedTuple):
@@ -136,17 +137,22 @@ class FixedWindow(Counter):
     A quota that the ledger keeps is checked against it when it is new, when it has been marked, and
     when its last check is no longer trusted. A check raises it to the ledger's total. That total is
     a little behind, so the counter stays unsure until a second check, once it has been quiet. That
-    one sets it to the total, plus its `base`: what the ledger does not know of, such as a carried
+    one raises it to the total plus its `base`: what the ledger does not know of, such as a carried
     overdraft. A counter that is older than the ledger has a base of -1 until then.
+
+    The ledger can stay behind, as when a process is paused or a backup is restored. So the second
+    check lowers the counter by its `doubt` at most: the units that it may hold wrongly.
     """
 
-    def load(self, state: tuple[int, int, int, int, bool, int, int, int] | None) -> int:
+    def load(self, state: tuple[Any, ...] | None) -> int:
         meter, now = self.meter, self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
-        state = state or (0, 0, 0, 0, False, 0, 0, -1)
-        self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state[:5]
+        state = state or (0, 0, 0, 0, False, *_UNCHECKED)
+        self.used: int = state[0]
+        self.ends, self.opened, self.overdraft, self.needs_restore = state[1:5]
         is_new = self.ends <= now
-        self.checked_at, self.unsure_since, self.base = (0, 0, -1) if is_new else state[5:]
+        checks = _UNCHECKED if is_new else state[5:]
+        self.checked_at, self.unsure_since, self.base, self.doubt = checks
         if is_new:
             start = now - now % self.period
             start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
@@ -155,7 +161,6 @@ class FixedWindow(Counter):
             self.overdraft = max(0, self.used - meter.amount)
             self.opened = self.opened if self.used else now
             self.needs_restore, self.base = bool(meter.ledger), self.used if meter.ledger else -1
-
         self.restored: Entry | None = None  # What to save before anything is spent.
         is_quiet = 0 < self.unsure_since <= now - QUIET
         if (total := self.ledger_total) and total.start <= now < total.end:
@@ -163,6 +168,7 @@ class FixedWindow(Counter):
             self.restored = self._add(0)
         elif self.call.op is Op.MARK and not is_new:
             self.needs_restore, self.unsure_since = True, now
+            self.doubt += meter.cost
             self.restored = self._state(), KEEPS_EXPIRY
         is_trusted = self.checked_at and self.checked_at >= now - self.call.trusted_for
         asks = bool(meter.ledger) and self.call.ledger_totals is not None and not total
@@ -180,18 +186,30 @@ class FixedWindow(Counter):
         return self._add(self.meter.cost)
 
     def refund(self) -> Entry | None:
-        is_due = self.spent_at >= self.opened and self.used
-        return self._add(-self.meter.cost) if is_due else None
+        if self.spent_at >= self.opened and self.used:
+            return self._add(-self.meter.cost)
+        if self.meter.ledger and self.needs_restore:  # The ledger's total may still hold these.
+            self.doubt += self.meter.cost
+            return self._add(0)
+        return None
 
     def _check(self, total: LedgerTotal, is_final: bool) -> None:
         if total.restarts and self.ends != total.end:
-            self.used, self.base, self.opened, self.needs_restore = 0, 0, self.now, True
+            self.used = self.base = self.doubt = 0
+            self.opened, self.needs_restore = self.now, True
         self.ends = total.end if self.needs_restore else self.ends
+        if 0 < self.checked_at < self.now - total.intact_for:  # It may have lost any refund.
+            self.doubt = self.used
         if total.used > self.used:
+            # The total may hold what has just been refunded. But where a spend makes the first
+            # check, a lower total later is more likely to lack that spend.
+            if self.checked_at or self.call.op is not Op.SPEND:
+                self.doubt += total.used - self.used
             self.used, self.opened = total.used, min(self.opened, total.start)
         if is_final:
             self.base = self.used - total.used if self.base < 0 else self.base
-            self.used = total.used + self.base
+            self.used = max(total.used + self.base, self.used - self.doubt)
+            self.doubt = 0
         self.unsure_since = 0 if is_final else self.now
         self.checked_at, self.needs_restore = self.now, False
 
@@ -210,12 +228,12 @@ class FixedWindow(Counter):
         return self._state(), self.ends + extra * self.length
 
     def _state(self) -> tuple[int, ...]:
-        checks = (self.checked_at, self.unsure_since, self.base)
+        checks = (self.checked_at, self.unsure_since, self.base, self.doubt)
         return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (spent.used, spent.free_at, spent.seen_at, 0, False, 0, 0, -1), spent.free_at
+        return (spent.used, spent.free_at, spent.seen_at, 0, False, *_UNCHECKED), spent.free_at
 
 
 class SlidingWindow(Counter):

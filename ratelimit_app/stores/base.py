@@ -48,6 +48,7 @@ class LedgerTotal(NamedTuple):
     end: int
     is_whole: bool = True  # False if usage that waited could not be saved first.
     restarts: bool = False  # The window is a subscription's first, and replaces any other.
+    intact_for: float = math.inf  # Before that, Redis restarted, perhaps with older data.
 
 
 class Op(IntEnum):
@@ -57,7 +58,7 @@ class Op(IntEnum):
     LOOK = 1  # Only test.
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
-    MARK = 4  # Mark calendar quotas for a restore: they disagree with the ledger.
+    MARK = 4  # Mark calendar quotas for a restore. Each may hold its meter's cost wrongly.
     FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 

@@ -53,24 +53,26 @@ end
 
 -- A meter's ledger total, if it has one: see `LedgerTotal`.
 local function ledger_total_of(index)
-  for at = 1, #(ARGV[3] or ''), 28 do
-    local place, used, start, ends, is_whole, restarts = struct.unpack('<HdddBB', ARGV[3], at)
-    if place == index then return used, start, ends, is_whole == 1, restarts == 1 end
+  for at = 1, #(ARGV[3] or ''), 36 do
+    local place, used, start, ends, is_whole, restarts, intact_for =
+      struct.unpack('<HdddBBd', ARGV[3], at)
+    if place == index then return used, start, ends, is_whole == 1, restarts == 1, intact_for end
   end
 end
 
 -- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
 -- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
--- A quota of the ledger's stores three more numbers, which `FixedWindow` in algorithms.py explains.
-local function open_window(index, in_ledger, amount, period, times, times_at)
+-- A quota of the ledger's stores four more numbers, which `FixedWindow` in algorithms.py explains.
+local function open_window(index, in_ledger, cost, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
   local used, ends, opened, overdraft, state = load(key)
   if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
   local is_new, needs_restore, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
-  local checked_at, unsure_since, base = 0, 0, -1
+  local checked_at, unsure_since, base, doubt = 0, 0, -1, 0
   if not is_new and #state > 32 then
     checked_at, unsure_since, base = struct.unpack('<ddd', state, 33)
+    if #state > 56 then doubt = struct.unpack('<d', state, 57) end
   end
   opened = math.abs(opened)
   local function owed() return math.max(0, math.min(overdraft, used - amount)) end
@@ -92,11 +94,14 @@ local function open_window(index, in_ledger, amount, period, times, times_at)
 
   local function write(lifetime)
     local checks = (base >= 0 or unsure_since > 0)
-      and struct.pack('<ddd', checked_at, unsure_since, base)
+      and struct.pack('<dddd', checked_at, unsure_since, base, doubt)
     save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft, checks)
   end
   local function add(units)
-    if units < 0 and (spent_at < opened or used == 0) then return end
+    if units < 0 and (spent_at < opened or used == 0) then
+      if in_ledger == 0 or not needs_restore then return end
+      doubt, units = doubt - units, 0
+    end
     used = math.max(0, used + units)
     if unsure_since > 0 then unsure_since = now end
     if in_ledger == 0 and base >= 0 then base = math.max(0, base + units) end
@@ -111,23 +116,28 @@ local function open_window(index, in_ledger, amount, period, times, times_at)
   end
 
   local is_quiet = unsure_since > 0 and now - unsure_since >= QUIET
-  local total, total_start, total_end, is_whole, restarts = ledger_total_of(index)
+  local total, total_start, total_end, is_whole, restarts, intact_for = ledger_total_of(index)
   if total and total_start <= now and now < total_end then
     if restarts and ends ~= total_end then
-      used, base, opened, needs_restore = 0, 0, now, true
+      used, base, doubt, opened, needs_restore = 0, 0, 0, now, true
     end
     if needs_restore then ends = total_end end
-    if total > used then used, opened = total, math.min(opened, total_start) end
+    if 0 < checked_at and checked_at < now - intact_for then doubt = used end
+    if total > used then
+      if checked_at > 0 or op ~= SPEND then doubt = doubt + total - used end
+      used, opened = total, math.min(opened, total_start)
+    end
     if is_quiet and is_whole then
       if base < 0 then base = used - total end
-      used, unsure_since = total + base, 0
+      used = math.max(total + base, used - doubt)
+      doubt, unsure_since = 0, 0
     else
       unsure_since = now
     end
     checked_at, needs_restore = now, false
     add(0)
   elseif op == MARK and not is_new then
-    needs_restore, unsure_since = true, now
+    needs_restore, unsure_since, doubt = true, now, doubt + cost
     write()
   end
   local is_due = needs_restore or is_quiet or checked_at == 0 or checked_at < now - trusted_for
@@ -367,7 +377,7 @@ for index = 1, #KEYS - (hold_up and 1 or 0) do
   local free, add, wait_for, start_lock, needs_restore
   if kind == FIXED_WINDOW then
     free, add, wait_for, start_lock, needs_restore =
-      open_window(index, in_ledger, amount, period, times, times_at)
+      open_window(index, in_ledger, cost, amount, period, times, times_at)
   else
     free, add, wait_for, start_lock =
       open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)

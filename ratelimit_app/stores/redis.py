@@ -17,7 +17,7 @@ from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
-_TOTAL = struct.Struct("<HdddBB")
+_TOTAL = struct.Struct("<HdddBBd")
 _HEAD = struct.Struct("<BBBdddd")
 _TURN = struct.Struct("<ddd")
 _INTEGERS = frozenset([int])

@@ -5,7 +5,10 @@ a list of calls, seconds to sleep, or a function that may block. A driver does t
 sends the result back in, or throws the exception in. Only the two drivers differ.
 """
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from ratelimit_app.stores.base import Call
@@ -43,34 +46,65 @@ async def adrive(perform: Callable[[Any], Awaitable[Any]], steps: Steps[T]) -> T
         return end.value  # type: ignore[no-any-return]
 
 
+@dataclass(frozen=True)
+class Inquiry:
+    """A question for a function that may block, and that answers a list of them in one go."""
+
+    answer_all: Callable[[list[Any]], list[Any]]
+    question: Any
+
+    def __call__(self) -> Any:
+        return self.answer_all([self.question])[0]
+
+
 def together(many: Sequence[Steps[T]]) -> Steps[list[T]]:
-    """Run independent generators side by side, so that their calls share round trips.
+    """Run independent generators side by side, so that their calls and inquiries are made together.
 
     An exception goes to the generators that waited for that step. If one lets it out, all end.
     """
     results: dict[int, T] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(many)))
+    calls: dict[int, Call | list[Call]] = {}
     while answers:
-        waiting: dict[int, Call | list[Call]] = {}
+        inquiries: defaultdict[Any, dict[int, Any]] = defaultdict(dict)  # By function.
         for index, answer in answers.items():
             try:
                 step = _resume(many[index], answer)
-                while not isinstance(step, Call | list):
+                while not isinstance(step, Call | list | Inquiry):
                     step = _resume(many[index], (yield from _result_or_error(step)))
-                waiting[index] = step
             except StopIteration as end:
                 results[index] = end.value
-        calls = [c for own in waiting.values() for c in ([own] if isinstance(own, Call) else own)]
-        outcome = (yield from _result_or_error(calls)) if calls else ()
-        if isinstance(outcome, BaseException):
-            answers = dict.fromkeys(waiting, outcome)
-            continue
-        replies = iter(outcome)
-        answers = {
-            index: next(replies) if isinstance(own, Call) else [next(replies) for _ in own]
-            for index, own in waiting.items()
-        }
+                continue
+            if isinstance(step, Inquiry):
+                inquiries[step.answer_all][index] = step.question
+            else:
+                calls[index] = step
+        answers = {}
+        for answer_all, questions in inquiries.items():
+            answers |= yield from _answers(answer_all, questions)
+        if not answers:  # Calls wait for those who inquire, so that all share one round trip.
+            answers = yield from _replies(calls)
+            calls = {}
     return [results[index] for index in range(len(many))]
+
+
+def _answers(answer_all: Callable[..., Any], questions: dict[int, Any]) -> Steps[dict[int, Any]]:
+    outcome = yield from _result_or_error(partial(answer_all, list(questions.values())))
+    if isinstance(outcome, BaseException):
+        return dict.fromkeys(questions, outcome)
+    return dict(zip(questions, outcome, strict=True))
+
+
+def _replies(waiting: dict[int, Call | list[Call]]) -> Steps[dict[int, Any]]:
+    calls = [c for own in waiting.values() for c in ([own] if isinstance(own, Call) else own)]
+    outcome = (yield from _result_or_error(calls)) if calls else ()
+    if isinstance(outcome, BaseException):
+        return dict.fromkeys(waiting, outcome)
+    replies = iter(outcome)
+    return {
+        index: next(replies) if isinstance(own, Call) else [next(replies) for _ in own]
+        for index, own in waiting.items()
+    }
 
 
 def _result_or_error(step: Wait) -> Steps[Any]:

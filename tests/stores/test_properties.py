@@ -1,5 +1,6 @@
 """Random timelines through the Lua script, the memory store and the plain model."""
 
+import math
 from dataclasses import replace
 from datetime import date
 from itertools import pairwise
@@ -137,10 +138,9 @@ def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(
         for bench in benches:
             bench.wait(hours * 3600)
             start, end, _ = quota.edges(bench.now / SECOND)
-            floors = {None: None, "ask": {}}.get(
-                floor,
-                {("a", quota.counter): LedgerTotal(floor, start, end, cost % 5 > 0, cost % 7 == 0)},
-            )
+            intact_for = 0 if cost % 4 == 0 else math.inf
+            total = LedgerTotal(floor, start, end, cost % 5 > 0, cost % 7 == 0, intact_for)
+            floors = {None: None, "ask": {}}.get(floor, {("a", quota.counter): total})
             bench.call(
                 op,
                 [replace(quota, cost=cost, phase=phase)],

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from django.conf import settings
 from django.db.models import F, QuerySet, Sum
@@ -15,7 +15,7 @@ from ratelimit_app.features.usage.ledger import Account, Entry
 from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.upsert import upsert
-from ratelimit_app.rules.calendar import BillingCalendar, Month
+from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month
 
 T = TypeVar("T")
 Row = TypeVar("Row", DailyUsage, Usage)
@@ -23,17 +23,43 @@ BATCH = 500
 MONTH_KEY = (*Account._fields, "start")
 
 
+class Place(NamedTuple):
+    """The billing month that an entry belongs to."""
+
+    month: Month
+    after: Month
+    is_assumed: bool  # It is the client's first, and nothing has told us the billing day.
+
+
 def last_months(clients: set[str]) -> dict[str, Month]:
     return {client: max(months) for client, months in _months_of(clients).items()}
 
 
-def place(entries: Sequence[Entry]) -> list[tuple[Month, Month]]:
-    """Each entry's month, and the one after it. Earlier months are made to fit any new one."""
+def assumed(clients: Collection[str], today: date) -> list[Usage]:
+    """All the rows of these clients' running months that were begun without knowing the anchor."""
+    running = Usage.objects.using(primary()).filter(end__gt=today)
+    found = of_clients(running.filter(is_assumed=True), clients)
+    unsure = {client for some in found for client in some.values_list("client", flat=True)}
+    return [row for some in of_clients(running, unsure) for row in some]
+
+
+def anchor_after(last: Month | None) -> date:
+    """For a client whose anchor cannot be looked up: one that keeps the billing day as it is."""
+    if last is None:
+        return UNKNOWN_ANCHOR
+    is_cut_by_short_month = (last.end + timedelta(days=1)).day == 1
+    day = max(last.end.day, last.start.day) if is_cut_by_short_month else last.end.day
+    return THE_FIRST.replace(day=day)
+
+
+def place(entries: Sequence[Entry]) -> list[Place]:
+    """Find each entry's month. Earlier months are made to fit any new one."""
     days = {(entry.account.client, entry.day) for entry in entries}
     known = _months_of({client for client, _ in days}, min(day for _, day in days))
     known |= _months_of(
         {c for c, day in days if not any(m.start <= day < m.end for m in known.get(c, ()))}
     )
+    seen_before = set(known)
     begun: defaultdict[Month, set[str]] = defaultdict(set)
     for entry in sorted(entries, key=lambda entry: entry.day):
         client = entry.account.client
@@ -49,7 +75,12 @@ def place(entries: Sequence[Entry]) -> list[tuple[Month, Month]]:
         before = Usage.objects.using(primary()).filter(end=month.start).exclude(next_end=month.end)
         for some in of_clients(before, clients):
             some.update(next_end=month.end)
-    return [_months_around(entry, known[entry.account.client])[1:] for entry in entries]
+    places = []
+    for entry in entries:
+        client = entry.account.client
+        is_assumed = client not in seen_before and not entry.customer.has_anchor
+        places.append(Place(*_months_around(entry, known[client])[1:], is_assumed))
+    return places
 
 
 def of_clients(rows: QuerySet[Row], clients: Collection[str]) -> Iterator[QuerySet[Row]]:
@@ -67,7 +98,8 @@ def _months_around(entry: Entry, known: set[Month]) -> tuple[Month | None, Month
 
 @lru_cache(maxsize=4096)
 def _month_and_next(anchor: int, last: Month | None, day: date) -> tuple[Month, Month]:
-    calendar = BillingCalendar(date.fromordinal(anchor), last)
+    given = date.fromordinal(anchor)
+    calendar = BillingCalendar(anchor_after(last) if given == UNKNOWN_ANCHOR else given, last)
     return (month := calendar.month_of(day)), calendar.after(month)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from ratelimit_app.process.feature import Batch
-from ratelimit_app.rules.calendar import THE_FIRST
+from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR
+from ratelimit_app.rules.rule import AUTHENTICATED
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Key, Store
 from ratelimit_app.stores.cache import Cache
@@ -38,6 +39,12 @@ class Customer(NamedTuple):
     quota: tuple[int, int] | None = None
     # The amount of a quota that admits overage, its window's first day, and the next one's.
     overage: tuple[int, int, int] | None = None
+    # If the tier could not be looked up: each tier, with the `quota` and `overage` that it gives.
+    plans: tuple[tuple[str, Any, Any], ...] = ()
+
+    @property
+    def has_anchor(self) -> bool:
+        return self.anchor != UNKNOWN_ANCHOR.toordinal()
 
 
 @dataclass(slots=True)
@@ -55,12 +62,29 @@ class Entry:
 
     def as_data(self) -> list[Any]:
         amounts = (self.used, self.counted, self.counted_since, self.once)
-        return [self.account, self.day.toordinal(), self.customer, *amounts]
+        # In a rolling upgrade, the keeper may be of a release that knows no `plans`.
+        customer = self.customer if self.customer.plans else self.customer[:-1]
+        return [self.account, self.day.toordinal(), customer, *amounts]
 
     @classmethod
     def from_data(cls, data: list[Any]) -> "Entry":
         account, day, customer, *amounts = data
         return cls(Account(*account), date.fromordinal(day), Customer(*customer), *amounts)
+
+
+class Unsettled(NamedTuple):
+    """Usage that is saved, but whose overage waits for the client's tier. It travels as JSON."""
+
+    account: Account
+    day: int  # An ordinal.
+    owner: str
+    anchor: int
+    by_tier: dict[str, tuple[Any, int]]  # What each tier makes of it: a `quota`, and the overage.
+
+    def on_tier(self, tier: str) -> Entry:
+        quota, overage = self.by_tier.get(tier) or self.by_tier[AUTHENTICATED]
+        customer = Customer(self.owner, tier, self.anchor, quota)
+        return Entry(Account(*self.account), date.fromordinal(self.day), customer, overage=overage)
 
 
 class Milestone(NamedTuple):

@@ -59,6 +59,8 @@ class Usage(AccountRow):
     tier = models.CharField(max_length=MAX_NAME)  # This and the quota are as of the latest use.
     quota = models.BigIntegerField(null=True)
     overage = models.BigIntegerField(default=0, db_default=0)
+    # The billing day could not be looked up. The month is made again once it can be.
+    is_assumed = models.BooleanField(default=False, db_default=False)
 
     class Meta:
         default_permissions = ()

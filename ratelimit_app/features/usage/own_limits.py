@@ -8,13 +8,21 @@ from typing import Any
 from django.db.models import Sum
 
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import THE_FIRST, BillingCalendar, Month, day_of, midnight
+from ratelimit_app.rules.calendar import (
+    THE_FIRST,
+    UNKNOWN_ANCHOR,
+    BillingCalendar,
+    Month,
+    day_of,
+    midnight,
+)
 from ratelimit_app.rules.meters import MICROSECONDS, Kind
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
@@ -87,8 +95,9 @@ def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime)
         caller.owner(rule.key),
     )
     months = Usage.objects.using(primary()).filter(client=client).order_by("-start")
-    last = months.values_list("start", "end").first()
-    calendar = BillingCalendar((owner and owner.anchor) or THE_FIRST, last and Month(*last))
+    last = next((Month(*days) for days in months.values_list("start", "end")[:1]), None)
+    anchor = owner.anchor if owner and owner.anchor else THE_FIRST
+    calendar = BillingCalendar(anchor_after(last) if anchor == UNKNOWN_ANCHOR else anchor, last)
     month = calendar.month_of(day_of(runtime.engine.clock.time(), zone))
     used = _days(client, in_ledger, rule, month.start).aggregate(total=Sum("used"))["total"]
     return OwnLimit(rule.name, rule.unit, int(used or 0), _moment(midnight(month.end, zone)))

@@ -1,19 +1,20 @@
 """What one request adds to the ledger."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
 from ratelimit_app.features.usage.receipts import Receipt
+from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.calendar import THE_FIRST, day_of, midnight
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 from ratelimit_app.rules.rates import DAY, MONTH
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rule import AUTHENTICATED, Rule
 from ratelimit_app.stores.base import Op, Reading
 
 MILESTONES = (0.9, 1.0)  # Shares of a quota.
@@ -28,6 +29,7 @@ class _Line:
     customer: Customer
     uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
     overage: Meter | None
+    plans: Mapping[str, tuple[Meter, ...]]  # If the tier is unknown: what each tier would give.
     by_day: dict[date, int] = field(default_factory=dict)
 
 
@@ -49,9 +51,13 @@ class UsageRecord(RequestState):
         self._now = 0.0
         self._is_closed = False
 
-    def open(self, rules_with_ledger: Mapping[Rule, InLedger], ticket: Ticket) -> None:
+    def open(
+        self, rules_with_ledger: Mapping[Rule, InLedger], ticket: Ticket, route: Route
+    ) -> None:
         """Start a line for each of these rules, which have just admitted the request."""
         caller = ticket.caller
+        is_unsure = caller.is_tier_unknown and not caller.chosen_tier
+        by_tier = _meters_by_tier(route, ticket) if is_unsure else {}
         for rule, kept in rules_with_ledger.items():
             if (owner := caller.billed_as(rule.key)) is None:
                 continue
@@ -65,6 +71,7 @@ class UsageRecord(RequestState):
                 Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal(), quota),
                 kept.counters - counted,
                 overage,
+                {tier: tuple(m for m in each if m.rule is rule) for tier, each in by_tier.items()},
             )
             if rule.spends_on_admission and ticket.op is Op.SPEND:
                 self.paid(rule, rule.cost, ticket.now)
@@ -131,9 +138,8 @@ class UsageRecord(RequestState):
 
     def _add(self, line: _Line, day: date, units: int) -> None:
         line.by_day[day] = line.by_day.get(day, 0) + units
-        self._ledger.add(
-            line.account, day, _on(day, line) if line.overage else line.customer, units
-        )
+        customer = _on(day, line) if line.overage or line.plans else line.customer
+        self._ledger.add(line.account, day, customer, units)
 
     def _conclude(self) -> None:
         for line in self.lines.values():
@@ -149,7 +155,7 @@ class UsageRecord(RequestState):
 
     def _note_milestones(self, reading: Reading) -> None:
         meter, rule = reading.meter, reading.meter.rule
-        if self.total(rule) <= 0 or reading.outage:
+        if self.total(rule) <= 0 or reading.outage or (rule.has_tiers and self.lines[rule].plans):
             return
         seconds = meter.period.seconds
         edges = meter.edges(self._now)
@@ -182,7 +188,30 @@ def _plan_of(
 
 
 def _on(day: date, line: _Line) -> Customer:
-    return line.customer._replace(overage=_allowance(line.overage, day) if line.overage else None)
+    """The line's customer, with the overage window that this day lies in."""
+    if not line.plans:
+        return line.customer._replace(overage=line.overage and _allowance(line.overage, day))
+    plans = []
+    for tier, meters in line.plans.items():
+        quota, _, overage = _plan_of(meters)
+        plans.append((tier, quota, overage and _allowance(overage, day)))
+    return line.customer._replace(tier="", quota=None, plans=tuple(plans))
+
+
+def _meters_by_tier(route: Route, ticket: Ticket) -> dict[str, list[Meter]]:
+    """The limits that this caller would have in each tier that the route's rules have rows for."""
+    if ticket.is_exempt:
+        return {AUTHENTICATED: []}
+    caller = ticket.caller
+    tiers = {AUTHENTICATED, *(row.tier for rule in route.rules for row in rule.limits if row.tier)}
+    return {
+        tier: [
+            meter
+            for meter, _ in route.charges(replace(caller, chosen_tier=tier, is_tier_unknown=False))
+            if meter.kind is not Kind.LOCK
+        ]
+        for tier in sorted(tiers)
+    }
 
 
 @lru_cache(maxsize=4096)

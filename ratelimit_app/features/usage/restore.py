@@ -3,11 +3,13 @@
 The store decides which those are, and what a check does: see `stores.algorithms.FixedWindow`.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
@@ -25,10 +27,11 @@ from ratelimit_app.stores.base import (
     Store,
 )
 from ratelimit_app.stores.cache import Cache
-from ratelimit_app.stores.steps import Steps, drive
+from ratelimit_app.stores.steps import Inquiry, Steps, drive
 
 _MAX_REMEMBERED = 100_000
 _MAX_FOLLOWED = 5000
+_QUESTIONS_AT_ONCE = 500  # The keeper must answer them within a request's patience.
 _FOLLOW_SECONDS, _FOLLOW_PAUSE_SECONDS = 60, 1
 Totals = Mapping[Key, LedgerTotal] | None
 
@@ -40,6 +43,14 @@ class Question(NamedTuple):
     since: int
     # Clients. Where the asker does not know the anchor, each has its id; otherwise "".
     months_of: dict[str, str]
+
+    @classmethod
+    def joined(cls, questions: Sequence["Question"]) -> "Question":
+        return cls(
+            [account for each in questions for account in each.accounts],
+            min(each.since for each in questions),
+            {client: owner for each in questions for client, owner in each.months_of.items()},
+        )
 
 
 class Answer(NamedTuple):
@@ -57,6 +68,7 @@ class _Billing(NamedTuple):
 
 
 LookUp = Callable[[Question], Answer | None]  # It may block. None if the keeper is slow or down.
+AnswerAll = Callable[[list[Question]], list[Answer | None]]
 
 
 class Restorer:
@@ -66,7 +78,9 @@ class Restorer:
         self, ledger: Ledger, store: Store, look_up: LookUp, clock: Callable[[], float]
     ) -> None:
         self.trusted_since = time.monotonic()  # Earlier checks no longer hold.
-        self._ledger, self._store, self._look_up, self._clock = ledger, store, look_up, clock
+        self.restarted_at = -math.inf  # When Redis last did, or failed over.
+        self._ledger, self._store, self._clock = ledger, store, clock
+        self._answer_all = partial(_answer_all, look_up)
         self.forget()
 
     def forget(self) -> None:
@@ -81,10 +95,10 @@ class Restorer:
         if call.op is Op.RESET:
             for meter, client in (charge for charge in own if charge[0].ledger):
                 self._ledger.reset(_account(meter, client), _earliest_day(meter, self._clock()))
-            yield from self._totals(own, self._look_up)  # This waits for the reset to be saved.
+            yield from self._totals(own, self._answer_all)  # This waits for the reset to be saved.
             totals = None
         elif self._must_ask_first(own):
-            totals = yield from self._totals(own, self._look_up)
+            totals = yield from self._totals(own, self._answer_all)
         unbroken_since = self._store.unbroken_since
         reply: Reply = yield self._prepared(call, totals, unbroken_since)
         is_due = any(reading.short == NEEDS_RESTORE for reading in reply.readings)
@@ -95,7 +109,7 @@ class Restorer:
                 spent = [(reading.meter, reading.client) for reading in reply.spent()]
                 yield [Call(Op.REFUND, spent, reply, slot_id=call.slot_id)] if spent else []
         if is_due:
-            totals = yield from self._totals(own, self._look_up)
+            totals = yield from self._totals(own, self._answer_all)
             reply = yield self._prepared(call, totals, unbroken_since)
         for meter, client in own if reply.local and self._store.fault else ():
             self._used_in_outage[client, meter.counter] = (meter, client), time.monotonic()
@@ -112,7 +126,8 @@ class Restorer:
                 charges.append(charge)
             else:
                 self._used_in_outage.pop(key, None)
-        if charges and (totals := drive(lambda ask: ask(), self._totals(charges, look_up))):
+        answer_all = partial(_answer_all, look_up)
+        if charges and (totals := drive(lambda ask: ask(), self._totals(charges, answer_all))):
             self._store.run([self._prepared(Call(Op.LOOK, [each]), totals, 0) for each in charges])
 
     def _must_ask_first(self, charges: Sequence[Charge]) -> bool:
@@ -131,17 +146,22 @@ class Restorer:
         is_running = today < month.end and not month.start < anchor <= today
         return is_running and meter.calendar.anchor in (anchor, UNKNOWN_ANCHOR)
 
-    def _totals(self, charges: Sequence[Charge], look_up: LookUp) -> Steps[Totals]:
+    def _totals(self, charges: Sequence[Charge], answer_all: AnswerAll) -> Steps[Totals]:
         """None if the ledger does not answer. The call then goes on, and restores nothing."""
         now = self._clock()
-        months_of = {c: self.owners.get(c, "") for meter, c in charges if meter.calendar}
+        months_of = {
+            client: self.owners.get(client, "") if meter.calendar.anchor == UNKNOWN_ANCHOR else ""
+            for meter, client in charges
+            if meter.calendar
+        }
         accounts = list({_account(meter, client) for meter, client in charges if meter.ledger})
         since = min(_earliest_day(meter, now) for meter, _ in charges)
-        answer: Answer | None = yield partial(look_up, Question(accounts, since, months_of))
+        answer: Answer | None = yield Inquiry(answer_all, Question(accounts, since, months_of))
         if answer is None:
             return None
 
         totals, counted = {}, dict(zip(accounts, answer.counted, strict=True))
+        intact_for = (time.monotonic() - self.restarted_at) * MICROSECONDS
         for asked, client in charges:
             anchor = self._note_month(asked, client, answer, now) if asked.calendar else THE_FIRST
             if asked.ledger:
@@ -149,9 +169,11 @@ class Restorer:
                 (first, last), (start, end, _) = meter.days(now), meter.edges(now)
                 days = counted[_account(meter, client)]
                 used = max(0, sum(units for day, units in days if first <= day < last))
-                restarts = first == anchor.toordinal()
+                # With no month in the ledger, any window so far has only been assumed.
+                is_first_month = bool(asked.calendar) and client not in answer.last_months
+                restarts = is_first_month or first == anchor.toordinal()
                 totals[client, meter.counter] = LedgerTotal(
-                    used, start, end, answer.is_whole, restarts
+                    used, start, end, answer.is_whole, restarts, intact_for
                 )
         return totals
 
@@ -186,6 +208,19 @@ class Restorer:
         if not self._billing:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
+
+
+def _answer_all(look_up: LookUp, questions: list[Question]) -> list[Answer | None]:
+    """Many clients' questions go to the keeper as one, since each costs it a turn."""
+    answers: list[Answer | None] = []
+    for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
+        some = questions[start : start + _QUESTIONS_AT_ONCE]
+        answer = look_up(Question.joined(some))
+        days = iter(answer.counted if answer else ())
+        for question in some:
+            own = list(islice(days, len(question.accounts)))
+            answers.append(answer and answer._replace(counted=own))
+    return answers
 
 
 def _earliest_day(meter: Meter, now: float) -> int:

@@ -1,23 +1,21 @@
 """Usage in a Django process: saving it, answering questions from the ledger, and its upkeep."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from typing import Any
 
 from django.utils import timezone
 
-from ratelimit_app.callers import hooks
-from ratelimit_app.features.usage import billing_months, milestones, stored_ledger
+from ratelimit_app.features.usage import billing_months, milestones, stored_ledger, unknowns
+from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.carry_over import CarryOver
-from ratelimit_app.features.usage.ledger import Account, Entry
+from ratelimit_app.features.usage.ledger import Account, Entry, Unsettled
 from ratelimit_app.features.usage.restore import Answer, Question
 from ratelimit_app.features.usage.steps import Metering
-from ratelimit_app.models.database import as_the_sites
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.clients import ClientId
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, day_of
+from ratelimit_app.rules.calendar import day_of
 from ratelimit_app.rules.meters import Meter
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.base import Call, Op
@@ -49,6 +47,7 @@ class SavedUsage(SiteFeature, Metering):
         return {
             "resets": stored_ledger.forgive,
             "usage": self._save_usage,
+            "unsettled": self._settle,
             "marks": stored_ledger.keep_marks,
             "milestones": self._save_milestones,
         }
@@ -81,13 +80,11 @@ class SavedUsage(SiteFeature, Metering):
 
     def _save_usage(self, items: list[Any]) -> None:
         entries = [Entry.from_data(item) for item in items]
-        unknown = [
-            entry for entry in entries if entry.customer.anchor == UNKNOWN_ANCHOR.toordinal()
-        ]
-        anchors = self._anchors({entry.customer.owner for entry in unknown})
-        for entry in unknown:
-            entry.customer = entry.customer._replace(anchor=anchors[entry.customer.owner])
-        stored_ledger.add(entries)
+        unknowns.fill_in_anchors(entries, self.process)
+        self._settle(stored_ledger.add(entries))
+
+    def _settle(self, items: list[Any]) -> None:
+        unknowns.settle([Unsettled(*item) for item in items], self.process)
 
     def _save_milestones(self, items: list[Any]) -> None:
         stored_ledger.keep_milestones(items)
@@ -97,27 +94,25 @@ class SavedUsage(SiteFeature, Metering):
         questions = [Question([Account(*a) for a in accounts], *rest) for accounts, *rest in items]
         counted = stored_ledger.counted(questions)
         last = billing_months.last_months({client for q in questions for client in q.months_of})
-        months = {c: (start.toordinal(), end.toordinal()) for c, (start, end) in last.items()}
-        anchors = self._anchors(
-            {owner for q in questions for owner in q.months_of.values() if owner}
+        anchors = unknowns.anchors(
+            {owner for q in questions for owner in q.months_of.values() if owner}, self.process
         )
+        for row in billing_months.assumed(last, self._today()):
+            last.pop(row.client, None)
+        months = {c: (start.toordinal(), end.toordinal()) for c, (start, end) in last.items()}
         return [
             Answer(
                 [counted.get(account, []) for account in question.accounts],
                 {client: months[client] for client in question.months_of if client in months},
-                {client: anchors[owner] for client, owner in question.months_of.items() if owner},
+                {
+                    client: (anchors.get(owner) or anchor_after(last.get(client))).toordinal()
+                    for client, owner in question.months_of.items()
+                    if owner
+                },
                 is_whole,
             )
             for question in questions
         ]
-
-    def _anchors(self, owners: Collection[str]) -> dict[str, int]:
-        """For the clients of services, by id. They are ordinals."""
-        kinds, anchors = self.process.kinds, dict.fromkeys(owners, THE_FIRST)
-        for client, row in kinds.fetch_all(map(ClientId.parse, owners)).items():
-            anchor = hooks.anchor_from(kinds.by_name[client.kind], as_the_sites(row))
-            anchors[str(client)] = anchor or THE_FIRST
-        return {owner: anchor.toordinal() for owner, anchor in anchors.items()}
 
     def _today(self) -> date:
         return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())
@@ -125,4 +120,4 @@ class SavedUsage(SiteFeature, Metering):
 
 def _meter(counter: str) -> Meter:
     """To mark a counter for a restore, only its name matters."""
-    return PROBE.but(counter=counter)
+    return PROBE.but(counter=counter, cost=0)

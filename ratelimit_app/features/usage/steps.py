@@ -128,7 +128,7 @@ class Metering(Feature):
         if ticket.decision.allowed or ticket.op is Op.LOOK:
             if UsageRecord not in ticket.states:
                 ticket.states[UsageRecord] = UsageRecord(self.ledger, route.rulebook.zone)
-            ticket.states[UsageRecord].open(rules_with_ledger, ticket)
+            ticket.states[UsageRecord].open(rules_with_ledger, ticket, route)
 
 
 def spare_quotas(caller: Caller, charges: list[Charge]) -> list[Charge]:

@@ -10,8 +10,14 @@ from typing import Any
 from django.db import Error, connections
 
 from ratelimit_app.features.usage import billing_months, ledger
-from ratelimit_app.features.usage.billing_months import BATCH, MONTH_KEY, in_batches, of_clients
-from ratelimit_app.features.usage.ledger import Account, Customer, Entry
+from ratelimit_app.features.usage.billing_months import (
+    BATCH,
+    MONTH_KEY,
+    Place,
+    in_batches,
+    of_clients,
+)
+from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Unsettled
 from ratelimit_app.features.usage.models import (
     DailyUsage,
     Doubt,
@@ -32,16 +38,25 @@ from ratelimit_app.stores.base import Key
 
 _DAY_KEY = (*Account._fields, "day")
 _ID_SECONDS = 8 * DAY
+_SHORTEST_MONTH = 28  # Days.
 _MAX_PRUNED = 50_000  # Rows a minute, so that no transaction is long.
 _MEMORY_SECONDS = 7 * DAY  # For resets and milestones. No batch is expected to wait for longer.
 
 
-def add(entries: Sequence[Entry]) -> None:
+def add(entries: Sequence[Entry]) -> list[Unsettled]:
+    """Save the entries. Returns what is left to do for those of unknown tier."""
     entries = [entry for entry in _without_repeats(entries) if entry.account.client]
-    if entries:
-        months = billing_months.place(entries)  # First, as a new subscription moves saved days.
-        _add_to_days([entry for entry in entries if entry.account.rule])
-        _add_to_months(entries, months)
+    if not entries:
+        return []
+    if saved := _take_out_of_assumed_months(entries):
+        _add_to_months(saved, billing_months.place(saved))
+    places = billing_months.place(entries)  # First, as a new subscription moves saved days.
+    billed = [(e, place.month) for e, place in zip(entries, places, strict=True) if e.account.rule]
+    _forgive_what_was_reset(entries)
+    unsettled = _work_out_overage(billed)
+    _add_to_days([entry for entry, _ in billed])
+    _add_to_months(entries, places)
+    return unsettled
 
 
 def has_seen(once: str) -> bool:
@@ -132,23 +147,39 @@ def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
     return kept
 
 
-def _add_to_days(entries: Sequence[Entry]) -> None:
-    if not entries:
-        return
+def _take_out_of_assumed_months(entries: Sequence[Entry]) -> list[Entry]:
+    """Delete the assumed months of clients whose anchor is known now. Returns their days."""
+    anchors = {e.account.client: e.customer.anchor for e in entries if e.customer.has_anchor}
+    saved = []
+    for row in billing_months.assumed(anchors, max(entry.day for entry in entries)):
+        account = Account(row.client, row.rule, row.unit)
+        quota = None if row.quota is None else (row.quota, 0)
+        customer = Customer(row.owner, row.tier, anchors[row.client], quota)
+        days = _days_of({account}, row.start.toordinal(), "used", "overage")
+        for day, used, overage in days[account]:
+            saved.append(Entry(account, date.fromordinal(day), customer, used, overage=overage))
+        Usage.objects.using(primary()).filter(pk=row.pk).delete()
+    return saved
+
+
+def _forgive_what_was_reset(entries: Sequence[Entry]) -> None:
     since = min(entry.counted_since for entry in entries)
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
     for entry in entries:
         if entry.counted_since < reset_at.get(entry.account, 0):
             entry.counted = 0
-    _work_out_overage(entries)
+
+
+def _add_to_days(entries: Sequence[Entry]) -> None:
     rows = _day_rows(entries)
     for entry in entries:
         row = rows[*entry.account, entry.day]
         row["used"] += entry.used
         row["counted"] += entry.counted
         row["overage"] += entry.overage
-    upsert(DailyUsage, _DAY_KEY, rows, adds=("used", "counted", "overage"))
+    if rows:
+        upsert(DailyUsage, _DAY_KEY, rows, adds=("used", "counted", "overage"))
 
 
 def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]:
@@ -156,32 +187,59 @@ def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]
     return {(*e.account, e.day): {"owner": _owner(e.customer), **zeros} for e in entries}
 
 
-def _work_out_overage(entries: Sequence[Entry]) -> None:
-    """The part of each entry that lies past the quota that its request had."""
-    accounts = {entry.account for entry in entries if entry.customer.overage}
-    if not (entries := [entry for entry in entries if entry.account in accounts]):
-        return
-    upsert(DailyUsage, _DAY_KEY, _day_rows(entries), adds=["used"])  # It only locks the rows.
-    since = min(own[1] for entry in entries if (own := entry.customer.overage))
+def _work_out_overage(billed: Sequence[tuple[Entry, Month]]) -> list[Unsettled]:
+    """Give each entry the part of it that lies past the quota that its request had."""
+    accounts = {e.account for e, _ in billed if e.customer.overage or e.customer.plans}
+    if not (billed := [(entry, month) for entry, month in billed if entry.account in accounts]):
+        return []
+    rows = _day_rows(entry for entry, _ in billed)
+    upsert(DailyUsage, _DAY_KEY, rows, adds=["used"])  # It only locks the rows.
+    since = min(start for entry, month in billed for start in _window_starts(entry, month))
     days = _days_of(accounts, since, "counted", "overage")
-    for entry in entries:
-        own_days = days.setdefault(entry.account, [])
-        if entry.customer.overage:
-            amount, first, end = entry.customer.overage
-            window = [figures for day, *figures in own_days if first <= day < end]
-            over = sum(units for units, _ in window) - amount
+    unsettled = []
+    for entry, month in billed:
+        customer, own_days = entry.customer, days.setdefault(entry.account, [])
+        if window := _window(customer.quota, customer.overage, month):
             # After an upgrade, a refund can seem to be of more overage than there was.
-            least = -sum(overage for _, overage in window)
-            entry.overage = max(least, max(0, over + entry.counted) - max(0, over))
+            least = -sum(units for day, _, units in own_days if window[1] <= day < window[2])
+            entry.overage = max(least, _part_over(entry, window, own_days))
+        if customer.plans:
+            by_tier = {
+                tier: (quota, _part_over(entry, _window(quota, overage, month), own_days))
+                for tier, quota, overage in customer.plans
+            }
+            about = (entry.account, entry.day.toordinal(), customer.owner, customer.anchor)
+            unsettled.append(Unsettled(*about, by_tier))
         own_days.append((entry.day.toordinal(), entry.counted, entry.overage))
+    return unsettled
 
 
-def _add_to_months(entries: Sequence[Entry], months: Sequence[tuple[Month, Month]]) -> None:
+def _window_starts(entry: Entry, month: Month) -> list[int]:
+    windows = [entry.customer.overage, *(overage for _, _, overage in entry.customer.plans)]
+    return [month.start.toordinal(), *(window[1] for window in windows if window)]
+
+
+def _window(quota: Any, overage: Any, month: Month) -> Any:
+    """A customer's `overage`, with the ledger's own month: a process may only have assumed one."""
+    if quota and overage and quota[1] == 0 and overage[2] - overage[1] >= _SHORTEST_MONTH:
+        return overage[0], month.start.toordinal(), month.end.toordinal()
+    return overage
+
+
+def _part_over(entry: Entry, window: Any, days: Sequence[Any]) -> int:
+    if window is None:
+        return 0
+    amount, first, end = window
+    over: int = sum(units for day, units, _ in days if first <= day < end) - amount
+    return max(0, over + entry.counted) - max(0, over)
+
+
+def _add_to_months(entries: Sequence[Entry], places: Sequence[Place]) -> None:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for entry, (month, after) in zip(entries, months, strict=True):
+    for entry, (month, after, is_assumed) in zip(entries, places, strict=True):
         customer = entry.customer
         if (row := rows.get(key := (*entry.account, month.start))) is None:
-            ends = {"end": month.end, "next_end": after.end}
+            ends = {"end": month.end, "next_end": after.end, "is_assumed": is_assumed}
             row = rows[key] = {"owner": _owner(customer), **ends, "used": 0, "overage": 0}
         row["used"] += entry.used
         row["overage"] += entry.overage
