@@ -59,7 +59,7 @@ class Failover:
         self._resets = ResetLog(redis)
         self._on_change = on_change
         self._is_reported = False
-        # Refunds and resets, which are sent when Redis is back.
+        # Refunds, resets and marks, which are sent when Redis is back.
         self._pending: deque[Call] = deque(maxlen=_MAX_PENDING)
         self._lock = threading.RLock()  # The garbage collector may close a stream, which settles.
         self._job = background.add(
@@ -148,6 +148,9 @@ class Failover:
         slots = [c for c in call.charges if c[0].kind is Kind.SLOTS and c[0].phase is Phase.BOTH]
         if slots and call.slot_id:
             self._pending.append(Call(Op.REFUND, slots, slot_id=call.slot_id))
+        if call.op in (Op.SPEND, Op.REFUND):  # A quota may now hold these units wrongly.
+            quotas = [(meter, client) for meter, client in call.charges if meter.ledger]
+            self._pending.extend(Call(Op.MARK, [quota]) for quota in quotas)
         node = self._node_of(call)
         with self._lock:
             if not self._is_unsteady:

@@ -51,8 +51,6 @@ def large_bodies():
         "an image of 20 MB": json.dumps("A" * 20 * MB),
         "20 MB of escaped keys": "{" + '"\\u0061":1,' * (20 * MB // 11) + '"b":1}',
         "20 MB of empty lists": "[" + "[]," * (20 * MB // 3) + "0]",
-        "20 MB of NaN": "[" + "NaN," * (5 * MB) + "0]",
-        "20 MB of half surrogate pairs": '"' + "\\ud83d" * (20 * MB // 6) + '"',
     }
     for name, padding in paddings.items():
         body = f'{{"pad": {padding}, "params": {{"name": "a"}}}}'.encode()

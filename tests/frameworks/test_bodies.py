@@ -124,12 +124,12 @@ def test_a_value_has_one_counter_in_bodies_of_any_size(either_client, rule, valu
 @pytest.mark.parametrize("odd", ["NaN", "-Infinity", '"\\ud83d"', '{"\\uDC00": 1}'])
 @pytest.mark.parametrize("content_type", [JSON, FORM, "text/plain"])
 @pytest.mark.parametrize("fields", [{"key": ["field:id"]}, {"only_with": ["field:id = 7"]}])
-def test_what_only_python_reads_is_no_way_round_a_rule(client, rule, fields, content_type, odd):
+def test_a_large_body_that_only_python_reads_is_counted_as_broken(
+    client, rule, fields, content_type, odd
+):
     rule("1/hour", **fields)
-    small = f'{{"odd": {odd}, "id": 7}}'
-    assert statuses(client, "/hook/", 2, "post", data=small, content_type=content_type) == [OK, NO]
-    for large in (small + " " * 70_000, f"[{small}, {small}{' ' * 70_000}]"):
-        assert client.post("/hook/", large, content_type=content_type).status_code == 413
+    large = f'{{"odd": {odd}, "id": 7}}' + " " * 70_000
+    assert statuses(client, "/hook/", 2, "post", data=large, content_type=content_type) == [OK, NO]
 
 
 @pytest.mark.parametrize("form", ['{"id": %d, "pad": "', '{"id": %d, "a": "NaN"}\n{}', "[INFO] %d"])
@@ -222,7 +222,6 @@ def test_python_does_no_work_for_each_token_of_a_body(rule, padding):
         (lambda: "{" + "a" * 70_000, f"{JSON}; charset=punycode", "in punycode may be"),
         (lambda: '{"a":' + "[" * 30_000 + "]" * 30_000 + "}", JSON, "nested too deeply"),
         (lambda: '{"a":' + "[" * MIB + "]" * MIB + "}", JSON, "nested too deeply"),
-        (lambda: '{"a": [' + "NaN," * MIB + "0]}", JSON, "no NaN"),
         (lambda: json.dumps([{"username": "a"}] * 101), JSON, "100 calls at most"),
         (lambda: json.dumps([0] * MIB), JSON, "1,000 items at most"),
         (lambda: "username=" + "%20" * MIB, FORM, "The field username may be"),

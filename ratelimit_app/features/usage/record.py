@@ -190,7 +190,8 @@ def _plan_of(
 def _on(day: date, line: _Line) -> Customer:
     """The line's customer, with the overage window that this day lies in."""
     if not line.plans:
-        return line.customer._replace(overage=line.overage and _allowance(line.overage, day))
+        allowance = _allowance(line.overage, day) if line.overage else None
+        return line.customer._replace(overage=allowance)
     plans = []
     for tier, meters in line.plans.items():
         quota, _, overage = _plan_of(meters)

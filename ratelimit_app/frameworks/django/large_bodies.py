@@ -27,8 +27,6 @@ _MAX_BYTES_OTHERWISE = 2 * _MIB
 _MAX_FORM_VALUES = _MIB  # Bytes in all, since undoing their escapes is slow.
 _MAX_FORM_FIELDS = 100_000
 _JSON_LEAD = "\ufeff \t\r\n"
-# Python's `json` takes NaN, Infinity and half a surrogate pair, and msgspec does not.
-_ONLY_PYTHON_READS = (b"NaN", b"Infinity", rb"\ud", rb"\uD")
 
 Path = tuple[str, ...]  # The keys that lead to a value.
 
@@ -70,32 +68,17 @@ def json_fields(text: Iterable[str], paths: Collection[Path]) -> object:
     """What `json.loads` would give, without all that these paths do not lead to.
 
     An array is cut off after one item more than `MAX_ITEMS`. Other values than it and an object
-    give None. A broken body raises `msgspec.DecodeError`, or `PastBounds` if a view might read it.
+    give None. A broken body raises `msgspec.DecodeError`. So do NaN and half a surrogate pair.
     """
     chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), text)
     first = next(chunks, "").lstrip(_JSON_LEAD)
     if not first.startswith(("{", "[")):
         return None
     body = _in_file(chain([first], chunks))
-    try:
-        if first.startswith("{"):
-            return _pruned(body, paths)
-        items = msgspec.structs.astuple(msgspec.json.decode(body, type=_start_of_array()))
-        return [_pruned(item, paths) for item in items if item]
-    except msgspec.DecodeError as error:
-        if _view_may_read(body, error):
-            raise PastBounds(
-                "A JSON body of this size must be valid JSON, with no NaN, no Infinity and no "
-                "half of a surrogate pair."
-            ) from None
-        raise
-
-
-def _view_may_read(broken: mmap.mmap, error: msgspec.DecodeError) -> bool:
-    """Whether `json.loads` might accept the body, and so give the view fields that no rule saw."""
-    if "trailing characters" in str(error):  # Several documents, as in JSON Lines.
-        return False
-    return any(broken.find(word) >= 0 for word in _ONLY_PYTHON_READS)
+    if first.startswith("{"):
+        return _pruned(body, paths)
+    items = msgspec.structs.astuple(msgspec.json.decode(body, type=_start_of_array()))
+    return [_pruned(item, paths) for item in items if item]
 
 
 def _pruned(raw: Any, paths: Collection[Path]) -> object:

@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("ratelimit_app", "0011_alert_sentence"),
+        ("ratelimit_app", "0012_former_counters"),
     ]
 
     operations = [
