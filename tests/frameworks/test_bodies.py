@@ -124,9 +124,7 @@ def test_a_value_has_one_counter_in_bodies_of_any_size(either_client, rule, valu
 @pytest.mark.parametrize("odd", ["NaN", "-Infinity", '"\\ud83d"', '{"\\uDC00": 1}'])
 @pytest.mark.parametrize("content_type", [JSON, FORM, "text/plain"])
 @pytest.mark.parametrize("fields", [{"key": ["field:id"]}, {"only_with": ["field:id = 7"]}])
-def test_a_large_body_that_only_python_reads_is_counted_as_broken(
-    client, rule, fields, content_type, odd
-):
+def test_what_msgspec_cannot_read_is_broken(client, rule, fields, content_type, odd):
     rule("1/hour", **fields)
     large = f'{{"odd": {odd}, "id": 7}}' + " " * 70_000
     assert statuses(client, "/hook/", 2, "post", data=large, content_type=content_type) == [OK, NO]
