@@ -16,6 +16,7 @@ from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import msgspec
 from django.conf import settings
 from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadHandler
 from django.http.multipartparser import MultiPartParser
@@ -74,6 +75,8 @@ def calls(request: Any, names: Collection[str], api_view: Any = None) -> list[Fi
             raise PastBounds("The body is nested too deeply.") from None
         except PastBounds:
             raise
+        except msgspec.DecodeError:  # Python's `json` takes more, and may find any field in it.
+            is_exhaustive = False
         except Exception:  # The view will meet the same error, and answer for it.
             continue
     return calls_in(parsed, names, is_exhaustive)
