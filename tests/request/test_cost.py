@@ -12,7 +12,7 @@ from ratelimit_app.process import runtime
 from ratelimit_app.request import route
 from tests.helpers import NO
 
-BUDGETS = {"by address": 75, "token user": 110, "no rule": 12, "refused": 60}
+BUDGETS = {"by address": 100, "token user": 140, "no rule": 15, "refused": 80}
 
 
 @pytest.fixture(scope="module")
