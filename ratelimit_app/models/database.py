@@ -1,11 +1,11 @@
 """Using the site's database without getting in the site's way."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from django.db import connections, router, transaction
+from django.db import NotSupportedError, ProgrammingError, connections, router, transaction
 from django.db.models import Model, QuerySet
 
 from ratelimit_app.models import sqlite
@@ -86,3 +86,21 @@ def address_of_database() -> str:
     """A digest of where the settings say that the site's database is."""
     own = connections.settings[router.db_for_write(Rule)]
     return digest(str([own[name] for name in ("HOST", "PORT", "NAME")]))
+
+
+def identity_of_server() -> str:
+    """What PostgreSQL calls this database, by which two at `localhost` differ. Otherwise empty."""
+    connection = connections[primary()]
+    if connection.vendor == "postgresql":
+        # A server that only speaks PostgreSQL's protocol may lack the function.
+        with (
+            suppress(ProgrammingError, NotSupportedError),
+            writing(),
+            connection.cursor() as cursor,
+        ):
+            cursor.execute(
+                "SELECT system_identifier, oid FROM pg_control_system(), pg_database "
+                "WHERE datname = current_database()"
+            )
+            return " ".join(map(str, cursor.fetchone()))
+    return ""

@@ -91,6 +91,13 @@ class Process:
             self._said.add(message)
             logger.warning("%s", message)
 
+    def log_broken_rules(self, error: Exception) -> None:
+        """Once for each error. A job would log nothing while it is failing for another reason."""
+        if (said := repr(error)) not in self._said and len(self._said) < _MAX_WARNINGS:
+            self._said.add(said)
+            outcome = "the last ones stay in force" if self.publication else "nothing is limited"
+            logger.error("The rules cannot be built, so %s: %s", outcome, said, exc_info=error)
+
     # Waking and sleeping.
 
     @property
@@ -170,17 +177,17 @@ class Process:
             self.news = None
 
     def fetch_news(self) -> News | None:
-        """Without a database to ask, a process follows the site that has published last."""
+        """Without a database to ask, a process follows the site that leads the services."""
         assert self.exchange
         try:
-            self.exchange.site = self.exchange.last_publisher() or self.exchange.site
+            self.exchange.site = self.exchange.site_to_follow() or self.exchange.site
         except ValueError as error:
             self.warn_once(str(error))
         return self.news_without_lease() if self.exchange.site else None
 
     def news_without_lease(self) -> News:
         assert self.exchange
-        return self.exchange.check_in(self.outbox.name, self.outbox.last_sent, False, "")
+        return self.exchange.check_in(self.outbox.name, self.outbox.last_sent, None, "")
 
     def is_newer(self, published: Digests) -> bool:
         return published != digests_of(self.publication)
@@ -203,6 +210,13 @@ class Process:
                     self.follow(self._reader.read(publication, self.settings))
                 self.publication = publication
 
+    def try_to_take_up(self, publication: Publication) -> None:
+        """For background work, which must go on with the batches whatever is wrong."""
+        try:
+            self.take_up(publication)
+        except Exception as error:
+            self.log_broken_rules(error)
+
     def settings_for(self, publication: Publication) -> Settings:
         return Settings(**publication[SETTINGS].data)
 
@@ -222,7 +236,7 @@ class Process:
             self.outbox.send_again()
         is_newer = news.digests and self.is_newer(news.digests)
         if is_newer and (publication := self.exchange.read(news.digests, self.publication)):
-            self.take_up(publication)
+            self.try_to_take_up(publication)
         for feature in self.features:
             feature.checked_in(self.exchange, is_back)
 
@@ -287,8 +301,18 @@ class Process:
         raise NotImplementedError
 
     def log_lost(self) -> None:
-        """For a process that is ending: give up what has reached neither Redis nor the database."""
+        """For a process that is ending: give up what is not known to be in either store."""
         self.make_batches(is_last=True)
-        for batch in self.outbox.drop_unsent():
+        self._log_lost(self.outbox.drop_unsent())
+        if not self.news and (sent := self.outbox.drop_sent()):
+            logger.warning(
+                "Redis failed before it confirmed this process's last batches. Any usage in them "
+                "is logged next as not saved. It may be saved yet if Redis has kept its data, so "
+                "compare with the ledger before you bill it."
+            )
+            self._log_lost(sent)
+
+    def _log_lost(self, batches: list[Batch]) -> None:
+        for batch in batches:
             for feature in self.features:
                 feature.log_lost(batch)

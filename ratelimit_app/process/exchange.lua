@@ -13,24 +13,25 @@ local function is_lost(batches, saved, number, id)
   return #redis.call('XRANGE', batches, id, id) == 0
 end
 
--- publication, lease, database_down, batches, saved
-function steps.check_in(sender, wants_lease, lease_ms, database, number, id)
-  local keeper, is_down, saved = unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[5]))
-  if wants_lease == '1' and (not keeper or keeper == sender) then
+-- publication, lease, doubt, batches, saved. The lease holds the keeper's rank, a digit, and name.
+function steps.check_in(sender, rank, lease_ms, database, number, id)
+  local lease, is_doubted, saved = unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[5]))
+  local keeper = lease and lease:sub(2)
+  if rank ~= '' and (not lease or keeper == sender or rank > lease:sub(1, 1)) then
     keeper = sender
-    redis.call('SET', KEYS[2], sender, 'PX', lease_ms)
+    redis.call('SET', KEYS[2], rank .. sender, 'PX', lease_ms)
+    if database == 'down' then
+      is_doubted = redis.call('SET', KEYS[3], 1, 'PX', 3 * lease_ms)
+    elseif database == 'up' and is_doubted then
+      is_doubted = false
+      redis.call('DEL', KEYS[3])
+    end
   elseif keeper == sender then
     keeper = false
     redis.call('DEL', KEYS[2])
   end
-  if database == 'down' then
-    is_down = redis.call('SET', KEYS[3], 1, 'PX', 3 * lease_ms)
-  elseif database == 'up' and is_down then
-    is_down = false
-    redis.call('DEL', KEYS[3])
-  end
   return {
-    redis.call('HGET', KEYS[1], 'digests') or '{}', keeper or '', is_down and 1 or 0,
+    redis.call('HGET', KEYS[1], 'digests') or '{}', keeper or '', is_doubted and 1 or 0,
     tonumber(saved or 0), is_lost(KEYS[4], KEYS[5], number, id) and 1 or 0,
   }
 end
@@ -47,14 +48,30 @@ function steps.note(...)
   return LIFETIME * 1000 - left
 end
 
--- publication, last_published. It fails if another process has published since `expected` was read.
-function steps.publish(expected, version, site, digests, ...)
+-- publication. It fails if another process has published since `expected` was read.
+function steps.publish(expected, digests, ...)
   if (redis.call('HGET', KEYS[1], 'digests') or '{}') ~= expected then return 0 end
   redis.call('HSET', KEYS[1], 'digests', digests, ...)
-  -- Services of earlier releases watch `stamp`, and then find that the version is too new.
-  redis.call('HSET', KEYS[2], 'version', version, 'site', site, 'stamp', digests)
-  for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, LIFETIME) end
+  redis.call('EXPIRE', KEYS[1], LIFETIME)
   return 1
+end
+
+-- leader. It names the site that services follow.
+function steps.lead(version, site, ids)
+  -- Services of earlier releases watch `stamp`, and then find that the version is too new.
+  redis.call('HSET', KEYS[1], 'version', version, 'site', site, 'ids', ids, 'stamp', site)
+  redis.call('EXPIRE', KEYS[1], LIFETIME)
+  return 1
+end
+
+-- Each site's lease and batches. Gives 1 for each that has no keeper, and a batch in its range.
+function steps.without_keeper(last, ...)
+  local found = {}
+  for place, first in ipairs({ ... }) do
+    local is_kept = redis.call('EXISTS', KEYS[2 * place - 1]) == 1
+    found[place] = is_kept and 0 or #redis.call('XRANGE', KEYS[2 * place], first, last, 'COUNT', 1)
+  end
+  return found
 end
 
 -- batches, size, saved. A batch never follows a lost one, since only the last number is recorded.

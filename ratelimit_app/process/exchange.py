@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from hashlib import sha1
 from importlib.resources import files
 from itertools import chain
@@ -37,6 +38,14 @@ _BYTES_AT_ONCE = 2 * 2**20
 DatabaseState = Literal["up", "down", ""]
 
 
+class Rank(IntEnum):
+    """How fit a process is to be the keeper. It takes the lease from one of a lower rank."""
+
+    FAILING = 0  # It cannot read its database, or has lately failed to save.
+    SCRIPT = 1  # It may be too busy to answer questions.
+    WEB_WORKER = 2
+
+
 class Parcel(NamedTuple):
     """A batch on its way to the database."""
 
@@ -45,13 +54,19 @@ class Parcel(NamedTuple):
     body: bytes
     id: str = ""  # In Redis's stream, once it is there.
 
+    @property
+    def next_id(self) -> str:
+        """The first id that a later parcel can have."""
+        milliseconds, sequence = position_of(self.id)
+        return f"{milliseconds}-{sequence + 1}"
+
 
 class News(NamedTuple):
     """What a process learns when it checks in."""
 
     digests: Digests  # Of what is published.
     keeper: str  # The name of the process that holds the lease, if any does.
-    is_database_down: bool
+    doubts_database: bool  # A keeper has had no answer from it.
     saved: int  # The number of this process's last saved batch.
     is_lost: bool  # Redis has lost a batch of this process's.
 
@@ -65,13 +80,17 @@ class Exchange:
         self._prefix = f"{store.prefix}{{site}}"
 
     def check_in(
-        self, name: str, last_sent: Parcel | None, wants_lease: bool, database: DatabaseState
+        self, name: str, last_sent: Parcel | None, rank: Rank | None, database: DatabaseState
     ) -> News:
-        """A keeper that no longer wants its lease gives it up."""
+        """Without a rank, a process does not want the lease, and gives it up."""
         keys = self._own("rules", "lease", "database-down", "batches", f"saved:{name}")
-        arguments = (name, int(wants_lease), _LEASE_SECONDS * 1000, database, *_place(last_sent))
-        digests, keeper, is_down, saved, is_lost = self._run(list, "check_in", keys, *arguments)
-        return News(json.loads(digests), keeper.decode(), is_down > 0, saved, is_lost > 0)
+        bid = "" if rank is None else rank.value
+        arguments = (name, bid, _LEASE_SECONDS * 1000, database, *_place(last_sent))
+        digests, keeper, doubts, saved, is_lost = self._run(list, "check_in", keys, *arguments)
+        return News(json.loads(digests), keeper.decode(), doubts > 0, saved, is_lost > 0)
+
+    def has_keeper(self, site: str) -> bool:
+        return bool(self._send(int, "EXISTS", self._key(site, "lease")))
 
     def seconds_unchanged(self, quotas: str) -> float:
         """For how long the site has had this Redis process, and these quotas if given."""
@@ -92,8 +111,17 @@ class Exchange:
         site = self._send(bytes | None, "GET", f"{self._prefix}database:{database}")
         return str((site or b"").decode())
 
-    def last_publisher(self) -> str:
-        """The site that has published last. Raises ValueError if it runs a newer release."""
+    def lead_services(self, ids: Iterable[str]) -> None:
+        """Have services follow this site, whose database records these ids."""
+        self._run(int, "lead", [f"{self._prefix}rules"], VERSION, self.site, " ".join(ids))
+
+    def leader_of_services(self) -> tuple[str, set[str]]:
+        """The site that services follow, if any, and the ids that its database records."""
+        site, ids = self._send(list, "HMGET", f"{self._prefix}rules", "site", "ids")
+        return (site or b"").decode(), set((ids or b"").decode().split())
+
+    def site_to_follow(self) -> str:
+        """The site that leads the services. Raises ValueError if it runs a newer release."""
         version, site = self._send(list, "HMGET", f"{self._prefix}rules", "version", "site")
         if int(version or VERSION) > VERSION:
             raise ValueError("The published rules are from a newer release. Upgrade this process.")
@@ -111,9 +139,8 @@ class Exchange:
             for name, part in publication.items()
             if before.get(name) != part.digest
         )
-        keys = [*self._own("rules"), f"{self._prefix}rules"]
-        digests = (json.dumps(before), VERSION, self.site, json.dumps(digests_of(publication)))
-        return bool(self._run(int, "publish", keys, *digests, *chain(*changed)))
+        digests = (json.dumps(before), json.dumps(digests_of(publication)))
+        return bool(self._run(int, "publish", self._own("rules"), *digests, *chain(*changed)))
 
     def read(self, digests: Digests, known: Publication) -> Publication | None:
         """Fetch the parts that are not `known`. None if these digests are out of date."""
@@ -134,14 +161,28 @@ class Exchange:
         return str(self._run(bytes, "leave", keys, *arguments, *_place(previous)).decode())
 
     def waiting(self) -> Iterator[list[Parcel]]:
-        """The batches that wait now, oldest first, in portions. Confirm each before the next."""
-        (key,) = self._own("batches")
-        for last, _ in self._send(list, "XREVRANGE", key, "+", "-", "COUNT", 1):
-            while page := self._send(list, "XRANGE", key, "-", last, "COUNT", _BATCHES_AT_ONCE):
-                yield from in_portions(
-                    Parcel(sender.decode(), int(number), body, its_id.decode())
-                    for its_id, (_, sender, _, number, _, body) in page
-                )
+        """The batches that wait now, oldest first, in portions."""
+        for last, _ in self._send(list, "XREVRANGE", *self._own("batches"), "+", "-", "COUNT", 1):
+            yield from self.batches_of(self.site, "-", last.decode())
+
+    def batches_of(self, site: str, first: str, last: str) -> Iterator[list[Parcel]]:
+        """Those between two ids in a site's stream, in portions."""
+        key = self._key(site, "batches")
+        while page := self._send(list, "XRANGE", key, first, last, "COUNT", _BATCHES_AT_ONCE):
+            parcels = [
+                Parcel(sender.decode(), int(number), body, its_id.decode())
+                for its_id, (_, sender, _, number, _, body) in page
+            ]
+            yield from in_portions(parcels)
+            first = parcels[-1].next_id
+
+    def without_keeper(self, firsts: Mapping[str, str], last: str) -> list[str]:
+        """The sites that have no keeper, and have a batch between their first id and `last`."""
+        if not firsts:
+            return []
+        keys = [self._key(site, name) for site in firsts for name in ("lease", "batches")]
+        found = self._run(list, "without_keeper", keys, last, *firsts.values())
+        return [site for site, has_batch in zip(firsts, found, strict=True) if has_batch]
 
     def has_waiting(self) -> bool:
         return bool(self._send(int, "XLEN", *self._own("batches")))
@@ -203,7 +244,10 @@ class Exchange:
         return sum(int(each[1]) for each in found if each)
 
     def _own(self, *names: str) -> list[str]:
-        return [f"{self._prefix}{self.site}:{name}" for name in names]
+        return [self._key(self.site, name) for name in names]
+
+    def _key(self, site: str, name: str) -> str:
+        return f"{self._prefix}{site}:{name}"
 
     def _read(self, key: str, seconds: float) -> dict[bytes, Any]:
         """A stream's messages. Redis ends a wait a little late, and a frozen one never does."""
@@ -256,6 +300,12 @@ def in_portions(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
             portion, size = [], 0
     if portion:
         yield portion
+
+
+def position_of(stream_id: str) -> tuple[int, int]:
+    """An id in a stream, as a value that can be compared."""
+    milliseconds, sequence = stream_id.split("-")
+    return int(milliseconds), int(sequence)
 
 
 def _place(parcel: Parcel | None) -> tuple[int, str]:

@@ -1,26 +1,25 @@
 """All background work on the database. One process at a time does it for the whole site."""
 
-import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from django.db import Error, connections
+from django.db import Error
 
-from ratelimit_app.models.database import address_of_database, primary, uncounted, writing
-from ratelimit_app.models.markers import Marker
+from ratelimit_app.models.database import uncounted
 from ratelimit_app.models.own_connection import OwnConnection
 from ratelimit_app.process import chores, saving
 from ratelimit_app.process.base import PATIENCE_SECONDS
-from ratelimit_app.process.exchange import FAULTS, VERSION, Exchange, News, in_portions
+from ratelimit_app.process.database_watch import DatabaseWatch
+from ratelimit_app.process.exchange import FAULTS, Exchange, News, Parcel, in_portions
 from ratelimit_app.process.lease import Lease
+from ratelimit_app.process.places import Places
 from ratelimit_app.process.publication import digests_of
 from ratelimit_app.process.visits import Visits
-from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.background import Job
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ _PAUSE_SECONDS = 0.4
 _SLOW_SECONDS = 5
 _SILENT_SECONDS = 7
 _SILENT_CHORE_SECONDS = 60  # A chore's query may be slow.
+_SILENT_AT_EXIT_SECONDS = 1
 
 
 @dataclass
@@ -49,10 +49,9 @@ class Keeper:
     """
 
     def __init__(self, process: "Runtime") -> None:
-        self.site = ""  # The site's name in Redis, once the database has told us.
-        self.lease, self.visits = Lease(process), Visits()
+        self.places, self.database, self.visits = Places(), DatabaseWatch(), Visits()
+        self.lease = Lease(process, self.database)
         self._process = process
-        self._site_marker: str | None = None
         self._errands: deque[_Errand] = deque()
         self._slow_until = 0.0
         self._must_do_all = self._must_publish = self._is_publishing = False
@@ -63,6 +62,11 @@ class Keeper:
     # For other threads.
 
     @property
+    def site(self) -> str:
+        """The site's id in Redis, once the database has told us."""
+        return self.places.site
+
+    @property
     def is_reachable(self) -> bool:
         """Whether this process can reach its site's keeper through Redis."""
         return bool(self._process.news and self.site)
@@ -71,11 +75,16 @@ class Keeper:
         """After each check-in, with None if that has failed."""
         process = self._process
         self.lease.note_news(news)
+        should_try = self.database.note_check_in(
+            self.lease.now, bool(news and news.doubts_database)
+        )
         self._cut_silent_connections()
         if self.lease.is_on_duty:
             self.saving_job.wake()  # After a fault of Redis, questions may be waiting.
             self.saving_job.start()
             self.chores_job.start()
+        elif should_try and not (process.in_tests or process.is_ending or self.chores_job.is_busy):
+            self.publish()
         is_cut_off = not self.is_reachable or bool(process.engine.store.fault)
         if process.exchange and process.is_awake and self.visits.is_due(is_cut_off):
             self.do_all()
@@ -111,9 +120,17 @@ class Keeper:
             self._slow_until = time.monotonic() + _SLOW_SECONDS
         return errand.answer
 
-    def prepare_to_end(self, timeout: float) -> None:
+    def visit_unless_silent(self, timeout: float) -> None:
+        """Have what waits saved. It waits for a slow database, but not for a frozen one."""
+        self._errands.append(errand := _Errand())
+        self._have_turn(self.saving_job, 0)
+        for_saving, deadline = self._connections[0], time.monotonic() + timeout
+        while not errand.is_done.wait(0.05) and time.monotonic() < deadline:
+            if for_saving.is_silent_for(_SILENT_AT_EXIT_SECONDS):
+                return
+
+    def prepare_to_end(self) -> None:
         self._slow_until = 0  # It is worth one more try.
-        self.finish_publishing(timeout)
 
     def finish_publishing(self, timeout: float) -> None:
         if self._must_publish or self._is_publishing:
@@ -121,28 +138,35 @@ class Keeper:
 
     def _cut_silent_connections(self) -> None:
         for_saving, for_chores = self._connections
+        chore_seconds = _SILENT_SECONDS if self.database.is_down else _SILENT_CHORE_SECONDS
         if for_saving.is_silent_for(_SILENT_SECONDS):
             for_saving.cut()
             for_chores.cut()
-        elif for_chores.is_silent_for(_SILENT_CHORE_SECONDS):
+        elif for_chores.is_silent_for(chore_seconds):
             for_chores.cut()
 
     def close(self) -> None:
         for connection in self._connections:
             connection.close_if_idle()
 
+    def abandon_silent_jobs(self) -> None:
+        """The process is ending, and should not wait for a job that waits for the database."""
+        jobs = self._process.engine.background.jobs
+        for job, connection in zip(
+            (self.saving_job, self.chores_job), self._connections, strict=True
+        ):
+            is_stuck = self.database.is_down or connection.is_silent_for(
+                _SILENT_AT_EXIT_SECONDS / 2
+            )
+            if is_stuck and job in jobs:
+                job.stop()
+                jobs.remove(job)
+
     def learn_site(self) -> None:
-        """The database's name is part of it, so that a copy of the database is another site."""
-        markers = Marker.objects.using(primary()).filter(name=Marker.SITE)
-        if not markers.exists():
-            with suppress(Error), writing():  # A read-only database still has rules.
-                markers.get_or_create(name=Marker.SITE, defaults={"value": secrets.token_hex(8)})
-        if (marker := markers.first()) and (exchange := self._process.exchange):
-            name = connections[primary()].settings_dict["NAME"]
-            self._site_marker = marker.value
-            self.site = exchange.site = digest(f"{VERSION} {marker.value} {name}")
-            with suppress(*FAULTS):
-                exchange.note_database(address_of_database())
+        with self.database.trying():
+            self.places.read()
+        if self._process.exchange and self.site:
+            self._process.exchange.site = self.site
 
     # The jobs.
 
@@ -185,7 +209,7 @@ class Keeper:
         if not (errands or does_all or lease.is_on_duty):
             return False
         try:
-            if does_all or (lease.is_on_duty and lease.seconds_since_read > 1):
+            if does_all or (lease.is_on_duty and not self.database.is_fresh):
                 self._publish()
             # Questions are taken first, so that each answer includes what its asker has sent.
             asked = self._take_questions(waits=lease.is_on_duty and not errands)
@@ -208,23 +232,22 @@ class Keeper:
 
     def _publish(self) -> None:
         process, exchange = self._process, self._process.exchange
-        is_same_site = process.snapshot.markers.get(Marker.SITE) == self._site_marker
-        with self.lease.reading():
-            if exchange and not (self.site and is_same_site):
-                self.learn_site()
-            if exchange and self.site and not process.engine.store.fault:
-                with suppress(*FAULTS):
-                    if any(self._try_to_publish(exchange) for _ in range(3)):
-                        return
-            process.read_database()
+        self.learn_site()
+        if exchange and self.site and not process.engine.store.fault:
+            with suppress(*FAULTS):
+                if any(self._try_to_publish(exchange) for _ in range(3)):
+                    return
+        process.read_database()
 
     def _try_to_publish(self, exchange: Exchange) -> bool:
         """Redis is asked first, so that an older reading cannot replace a newer one."""
         before = exchange.published()
         publication = self._process.read_database(before)
-        if not before:  # Redis has been flushed.
-            exchange.note_database(address_of_database())
-        return digests_of(publication) == before or exchange.publish(publication, before)
+        is_new = digests_of(publication) != before
+        if is_new and not exchange.publish(publication, before):
+            return False
+        self.places.announce(exchange, has_published=is_new)
+        return True
 
     def _take_questions(self, waits: bool) -> dict[str, Any]:
         if self._process.exchange and self.is_reachable and self.lease.is_held:
@@ -243,12 +266,17 @@ class Keeper:
             process.outbox.confirm(parcels[-1].number)
         if process.exchange and self.is_reachable:
             with suppress(*FAULTS):
+                self.places.save_abandoned(process.exchange, self._save_portion)
                 for parcels in process.exchange.waiting():
-                    saving.save(parcels, process.features)
+                    self._save_portion(self.places.not_saved_elsewhere(parcels))
                     process.exchange.confirm(parcels)
-                    self.lease.note_saved()
         for feature in process.features:
             feature.after_saving()
+
+    def _save_portion(self, parcels: Sequence[Parcel]) -> None:
+        if parcels:
+            saving.save(parcels, self._process.features)
+        self.lease.note_saved()
 
     def _answer(self, errands: list[_Errand], asked: dict[str, Any], is_whole: bool) -> None:
         """A question of None asks only whether what was waiting is saved."""

@@ -5,28 +5,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from ratelimit_app.process.exchange import FAULTS, DatabaseState, Exchange, News
+from ratelimit_app.process import exits
+from ratelimit_app.process.database_watch import DatabaseWatch
+from ratelimit_app.process.exchange import FAULTS, Exchange, News, Rank
 
 if TYPE_CHECKING:
     from ratelimit_app.process.site import Runtime
 
 _LISTEN_SECONDS = 0.5  # Between its tries, while Redis is down.
-_DOWN_SECONDS = 3  # A database that has not answered for this long is taken to be down.
-# A keeper that has not saved for the first of these leaves the lease to others for the second.
-_STALLED_SECONDS, _ASIDE_SECONDS = 10, 0.5
+_STALLED_SECONDS = 10  # A keeper that has not saved for this long is failing.
+_FAILING_SECONDS = 30  # It counts as failing for this long after it has lost the lease.
 
 
 class Lease:
     """Only check-ins advance its clock, so a pause of the process is not taken for a fault."""
 
-    def __init__(self, process: "Runtime") -> None:
+    def __init__(self, process: "Runtime", database: DatabaseWatch) -> None:
         self.is_held = False
         self._is_borrowed = False
-        self._process = process
-        self._now = self._saved_at = self._read_at = self._aside_until = 0.0
+        self._process, self._database = process, database
+        self.now = self._saved_at = self._failing_until = 0.0
         self._ticked_at = time.monotonic()
-        self._unanswered_since: float | None = None
-        self._has_read = False
         self._listener = process.engine.background.add(
             "listener", self._listen, _LISTEN_SECONDS, is_needed=self._should_listen
         )
@@ -39,23 +38,17 @@ class Lease:
         return self.is_held and self._process.has_threads
 
     @property
-    def seconds_since_read(self) -> float:
-        return self._now - self._read_at
-
-    @property
-    def database(self) -> DatabaseState:
-        """What this process's own recent visits say of the database, if anything."""
-        since = self._unanswered_since
-        if since is not None and self._now - since > _DOWN_SECONDS:
-            return "down"
-        return "up" if self._has_read and since is None else ""
+    def _rank(self) -> Rank | None:
+        if not (self._is_borrowed or self._process.is_awake):
+            return None
+        if self._database.is_down or self.now < self._failing_until:
+            return Rank.FAILING
+        return Rank.WEB_WORKER if exits.is_serving() else Rank.SCRIPT
 
     def check_in(self, exchange: Exchange) -> News:
-        """Take the lease if it is free, renew it, or give it up."""
+        """Take the lease if it is free or in worse hands, renew it, or give it up."""
         outbox = self._process.outbox
-        is_wanted = self._is_borrowed or (self._process.is_awake and self._now >= self._aside_until)
-        database = self.database if self.is_held else ""
-        return exchange.check_in(outbox.name, outbox.last_sent, is_wanted, database)
+        return exchange.check_in(outbox.name, outbox.last_sent, self._rank, self._database.state)
 
     @contextmanager
     def borrowed(self) -> Iterator[bool]:
@@ -72,28 +65,20 @@ class Lease:
     def note_news(self, news: News | None) -> None:
         """After each check-in, with None if that has failed."""
         before, self._ticked_at = self._ticked_at, time.monotonic()
-        self._now += min(1, self._ticked_at - before)
+        self.now += min(1, self._ticked_at - before)
         was_held, self.is_held = (
             self.is_held,
             bool(news and news.keeper == self._process.outbox.name),
         )
         if self.is_held and not was_held:
-            self._saved_at = self._read_at = self._now
-            self._has_read, self._unanswered_since = False, None
-        elif self.is_held and self._now - self._saved_at > _STALLED_SECONDS:
-            self._aside_until = self._now + _ASIDE_SECONDS
+            self._saved_at = self.now
+        elif self.is_held and self.now - self._saved_at > _STALLED_SECONDS:
+            self._failing_until = self.now + _FAILING_SECONDS
         elif was_held and self._should_listen():
             self._listener.start()
 
     def note_saved(self) -> None:
-        self._saved_at = self._now
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        if self._unanswered_since is None:
-            self._unanswered_since = self._now
-        yield
-        self._read_at, self._has_read, self._unanswered_since = self._now, True, None
+        self._saved_at = self._failing_until = self.now
 
     def _should_listen(self) -> bool:
         return (

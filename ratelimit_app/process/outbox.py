@@ -74,11 +74,18 @@ class Outbox:
         with self._lock:
             return [*self._sent, *self._unsent]
 
+    def drop_sent(self) -> list[Batch]:
+        return self._drop(self._sent)
+
     def drop_unsent(self) -> list[Batch]:
+        return self._drop(self._unsent)
+
+    def _drop(self, parcels: deque[Parcel]) -> list[Batch]:
         with self._lock:
-            dropped, self._unsent = self._unsent, deque()
+            dropped = [parcels.popleft() for _ in range(len(parcels))]
             self._bytes -= sum(len(parcel.body) for parcel in dropped)
         return [json.loads(parcel.body) for parcel in dropped]
 
     def _take_back(self) -> None:
-        self._unsent, self._sent = self._sent + self._unsent, deque()
+        self._unsent.extendleft(reversed(self._sent))
+        self._sent.clear()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from django.conf import settings
-from django.db import connections
+from django.db import Error, connections
 
 from ratelimit_app.callers.directory import Directory
 from ratelimit_app.conf import MEMORY_WARNING, read_config
@@ -65,6 +65,7 @@ class Runtime(Process, Directory):
         self._published: Digests = {}
         self._likely_site = ""  # Until the database itself has told us.
         self._read_at = float("-inf")
+        self._has_edited = False
 
     @property
     def is_last_chance(self) -> bool:
@@ -86,8 +87,13 @@ class Runtime(Process, Directory):
             self.saves_at_once = self.is_ending or not self.has_threads
             if not self.has_threads:
                 self.keeper.stand_in()
+            elif self.news and self.keeper.database.is_doubted == self.database_answers:
+                # The keeper disagrees about the database. Find out before a look-up is due.
+                self.keeper.publish(PATIENCE_SECONDS)
+                self.exchange_job.run_and_wait(PATIENCE_SECONDS)
             elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
                 self.keeper.publish(PATIENCE_SECONDS)  # Nobody has looked for edits meanwhile.
+                self.database_answers = not self.keeper.database.is_down
 
     # The rules.
 
@@ -98,15 +104,21 @@ class Runtime(Process, Directory):
 
     def read_database(self, published: Digests | None = None) -> Publication:
         """A process that has only made an edit publishes it, and does not follow it."""
-        publication = self.snapshot.read(published)
+        try:
+            publication = self.snapshot.read(published)
+        except Exception as error:
+            if not isinstance(error, Error):  # That is an outage, which the job reports.
+                self.log_broken_rules(error)
+            raise
         if self._load_by is not None:
             self._read_at = time.monotonic()
-            self.take_up(publication)
+            self.try_to_take_up(publication)
         return publication
 
     def note_edit(self) -> None:
         """This process has committed an edit."""
         if self.config.enabled and self.exchange and not self.in_tests:
+            self._has_edited = True
             self.keeper.publish(0 if self.has_threads else _LAST_SAVE_SECONDS)
 
     def is_newer(self, published: Digests) -> bool:
@@ -159,17 +171,14 @@ class Runtime(Process, Directory):
     def check_in(self) -> None:
         super().check_in()
         self.keeper.note_news(self.news)
-        if self.keeper.is_reachable and self.news:
-            self.database_answers = not self.news.is_database_down
-        else:
-            self.database_answers = self.keeper.lease.database != "down"
+        self.database_answers = not self.keeper.database.is_down
         if not self.news:
             self._read_at = time.monotonic()  # What Redis has when it is back may be older.
 
     # Counts and usage.
 
     def send(self, is_last: bool = False) -> bool:
-        """Not to the site that has merely published last, which may be another."""
+        """Only once this site's id is known: the site that leads the services may be another."""
         return bool(self.keeper.site or self._likely_site) and super().send(is_last)
 
     def ask(self, question: Any, sends_first: bool = True) -> Any:
@@ -230,11 +239,13 @@ class Runtime(Process, Directory):
             return
         self.is_ending = self.saves_at_once = True
         self.engine.prefetcher.give_back(everything=True)
-        self.keeper.prepare_to_end(2 * _LAST_SAVE_SECONDS)
+        self.keeper.prepare_to_end()
+        if self._has_edited and self.database_answers:
+            self.keeper.finish_publishing(2 * _LAST_SAVE_SECONDS)
         if self.used_at > 0:
             self.save_now()
-            if self.outbox:  # It is safe in Redis, but safer in the database.
-                self._save_all(2 * PATIENCE_SECONDS)
+            if self.outbox:
+                self._see_last_batches_saved()
             if self.keeper.lease.is_held:
                 self.check_in()
 
@@ -242,15 +253,28 @@ class Runtime(Process, Directory):
         self.leave()
         for feature in self.features:
             feature.close()
+        self.keeper.abandon_silent_jobs()
         self.engine.close()
         self.keeper.close()
+
+    def _see_last_batches_saved(self) -> None:
+        """In Redis they are safe, so the process gives the database only a brief chance."""
+        self.check_in()
+        if not self.send(is_last=True):  # Redis has failed since they were sent.
+            self.save_now()
+        elif self.outbox and self.database_answers:
+            if self.news and self.news.keeper:
+                super().ask(None)
+                self.check_in()  # That keeper may have been ending too.
+            if self.outbox and not (self.news and self.news.keeper):
+                self.keeper.visit_unless_silent(_LAST_SAVE_SECONDS)
 
     def _save_all(self, timeout: float) -> None:
         self.read_events()
         self.check_in()
         if self.exchange and self.send():
             with suppress(*FAULTS):
-                if not self.exchange.has_waiting():
+                if not (self.exchange.has_waiting() or self.keeper.places.abandoned(self.exchange)):
                     return
             has_keeper, is_hurried = self.news and self.news.keeper, timeout <= PATIENCE_SECONDS
             if has_keeper and (super().ask(None) or is_hurried):

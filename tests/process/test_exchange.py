@@ -3,6 +3,7 @@
 import json
 import time
 from datetime import date
+from zoneinfo import ZoneInfoNotFoundError
 
 import pytest
 import time_machine
@@ -14,10 +15,12 @@ from ratelimit_app.features.history import counting
 from ratelimit_app.features.usage import ledger
 from ratelimit_app.features.usage.ledger import Account, Customer
 from ratelimit_app.features.usage.steps import Metering
-from ratelimit_app.models import DailyUsage, Rule
-from ratelimit_app.process import exchange, outbox, runtime, snapshot
-from ratelimit_app.process.exchange import Exchange
+from ratelimit_app.models import DailyUsage, LedgerWriter, Rule
+from ratelimit_app.process import exchange, outbox, places, runtime, snapshot
+from ratelimit_app.process.exchange import Exchange, Rank
+from ratelimit_app.process.publication import RulebookReader
 from ratelimit_app.process.service import Service
+from ratelimit_app.rules.rates import DAY
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
 from tests.helpers import failing_on, publish, save_what_waits, stats
@@ -65,7 +68,7 @@ def test_a_process_that_starts_without_the_database_takes_the_rules_from_redis(
         active.keeper.publish()
         active.check_in()
     assert active.rulebook.rules["api"].key == ("field:username",)
-    assert active.send() == is_same_address  # The site that has published last may be another.
+    assert active.send() == is_same_address  # The site that leads the services may be another.
 
     Rule.objects.all().delete()
     assert runtime.up_to_date().rulebook.rules == {}
@@ -210,3 +213,80 @@ def test_a_pause_in_the_middle_of_a_check_in_does_not_make_it_fresh(service, mon
         monkeypatch.setattr(service, "fetch_news", fetch_and_pause)
         service.exchange_job.run()
         assert not service.ready
+
+
+def test_the_lease_goes_to_a_higher_rank_and_otherwise_stays(service):
+    def keeper_after(name, rank):
+        return service.exchange.check_in(name, None, rank, "").keeper
+
+    assert keeper_after("script", Rank.SCRIPT) == "script"
+    assert keeper_after("first", Rank.WEB_WORKER) == "first"
+    assert keeper_after("second", Rank.WEB_WORKER) == "first"
+    assert keeper_after("first", Rank.FAILING) == "first"
+    assert keeper_after("script", Rank.SCRIPT) == "script"
+    assert keeper_after("first", Rank.FAILING) == "script"
+    assert keeper_after("script", None) == ""
+
+
+def reach_database_at(address, monkeypatch):
+    monkeypatch.setattr(places, "address_of_database", lambda: address)
+    runtime.reset()
+    publish()
+
+
+def test_batches_left_at_another_address_count_once_even_when_it_returns_much_later(
+    service, on_redis, monkeypatch
+):
+    first_address = places.address_of_database()
+    use(service, 7)
+    service.send()
+    (stream,) = on_redis.client.keys("*:batches")
+    with time_machine.travel(time.time() + 3):
+        service.exchange.check_in("keeper", None, Rank.FAILING, "")
+        reach_database_at("elsewhere", monkeypatch)
+        assert billed() == {}
+        service.exchange.check_in("keeper", None, None, "")
+        assert (billed(), on_redis.client.xlen(stream)) == ({"u1": 7}, 1)
+
+    LedgerWriter.objects.all().delete()
+    with time_machine.travel(time.time() + 8 * DAY):
+        assert billed() == {"u1": 7}
+        reach_database_at(first_address, monkeypatch)
+        assert (billed(), on_redis.client.xlen(stream)) == ({"u1": 7}, 0)
+
+
+@pytest.mark.parametrize("error", [ZoneInfoNotFoundError, IsADirectoryError])
+def test_rules_that_cannot_be_built_are_logged_as_an_error_and_stop_no_batch(
+    service, rule, monkeypatch, caplog, error
+):
+    def fail(*arguments):
+        raise error
+
+    rule("3/hour")
+    publish()
+    use(service, 7)
+    with monkeypatch.context() as patch:
+        patch.setattr(RulebookReader, "read", fail)
+        assert [rate_in(service), rate_in(service), service.send()] == ["2/hour", "2/hour", True]
+    assert [(each.levelname, each.exc_info[0]) for each in caplog.records] == [("ERROR", error)]
+    assert (rate_in(service), billed()) == ("3/hour", {"u1": 7})
+
+
+@pytest.mark.parametrize("redis_fails", [True, False])
+def test_at_a_stop_batches_that_were_sent_are_logged_only_if_redis_has_failed(
+    service, monkeypatch, caplog, redis_fails
+):
+    def fail(*arguments):
+        raise TimeoutError
+
+    use(service, 40)
+    service.send()
+    use(service, 5)
+    if redis_fails:
+        monkeypatch.setattr(Exchange, "_send", fail)
+    service.leave()
+    logged = [each.args[1] for each in caplog.records if each.msg.startswith("Not saved")]
+    assert logged == ([5, 40] if redis_fails else [])
+    assert ("may be saved yet" in caplog.text) == redis_fails
+    monkeypatch.undo()
+    assert billed() == {"u1": 40 if redis_fails else 45}
