@@ -307,8 +307,8 @@ class Process:
         if not self.news and (sent := self.outbox.drop_sent()):
             logger.warning(
                 "Redis failed before it confirmed this process's last batches. Any usage in them "
-                "is logged next as not saved. It may be saved yet if Redis has kept its data, so "
-                "compare with the ledger before you bill it."
+                "is logged next as not saved. It may have been saved just before, or may be saved "
+                "yet if Redis has kept its data. Compare with the ledger before you bill it."
             )
             self._log_lost(sent)
 

@@ -231,6 +231,7 @@ def test_uvicorn_serves_on_and_loses_nothing_silently_when_it_stops_without_the_
         client = server.client(headers=ANN)
         client.get(PATH)
         wait_until(lambda: saved(site_postgresql) == 1)
+        time.sleep(1)  # For the worker to hear of that.
         with site_postgresql.frozen():
             if not redis_is_up:
                 site_redis.kill()

@@ -12,11 +12,13 @@ from tests.deployment.audit import BY_HEADER, PATH, RULE, Audit, billed, saved
 from tests.deployment.edge import Service
 from tests.deployment.processes import start
 from tests.deployment.responses import limits_seen, tally
-from tests.deployment.sites import rule
+from tests.deployment.sites import REPOSITORY, rule, run
 from tests.deployment.test_services import Flask
+from tests.deployment.test_upgrade import SiteOnOldRelease
 from tests.deployment.web_servers import Gunicorn
 from tests.servers import PostgresServer, wait_until
 
+RELEASE_0_3 = "ed70c8d"
 ANN = {"X-User": "1"}
 PAYING_USERS = """
     users = User.objects.bulk_create([User(pk=n, username=n) for n in range(1, 1000)])
@@ -99,6 +101,22 @@ def test_two_addresses_of_one_database_bill_each_request_once(site, site_postgre
             other.go_on()
         audit.responses += other.responses
         audit.check(site_postgresql)
+
+
+def test_a_rolling_upgrade_saves_what_the_old_workers_leave_in_redis(site, site_postgresql):
+    site.import_rules(rule("50/month"))
+    archive = ("--prefix=old/", "-o", site.folder / "old.tar", RELEASE_0_3, "ratelimit_app")
+    run("git", "archive", *archive, cwd=REPOSITORY)
+    run("tar", "xf", "old.tar", cwd=site.folder)
+    with OneWorker(SiteOnOldRelease(site.folder, **site.settings)) as old, OneWorker(site) as new:
+        clients = [old.client(headers=ANN), new.client(headers=ANN)]
+        assert tally(client.get(PATH) for client in clients * 5) == {200: 10}
+        wait_until(lambda: saved(site_postgresql) == 10)
+        site_postgresql.stop()
+        assert tally(client.get(PATH) for client in clients * 5) == {200: 10}
+        old.stop()
+        site_postgresql.start()
+        wait_until(lambda: saved(site_postgresql) == 20)
 
 
 def test_a_keeper_whose_login_is_revoked_harms_no_healthy_worker(site, site_postgresql, site_redis):
