@@ -45,13 +45,15 @@ def prepared():
             guest,
             ledger,
             overload,
+            recommended,
             scale,
             speed,
             throughput,
             traffic,
         )
 
-        modules = (speed, entry_points, traffic, scale, ledger, guest, throughput, overload, edge)
+        in_process = (recommended, speed, entry_points, traffic, scale, ledger)
+        modules = (*in_process, guest, throughput, overload, edge)
         yield redis, {case.__name__: case for module in modules for case in module.CASES}
 
 

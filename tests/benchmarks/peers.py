@@ -85,6 +85,24 @@ def limits_middleware(get_response):
     return middleware
 
 
+def limits_with_headers_middleware(get_response):
+    """The same, with quota headers for the first rate. Reading them takes another call."""
+    limiter = limits.strategies.FixedWindowRateLimiter(limits.storage.RedisStorage(site.redis.url))
+    own = rates()
+
+    def middleware(request):
+        address = request.META["REMOTE_ADDR"]
+        admitted = all(limiter.hit(rate, "headers", address) for rate in own)
+        response = get_response(request) if admitted else HttpResponse(status=429)
+        window = limiter.get_window_stats(own[0], "headers", address)
+        response["X-RateLimit-Limit"] = own[0].amount
+        response["X-RateLimit-Remaining"] = window.remaining
+        response["X-RateLimit-Reset"] = int(window.reset_time)
+        return response
+
+    return middleware
+
+
 @async_only_middleware
 def async_limits_middleware(get_response):
     storage = limits.aio.storage.RedisStorage(f"async+{site.redis.url}", implementation="redispy")

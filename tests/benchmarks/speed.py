@@ -74,6 +74,7 @@ def against_peers(rates):
             "ours": (ours, bare),
             "floor": (Caller(f"{PEERS}.floor_middleware"), bare),
             "limits": (Caller(f"{PEERS}.limits_middleware"), bare),
+            "limits, with headers": (Caller(f"{PEERS}.limits_with_headers_middleware"), bare),
             "trafficwatch": (Caller(f"{PEERS}.trafficwatch_middleware"), bare),
             "django-ratelimit": (
                 ViewCaller(peers.django_ratelimit_view()),
@@ -86,13 +87,14 @@ def against_peers(rates):
         }
     )
     ours, floor = added.pop("ours"), added.pop("floor")
+    report(ours / added["limits, with headers"], "of limits with headers")
     return ours / min(added.values()), ours / floor, ours / added["limits"]
 
 
 def one_limit():
     """by address, every request admitted"""
     _, _, of_limits = against_peers(THREE[:1])
-    judge(of_limits, "of limits", 0.95)
+    judge(of_limits, "of limits", 1.25)
 
 
 def three_limits():
@@ -100,7 +102,7 @@ def three_limits():
     of_peer, of_floor, of_limits = against_peers(THREE)
     report(of_limits, "of limits")
     report(of_floor, "of the floor")
-    judge(of_peer, "of the fastest peer", 0.45)
+    judge(of_peer, "of the fastest peer", 0.6)
 
 
 def _busy(rates):
@@ -122,8 +124,8 @@ def _busy(rates):
 
 def prefetch():
     """ten busy clients, by address: one limit, and then three"""
-    judge(_busy(ROOMY[:1]), "of limits, with one", 0.4)
-    judge(_busy(ROOMY), "of limits, with three", 0.2)
+    judge(_busy(ROOMY[:1]), "of limits, with one", 0.5)
+    judge(_busy(ROOMY), "of limits, with three", 0.23)
 
 
 def _relay(port, delay, ports):

@@ -16,6 +16,7 @@ from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.api import Limiter
 from ratelimit_app.frameworks.django import bodies
 from tests.benchmarks import site
+from tests.benchmarks.recommended import BROWSER
 from tests.benchmarks.site import OURS, Caller, rule
 from tests.benchmarks.speed import compare
 from tests.benchmarks.timing import judge, report
@@ -23,7 +24,6 @@ from tests.deployment.sites import Site, redis_caches, sqlite_databases
 from tests.deployment.web_servers import UvicornWith
 
 MB = 1_000_000
-BROWSER = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"
 SOCKETS = 10_000
 
 
