@@ -1,8 +1,9 @@
 """Whether a process is overloaded, and whom it must refuse. It is told the time."""
 
 import math
+import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from statistics import median_high
 
@@ -17,9 +18,10 @@ _BUSY = 0.6  # The share of one core, which is all that Python code can use.
 _FITS = 0.9  # Demand fits if it is below this share of what the process serves.
 _FEW = 0.25
 _IN_VAIN_SECONDS = 5
+_MOST_LEARNT = 32  # Beyond so many requests in a window, only a new route teaches its usual time.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class RequestInFlight:
     """One admitted request's time in the process."""
 
@@ -30,13 +32,21 @@ class RequestInFlight:
     crowd: int  # How many were in flight as it began, itself included.
 
 
+# Weak, so that a request whose end we never hear of is not counted for ever. A `WeakSet` would
+# cost each request several calls of Python code.
+InFlight = set[weakref.ref[RequestInFlight]]
+
+
 class Overload:
     """One process's view of its own load. The caller must hold a lock."""
 
-    def __init__(self, now: float, cpu: float, in_flight: Collection[RequestInFlight]) -> None:
+    def __init__(self, now: float, cpu_clock: Callable[[], float], in_flight: InFlight) -> None:
+        """`cpu_clock` gives the processor time that the process has used so far."""
         self.symptom: Symptom | None = None
-        self._in_flight = in_flight
-        self._window = Window(now, cpu)
+        self._cpu_clock, self._in_flight = cpu_clock, in_flight
+        self._window = Window(now, cpu_clock())
+        # Not yet summed up: each request, when it ended, and how many were in flight then.
+        self.served: list[tuple[RequestInFlight, float, int]] = []
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
         self._watch, self._times = Watch(), UsualTimes()
         self._usual = 0.0  # The mean usual time of recent requests.
@@ -49,53 +59,44 @@ class Overload:
         self._slow_rules: set[Hashable] = set()
         self._last_relief = self._window
 
-    def note_arrival(self, waited: float, now: float, cpu: float) -> None:
-        """`cpu` is the processor time that the process has used so far."""
-        self._turn(now, cpu)
+    def note_arrival(self, waited: float, level: int, now: float) -> None:
+        if now - self._window.start >= _WINDOW_SECONDS:
+            self._turn(now)
         window = self._window
         window.arrived += 1
+        window.demand[level] += 1
         if waited > LATE_SECONDS:
             window.arrived_late += 1
             window.waited += waited
 
-    def note_demand(self, level: int, requests: int) -> None:
-        self._window.demand[level] += requests
+    def withdraw_demand(self, level: int) -> None:
+        self._window.demand[level] -= 1
 
-    def note_served(self, request: RequestInFlight, now: float) -> None:
-        # A CPU-bound request is also slowed by requests that start after it.
-        crowd = max(request.crowd, len(self._in_flight)) if self._is_busy else request.crowd
-        seconds, is_calm = now - request.began, self.symptom is None
-        if self._is_busy and not is_calm:  # Refusals slow it too, though they are not in flight.
-            crowd += 1
-        usual = self._times.learn(request.route, seconds, crowd, now, is_calm)
-        window, is_late = self._window, _is_late(seconds, usual)
-        window.served += 1
-        window.served_late += is_late
-        window.took += seconds
-        window.work += usual
-        window.lateness[request.rules] += 1 if is_late else -1
+    def note_shed(self) -> None:
+        self._window.shed += 1
 
-    def must_shed(self, rules: Hashable, level: int, waited: float) -> bool:
-        """Only a request that has itself waited, or would have to, is ever shed."""
+    def must_shed(self, rules: Hashable, level: int, waited: float, approaching: int = 0) -> bool:
+        """Only a request that has itself waited, or would have to, is ever shed.
+
+        `approaching` requests are ahead of it, though they are not in flight yet.
+        """
         if self.symptom is None or level > self._marginal:
             return False
         # A queue for workers or for the core is everyone's. One for a connection may not be.
         if self.symptom is Symptom.QUEUE or self._is_busy or rules in self._slow_rules:
-            waited += self._wait_inside()
-        is_shed = waited > self._allowed_wait(level)
-        self._window.shed += is_shed
-        return is_shed
+            waited += self._wait_inside(approaching)
+        return waited > self._allowed_wait(level)
 
     @property
     def _is_busy(self) -> bool:
         return bool(self._windows) and self._windows[-1].is_busy
 
-    def _wait_inside(self) -> float:
+    def _wait_inside(self, approaching: int) -> float:
         """It is below 0 while other threads are free, so that one serves while another refuses.
 
         Threads that all refuse at once only share the core, and serve nobody for longer.
         """
-        ahead = len(self._in_flight) - self._width
+        ahead = len(self._in_flight) + approaching - self._width
         return (ahead if ahead > 0 else min(0.0, ahead + 0.5)) / self._width * self._usual
 
     def _allowed_wait(self, level: int) -> float:
@@ -109,14 +110,15 @@ class Overload:
             return max(2.5 * self._usual, 0.05)
         return max(0.6 * self._usual, 0.01)
 
-    def _turn(self, now: float, cpu: float) -> None:
-        """Close the window, if it is long enough, and draw the conclusions."""
-        window = self._window
+    def _turn(self, now: float) -> None:
+        """Close the window, if it tells anything, and draw the conclusions."""
+        window, cpu = self._window, self._cpu_clock()
         seconds = now - window.start
+        self._sum_up_served(window)
         window.is_busy = cpu - window.cpu_at_start > _BUSY * seconds
         # Requests that are only waiting, as for a slow service, are no evidence yet.
         is_telling = window.served or window.is_busy or not self._in_flight or self.symptom
-        if seconds < _WINDOW_SECONDS or not is_telling:
+        if not is_telling:
             return
         window.seconds = seconds
         self._look_at_those_in_flight(window)
@@ -136,10 +138,30 @@ class Overload:
         if symptom := self._watch.sees(list(self._windows), seconds_each, long_wait):
             self._begin(symptom)
 
+    def _sum_up_served(self, window: Window) -> None:
+        is_calm, is_busy = self.symptom is None, self._is_busy
+        usual_times: dict[str, float] = {}
+        for number, (request, ended, crowd_at_end) in enumerate(self.served):
+            seconds, route = ended - request.began, request.route
+            if number < _MOST_LEARNT or route not in usual_times:
+                # A CPU-bound request is also slowed by requests that start after it.
+                crowd = max(request.crowd, crowd_at_end) if is_busy else request.crowd
+                if is_busy and not is_calm:  # Refusals slow it too, though they are not in flight.
+                    crowd += 1
+                usual_times[route] = self._times.learn(route, seconds, crowd, ended, is_calm)
+            usual = usual_times[route]
+            is_late = seconds > LATE_SECONDS and _is_late(seconds, usual)
+            window.served_late += is_late
+            window.took += seconds
+            window.work += usual
+            window.lateness[request.rules] += 1 if is_late else -1
+        window.served += len(self.served)
+        self.served.clear()
+
     def _look_at_those_in_flight(self, window: Window) -> None:
         """In an unfair queue, those that are served are on time, and the others never are."""
         ages = []
-        for request in self._in_flight:
+        for request in filter(None, [reference() for reference in self._in_flight.copy()]):
             ages.append(age := window.end - request.began)
             window.lateness[request.rules] += _is_late(age, self._times.of(request.route))
         window.in_flight, window.median_age = len(ages), median_high(ages or [0.0])
@@ -164,21 +186,23 @@ class Overload:
     def _weigh_demand(self, windows: list[Window], rate: float) -> None:
         """End the overload, or find the highest level that does not fit with those above it."""
         self._capacity = max(self._capacity, rate)
-        lateness = Counter[Hashable]()
+        lateness, demand = Counter[Hashable](), Counter[int]()
         for each in windows:
             lateness.update(each.lateness)
+            demand += Counter(each.demand)
         self._slow_rules.update(+lateness)
         seconds = sum(each.seconds for each in windows)
         # While the server's queue grows, we see requests more slowly than they were sent.
         first_wait = max(each.wait for each in windows[: (len(windows) + 1) // 2])
         sent_in = max(seconds - (windows[-1].wait - first_wait), seconds / 3)
-        demand = sum((each.demand for each in windows), Counter[int]())
         fits = _is_clearly_below(demand.total(), self._capacity * sent_in)
         has_lasted = self._window.start - self._began > _WINDOWS_REMEMBERED * _WINDOW_SECONDS
         shed = sum(each.shed for each in windows)
         self._nearly_fits = has_lasted and shed < _FEW * demand.total()
         if not demand or (has_lasted and (fits or not shed) and not windows[-1].wait):
             self.symptom = None
+            # Beside the flood's windows, a second crowd would look like the usual traffic.
+            self._windows = deque(windows[-1:], maxlen=_WINDOWS_REMEMBERED)
             return
         if self._is_busy and self._usual:  # Requests that share a core all end late.
             rate = max(rate, 1 / self._usual)

@@ -13,6 +13,7 @@ from ratelimit_app.callers.addresses import Proxies
 
 WAITED, BEGAN = "ratelimit_app.waited", "ratelimit_app.began"  # Keys in an environ, and a scope.
 _META_KEY = "HTTP_X_REQUEST_START"
+_SOCKET_KEY = "gunicorn.socket"
 # Of Linux's `struct tcp_info`: the size of a segment, and milliseconds since the last data came.
 _TCP_INFO = struct.Struct("20xI28xI")
 _HANDOVER_SECONDS = 0.05
@@ -31,19 +32,20 @@ class QueueTimer:
 
     def begin(self, environ: dict[str, Any]) -> float:
         """The request's wait in seconds; 0 if it cannot be known. It is noted in the environ."""
-        environ[WAITED] = waited = self._measure(environ)
+        now = time.monotonic()
+        if now - self._last_end > _HANDOVER_SECONDS:
+            self._last_free = now
+        waited = _by_socket(environ) if _SOCKET_KEY in environ else None
+        if waited is None:
+            waited = self._believed(environ, now) if _META_KEY in environ else 0
+        environ[WAITED] = waited
         return waited
 
     def waited(self, raw: Mapping[str, Any]) -> float:
         """The wait that was noted in an environ or a scope."""
-        return self._since(raw[BEGAN]) if BEGAN in raw else float(raw.get(WAITED, 0))
+        return self._since(raw[BEGAN]) if BEGAN in raw else raw.get(WAITED, 0.0)
 
-    def _measure(self, environ: Mapping[str, Any]) -> float:
-        now = time.monotonic()
-        if now - self._last_end > _HANDOVER_SECONDS:
-            self._last_free = now
-        if (waited := _by_socket(environ)) is not None:
-            return waited
+    def _believed(self, environ: Mapping[str, Any], now: float) -> float:
         # A proxy may pass on a client's forged header, or have a wrong clock. In a real queue, each
         # request begins as another ends, so the process has been busy without a break.
         claimed = _by_header(environ, self._proxies) or 0
@@ -65,7 +67,7 @@ def can_be_known(environ: Mapping[str, Any], proxies: Proxies) -> bool:
 
 def _by_socket(environ: Mapping[str, Any]) -> float | None:
     """Since the request's last byte came, so a slow upload does not count."""
-    if sys.platform == "linux" and (connection := environ.get("gunicorn.socket")):
+    if sys.platform == "linux" and (connection := environ.get(_SOCKET_KEY)):
         with suppress(OSError):  # It is a Unix socket.
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             received_segment, milliseconds = _TCP_INFO.unpack(info)

@@ -43,7 +43,7 @@ class SiteShedding(SiteFeature, Shedding):
 
     def _begin(self, environ: Any = None, scope: Any = None, **kwargs: Any) -> None:
         if scope is not None:
-            scope[BEGAN] = time.monotonic()
+            scope.setdefault(BEGAN, time.monotonic())  # `EarlyRefusals` may have seen it first.
         elif environ is not None:
             self.timer.begin(environ)
 

@@ -28,16 +28,19 @@ from ratelimit_app.stores.steps import Steps
 
 _REMEMBERED_SECONDS = 10
 _MAX_REMEMBERED = 10_000
+APPROACH = "ratelimit_app.approach"  # In a scope: the request's key in `Shedding.approaching`.
+
+Rules = tuple[Rule, ...]
+Names = tuple[str, ...]
 
 
 class Admission(RequestState):
     """How a request found the process, and its time in flight once it is admitted."""
 
-    def __init__(self) -> None:
-        self.shedder: Shedder | None = None
-        self.met_overload = False
-        self.waited = 0.0  # Seconds in the server's queue.
-        self.in_flight: RequestInFlight | None = None
+    shedder: Shedder | None = None
+    met_overload = False
+    waited = 0.0  # Seconds in the server's queue.
+    in_flight: RequestInFlight | None = None
 
     def count(self, ticket: Ticket, request: Incoming, status: int | None) -> None:
         if self.in_flight:
@@ -50,7 +53,8 @@ class Admission(RequestState):
         self._leave()
 
     def recorded(self, ticket: Ticket) -> None:
-        self._leave()
+        if self.in_flight:
+            self._leave()
 
     def _leave(self, is_served: bool = False) -> None:
         in_flight, self.in_flight = self.in_flight, None
@@ -69,6 +73,9 @@ class Shedding(Feature):
         self.load_job = process.add_job("load", self._sample_load, 1)
         # Callers who were shed a moment ago, and until when that is remembered.
         self._just_shed: Cache[Hashable, tuple[float, Caller]] = Cache(_MAX_REMEMBERED)
+        self._kinds_of_work: Cache[int, str] = Cache(_MAX_REMEMBERED)
+        # Requests that `EarlyRefusals` has passed on and that have not reached us, and since when.
+        self.approaching: dict[object, float] = {}
 
     def follow(self, rulebook: Rulebook) -> None:
         self._just_shed.clear()
@@ -84,9 +91,10 @@ class Shedding(Feature):
         rules = tuple(rule for rule in route.rules if rule.shed_load)
         if rules and route.is_request:
             self.watch_server()  # The rule may be a decorator's.
-            route.add_step(partial(self._arrive, rules))
+            names = enforced_names(rules)
+            route.add_step(partial(self._arrive, rules, names))
             route.postponers.append(partial(_if_overloaded, rules))
-            route.before_spending.append(partial(self._shed_or_enter, rules))
+            route.before_spending.append(partial(self._admit, rules, names))
 
     def watch_server(self) -> None:
         self.process.server_watch = self.timer
@@ -101,6 +109,10 @@ class Shedding(Feature):
         rules = [rule for rule in rules if rule.is_enforced] or rules
         tiers = (self._lists.tier_under(route, rule, caller) for rule in rules)
         return max(map(route.rulebook.level_of, tiers))
+
+    def refusal(self, rules: Rules, caller: Caller, symptom: str) -> Decision:
+        """The decision to shed. It allows the request if all the rules are shadow rules."""
+        return Decision([self.shedder.refusal(r, caller.client(r.key), symptom) for r in rules])
 
     def read_load(self) -> dict[str, float]:
         return self._machine.read() | {"redis": (self.process.engine.store.latency() or 0) * 1000}
@@ -122,21 +134,21 @@ class Shedding(Feature):
         return [(m.scaled(share) if m.rule.adaptive else m, client) for m, client in charges]
 
     def _arrive(
-        self, rules: tuple[Rule, ...], ticket: Ticket, route: Route, request: Incoming
+        self, rules: Rules, names: Names, ticket: Ticket, route: Route, request: Incoming
     ) -> Steps[None] | None:
         if ticket.op is not Op.SPEND:
             return None
-        admission = ticket.state(Admission)
-        if admission.shedder is None:
+        if (admission := ticket.states.get(Admission)) is None:
+            ticket.states[Admission] = admission = Admission()
             admission.shedder, admission.met_overload = self.shedder, self.shedder.is_overloaded
             admission.waited = self.timer.waited(request.raw)
-        if not admission.met_overload or not any(rule.is_enforced for rule in rules):
+        if not (admission.met_overload and names):
             return None
         request.is_hurried = True
-        return self._shed_again(rules, ticket, route, request)
+        return self._shed_again(rules, names, ticket, route, request)
 
     def _shed_again(
-        self, rules: tuple[Rule, ...], ticket: Ticket, route: Route, request: Incoming
+        self, rules: Rules, names: Names, ticket: Ticket, route: Route, request: Incoming
     ) -> Steps[None]:
         """Spare a caller who was just shed the queries that check its credentials.
 
@@ -145,33 +157,48 @@ class Shedding(Feature):
         until, caller = self._just_shed.get(_key(rules, request), (0, None))
         if caller and until > self.process.engine.clock.monotonic():
             unknown, ticket.caller = ticket.caller, replace(caller, origin=ticket.caller.origin)
-            yield from self._shed_or_enter(rules, ticket, route, request)
+            yield from self._admit(rules, names, ticket, route, request) or ()
             if ticket.decision.allowed:
                 ticket.caller = unknown
 
-    def _shed_or_enter(
-        self, rules: tuple[Rule, ...], ticket: Ticket, route: Route, request: Incoming
-    ) -> Steps[None]:
+    def _admit(
+        self, rules: Rules, names: Names, ticket: Ticket, route: Route, request: Incoming
+    ) -> Steps[None] | None:
         """Refuse the request if there is no room for its tier. Otherwise it is now in flight."""
         admission, caller = ticket.states.get(Admission), ticket.caller
         if not admission or admission.in_flight or request.is_answered:
-            return
+            return None
+        if self.approaching:
+            self.approaching.pop(request.raw.get(APPROACH), None)
         if ticket.is_exempt or not (ticket.decision.allowed and ticket.may_postpone):
-            return
-        level = self.level(rules, route, caller)
-        names = tuple(rule.name for rule in rules if rule.is_enforced)  # They outlast an edit.
+            return None
+        if caller.tier or admission.met_overload:
+            level = self.level(rules, route, caller)
+        else:  # Nothing has needed to know who is calling.
+            level = route.rulebook.level_of("")
         may_shed = admission.met_overload and not request.is_staff_in_admin
         if symptom := self.shedder.arrive(admission.waited, level, may_shed, names):
-            refusals = [self.shedder.refusal(r, caller.client(r.key), symptom) for r in rules]
-            if not (refusal := Decision(refusals)).allowed:
-                yield from reject_caller(ticket, route, request, refusal)
-                if ticket.decision is refusal:
-                    self._remember(rules, request, caller)
-                return
-            ticket.take_up(refusals, ticket.decision.now)
-        admission.in_flight = self.shedder.enter(level, request.kind_of_work(), names)
+            if not (refusal := self.refusal(rules, caller, symptom)).allowed:
+                return self._shed(rules, refusal, ticket, route, request)
+            ticket.take_up(refusal.everything, ticket.decision.now)
+        admission.in_flight = self.shedder.enter(level, self._kind_of_work(request), names)
+        return None
 
-    def _remember(self, rules: tuple[Rule, ...], request: Incoming, caller: Caller) -> None:
+    def _shed(
+        self, rules: Rules, refusal: Decision, ticket: Ticket, route: Route, request: Incoming
+    ) -> Steps[None]:
+        caller = ticket.caller
+        yield from reject_caller(ticket, route, request, refusal)
+        if ticket.decision is refusal:
+            self._remember(rules, request, caller)
+
+    def _kind_of_work(self, request: Incoming) -> str:
+        key = hash((request.method, request.path))  # A path can be long.
+        if (kind := self._kinds_of_work.get(key)) is None:
+            self._kinds_of_work[key] = kind = request.kind_of_work()
+        return kind
+
+    def _remember(self, rules: Rules, request: Incoming, caller: Caller) -> None:
         if caller.user is None or any(rule.only_with for rule in rules):
             return
         key, now = _key(rules, request), self.process.engine.clock.monotonic()
@@ -179,12 +206,17 @@ class Shedding(Feature):
             self._just_shed[key] = now + _REMEMBERED_SECONDS, caller
 
 
-def _if_overloaded(rules: tuple[Rule, ...], ticket: Ticket) -> tuple[Rule, ...]:
+def enforced_names(rules: Rules) -> Names:
+    """What the shedder knows these rules by. Names outlast an edit."""
+    return tuple(rule.name for rule in rules if rule.is_enforced)
+
+
+def _if_overloaded(rules: Rules, ticket: Ticket) -> Rules:
     """Only under overload does shedding need the caller's tier."""
     admission = ticket.states.get(Admission)
     return rules if admission and admission.met_overload else ()
 
 
-def _key(rules: tuple[Rule, ...], request: Incoming) -> Hashable:
+def _key(rules: Rules, request: Incoming) -> Hashable:
     credentials = request.credentials_key()
     return credentials and (credentials, request.route(), rules)

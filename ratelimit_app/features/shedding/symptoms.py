@@ -5,7 +5,7 @@ connection. Requests are summed up in short windows.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -33,7 +33,7 @@ class Window:
     cpu_at_start: float
     seconds: float = 0
     is_busy: bool = False  # Whether the process was computing for most of it.
-    demand: Counter[int] = field(default_factory=Counter)  # Requests, by level.
+    demand: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # Requests, by level.
     shed: int = 0
     arrived: int = 0
     arrived_late: int = 0
@@ -43,7 +43,7 @@ class Window:
     took: float = 0
     work: float = 0  # The usual times of the requests that were served.
     # By their rules: requests that are late, served or not, less those that were served on time.
-    lateness: Counter[Hashable] = field(default_factory=Counter)
+    lateness: dict[Hashable, int] = field(default_factory=lambda: defaultdict(int))
     # At its end:
     in_flight: int = 0
     median_age: float = 0
@@ -171,7 +171,7 @@ class Watch:
             for_worker = for_worker or _WorkerQueue(windows, patience)
             for_worker.add(window)
         # A pause makes requests late before its backlog has come in, which would look like growth.
-        if window.lateness.total() > 0 and (pile or window.seconds < long_wait):
+        if sum(window.lateness.values()) > 0 and (pile or window.seconds < long_wait):
             pile = pile or _Pile(windows, patience)
             pile.add(window, seconds_each)
         if pile:

@@ -41,6 +41,18 @@ def test_a_flood_sheds_only_what_does_not_fit(seed, shape, order, times, floodin
 
 
 @each_seed
+@each_shape
+@pytest.mark.parametrize("idle", [12, 20, 30])
+def test_a_second_crowd_is_seen_as_soon_as_the_first(seed, shape, idle):
+    first = [each._replace(end=25) for each in (*CALM, Stream(ANONYMOUS, 3.7, 10))]
+    start = 25 + idle
+    second = [each._replace(start=start, end=start + 15) for each in first]
+    process = Process(*shape).run(seed, *first, *second)
+    assert process.shed(start, start + 1.5) == {ANONYMOUS}
+    assert max(process.times(start, start + 15, PRO)) < 3
+
+
+@each_seed
 def test_threads_take_turns_at_refusing(seed):
     """If all refuse at once, they share the core, and serve nobody for longer."""
     process = Process(4, 4, refusal_seconds=0.0015)
