@@ -27,6 +27,7 @@ from ratelimit_app.admin.versions import version_asked_for
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
+from ratelimit_app.features.shedding.pages import early_refusals_advice
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.management.difference import difference
@@ -140,6 +141,8 @@ class RuleAdmin(RuleListAdmin):
         context["notices"] = list(notices(request))
         if version := version_asked_for(request, row):
             context["restored"], shown = version, read(version.data or {})
+        if getattr(shown, "shed_load", False):
+            context["notices"] += early_refusals_advice(request, runtime.current())
         if row or version:  # Or else the page after the save would be filled in again.
             kwargs["form_url"] = request.path
         if warning := context["inline_admin_formsets"][0].formset.proxy_warning:

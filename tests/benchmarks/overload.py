@@ -14,7 +14,12 @@ from tests.benchmarks.timing import judge, judge_at_least
 from tests.deployment import open_loop
 from tests.deployment.open_loop import Stream
 from tests.deployment.sites import Site, redis_caches, sqlite_databases
-from tests.deployment.web_servers import Gunicorn, GunicornOnUnixSocket, Nginx, Uvicorn
+from tests.deployment.web_servers import (
+    Gunicorn,
+    GunicornOnUnixSocket,
+    Nginx,
+    UvicornWithEarlyRefusals,
+)
 
 SETTLING = 5  # Seconds.
 RULE = {"name": "overload", "paths": ["/limited/**"], "shed_load": True}
@@ -46,10 +51,10 @@ STACKS = [
     Stack("nginx, TCP, 4 threads", Gunicorn, 4, "waiting", 80, is_behind_nginx=True),
     Stack("nginx, Unix socket, 4 threads", GunicornOnUnixSocket, 4, "waiting", 80, True),
     Stack("nginx, Unix socket, sync", GunicornOnUnixSocket, 1, "waiting", 20, True),
-    Stack("uvicorn, 4 connections", Uvicorn, 0, "scarce", 80),
+    Stack("uvicorn, 4 connections", UvicornWithEarlyRefusals, 0, "scarce", 80),
     Stack("CPU, gunicorn, sync", Gunicorn, 1, "computing", 20),
     Stack("CPU, gunicorn, 4 threads", Gunicorn, 4, "computing", 20),
-    Stack("CPU, uvicorn", Uvicorn, 0, "computing", 20),
+    Stack("CPU, uvicorn", UvicornWithEarlyRefusals, 0, "computing", 20),
 ]
 
 

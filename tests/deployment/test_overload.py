@@ -10,7 +10,13 @@ from tests.deployment.edge import Service
 from tests.deployment.open_loop import Stream
 from tests.deployment.sites import rule
 from tests.deployment.test_services import FastAPI, Flask
-from tests.deployment.web_servers import Gunicorn, GunicornOnUnixSocket, Nginx, Uvicorn
+from tests.deployment.web_servers import (
+    Gunicorn,
+    GunicornOnUnixSocket,
+    Nginx,
+    Uvicorn,
+    UvicornWithEarlyRefusals,
+)
 from tests.servers import wait_until
 
 SHEDS = {"name": "overload", "paths": ["/limited/**"], "shed_load": True}
@@ -25,7 +31,9 @@ def assert_only_anonymous_is_shed(server, path, pro, rate):
     assert len({each.retry_after for each in answers if each.status == 503}) > 3
 
 
-@pytest.mark.parametrize("server_class", [Gunicorn, GunicornOnUnixSocket, Uvicorn])
+@pytest.mark.parametrize(
+    "server_class", [Gunicorn, GunicornOnUnixSocket, Uvicorn, UvicornWithEarlyRefusals]
+)
 def test_a_flood_is_shed_without_redis_and_raises_an_alert(site, site_redis, server_class):
     is_proxied = server_class is GunicornOnUnixSocket
     site = site.but(RATELIMIT={"TRUSTED_PROXIES": int(is_proxied)}, REST_FRAMEWORK=TOKENS)
@@ -37,7 +45,8 @@ def test_a_flood_is_shed_without_redis_and_raises_an_alert(site, site_redis, ser
         servers.enter_context(server)
         server = servers.enter_context(Nginx(server)) if is_proxied else server
         token = server.client().get("/sign-up/ada/").json()["token"]
-        path = "/limited/scarce/?seconds=0.4" if server_class is Uvicorn else "/limited/waiting/"
+        is_asgi = issubclass(server_class, Uvicorn)
+        path = "/limited/scarce/?seconds=0.4" if is_asgi else "/limited/waiting/"
         assert_only_anonymous_is_shed(server, path, {"Authorization": f"Token {token}"}, 40)
         code = "print(*Alert.objects.filter(kind='overload'))"
         alert = wait_until(lambda: site.manage("shell", "-v0", "-c", code).strip(), seconds=30)

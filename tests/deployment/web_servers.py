@@ -126,15 +126,20 @@ class Gunicorn(WebServer):
 
 class Uvicorn(WebServer):
     workers = 2
+    application = ("django.core.asgi:get_asgi_application", "--factory")
 
     def command(self):
         return [
-            *(sys.executable, "-m", "uvicorn", "django.core.asgi:get_asgi_application"),
-            *("--factory", "--port", str(self.port), "--workers", str(self.workers)),
+            *(sys.executable, "-m", "uvicorn", *self.application),
+            *("--port", str(self.port), "--workers", str(self.workers)),
             *("--timeout-keep-alive", "60", "--lifespan", "off", "--no-access-log"),
             # Left on, uvicorn itself would believe X-Forwarded-For from loopback.
             "--no-proxy-headers",
         ]
+
+
+class UvicornWithEarlyRefusals(Uvicorn):
+    application = ("tests.deployment.site.early:application",)
 
 
 class ServerWith(WebServer):

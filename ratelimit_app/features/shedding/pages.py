@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest
-from django.utils.html import format_html_join
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from ratelimit_app.features.shedding import overloads, queue_time
+from ratelimit_app.features.shedding import anonymity, overloads, queue_time
+from ratelimit_app.features.shedding.early import IGNORING
 from ratelimit_app.features.shedding.steps import Shedding
 from ratelimit_app.process.site import Runtime
 
@@ -27,6 +29,24 @@ def notices(request: HttpRequest, active: Runtime) -> Iterator[str]:
     yield from (each.sentence.translated for each in overloads.current())
     if active.rulebook.sheds and not _shows_queue(request, active):
         yield _queue_time_advice()
+
+
+def early_refusals_advice(request: HttpRequest, active: Runtime) -> Iterator[str]:
+    """For the form of a rule that sheds load, going by the server that has sent this request."""
+    if not isinstance(request, ASGIRequest):
+        return
+    if IGNORING not in request.scope:
+        problem = _(
+            "Under ASGI, a refusal costs as much as a request, so a large flood still overwhelms "
+            "this site. In asgi.py, add ratelimit_app.middleware.EarlyRefusals:"
+        )
+        line = "application = EarlyRefusals(get_asgi_application())"
+        yield format_html('{} <code class="rl-line">{}</code>', problem, line)
+    elif unknown := anonymity.unknown_code(active.config, request.scope[IGNORING]):
+        yield _(
+            "EarlyRefusals refuses nothing, because this code might recognise a caller: %s. "
+            "List middleware that does not in its “ignoring” argument."
+        ) % ", ".join(unknown)
 
 
 def _shows_queue(request: HttpRequest, active: Runtime) -> bool:
