@@ -17,8 +17,9 @@ from rest_framework.settings import api_settings
 from ratelimit_app.conf import in_tests
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.code import inline
+from ratelimit_app.frameworks.django.ending import end, end_after
+from ratelimit_app.frameworks.django.joining import join_or_begin, visit_of
 from ratelimit_app.frameworks.django.refusals import as_exception
-from ratelimit_app.frameworks.django.serve import join_or_begin, visit_of
 from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.decide import Terms
@@ -43,13 +44,13 @@ class Throttle(throttling.BaseThrottle):
         request.user  # noqa: B018  A view may have put off authentication.
         visit, must_answer = join_or_begin(request)
         if must_answer and drf.is_dispatching(view):
-            visit.answer_after(view)
+            end_after(visit, view)
             must_answer = False
         try:
             self._decide(request, view, visit, is_alone=must_answer)
         finally:
             if must_answer:  # A test, or a site's own code, has called the throttle directly.
-                visit.runtime.engine.drive(visit.answer(None))
+                visit.runtime.engine.drive(end(visit, None))
         self._decision = visit.ticket.decision
         if self._decision.status not in (200, 429):
             raise as_exception(self._decision, in_api_view=True)

@@ -14,7 +14,7 @@ from ratelimit_app.features.usage import own_limits
 from ratelimit_app.features.usage.own_limits import OwnLimit
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.incoming import RequestValues
-from ratelimit_app.frameworks.django.serve import visit_of
+from ratelimit_app.frameworks.django.joining import visit_of
 from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.request.decide import SYNC, decide
 from ratelimit_app.request.ticket import Ticket

@@ -12,7 +12,7 @@ from django.dispatch import receiver
 
 from ratelimit_app.callers.drf import is_authenticating_early
 from ratelimit_app.features.logins.accounts import is_only_account_named
-from ratelimit_app.frameworks.django.serve import open_visit
+from ratelimit_app.frameworks.django.joining import open_visit
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.request.decision import Decision, Rejection
 from ratelimit_app.request.incoming import Incoming

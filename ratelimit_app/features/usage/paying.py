@@ -7,8 +7,8 @@ from ratelimit_app.callers.drf import is_api_view
 from ratelimit_app.features.usage import costs
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.joining import open_visit, ticket_to_pay
 from ratelimit_app.frameworks.django.refusals import as_exception
-from ratelimit_app.frameworks.django.serve import open_visit, ticket_to_pay
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.decide import Terms
 from ratelimit_app.request.decision import NO_LIMITS, Decision

@@ -11,8 +11,9 @@ from django.http import HttpResponse, HttpResponseBase
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django.ending import end, end_after
+from ratelimit_app.frameworks.django.joining import join_or_begin
 from ratelimit_app.frameworks.django.refusals import answer, as_exception
-from ratelimit_app.frameworks.django.serve import join_or_begin
 from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide_all
 from ratelimit_app.request.decision import RateLimited
@@ -53,7 +54,7 @@ class DecoratedCall:
             if self._was_stopped:  # Only now, because the refusal's page may run queries.
                 _roll_back_request()
             if must_answer:
-                drive(visit.answer(_if_response(response), self._was_stopped))
+                drive(end(visit, _if_response(response), self._was_stopped))
         return response
 
     async def arun(self) -> Any:
@@ -68,7 +69,7 @@ class DecoratedCall:
             response = await drive(self._refuse(visit, refusal))
         finally:
             if must_answer:
-                await drive(visit.answer(_if_response(response)))
+                await drive(end(visit, _if_response(response)))
         return response
 
     def _call_view(self) -> Any:
@@ -83,7 +84,7 @@ class DecoratedCall:
         if api_view := drf.view_of(self._request):
             visit.api_view = api_view
             if must_answer and drf.is_dispatching(api_view):
-                visit.answer_after(api_view)
+                end_after(visit, api_view)
                 return visit, False
         return visit, must_answer
 

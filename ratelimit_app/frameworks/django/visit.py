@@ -1,10 +1,11 @@
-"""One Django request that rules concern: when they are applied, and what is done at its end."""
+"""One Django request, and the points at which its rules are applied."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.urls import ResolverMatch
 
 from ratelimit_app.callers import credentials, identity
 from ratelimit_app.callers.drf import (
@@ -14,13 +15,13 @@ from ratelimit_app.callers.drf import (
 )
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks import drf, ninja
-from ratelimit_app.frameworks.django import headers, responses, routing
+from ratelimit_app.frameworks.django import responses, routing
 from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.frameworks.django.refusals import refuse
+from ratelimit_app.frameworks.django.stages import VisitStage
 from ratelimit_app.frameworks.django.target import Destination, Target, target_of
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide, run_steps
-from ratelimit_app.request.events import Credentials
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Need
@@ -31,22 +32,23 @@ from ratelimit_app.stores.steps import Steps
 
 _METHOD_HEADERS = {"HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE"}
 _READS = ("GET", "HEAD", "OPTIONS")
+_DECIDED = (VisitStage.PATH_DECIDED, VisitStage.DECIDED, VisitStage.ADDRESS_REFUSED)
 VISIT = "ratelimit_visit"  # The request's attribute for its visit.
-ENDED = "ratelimit_ended"  # Its attribute for the ticket, once the response has closed.
 
 
 class Visit(DjangoRequest):
-    """A request and its ticket. The entry point that begins a visit must call `answer`.
+    """A request, its ticket and its stage. The entry point that makes a visit must `end` it.
 
     The rules are applied at the first point where all that they need is known: in `arrive`, in
-    `reach_view`, after authentication in `throttle` or `decide_with_caller`, or else in `leave`.
+    `reach_view`, after authentication in `throttle` or `_after_ninja`, or else in `leave`.
     """
 
-    is_open = True  # Until the outcome is counted. Only a streamed body can charge after that.
-    decided: Route | None = None  # The request's route, once none of its rules still waits.
-    _response: HttpResponseBase | None = None
-    _before_authentication: BeforeAuthentication | None = None
-    must_hide_caller = False
+    ticket: Ticket  # An idle visit has none.
+    stage = VisitStage.IDLE
+    destination: Destination | None = None
+    response: HttpResponseBase | None = None  # Only while its status is counted.
+    before_authentication: BeforeAuthentication | None = None
+    _applied: Route | None = None  # The route that was last decided.
 
     def __init__(
         self, request: HttpRequest, runtime: Runtime, target: Target | None = None
@@ -54,19 +56,45 @@ class Visit(DjangoRequest):
         """Only the middleware gives a `target`. Without it, one is found when rules are applied."""
         self.request, self.method, self.path = request, request.method or "", request.path_info
         self.runtime, self.target, self.in_middleware = runtime, target, target is not None
-        self.destination: Destination | None = None
-        self.ticket = Ticket(runtime.engine, identity.unidentified(request, runtime))
+        if target is None or not target.route.is_idle:
+            self.begin()
 
-    def arrive(self, target: Target, route: Route, terms: Terms) -> Steps[Any]:
+    def begin(self) -> None:
+        """Give the visit its ticket, now that a rule may concern it."""
+        request = self.request
+        self.method, self.path = request.method or "", request.path_info  # They may have changed.
+        self.ticket = Ticket(self.runtime.engine, identity.unidentified(request, self.runtime))
+        self.stage = VisitStage.WAITING
+
+    # The points at which rules are applied, in their order.
+
+    def arrive(self, target: Target, route: Route, terms: Terms) -> Steps[None]:
         """As the request enters the middleware: apply the rules that need only its address."""
         ticket, meta = self.ticket, self.request.META
         may_change_method = self.method == "POST" and not _METHOD_HEADERS.isdisjoint(meta)
         if may_change_method or target.may_be_own_admin:
-            return run_steps(ticket, target.routes.of(()), self, Need.ADDRESS)  # Only the lists.
+            yield from run_steps(ticket, target.routes.of(()), self, Need.ADDRESS)  # The lists.
+            return
         ticket.earliest = target.earliest
-        if route.is_decided_on_arrival and not target.earliest:
-            self.decided = route
-        return decide(ticket, route, self, terms, Need.ADDRESS)
+        later = yield from decide(ticket, route, self, terms, Need.ADDRESS)
+        if later and not later.rules and not route.caller_checks:
+            self.stage, self._applied = VisitStage.PATH_DECIDED, route
+
+    def resolve(self, match: ResolverMatch | None) -> Destination:
+        """The view is known, and so are all the rules. Find out whether any of them waits."""
+        request, target = self.request, self.target
+        if target is None or request.method != target.method or request.path_info != target.path:
+            # A middleware has changed the request.
+            routes = target.routes if target else self.runtime.engine.routes
+            self.target = target = target_of(request, routes)
+        self.destination = destination = target.destination_of(match)
+        if self.stage is VisitStage.IDLE:
+            if not destination.route.is_idle:
+                self.begin()
+        elif self.stage in _DECIDED:
+            is_same = destination.route is self._applied and request.method == self.method
+            self.stage = VisitStage.DECIDED if is_same else VisitStage.WAITING
+        return destination
 
     def reach_view(self, route: Route, terms: Terms) -> Steps[HttpResponse | None]:
         """Just before the view: decide, unless DRF or Ninja will authenticate and then call us."""
@@ -96,10 +124,10 @@ class Visit(DjangoRequest):
             # A plain view has called this DRF view, so the request was charged as anonymous.
             more += ticket.rules
             drive(ticket.cancel())
-            self.decided = None
+            self.stage = VisitStage.WAITING
         is_whole = with_admin_rules or self.in_middleware
         route = self.whole_route() if is_whole else self.runtime.engine.routes.of(())
-        if route is self.decided and not more:
+        if self.stage in _DECIDED and route is self._applied and not more:
             return
         rules = route.rules
         if not self.in_middleware and route.needs_response:
@@ -117,61 +145,24 @@ class Visit(DjangoRequest):
     def leave(self, response: HttpResponseBase, terms: Terms) -> Steps[HttpResponseBase]:
         """As the response leaves the middleware: decide, if nothing has. It may be replaced."""
         request, ticket, must_replace = self.request, self.ticket, False
+        if self.stage is VisitStage.PATH_DECIDED and self.whole_route() is not self._applied:
+            self.stage = VisitStage.WAITING  # The view was not reached, but it has rules.
         if ticket.decision.allowed:
             if routing.redirects_to_same_view(request, response):
                 yield from self._let_redirect_pass(terms)
-            elif not self.decided:
+            elif self.stage is VisitStage.WAITING:
                 yield from self._decide_late(response, terms)
             must_replace = not ticket.decision.allowed
+        must_hide_caller = self.stage is VisitStage.ADDRESS_REFUSED
         if must_replace and request.method not in _READS and not 400 <= response.status_code < 500:
             ticket.mark_served()  # The client must hear that its write was carried out.
-        elif must_replace or self.must_hide_caller:
-            if self.must_hide_caller and self._before_authentication:
-                self._before_authentication.restore()
+        elif must_replace or must_hide_caller:
+            if must_hide_caller and self.before_authentication:
+                self.before_authentication.restore()
             return responses.in_place_of(response, (yield from refuse(request, ticket.decision)))
         return response
 
-    def answer(
-        self, response: HttpResponseBase | None, signals_on_close: bool = False
-    ) -> Steps[None]:
-        """Count the outcome, add the headers, release the slots and send the signals.
-
-        There is no response if the view has raised, or has returned plain data.
-        """
-        ticket, runtime, self._response = self.ticket, self.runtime, response
-        status = None if response is None else response.status_code
-        try:
-            if ticket.states:
-                yield from ticket.count(self, status)
-        finally:
-            self.is_open, self._response = False, None
-            self._record(status or 0)
-        # A streamed body keeps its slots, and can still settle. Others end now, before the client
-        # can ask again.
-        if (ticket.states or ticket.slot_id) and not (response and response.streaming):
-            yield from ticket.close()
-        if response is None:
-            self._close(was_answered=False)
-        else:
-            headers.add_to(response, ticket.decision)
-            responses.finish(response, ticket, self._close)
-        if (ticket.lockouts or not ticket.decision.allowed) and responses.has_receivers():
-            send = partial(responses.send_signals, self.request, ticket, self.route())
-            if signals_on_close and response is not None:
-                responses.on_close(response, send)
-            else:
-                yield send
-        if runtime.saves_at_once or runtime.in_tests:
-            yield from runtime.save_if_need_be()
-
-    def answer_after(self, api_view: Any) -> None:
-        """Without the middleware, only the DRF view can tell us of the response."""
-
-        def answer(response: HttpResponseBase | None) -> None:
-            # Signals wait, because under ATOMIC_REQUESTS a refusal's transaction is rolled back.
-            self.runtime.engine.drive(self.answer(response, signals_on_close=True))
-
-        drf.after_view(api_view, answer)
+    # What those points share.
 
     def whole_route(self) -> Route:
         """All the rules that cover the request: by its path, its view's name and its DRF scopes."""
@@ -189,7 +180,8 @@ class Visit(DjangoRequest):
 
     def decide_without_caller(self, route: Route, terms: Terms) -> Steps[Route | None]:
         """Apply the rules that need no user. Returns the others, if the caller is still needed."""
-        ticket, self.decided = self.ticket, route
+        ticket = self.ticket
+        self.stage, self._applied = VisitStage.DECIDED, route
         if self.destination and self.destination.is_own_admin:
             yield from self.identify(route.key_parts, ticket.caller) or ()
             if self.is_staff_in_admin:  # They must always reach the page that switches a rule off.
@@ -201,20 +193,20 @@ class Visit(DjangoRequest):
             return None
         if not later.rules and not route.checks_caller(ticket, self):
             return None
-        self.decided = None
-        if later.has_rules_without_user and not self._before_authentication:
-            self._before_authentication = BeforeAuthentication(self.request)
+        self.stage = VisitStage.WAITING
+        if later.has_rules_without_user and not self.before_authentication:
+            self.before_authentication = BeforeAuthentication(self.request)
         return later
 
     def decide_with_caller(self, route: Route, terms: Terms) -> Steps[Any]:
         """Identify the caller, and apply all that is left of the route."""
-        self.decided = route
+        self.stage, self._applied = VisitStage.DECIDED, route
         work = decide(self.ticket, route, self, terms)
-        return self._checking_for_address_refusal(work) if self._before_authentication else work
+        return self._checking_for_address_refusal(work) if self.before_authentication else work
 
     def apply_shadow_rules(self, terms: Terms) -> Steps[None]:
         """For a view that charges a cost, which shadow rules that are still waiting must see."""
-        if self.in_middleware and not self.decided:
+        if self.in_middleware and self.stage is VisitStage.WAITING:
             route = self.whole_route()
             if not route.stage(self.ticket, Need.USER).due.enforced:
                 yield from self.decide_with_caller(route, terms)
@@ -223,7 +215,7 @@ class Visit(DjangoRequest):
         """Bad credentials count as 401, also where they are answered with 403."""
         if status == 403 and any(rule.counts_status(401) for rule in rules):
             are_bad = partial(credentials.are_bad, self.request, self.runtime)
-            if failed_authentication(self._response) or (yield are_bad):
+            if failed_authentication(self.response) or (yield are_bad):
                 return [403, 401]
         return [status]
 
@@ -233,7 +225,8 @@ class Visit(DjangoRequest):
         ticket = self.ticket
         if ticket.decision.refusing and not ticket.decision.is_shed:
             depends_on_user = any(r.is_enforced and r.need is Need.USER for r in ticket.rules)
-            self.must_hide_caller = ticket.is_rejected or not depends_on_user
+            if ticket.is_rejected or not depends_on_user:
+                self.stage = VisitStage.ADDRESS_REFUSED
 
     def _will_be_called(self) -> bool:
         """Whether DRF's throttle or Ninja will pass the request to us after authentication."""
@@ -261,7 +254,7 @@ class Visit(DjangoRequest):
 
     def _decide_late(self, response: HttpResponseBase, terms: Terms) -> Steps[None]:
         ticket, route = self.ticket, self.whole_route()
-        self.is_answered, self._response = True, response
+        self.is_answered, self.response = True, response
         if ticket.rules and not self._has_only_postponed_rules(route):
             # Guards count the outcome before a refusal here could refund it. They count nothing
             # of a caller who turns out to be on the allow list.
@@ -278,7 +271,8 @@ class Visit(DjangoRequest):
 
     def _follow_method(self) -> Steps[None]:
         """Rules are about the method that the view sees, which the site has changed."""
-        self.method, self.decided = self.request.method or "", None
+        self.method = self.request.method or ""
+        self.stage = VisitStage.WAITING
         if not all(rule.covers_method(self.method) for rule in self.ticket.rules):
             yield from self.ticket.cancel()
 
@@ -286,31 +280,6 @@ class Visit(DjangoRequest):
         if self.destination is None:
             self.whole_route()
         return self.destination.name if self.destination else ""
-
-    def _record(self, status: int) -> None:
-        request, ticket, caller = self.request, self.ticket, self.ticket.caller
-        state = vars(request)
-        if not ticket.decision.allowed:
-            if not caller.tier and self.runtime.names:
-                identity.recall_name(request, self.runtime, caller)
-        elif caller.user or "auth" in state or "_cached_user" in state:
-            identity.remember_name(request, self.runtime, caller)
-        shown = credentials.shown(request) if caller.tier == ANONYMOUS else Credentials.NONE
-        name = self.destination.name if self.destination else self.route()
-        covering = self.destination.route.rules if caller.values and self.destination else ()
-        ticket.record(self.method, name, status, shown, covering)
-
-    def _close(self, was_answered: bool = True) -> None:
-        ticket, state = self.ticket, vars(self.request)
-        # The request and the visit refer to each other, which would delay freeing both.
-        if state.get(VISIT) is self:
-            del state[VISIT]
-            state[ENDED] = (ticket, was_answered)
-        self._before_authentication = None
-        if ticket.states or ticket.slot_id:
-            self.runtime.engine.drive(ticket.close())
-            if was_answered and self.runtime.saves_at_once:
-                self.runtime.save_now()
 
 
 def _without_slots(charges: list[Charge]) -> list[Charge]:

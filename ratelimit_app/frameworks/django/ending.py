@@ -1,0 +1,95 @@
+"""The end of a visit: its outcome is counted, its response gets headers, and it closes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from django.http import HttpResponseBase
+
+from ratelimit_app.callers import credentials, identity
+from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.django import headers, responses
+from ratelimit_app.frameworks.django.stages import VisitStage
+from ratelimit_app.frameworks.django.visit import VISIT, Visit
+from ratelimit_app.request.events import Credentials
+from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.rule import ANONYMOUS
+from ratelimit_app.stores.steps import Steps
+
+
+class ClosedVisit(NamedTuple):
+    """What a request keeps in place of its visit, once the response has closed."""
+
+    ticket: Ticket
+    had_response: bool
+
+
+def end(
+    visit: Visit, response: HttpResponseBase | None, signals_on_close: bool = False
+) -> Steps[None]:
+    """Count the outcome, add the headers, release the slots and send the signals.
+
+    There is no response if the view has raised, or has returned plain data.
+    """
+    ticket, runtime = visit.ticket, visit.runtime
+    status = None if response is None else response.status_code
+    visit.response = response
+    try:
+        if ticket.states:
+            yield from ticket.count(visit, status)
+    finally:
+        visit.stage = VisitStage.ANSWERED
+        visit.response = None
+        _record(visit, status or 0)
+    # A streamed body keeps its slots, and can still settle. Others end now, before the client
+    # can ask again.
+    if (ticket.states or ticket.slot_id) and not (response and response.streaming):
+        yield from ticket.close()
+    if response is None:
+        _close(visit, had_response=False)
+    else:
+        headers.add_to(response, ticket.decision)
+        responses.finish(response, ticket, partial(_close, visit))
+    if (ticket.lockouts or not ticket.decision.allowed) and responses.has_receivers():
+        send = partial(responses.send_signals, visit.request, ticket, visit.route())
+        if signals_on_close and response is not None:
+            responses.on_close(response, send)
+        else:
+            yield send
+    if runtime.saves_at_once or runtime.in_tests:
+        yield from runtime.save_if_need_be()
+
+
+def end_after(visit: Visit, api_view: Any) -> None:
+    """End the visit when this DRF view does. Without the middleware, only it sees the response."""
+
+    def done(response: HttpResponseBase | None) -> None:
+        # Signals wait, because under ATOMIC_REQUESTS a refusal's transaction is rolled back.
+        visit.runtime.engine.drive(end(visit, response, signals_on_close=True))
+
+    drf.after_view(api_view, done)
+
+
+def _record(visit: Visit, status: int) -> None:
+    request, ticket, caller = visit.request, visit.ticket, visit.ticket.caller
+    state = vars(request)
+    if not ticket.decision.allowed:
+        if not caller.tier and visit.runtime.names:
+            identity.recall_name(request, visit.runtime, caller)
+    elif caller.user or "auth" in state or "_cached_user" in state:
+        identity.remember_name(request, visit.runtime, caller)
+    shown = credentials.shown(request) if caller.tier == ANONYMOUS else Credentials.NONE
+    name = visit.destination.name if visit.destination else visit.route()
+    covering = visit.destination.route.rules if caller.values and visit.destination else ()
+    ticket.record(visit.method, name, status, shown, covering)
+
+
+def _close(visit: Visit, had_response: bool = True) -> None:
+    ticket, state = visit.ticket, vars(visit.request)
+    # The request and the visit refer to each other, which would delay freeing both.
+    if state.get(VISIT) is visit:
+        state[VISIT] = ClosedVisit(ticket, had_response)
+    visit.before_authentication = None
+    if ticket.states or ticket.slot_id:
+        visit.runtime.engine.drive(ticket.close())
+        if had_response and visit.runtime.saves_at_once:
+            visit.runtime.save_now()
