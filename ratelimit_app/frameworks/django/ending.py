@@ -42,13 +42,14 @@ def end(
         _record(visit, status or 0)
     # A streamed body keeps its slots, and can still settle. Others end now, before the client
     # can ask again.
-    if (ticket.states or ticket.slot_id) and not (response and response.streaming):
+    is_streamed = response is not None and response.streaming
+    if (ticket.states or ticket.slot_id) and not is_streamed:
         yield from ticket.close()
     if response is None:
-        _close(visit, had_response=False)
+        _close(visit, had_response=False, is_streamed=False)
     else:
         headers.add_to(response, ticket.decision)
-        responses.finish(response, ticket, partial(_close, visit))
+        responses.finish(response, ticket, partial(_close, visit, True, is_streamed))
     if (ticket.lockouts or not ticket.decision.allowed) and responses.has_receivers():
         send = partial(responses.send_signals, visit.request, ticket, visit.route())
         if signals_on_close and response is not None:
@@ -83,13 +84,14 @@ def _record(visit: Visit, status: int) -> None:
     ticket.record(visit.method, name, status, shown, covering)
 
 
-def _close(visit: Visit, had_response: bool = True) -> None:
+def _close(visit: Visit, had_response: bool, is_streamed: bool) -> None:
     ticket, state = visit.ticket, vars(visit.request)
     # The request and the visit refer to each other, which would delay freeing both.
     if state.get(VISIT) is visit:
         state[VISIT] = ClosedVisit(ticket, had_response)
     visit.before_authentication = None
     if ticket.states or ticket.slot_id:
-        visit.runtime.engine.drive(ticket.close())
+        if is_streamed:
+            visit.runtime.engine.drive(ticket.close())
         if had_response and visit.runtime.saves_at_once:
             visit.runtime.save_now()
