@@ -116,3 +116,10 @@ def failing_on(table):
         return execute(sql, *args)
 
     return connection.execute_wrapper(execute_unless)
+
+
+def decisions_in(redis, action):
+    """How many round trips the action makes to Redis, other than a process's check-ins."""
+    with commands_sent(redis) as commands:
+        action()
+    return sum(words[0] == "EVALSHA" and "{site}" not in words[3] for words in commands)

@@ -161,7 +161,8 @@ class RuleForm(VersionedForm):
             ),
             "prefetch": _(
                 "For busy counters: each process takes some units in advance, so that most "
-                "requests need no call to Redis. “Remaining” in the headers becomes an estimate."
+                "requests need no call to Redis. “Remaining” in the headers becomes an estimate. "
+                "A rule that counts failing statuses then tests only clients that have failed."
             ),
             "edge": _("The rate limit service of Envoy or Istio enforces it, and Django does not."),
             "unit": _(

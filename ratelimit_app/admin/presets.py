@@ -42,6 +42,7 @@ def _scanners() -> Data:
         "exclude": [*(f"/{prefix}/**" for prefix in own if prefix), "/favicon.ico"],
         "key": ["ip"],
         "count": ["404"],
+        "prefetch": True,
         "lockout": ["10m", "1h", "1d"],
         "limits": [{"rate": "60/10 minutes"}],
     }

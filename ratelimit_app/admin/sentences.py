@@ -156,7 +156,9 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("A client that runs out is locked out for %s.") % steps
     if not rule.shows_quota:
         yield _("Responses do not show how much is left.")
-    if rule.prefetch:
+    if rule.tests_only_suspects:
+        yield _("Only clients that have failed are looked up in Redis.")
+    elif rule.prefetch:
         yield _("Each process takes units of a busy counter in advance.")
     if rule.adaptive:
         yield _("Under load the limits shrink, but never below a tenth.")

@@ -19,6 +19,7 @@ FEATURES = (
     Listed("lists", "saving:SavedLists", "steps:Lists"),
     Listed("shedding", "site:SiteShedding", "steps:Shedding"),
     Listed("logins", "steps:Logins"),
+    Listed("suspects", "steps:SiteSuspects", "steps:Suspects"),
     Listed("usage", "saving:SavedUsage", "steps:Metering"),
     Listed("history", "saving:SavedHistory", "counting:History"),
     Listed("learning", "saving:SavedLearning", "learner:Learning"),

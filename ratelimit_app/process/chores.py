@@ -26,6 +26,7 @@ def run(features: Sequence[SiteFeature], kinds: Kinds, markers: Mapping[str, str
             feature.tidy()
         kinds.forget_deleted(Member)
         saving.forget_old_senders()
+        saving.save_unsaved(features)
 
 
 def claim(name: str, last: str | None, seconds: int) -> bool:

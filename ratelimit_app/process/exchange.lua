@@ -36,16 +36,21 @@ function steps.check_in(sender, rank, lease_ms, database, number, id)
   }
 end
 
--- Any keys. Each gets its value, unless that is empty. Returns the milliseconds since one changed.
-function steps.note(...)
-  local left = 0
-  for place, value in ipairs({ ... }) do
-    if value ~= '' and redis.call('GET', KEYS[place]) ~= value then
-      redis.call('SET', KEYS[place], value, 'EX', LIFETIME)
+-- server, quotas, restart. Returns the milliseconds since either changed, and since a restart or -1.
+function steps.note(server, quotas)
+  local function age(key) return LIFETIME * 1000 - math.max(0, redis.call('PTTL', key)) end
+  local before = redis.call('GET', KEYS[1])
+  if before ~= server then
+    redis.call('SET', KEYS[1], server, 'EX', LIFETIME)
+    if before and before ~= '?' and server ~= '?' then
+      redis.call('SET', KEYS[3], 1, 'EX', LIFETIME)
     end
-    left = math.max(left, redis.call('PTTL', KEYS[place]))
   end
-  return LIFETIME * 1000 - left
+  if quotas ~= '' and redis.call('GET', KEYS[2]) ~= quotas then
+    redis.call('SET', KEYS[2], quotas, 'EX', LIFETIME)
+  end
+  local has_restarted = redis.call('EXISTS', KEYS[3]) == 1
+  return { math.min(age(KEYS[1]), age(KEYS[2])), has_restarted and age(KEYS[3]) or -1 }
 end
 
 -- publication. It fails if another process has published since `expected` was read.

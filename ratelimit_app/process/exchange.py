@@ -4,6 +4,7 @@ Every method raises one of `FAULTS` if Redis fails.
 """
 
 import json
+import math
 import re
 import secrets
 import time
@@ -92,13 +93,17 @@ class Exchange:
     def has_keeper(self, site: str) -> bool:
         return bool(self._send(int, "EXISTS", self._key(site, "lease")))
 
-    def seconds_unchanged(self, quotas: str) -> float:
-        """For how long the site has had this Redis process, and these quotas if given."""
+    def seconds_unchanged(self, quotas: str) -> tuple[float, float]:
+        """For how long the site has had this Redis process and these quotas, if they are given.
+
+        Also the seconds since this process took over another one's data, which may be older.
+        """
         with self._starting_over_on_faults():
             (info,) = self._connections.send_for("site", [("INFO", "server")])
         run_id = re.search(rb"^run_id:(\w+)", info, re.M) if type(info) is bytes else None
-        keys = self._own("server", "quotas")
-        return float(self._run(int, "note", keys, run_id[1] if run_id else "?", quotas) / 1000)
+        keys = self._own("server", "quotas", "restart")
+        unchanged, intact = self._run(list, "note", keys, run_id[1] if run_id else "?", quotas)
+        return unchanged / 1000, intact / 1000 if intact >= 0 else math.inf
 
     # Rules.
 

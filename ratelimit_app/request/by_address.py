@@ -15,6 +15,24 @@ def hide_caller(ticket: Ticket) -> None:
         ticket.decision, ticket.is_rejected = ticket.decision.before_authentication(), True
 
 
+def expects_refusal(ticket: Ticket, route: Route, later: Route, known: Need) -> bool:
+    """Whether a rule by address that waits for the user has just refused this address."""
+    cache = ticket.engine.refusal_cache
+    if not cache.readings or ticket.is_exempt or not ticket.decision.allowed:
+        return False
+    early = later.without_user
+    is_known = max(ticket.earliest, *(rule.need for rule in early.rules)) <= known
+    if not is_known or ticket.op is not Op.SPEND or route.postpones(ticket):
+        return False
+    return cache.expects_refusal(early.charges(ticket.caller))
+
+
+def forget_if_admitted(ticket: Ticket, later: Route) -> None:
+    """The refusal has ended early, as after a reset, so the rules can share one call again."""
+    if ticket.decision.allowed:
+        ticket.engine.refusal_cache.forget(later.without_user.charges(ticket.caller))
+
+
 def reject_caller(
     ticket: Ticket, route: Route, request: Incoming, rejection: Decision
 ) -> Steps[None]:

@@ -31,24 +31,33 @@ def decide(
     if route.steps[known]:
         yield from run_steps(ticket, route, request, known)
     due, later, _ = route.stage(ticket, known)
-    for step in due.before_spending:
-        if not ticket.is_rejected:
-            yield from step(ticket, due, request) or ()
+    yield from _apply(ticket, due, request, terms)
+    if later.mixes_address_and_user and by_address.expects_refusal(ticket, route, later, known):
+        # It would not depend on the caller, so it need not cost an authentication.
+        yield from _apply(ticket, later.without_user, request, terms)
+        by_address.forget_if_admitted(ticket, later)
+        later = route.stage(ticket, known).later
     if ticket.is_rejected:
         return None
-    if due.rules:
-        charges = [] if ticket.is_exempt else due.charges(ticket.caller)
-        if terms.adjust:
-            charges = terms.adjust(charges)
-        yield from ticket.spend(due, charges, terms.max_wait, terms.now)  # From all, or from none.
-        for step in due.after_spending:
-            yield from step(ticket, due, request) or ()
     if not ticket.decision.allowed and due.mixes_address_and_user:
         by_address.hide_caller(ticket)
     if not ticket.decision.allowed and later.enforced and route.postpones(ticket):
         yield from ticket.start_again_without_postponing()
         return (yield from decide(ticket, route, request, terms, known))
     return later
+
+
+def _apply(ticket: Ticket, due: Route, request: Incoming, terms: Terms) -> Steps[None]:
+    for step in due.before_spending:
+        if not ticket.is_rejected:
+            yield from step(ticket, due, request) or ()
+    if due.rules and not ticket.is_rejected:
+        charges = [] if ticket.is_exempt else due.charges(ticket.caller)
+        if terms.adjust:
+            charges = terms.adjust(charges)
+        yield from ticket.spend(due, charges, terms.max_wait, terms.now)  # From all, or from none.
+        for step in due.after_spending:
+            yield from step(ticket, due, request) or ()
 
 
 def decide_all(ticket: Ticket, route: Route, request: Incoming, terms: Terms) -> Steps[None]:

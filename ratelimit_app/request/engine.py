@@ -78,6 +78,8 @@ class Engine:
         self.waiters: set[str] = set()  # The calls of a `Limiter` that wait in a line.
         # Asks the store in place of `ask`, for quotas that the ledger can restore.
         self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
+        # Asks the store in place of `ask_of_stocks`, for rules that test only suspects.
+        self.ask_of_suspects: Callable[[Call], Steps[Reply]] = self.ask_of_stocks
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.near_share = 0.9  # A client that has used this share of a limit is near it.
         self.events_at_once = EVENTS_AT_ONCE
@@ -93,6 +95,21 @@ class Engine:
             return (yield from self.ask_with_ledger(call))
         reply: Reply = yield call
         return reply
+
+    def ask_of_stocks(self, call: Call) -> Steps[Reply]:
+        """`ask`, with what this process has prefetched."""
+        has_stocks = any(meter.stock_terms for meter, _ in call.charges)
+        return self.prefetcher.ask(call) if has_stocks else self.ask(call)
+
+    def way_to_ask(self, charges: Sequence[Charge]) -> Callable[[Call], Steps[Reply]] | None:
+        """What stands between these charges and the store, if anything does."""
+        ask = None
+        for meter, _ in charges:
+            if meter.suspects:
+                return self.ask_of_suspects
+            if meter.stock_terms or meter.needs_ledger:
+                ask = self.ask_of_stocks
+        return ask
 
     def look(
         self,

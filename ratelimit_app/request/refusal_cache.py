@@ -1,54 +1,86 @@
 """Lets a flood from a blocked client cost Redis about one call a second."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
 from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS
-from ratelimit_app.stores.base import Charge, Reply
+from ratelimit_app.stores.base import Charge, Reading, Reply
 from ratelimit_app.stores.cache import Cache
 
-_MAX_CLIENTS = 5000
+_MAX_COUNTERS = 10_000
 _BYPASS_SECONDS = 10
 
 
-class RefusalCache:
-    """Caches refusals for up to a second, so that a blocked client's retries skip Redis.
+class _Seen(NamedTuple):
+    """What the store said of one counter, in a call that it refused."""
 
-    A cached refusal has the `Retry-After` that Redis would give.
+    reading: Reading
+    refusal: Decision
+    fresh_until: float
+    refuses_until: float
+
+
+class RefusalCache:
+    """Remembers each counter of a refusal for up to a second, so that retries skip Redis.
+
+    It answers only if it has all of a call's counters, since any other might have a longer wait.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        # An edit makes new meters, so refusals from before it are not found.
-        self.refusals: Cache[tuple[Charge, ...], tuple[float, Decision]] = Cache(_MAX_CLIENTS)
-        self._bypassed_until: Cache[str, float] = Cache(_MAX_CLIENTS)  # By client.
+        # By a meter's terms and a client. An edit makes a new rule, which has other terms.
+        self.readings: Cache[tuple[Hashable, str], _Seen] = Cache(_MAX_COUNTERS)
+        self._bypassed_until: Cache[str, float] = Cache(_MAX_COUNTERS)  # By client.
 
     def get(self, charges: Sequence[Charge]) -> Decision | None:
-        if (cached := self.refusals.get(key := tuple(charges))) is None:
-            return None
-        (expires, decision), now = cached, self._clock()
-        for _, client in charges:
-            if self._bypassed_until.get(client, 0) > now:
-                expires = now
-        if now < expires:
-            return decision
-        self.refusals.pop(key, None)
-        return None
+        """The refusal that the store would give, if that is known."""
+        now, found = self._clock(), []
+        for meter, client in charges:
+            seen = self.readings.get((meter.terms, client))
+            if not seen or seen.fresh_until <= now or self._bypassed_until.get(client, 0) > now:
+                return None
+            found.append(seen)
+        refusal = max(found, key=attrgetter("refuses_until")).refusal
+        readings = [seen.reading for seen in found]
+        if readings != refusal.everything:  # Otherwise its body and headers are made already.
+            refusal = Decision(readings, refusal.now)
+        return None if refusal.allowed else refusal
 
-    def put(self, charges: Sequence[Charge], reply: Reply, decision: Decision) -> None:
+    def expects_refusal(self, charges: Sequence[Charge]) -> bool:
+        """Whether a counter by address has refused, with a wait that has not ended yet."""
+        now = self._clock()
+        for meter, client in charges:
+            seen = self.readings.get((meter.terms, client))
+            if seen and seen.refuses_until > now and meter.rule.is_by_address:
+                return self._bypassed_until.get(client, 0) <= now
+        return False
+
+    def put(self, reply: Reply) -> None:
+        refusal = Decision(reply.readings, reply.now)
         if (
             reply.local
+            or refusal.allowed
             or len(reply.parts) > 1  # Across Cluster slots, other refusals cause refunds.
-            or any(lock.starts_lock for lock in decision.locks)
-            or any(_is_often_refunded(meter) for meter, _ in charges if not meter.shadow)
+            or any(lock.starts_lock for lock in refusal.locks)
+            or any(_is_often_refunded(reading.meter) for reading in refusal.refusing)
         ):
             return
-        # It expires when `Retry-After` would count down, or when any of the limits has room.
-        longest = max(reading.wait for reading in decision.refusing)
-        waits = [reading.wait for reading in decision.refusing + decision.shadowed]
-        lasts = min((longest - 1) % MICROSECONDS + 1, *waits)
-        self.refusals[tuple(charges)] = self._clock() + lasts / MICROSECONDS, decision
+        now, longest = self._clock(), max(reading.wait for reading in refusal.refusing)
+        for reading in reply.readings:
+            # It is fresh until its wait would count down a second, or else until the refusal's.
+            wait = reading.wait if reading.short else longest
+            fresh_until = now + ((wait - 1) % MICROSECONDS + 1) / MICROSECONDS
+            refuses = reading.short and not reading.meter.shadow
+            refuses_until = now + wait / MICROSECONDS if refuses else 0
+            seen = _Seen(reading, refusal, fresh_until, refuses_until)
+            self.readings[reading.meter.terms, reading.client] = seen
+
+    def forget(self, charges: Sequence[Charge]) -> None:
+        for meter, client in charges:
+            self.readings.pop((meter.terms, client), None)
 
     def bypass_for(self, charges: Sequence[Charge]) -> None:
         """These clients have had a refund or a reset, and another could end a refusal early."""
@@ -56,7 +88,7 @@ class RefusalCache:
             self._bypassed_until[client] = self._clock() + _BYPASS_SECONDS
 
     def clear(self) -> None:
-        self.refusals.clear()
+        self.readings.clear()
 
 
 def _is_often_refunded(meter: Meter) -> bool:

@@ -20,10 +20,20 @@ class StatusCount(RequestState):
     def __init__(self) -> None:
         self._counted: set[Rule] = set()
 
-    def count(self, ticket: "Ticket", request: Incoming, status: int | None) -> Steps[None]:
-        rules = [rule for rule in ticket.rules if rule.statuses and rule not in self._counted]
-        if status is None or not rules or not ticket.decision.allowed:
-            return
+    def count(self, ticket: "Ticket", request: Incoming, status: int | None) -> Steps[None] | None:
+        if status is None or not ticket.decision.allowed:
+            return None
+        rules = [
+            rule
+            for rule in ticket.rules
+            if rule.statuses and (status >= 400 or not rule.counts_only_failures)
+            if rule not in self._counted
+        ]
+        return self._spend(ticket, request, status, rules) if rules else None
+
+    def _spend(
+        self, ticket: "Ticket", request: Incoming, status: int, rules: list[Rule]
+    ) -> Steps[None]:
         statuses = yield from request.statuses(status, rules)
         rules = [rule for rule in rules if any(map(rule.counts_status, statuses))]
         self._counted.update(rules)

@@ -74,21 +74,23 @@ class Ticket:
         self, route: Route, charges: Sequence[Charge], max_wait: float | None, now: int | None
     ) -> Steps[Any] | tuple[()]:
         """Pay for the route's rules."""
-        is_first = not (self.rules or self.readings) and now is None
         self.rules += route.rules
-        cache = self.engine.refusal_cache
         if not charges:
             return ()
         if self.op is not Op.SPEND:
             return self._look(charges, max_wait)
         if self.turn and self.turn.waiter:  # Its place is in the store, so no cache can answer.
             return self.charge(charges, 0, route.holds_slots)
-        if is_first and cache.refusals and (cached := cache.get(charges)) is not None:
-            self.decision, self.readings = cached, cached.everything
-            return ()
+        cache = self.engine.refusal_cache
+        if cache.readings and now is None and (refusal := cache.get(charges)) is not None:
+            if self.readings:
+                self.take_up(refusal.everything, refusal.now)
+            else:
+                self.decision, self.readings = refusal, refusal.everything
+            return self._refund_if_owed()
         if route.queues:
-            return self.charge_in_turn(charges, max_wait, route.holds_slots, now)
-        return self.charge(charges, 0, route.holds_slots, now, is_first)
+            return self.charge_in_turn(charges, max_wait, route.holds_slots, now, now is None)
+        return self.charge(charges, 0, route.holds_slots, now, now is None)
 
     def charge(
         self,
@@ -103,13 +105,7 @@ class Ticket:
         op = Op.SPEND if self.decision.allowed else Op.LOOK
         release = self._hold_slots(charges) if has_slots and op is Op.SPEND else None
         call = Call(op, charges, None, max_wait * MICROSECONDS, self.slot_id, now, self.turn)
-        ask = None
-        for meter, _ in charges:
-            if meter.stock_terms:
-                ask = self.engine.prefetcher.ask
-                break
-            if meter.needs_ledger:
-                ask = self.engine.ask
+        ask = self.engine.way_to_ask(charges)
         reply: Reply = (yield from ask(call)) if ask else (yield call)
         reply.has_own_clock = now is not None
         self.readings = _latest(self.readings, reply.readings) if self.readings else reply.readings
@@ -121,10 +117,9 @@ class Ticket:
             if decision.shadowed:
                 yield from self.refund({reading.meter.rule for reading in decision.shadowed})
             return reply
-        if (self.receipts or self.slot_id or self.states) and not self.is_recorded:
-            yield from self.refund()
+        yield from self._refund_if_owed()
         if caches_refusal:
-            self.engine.refusal_cache.put(charges, reply, decision)
+            self.engine.refusal_cache.put(reply)
         return reply
 
     def charge_in_turn(
@@ -133,6 +128,7 @@ class Ticket:
         max_wait: float | None,
         has_slots: bool = False,
         now: int | None = None,
+        caches_refusal: bool = False,
     ) -> Steps[None]:
         """`charge`, and then wait in a leaky bucket's queue for up to `max_wait` seconds.
 
@@ -142,9 +138,8 @@ class Ticket:
         may_block = blocks_thread and self.engine.waiting_threads.acquire(blocking=False)
         if max_wait is None:
             max_wait = 0 if blocks_thread and not may_block else MAX_SYNC_WAIT_SECONDS
-        is_first = not self.readings and now is None
         try:
-            reply = yield from self.charge(charges, max_wait, has_slots, now, is_first)
+            reply = yield from self.charge(charges, max_wait, has_slots, now, caches_refusal)
             if self.decision.allowed and reply.delay:
                 for state in self.states.values():
                     state.queued()
@@ -306,6 +301,11 @@ class Ticket:
         for state in self.states.values():
             state.closed()
         self.engine.leases.release_soon(self.slot_id)
+
+    def _refund_if_owed(self) -> Steps[None] | tuple[()]:
+        """The request has been refused."""
+        has_paid = self.receipts or self.slot_id or self.states
+        return self.refund() if has_paid and not self.is_recorded else ()
 
     def _look(self, charges: Sequence[Charge], max_wait: float | None) -> Steps[None]:
         seen = yield from self.engine.look(charges, self.op, max_wait, self.turn)

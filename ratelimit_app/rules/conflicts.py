@@ -90,8 +90,10 @@ def prefetch_conflicts(rule: Rule) -> Iterator[Problem]:
     def problem(field: str, reason: str, row: int | None = None) -> Problem:
         return Problem(field, _("%s Change this, or switch off “prefetch”.") % reason, row)
 
+    if rule.statuses and rule.counts_only_failures:
+        return
     if rule.is_guard:
-        yield problem("count", _("Only requests can be taken in advance, not outcomes."))
+        yield problem("count", _("Of outcomes, only statuses from 400 up can be prefetched."))
     if rule.unit != REQUESTS:
         yield problem("unit", _("Only requests can be taken in advance, not %s.") % rule.unit)
     if rule.lockout:

@@ -68,6 +68,7 @@ class Meter:
     ledger: str = ""  # For a calendar quota that can be restored: the rule's name in the ledger.
     calendar: BillingCalendar | None = None  # For a quota of months, if clients have anchors.
     overage: bool = False
+    suspects: str = ""  # If the rule tests only clients that have failed: its name among those.
     extra: int = 0  # Of `amount`: top-ups, which end when the quota renews.
 
     def __post_init__(self) -> None:
@@ -92,12 +93,15 @@ class Meter:
         self.stock_terms = (
             (self.rule, self.counter, self.amount, self.burst) if self._prefetches() else None
         )
+        # Meters with equal terms get the same answers. Each route has meters of its own.
+        sizes = (self.amount, self.burst, self.cost)
+        self.terms = (self.rule, self.name, self.counter, self.phase, self.overage, *sizes)
         self.policy = self._policy()
         self.is_in_headers = self.rule.shows_quota and not self.is_hidden
         self.counts_requests = self.rule.unit == REQUESTS
 
     def _prefetches(self) -> bool:
-        if not self.rule.prefetch or self.shadow or self.can_never_fit:
+        if not self.rule.prefetch or self.rule.is_guard or self.shadow or self.can_never_fit:
             return False
         return self.phase is Phase.BOTH and self.kind in (Kind.TOKEN_BUCKET, Kind.FIXED_WINDOW)
 
@@ -184,11 +188,15 @@ _variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
 
 def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[Meter]:
     limits = rule.limits_for(tier)
+    # A rule that admits nothing refuses clients that have never failed.
+    is_open = all(row.rate.amount >= rule.cost for row in limits if row.rate)
+    suspects = naming.lock(rule) if rule.tests_only_suspects and is_open else ""
     if rule.lockout and not all(limit.unlimited for limit in limits):
         counter = naming.lock(rule)
         # Attempts in flight can fill a login rule, so only a failure starts its lock.
         phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
-        yield Meter(rule, rule.name, counter, Kind.LOCK, 1, 1, _QUIET, zone, phase=phase)
+        sizes = (1, 1, _QUIET, zone)
+        yield Meter(rule, rule.name, counter, Kind.LOCK, *sizes, phase=phase, suspects=suspects)
     for limit in limits:
         if limit.unlimited:
             continue
@@ -208,6 +216,7 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
             phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
             spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
             overage=limit.overage,
+            suspects=suspects,
         )
 
 

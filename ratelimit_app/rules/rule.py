@@ -233,6 +233,11 @@ class Rule:
         return self.is_guard and all(status[0] in "45" for status in self.statuses)
 
     @cached_property
+    def tests_only_suspects(self) -> bool:
+        """Whether a client is tested only once it has failed. That is `prefetch` for failures."""
+        return self.prefetch and bool(self.statuses) and self.counts_only_failures
+
+    @cached_property
     def shows_quota(self) -> bool:
         """Whether headers say what is left. By default, they hide how many guesses remain."""
         return not self.counts_only_failures if self.headers is None else self.headers

@@ -12,6 +12,7 @@ from tests.deployment.responses import tally
 from tests.deployment.sites import rule, sleep_until
 from tests.deployment.test_services import FastAPI, Flask
 from tests.deployment.web_servers import Gunicorn, Uvicorn
+from tests.helpers import decisions_in
 from tests.servers import RedisCluster, wait_until
 
 PATH = "/limited/sync/"
@@ -129,3 +130,19 @@ def test_without_the_middleware(site, site_redis, path):
         assert stocks_taken(site_redis)
         time.sleep(1.5)  # What is left of the stocks goes back.
         assert flood(server, 400, path)[200] in range(150, 201)
+
+
+@pytest.mark.parametrize("server_class", [Gunicorn, Uvicorn, Flask])
+def test_every_process_learns_of_a_client_that_has_failed_too_often(site, site_redis, server_class):
+    scanners = {"key": ["ip"], "count": ["404"], "paths": ["/**"], "exclude": ["/open/"]}
+    site.import_rules(rule("5/hour", prefetch=True, **scanners))
+    with server_class(Service(site) if server_class is Flask else site) as server:
+        assert tally(server.flood(PATH, 40, 4)) == {200: 40}
+        time.sleep(1)
+        assert decisions_in(site_redis, lambda: server.flood(PATH, 40, 4)) == 0
+        client = server.client()
+        assert [client.get("/missing").status_code for _ in range(5)] == [404] * 5
+        time.sleep(1)
+        assert tally(server.flood(PATH, 40, 4)) == {429: 40}
+    with Gunicorn(site) as server:
+        assert tally(server.flood(PATH, 8, 4)) == {429: 8}

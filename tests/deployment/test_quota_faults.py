@@ -178,3 +178,52 @@ def test_a_refund_that_a_snapshot_lacks_is_made_again(site, site_redis):
     site_redis.start()
     with Gunicorn(site.but(RATELIMIT=BY_HEADER)) as server:
         wait_until(lambda: left(server) == 90, seconds=25)
+
+
+def test_a_task_that_is_killed_after_spending_frees_nothing(site):
+    site.import_rules(rule("1000/month", unit="tokens"))
+    code = """
+import os
+from django.contrib.auth.models import User
+from ratelimit_app.api import Limiter
+Limiter(rule="api").spend(User.objects.create(pk=1), cost=900)
+os._exit(0)
+"""
+    site.but(RATELIMIT={}).manage("shell", "-v0", "-c", code)
+    with Gunicorn(site) as server:
+        for _ in range(2):
+            time.sleep(UNTIL_QUIET)
+            assert left(server) == 100
+
+
+def test_a_database_from_a_backup_frees_nothing(site, site_postgresql):
+    with Gunicorn(site) as server:
+        use_five_and_come_to_rest(server)
+        assert admitted(server, 50) == 45
+        wait_until(lambda: saved(site_postgresql) == 50)
+    site_postgresql.query("UPDATE ratelimit_app_dailyusage SET used = 5, counted = 5")
+    site.import_rules(rule("", limits=[{"rate": "50/month"}, {"rate": "900/day"}]))
+    with Gunicorn(site) as server:
+        for _ in range(2):
+            assert admitted(server, 10) == 0
+            time.sleep(UNTIL_QUIET)
+        assert admitted(server, 10) == 0
+
+
+def test_overage_during_an_outage_of_the_database_is_of_the_true_tier(site, site_postgresql):
+    rows = [{"rate": "20/month", "overage": True}, {"tier": "pro", "rate": "1000/month"}]
+    site.but(RATELIMIT={}).shell(
+        "from ratelimit_app.models import Tier\n"
+        "Tier.objects.create(name='pro').users.add(User.objects.create(pk=1))\n"
+        "User.objects.create(pk=2, username='free')"
+    )
+    site.import_rules(rule("", limits=rows))
+    with OneWorker(site) as server:
+        server.client().get(PATH)
+        site_postgresql.stop("immediate")
+        for user in "12":
+            assert tally(server.flood(PATH, 70, 2, headers={"X-User": user})) == {200: 70}
+        site_postgresql.start()
+        sums = "SELECT tier, used, overage FROM ratelimit_app_usage WHERE rule <> '' ORDER BY tier"
+        wanted = [("authenticated", 70, 50), ("pro", 70, 0)]
+        wait_until(lambda: site_postgresql.query(sums) == wanted, seconds=30)

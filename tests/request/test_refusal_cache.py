@@ -4,6 +4,7 @@ import pytest
 from django.http import HttpResponse
 
 from ratelimit_app.api import Limiter
+from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, passed, stats, statuses
 
 
@@ -61,3 +62,35 @@ def test_nor_for_a_client_whose_requests_have_been_refunded(client, rule, calls)
     rule("2/hour", key=["ip"])
     assert [client.get("/bulk/", {"n": n}).status_code for n in (1, 2, 1)] == [OK, NO, OK]
     assert calls(lambda: passed(client, "/page/", 5)) == 5
+
+
+@pytest.mark.parametrize("mode", ["enforce", "shadow"])
+def test_a_rule_on_failures_beside_it_only_costs_its_own_call(client, rule, calls, member, mode):
+    rule("1/hour")
+    rule("9/hour", name="guard", key=["ip"], count=["404"], mode=mode)
+    headers = member("ada").headers
+    assert statuses(client, "/api/items/", 2, headers=headers) == [OK, NO]
+    assert calls(lambda: passed(client, "/api/items/", 5, headers=headers)) == 5
+
+
+def test_routes_share_a_counters_refusal_unless_another_may_wait_longer(client, rule, calls, clock):
+    rule("2/minute", key=["ip"])
+    rule("2/day", name="daily", key=["ip"], paths=["/page/"])
+    assert statuses(client, "/page/", 2) == [OK, OK]
+    assert client.get("/api/items/")["Retry-After"] == "30"
+    assert int(client.get("/page/")["Retry-After"]) > 30
+    clock.sleep(1)
+    assert calls(lambda: [client.get(path) for path in ("/page/", "/api/items/")]) == 1
+    assert client.get("/api/items/")["Retry-After"] == "29"
+
+
+def test_an_address_that_is_freed_elsewhere_pays_each_rule_once(client, rule, calls, member, clock):
+    rule("9/hour")
+    rule("2/hour", name="by-address", key=["ip"])
+    ada = member("ada")
+    assert statuses(client, "/api/items/", 3, headers=ada.headers) == [OK, OK, NO]
+    runtime.current().engine.store.start_afresh("freed")
+    clock.sleep(1)
+    assert calls(lambda: passed(client, "/api/items/", 2, headers=ada.headers)) == 3
+    assert Limiter(rule="api").peek(ada).remaining == 7
+    assert client.get("/api/items/", headers=ada.headers).status_code == NO

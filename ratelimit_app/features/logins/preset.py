@@ -49,5 +49,6 @@ def _against_guessing(name: str, paths: list[str], *only_with: str) -> dict[str,
         **({"only_with": list(only_with)} if only_with else {}),
         "key": ["ip"],
         "count": ["401"],
+        "prefetch": True,
         "limits": [{"rate": "30/10 minutes"}],
     }

@@ -59,8 +59,10 @@ class Metering(Feature):
         """Redis also knows what has changed before this process started."""
         if self.process.publication and (is_back or not self._has_told_redis):
             # A service sees only some of the rules.
-            seconds = exchange.seconds_unchanged(self._quotas if self.process.has_django else "")
-            since = time.monotonic() - seconds
+            quotas = self._quotas if self.process.has_django else ""
+            unchanged, intact = exchange.seconds_unchanged(quotas)
+            since = time.monotonic() - unchanged
+            self.restorer.restarted_at = time.monotonic() - intact
             is_first, self._has_asked_redis = not self._has_asked_redis, True
             self.restorer.trusted_since = (
                 since if is_first else max(since, self.restorer.trusted_since)

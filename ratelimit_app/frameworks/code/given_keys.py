@@ -20,6 +20,7 @@ from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.models import database
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller, Origin, user_client
+from ratelimit_app.rules.calendar import UNKNOWN_ANCHOR
 from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, USER, key_part
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.steps import Steps
@@ -54,6 +55,7 @@ class _Finder:
         }
         # On an inline limiter, text and numbers are opaque. On an admin rule they are primary keys.
         self._takes_pks = not rule.source and (USER in rule.key or bool(self._kinds))
+        self._lacks_rows = False  # The site's code needs rows that the database has not given.
 
     def may_block(self, key: object) -> bool:
         values = self._values(key).values()
@@ -98,13 +100,16 @@ class _Finder:
         pks = [(values, valid_pk(model, values[part])) for values in given]
         wanted = {pk for _, pk in pks if pk is not None}
         rows = {pk: model(pk=pk) for pk in wanted}  # Enough, unless the site's code looks at it.
+        needs_rows = bool(rows and (kind or config.tier))
         with suppress(Error), database.in_request():
-            if rows and (kind or config.tier) and runtime.database_answers:
+            if needs_rows and runtime.database_answers:
                 rows = model._base_manager.using(database.alias_for(model)).in_bulk(wanted)
+                needs_rows = False
             ids = filter(None, map(runtime.kinds.id_of, rows.values()))
             unknown = [each for each in ids if not runtime.members.remembered(each)]
             if len(unknown) > 1 and runtime.rulebook.tiers and runtime.database_answers:
                 runtime.members.look_up(unknown, runtime.rulebook.tiers)
+        self._lacks_rows |= needs_rows
         for values, pk in pks:
             values[part] = rows.get(pk, values[part])
 
@@ -124,6 +129,8 @@ class _Finder:
             elif key_part(part).kind.read:
                 own = identity.username_of(owner) if key_part(part).names_account else ""
                 caller.values[part] = key_part(part).kind.normalise(own or caller.user)
+        if self._lacks_rows:
+            _doubt(caller)
         return caller
 
     def _is_owner(self, part: str, value: object) -> bool:
@@ -169,6 +176,14 @@ def _apart(rule: Rule, is_opaque: bool) -> Rule:
 def variants_of(rule: Rule) -> list[Rule]:
     """An inline limiter's rule for clients, and its rule for opaque keys."""
     return [replace(rule, source=f"{rule.former_source} {name}") for name in ("client", "key")]
+
+
+def _doubt(caller: Caller) -> None:
+    """The site's code has seen only an empty row, so its tier and anchor are guesses."""
+    caller.is_tier_unknown = True
+    for part, client in caller.clients.items():
+        if client and client.anchor:
+            caller.clients[part] = client._replace(anchor=UNKNOWN_ANCHOR)
 
 
 def _is_request(key: object) -> bool:

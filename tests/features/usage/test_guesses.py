@@ -14,7 +14,7 @@ from ratelimit_app.features.usage.saving import SavedUsage
 from ratelimit_app.models import DailyUsage, Tier, Unsaved, Usage
 from ratelimit_app.process import runtime, saving
 from ratelimit_app.request.log import LineBudget
-from tests.helpers import passed
+from tests.helpers import failing_on, passed
 
 quota = Limiter(rule="api")
 
@@ -212,6 +212,22 @@ def test_overage_is_of_the_clients_own_month_though_the_request_knew_none(
         anchor(14, failures=1000)
         assert use(4) == 4
     assert billed(ada) == [(4, 0)]
+
+
+class ByLastName(Users):
+    def tier(self, client):
+        return client.last_name or None
+
+
+def test_a_task_that_cannot_read_its_clients_row_bills_no_guess(ada, rule, configure, monkeypatch):
+    configure(KEYS={"user": ByLastName})
+    rule(*PLANS[:2])
+    ada.last_name = "pro"
+    ada.save()
+    with monkeypatch.context() as patch, failing_on("auth_user"):
+        patch.setattr(runtime.current(), "save_now", lambda: None)
+        assert quota.spend(ada.pk, cost=70)
+    assert billed(ada) == [(70, 0)]
 
 
 def test_a_bug_in_a_saver_discards_nothing(use, ada, rule, monkeypatch, caplog):

@@ -1,0 +1,1 @@
+"""`prefetch` on a rule that counts failures: only clients that have failed are tested in Redis."""
