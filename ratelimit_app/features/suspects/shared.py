@@ -57,7 +57,8 @@ class SharedSuspects:
 
     def _run(self, now: int, unsent: dict[str, int]) -> list[Any]:
         keys = [f"{self._redis.prefix}{{site}}{name}" for name in _KEYS]
-        rest = (len(keys), *keys, MAX_SHARED, now, self._position, *chain(*unsent.items()))
+        new: list[Any] = list(chain.from_iterable(unsent.items()))
+        rest = (len(keys), *keys, MAX_SHARED, now, self._position, *new)
         send = self._redis.connections.send_for
         (answer,) = send("site", [("EVALSHA", _SHA, *rest)])
         if isinstance(answer, NoScriptError):
