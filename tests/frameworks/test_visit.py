@@ -7,10 +7,10 @@ from django.http import HttpResponse, StreamingHttpResponse
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
+from ratelimit_app.frameworks.django import stages
 from ratelimit_app.frameworks.django import visit as visit_module
 from ratelimit_app.frameworks.django.ending import ClosedVisit
 from ratelimit_app.frameworks.django.joining import visit_of
-from ratelimit_app.frameworks.django.stages import VisitStage
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.models import AccessEntry
 from tests.helpers import NO, OK, command
@@ -28,7 +28,7 @@ def test_a_visit_lasts_until_its_response_closes(client, serve, rule, key):
     request = (response := client.get("/")).wsgi_request
     assert isinstance(vars(request)[VISIT], Visit)
     assert response.getvalue() == b"part"
-    assert seen == [VisitStage.DECIDED, VisitStage.ANSWERED]
+    assert seen == [stages.DECIDED, stages.ANSWERED]
     assert isinstance(vars(request)[VISIT], ClosedVisit)
 
 

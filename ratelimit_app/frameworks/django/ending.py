@@ -1,14 +1,14 @@
 """The end of a visit: its outcome is counted, its response gets headers, and it closes."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.http import HttpResponseBase
 
 from ratelimit_app.callers import credentials, identity
 from ratelimit_app.frameworks import drf
-from ratelimit_app.frameworks.django import headers, responses
-from ratelimit_app.frameworks.django.stages import VisitStage
+from ratelimit_app.frameworks.django import headers, responses, stages
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.request.events import Credentials
 from ratelimit_app.request.ticket import Ticket
@@ -16,7 +16,8 @@ from ratelimit_app.rules.rule import ANONYMOUS
 from ratelimit_app.stores.steps import Steps
 
 
-class ClosedVisit(NamedTuple):
+@dataclass(slots=True)
+class ClosedVisit:
     """What a request keeps in place of its visit, once the response has closed."""
 
     ticket: Ticket
@@ -37,7 +38,7 @@ def end(
         if ticket.states:
             yield from ticket.count(visit, status)
     finally:
-        visit.stage = VisitStage.ANSWERED
+        visit.stage = stages.ANSWERED
         visit.response = None
         _record(visit, status or 0)
     # A streamed body keeps its slots, and can still settle. Others end now, before the client
@@ -49,7 +50,7 @@ def end(
         _close(visit, had_response=False, is_streamed=False)
     else:
         headers.add_to(response, ticket.decision)
-        responses.finish(response, ticket, partial(_close, visit, True, is_streamed))
+        responses.finish(response, ticket, _close, visit, True, is_streamed)
     if (ticket.lockouts or not ticket.decision.allowed) and responses.has_receivers():
         send = partial(responses.send_signals, visit.request, ticket, visit.route())
         if signals_on_close and response is not None:

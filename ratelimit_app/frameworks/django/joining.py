@@ -7,8 +7,8 @@ from typing import Any
 from django.http import HttpRequest
 
 from ratelimit_app.frameworks import drf
+from ratelimit_app.frameworks.django import stages
 from ratelimit_app.frameworks.django.ending import ClosedVisit
-from ratelimit_app.frameworks.django.stages import VisitStage
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.ticket import Ticket
@@ -32,7 +32,7 @@ def visit_of(request: Any) -> Visit:
 def open_visit(request: Any) -> Visit | None:
     """The request's visit, if it has a ticket and has not been answered."""
     visit = getattr(request, VISIT, None)
-    if isinstance(visit, Visit) and visit.stage not in (VisitStage.IDLE, VisitStage.ANSWERED):
+    if isinstance(visit, Visit) and visit.stage not in (stages.IDLE, stages.ANSWERED):
         return visit
     return None
 
@@ -44,7 +44,7 @@ def ticket_to_pay(request: HttpRequest) -> tuple[Ticket | None, bool]:
         # A view may outlive a client that has gone. Python may close a stream after its response.
         is_ending = isinstance(sys.exception(), GeneratorExit | CancelledError)
         return visit.ticket, visit.had_response and not is_ending
-    if visit is None or visit.stage is VisitStage.IDLE:
+    if visit is None or visit.stage is stages.IDLE:
         return None, False
     return visit.ticket, False
 
@@ -52,8 +52,8 @@ def ticket_to_pay(request: HttpRequest) -> tuple[Ticket | None, bool]:
 def _join(request: HttpRequest) -> Visit | None:
     """The visit that is under way, if there is one. An idle one gets its ticket."""
     visit = vars(request).get(VISIT)
-    if not isinstance(visit, Visit) or visit.stage is VisitStage.ANSWERED:
+    if not isinstance(visit, Visit) or visit.stage is stages.ANSWERED:
         return None
-    if visit.stage is VisitStage.IDLE:
+    if visit.stage is stages.IDLE:
         visit.begin()
     return visit

@@ -35,9 +35,9 @@ def in_place_of(old: Any, new: HttpResponse) -> HttpResponse:
     return new
 
 
-def finish(response: Any, ticket: Ticket, close: Callable[[], None]) -> None:
-    """Have `close` called when the response closes, and keep a refusal out of Django's log."""
-    response._resource_closers.append(_Closer(close))
+def finish(response: Any, ticket: Ticket, close: Callable[..., None], *args: Any) -> None:
+    """Call `close(*args)` when the response closes, and keep a refusal out of Django's log."""
+    response._resource_closers.append(_Closer(close, *args))
     if not ticket.decision.allowed and response.status_code == ticket.decision.status:
         # Django would log every refusal, and mail the admins of each 503. The journal logs a few.
         response._has_been_logged = True

@@ -6,10 +6,9 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from ratelimit_app.frameworks.django import routing
+from ratelimit_app.frameworks.django import routing, stages
 from ratelimit_app.frameworks.django.ending import end
 from ratelimit_app.frameworks.django.refusals import refuse
-from ratelimit_app.frameworks.django.stages import VisitStage
 from ratelimit_app.frameworks.django.target import target_of
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.process.site import Runtime
@@ -26,7 +25,7 @@ def serve(
     """Take a request through its visit: arrive, reach the view, leave and end."""
     state = vars(request)
     outer = state.get(VISIT)
-    if isinstance(outer, Visit) and outer.stage is not VisitStage.ANSWERED:  # We are listed twice.
+    if isinstance(outer, Visit) and outer.stage is not stages.ANSWERED:  # We are listed twice.
         return (yield Respond(get_response, request))  # type: ignore[no-any-return]
     if not runtime.ready:
         yield runtime.get_ready
@@ -35,7 +34,7 @@ def serve(
     answer: HttpResponseBase | None = None
     try:
         # 1. Apply the rules that need only the address.
-        if visit.stage is VisitStage.WAITING and target.acts_on_arrival:
+        if visit.stage is stages.WAITING and target.acts_on_arrival:
             yield from visit.arrive(target, target.route, terms)
             if not visit.ticket.decision.allowed:
                 answer = yield from refuse(request, visit.ticket.decision)
@@ -45,24 +44,24 @@ def serve(
         try:
             response: HttpResponseBase = yield Respond(get_response, request)
         except CancelledError:  # The client has gone, but a sync view runs on in its thread.
-            if visit.stage is not VisitStage.IDLE and visit.ticket.slot_id:
+            if visit.stage is not stages.IDLE and visit.ticket.slot_id:
                 yield _wait_for_thread
             raise
 
         # 3. If other middleware has answered in place of the view, its rules apply all the same.
-        is_unresolved = visit.stage is VisitStage.IDLE and visit.destination is None
+        is_unresolved = visit.stage is stages.IDLE and visit.destination is None
         if is_unresolved and target.routes.rulebook.covers_views:
             visit.resolve(routing.resolved(request))
-        is_settled = visit.stage is VisitStage.DECIDED and response.status_code not in _MAY_REDIRECT
-        if not is_settled and visit.stage is not VisitStage.IDLE:
+        is_settled = visit.stage is stages.DECIDED and response.status_code not in _MAY_REDIRECT
+        if not is_settled and visit.stage is not stages.IDLE:
             response = yield from visit.leave(response, terms)
         answer = response
         return answer
     finally:
         # 4. Count the outcome, and add the headers.
-        if visit.stage is VisitStage.IDLE:
+        if visit.stage is stages.IDLE:
             del state[VISIT]
-        elif visit.stage is not VisitStage.ANSWERED:
+        elif visit.stage is not stages.ANSWERED:
             yield from end(visit, answer)
 
 
@@ -74,7 +73,7 @@ def before_view(
     if not isinstance(visit, Visit) or not visit.in_middleware:
         return None
     destination = visit.resolve(match)
-    if visit.stage is not VisitStage.WAITING or destination.leaves_all_to_throttle:
+    if visit.stage is not stages.WAITING or destination.leaves_all_to_throttle:
         return None
     return visit.reach_view(destination.route, terms)
 

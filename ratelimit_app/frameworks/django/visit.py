@@ -15,10 +15,9 @@ from ratelimit_app.callers.drf import (
 )
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks import drf, ninja
-from ratelimit_app.frameworks.django import responses, routing
+from ratelimit_app.frameworks.django import responses, routing, stages
 from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.frameworks.django.refusals import refuse
-from ratelimit_app.frameworks.django.stages import VisitStage
 from ratelimit_app.frameworks.django.target import Destination, Target, target_of
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide, run_steps
@@ -32,7 +31,7 @@ from ratelimit_app.stores.steps import Steps
 
 _METHOD_HEADERS = {"HTTP_X_HTTP_METHOD_OVERRIDE", "HTTP_X_HTTP_METHOD", "HTTP_X_METHOD_OVERRIDE"}
 _READS = ("GET", "HEAD", "OPTIONS")
-_DECIDED = (VisitStage.PATH_DECIDED, VisitStage.DECIDED, VisitStage.ADDRESS_REFUSED)
+_DECIDED = (stages.PATH_DECIDED, stages.DECIDED, stages.ADDRESS_REFUSED)
 VISIT = "ratelimit_visit"  # The request's attribute for its visit.
 
 
@@ -44,18 +43,19 @@ class Visit(DjangoRequest):
     """
 
     ticket: Ticket  # An idle visit has none.
-    stage = VisitStage.IDLE
-    destination: Destination | None = None
-    response: HttpResponseBase | None = None  # Only while its status is counted.
-    before_authentication: BeforeAuthentication | None = None
-    _applied: Route | None = None  # The route that was last decided.
 
     def __init__(
         self, request: HttpRequest, runtime: Runtime, target: Target | None = None
     ) -> None:
         """Only the middleware gives a `target`. Without it, one is found when rules are applied."""
-        self.request, self.method, self.path = request, request.method or "", request.path_info
-        self.runtime, self.target, self.in_middleware = runtime, target, target is not None
+        self.request, self.runtime, self.target = request, runtime, target
+        self.method, self.path = request.method or "", request.path_info
+        self.in_middleware = target is not None
+        self.stage = stages.IDLE
+        self.destination: Destination | None = None
+        self.response: HttpResponseBase | None = None  # Only while its status is counted.
+        self.before_authentication: BeforeAuthentication | None = None
+        self._applied: Route | None = None  # The route that was last decided.
         if target is None or not target.route.is_idle:
             self.begin()
 
@@ -64,7 +64,7 @@ class Visit(DjangoRequest):
         request = self.request
         self.method, self.path = request.method or "", request.path_info  # They may have changed.
         self.ticket = Ticket(self.runtime.engine, identity.unidentified(request, self.runtime))
-        self.stage = VisitStage.WAITING
+        self.stage = stages.WAITING
 
     # The points at which rules are applied, in their order.
 
@@ -78,7 +78,7 @@ class Visit(DjangoRequest):
         ticket.earliest = target.earliest
         later = yield from decide(ticket, route, self, terms, Need.ADDRESS)
         if later and not later.rules and not route.caller_checks:
-            self.stage, self._applied = VisitStage.PATH_DECIDED, route
+            self.stage, self._applied = stages.PATH_DECIDED, route
 
     def resolve(self, match: ResolverMatch | None) -> Destination:
         """The view is known, and so are all the rules. Find out whether any of them waits."""
@@ -88,12 +88,12 @@ class Visit(DjangoRequest):
             routes = target.routes if target else self.runtime.engine.routes
             self.target = target = target_of(request, routes)
         self.destination = destination = target.destination_of(match)
-        if self.stage is VisitStage.IDLE:
+        if self.stage is stages.IDLE:
             if not destination.route.is_idle:
                 self.begin()
         elif self.stage in _DECIDED:
             is_same = destination.route is self._applied and request.method == self.method
-            self.stage = VisitStage.DECIDED if is_same else VisitStage.WAITING
+            self.stage = stages.DECIDED if is_same else stages.WAITING
         return destination
 
     def reach_view(self, route: Route, terms: Terms) -> Steps[HttpResponse | None]:
@@ -124,7 +124,7 @@ class Visit(DjangoRequest):
             # A plain view has called this DRF view, so the request was charged as anonymous.
             more += ticket.rules
             drive(ticket.cancel())
-            self.stage = VisitStage.WAITING
+            self.stage = stages.WAITING
         is_whole = with_admin_rules or self.in_middleware
         route = self.whole_route() if is_whole else self.runtime.engine.routes.of(())
         if self.stage in _DECIDED and route is self._applied and not more:
@@ -145,15 +145,15 @@ class Visit(DjangoRequest):
     def leave(self, response: HttpResponseBase, terms: Terms) -> Steps[HttpResponseBase]:
         """As the response leaves the middleware: decide, if nothing has. It may be replaced."""
         request, ticket, must_replace = self.request, self.ticket, False
-        if self.stage is VisitStage.PATH_DECIDED and self.whole_route() is not self._applied:
-            self.stage = VisitStage.WAITING  # The view was not reached, but it has rules.
+        if self.stage is stages.PATH_DECIDED and self.whole_route() is not self._applied:
+            self.stage = stages.WAITING  # The view was not reached, but it has rules.
         if ticket.decision.allowed:
             if routing.redirects_to_same_view(request, response):
                 yield from self._let_redirect_pass(terms)
-            elif self.stage is VisitStage.WAITING:
+            elif self.stage is stages.WAITING:
                 yield from self._decide_late(response, terms)
             must_replace = not ticket.decision.allowed
-        must_hide_caller = self.stage is VisitStage.ADDRESS_REFUSED
+        must_hide_caller = self.stage is stages.ADDRESS_REFUSED
         if must_replace and request.method not in _READS and not 400 <= response.status_code < 500:
             ticket.mark_served()  # The client must hear that its write was carried out.
         elif must_replace or must_hide_caller:
@@ -181,7 +181,7 @@ class Visit(DjangoRequest):
     def decide_without_caller(self, route: Route, terms: Terms) -> Steps[Route | None]:
         """Apply the rules that need no user. Returns the others, if the caller is still needed."""
         ticket = self.ticket
-        self.stage, self._applied = VisitStage.DECIDED, route
+        self.stage, self._applied = stages.DECIDED, route
         if self.destination and self.destination.is_own_admin:
             yield from self.identify(route.key_parts, ticket.caller) or ()
             if self.is_staff_in_admin:  # They must always reach the page that switches a rule off.
@@ -193,20 +193,20 @@ class Visit(DjangoRequest):
             return None
         if not later.rules and not route.checks_caller(ticket, self):
             return None
-        self.stage = VisitStage.WAITING
+        self.stage = stages.WAITING
         if later.has_rules_without_user and not self.before_authentication:
             self.before_authentication = BeforeAuthentication(self.request)
         return later
 
     def decide_with_caller(self, route: Route, terms: Terms) -> Steps[Any]:
         """Identify the caller, and apply all that is left of the route."""
-        self.stage, self._applied = VisitStage.DECIDED, route
+        self.stage, self._applied = stages.DECIDED, route
         work = decide(self.ticket, route, self, terms)
         return self._checking_for_address_refusal(work) if self.before_authentication else work
 
     def apply_shadow_rules(self, terms: Terms) -> Steps[None]:
         """For a view that charges a cost, which shadow rules that are still waiting must see."""
-        if self.in_middleware and self.stage is VisitStage.WAITING:
+        if self.in_middleware and self.stage is stages.WAITING:
             route = self.whole_route()
             if not route.stage(self.ticket, Need.USER).due.enforced:
                 yield from self.decide_with_caller(route, terms)
@@ -226,7 +226,7 @@ class Visit(DjangoRequest):
         if ticket.decision.refusing and not ticket.decision.is_shed:
             depends_on_user = any(r.is_enforced and r.need is Need.USER for r in ticket.rules)
             if ticket.is_rejected or not depends_on_user:
-                self.stage = VisitStage.ADDRESS_REFUSED
+                self.stage = stages.ADDRESS_REFUSED
 
     def _will_be_called(self) -> bool:
         """Whether DRF's throttle or Ninja will pass the request to us after authentication."""
@@ -272,7 +272,7 @@ class Visit(DjangoRequest):
     def _follow_method(self) -> Steps[None]:
         """Rules are about the method that the view sees, which the site has changed."""
         self.method = self.request.method or ""
-        self.stage = VisitStage.WAITING
+        self.stage = stages.WAITING
         if not all(rule.covers_method(self.method) for rule in self.ticket.rules):
             yield from self.ticket.cancel()
 
