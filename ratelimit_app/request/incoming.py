@@ -60,10 +60,17 @@ class Incoming(RequestData):
         yield from ()
         return [status]
 
-    def read(self, parts: Sequence[KeyPart], caller: Caller) -> Steps[None]:
-        """Give the caller the request's values for these key parts."""
-        if fields := tuple(part.name for part in parts if part.kind.reads_body):
-            yield partial(self.read_body, fields)
+    def read(self, parts: Sequence[KeyPart], caller: Caller) -> Steps[None] | tuple[()]:
+        """Give the caller the request's values for these key parts. Only a body is waited for."""
+        for part in parts:
+            if part.kind.reads_body:
+                return self._read_with_body(parts, caller)
+        for part in parts:
+            caller.note(part.text, part.values_in(self))
+        return ()
+
+    def _read_with_body(self, parts: Sequence[KeyPart], caller: Caller) -> Steps[None]:
+        yield partial(self.read_body, tuple(part.name for part in parts if part.kind.reads_body))
         for part in parts:
             if self.calls and part.kind.reads_body:
                 self._read_calls(part, caller)

@@ -8,7 +8,7 @@ from ratelimit_app.request import body_calls
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.statuses import StatusCount
-from ratelimit_app.rules.keys import IP, Need, key_part
+from ratelimit_app.rules.keys import IP, KeyPart, Need, key_part
 from ratelimit_app.rules.meters import Meter, meters_of
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ratelimit_app.request.ticket import Ticket
 
 # A step that has nothing to wait for can be a plain function.
-Step = Callable[["Ticket", "Route", Incoming], Steps[None] | None]
+Step = Callable[["Ticket", "Route", Incoming], Steps[None] | tuple[()] | None]
 Attach = Callable[["Route"], None]
 
 _BY_ADDRESS = (IP,)
@@ -75,6 +75,7 @@ class Route:
         self.caller_checks: list[Callable[[Ticket, Incoming], bool]] = []
 
         self._routes = routes
+        self._with_limits = tuple(rule for rule in rules if rule.limits)
         self._acts_at: dict[Need, bool] = {}
         self._meters: dict[tuple[Rule, str], tuple[Meter, ...]] = {}
         self._stages: Cache[Hashable, Stage] = Cache(_MAX_STAGES)
@@ -88,8 +89,9 @@ class Route:
     def stage(self, ticket: "Ticket", known: Need) -> Stage:
         """Which rules to apply when this much of the request is known, and which wait."""
         postponed: tuple[Rule, ...] = ()
-        for postpone in self.postponers if ticket.may_postpone else ():
-            postponed += tuple(postpone(ticket))
+        if ticket.may_postpone:
+            for postpone in self.postponers:
+                postponed += tuple(postpone(ticket))
         key = (known, ticket.earliest, postponed, ticket.rules, ticket.caller.lacks)
         if (stage := self._stages.get(key)) is None:
             self._stages[key] = stage = self._divide(*key)
@@ -112,12 +114,13 @@ class Route:
         return ticket.may_postpone and any(postpone(ticket) for postpone in self.postponers)
 
     def checks_caller(self, ticket: "Ticket", request: Incoming) -> bool:
-        return any(check(ticket, request) for check in self.caller_checks)
+        checks = self.caller_checks
+        return bool(checks) and any(check(ticket, request) for check in checks)
 
     def charges(self, caller: Caller) -> list[Charge]:
         """The meters that limit this caller now, each with the client whose counter it reads."""
         charges = []
-        for rule in self.rules:
+        for rule in self._with_limits:
             client = caller.origin.name if rule.key == _BY_ADDRESS else caller.client(rule.key)
             tier = caller.tier_under(rule.key) if rule.has_tiers else ""
             for meter in self._meters.get((rule, tier)) or self.meters(rule, tier):
@@ -202,8 +205,8 @@ class Routes:
         if of_hooks := [part for part in parts if part.patterns and not part.kind.read]:
             route.after_identifying.append(lambda ticket, *_: ticket.caller.test(of_hooks))
         for point in Need:
-            if any(part.kind.read and part.kind.need <= point for part in parts):
-                route.steps[point] += [partial(_read_values, point), *route.after_reading]
+            if readable := _readable_at(point, rules):
+                route.steps[point] += [partial(_read_values, readable), *route.after_reading]
         route.steps[Need.USER] += [_identify, *route.after_identifying]
         route.is_idle = not (rules or route.steps[Need.VIEW] or route.caller_checks)
         waits = route.postponers or route.caller_checks or any(rule.need for rule in rules)
@@ -211,16 +214,25 @@ class Routes:
         return route
 
 
-def _read_values(known: Need, ticket: "Ticket", route: Route, request: Incoming) -> Steps[None]:
-    caller = ticket.caller
-    parts = {
-        part.text: part
-        for rule in route.rules
-        if caller.lacks.isdisjoint(rule.conditions)
+def _readable_at(known: Need, rules: tuple[Rule, ...]) -> list[tuple[KeyPart, Rule]]:
+    """The parts that can be read when this much is known, each with a rule that needs it."""
+    return [
+        (part, rule)
+        for rule in rules
         for part in rule.needed_parts
-        if part.kind.read and part.kind.need <= known and part.text not in caller.values
-    }
-    return request.read(list(parts.values()), caller)
+        if part.kind.read and part.kind.need <= known
+    ]
+
+
+def _read_values(
+    readable: list[tuple[KeyPart, Rule]], ticket: "Ticket", route: Route, request: Incoming
+) -> Steps[None] | tuple[()]:
+    """Read each part once, unless only rules that skip this request need it."""
+    caller, unread = ticket.caller, {}
+    for part, rule in readable:
+        if part.text not in caller.values and caller.lacks.isdisjoint(rule.conditions):
+            unread[part.text] = part
+    return request.read(list(unread.values()), caller) if unread else ()
 
 
 def _identify(ticket: "Ticket", route: Route, request: Incoming) -> Steps[None] | None:

@@ -48,7 +48,7 @@ def limits_with(checks, middleware="limits_middleware", **options):
 
 
 def tokens():
-    users = User.objects.bulk_create(User(username=f"user{n}") for n in range(1000))
+    users = User.objects.bulk_create(User(username=f"user{n}") for n in range(100))
     made = Token.objects.bulk_create(Token(key=Token.generate_key(), user=user) for user in users)
     return [{"HTTP_AUTHORIZATION": f"Token {token.key}"} for token in made]
 

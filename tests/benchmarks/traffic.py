@@ -1,6 +1,7 @@
 """Conditions on values, large bodies, waiting in line, and WebSockets."""
 
 import asyncio
+import itertools
 import json
 import resource
 import shutil
@@ -18,7 +19,7 @@ from ratelimit_app.frameworks.django import bodies
 from tests.benchmarks import site
 from tests.benchmarks.recommended import BROWSER
 from tests.benchmarks.site import OURS, Caller, rule
-from tests.benchmarks.speed import compare
+from tests.benchmarks.speed import WithRoutes, compare
 from tests.benchmarks.timing import judge, report
 from tests.deployment.sites import Site, redis_caches, sqlite_databases
 from tests.deployment.web_servers import UvicornWith
@@ -32,6 +33,21 @@ def crawlers():
     site.use_rules(*PRESETS["crawlers"]())
     headers = [{"HTTP_USER_AGENT": f"{BROWSER}.{n}"} for n in range(1000)]
     compare({"ours": (Caller(OURS, headers=headers), Caller(headers=headers))})
+
+
+def conditions():
+    """what a rule adds beside another, when a browser's request does not meet its condition"""
+    guessing = next(each for each in PRESETS["login"]() if each["name"] == "token-guessing")
+    skipped = {"none": [], "on User-Agent": PRESETS["crawlers"](), "on Authorization": [guessing]}
+    callers = {}
+    for name, rules in skipped.items():
+        # It prefetches, so that the noise of round trips does not hide the difference.
+        site.use_rules(rule(site.ROOMY[0], prefetch=True), *rules, others=0)
+        callers[name] = caller = WithRoutes()
+        caller.addresses = itertools.repeat(site.ADDRESSES[0])
+        caller.headers = itertools.repeat({"HTTP_USER_AGENT": BROWSER})
+    without = callers.pop("none")
+    compare({name: (caller, without) for name, caller in callers.items()})
 
 
 def cpu_seconds(work):
@@ -140,4 +156,4 @@ async def _memory_for_sockets(server):
         return (process.memory_info().rss - before) / 2**20
 
 
-CASES = [crawlers, large_bodies, waiting, sockets]
+CASES = [crawlers, conditions, large_bodies, waiting, sockets]

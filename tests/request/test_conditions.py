@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ratelimit_app import api
 from ratelimit_app.decorators import limit
+from ratelimit_app.frameworks.django.incoming import RequestValues
 from ratelimit_app.frameworks.edge import Descriptor, Edge
 from ratelimit_app.models import Rule
 from ratelimit_app.rules.patterns import Patterns
@@ -284,3 +285,13 @@ def test_the_content_type_is_a_header_too(either_client, rule):
         OK,
         NO,
     ]
+
+
+def test_a_condition_is_read_once_for_all_rules_and_stages(either_client, rule, monkeypatch):
+    rule("0/hour", name="by-address", key=["ip"], only_with=BOTS)
+    rule("0/hour", name="by-user", key=["user"], only_with=BOTS)
+    rule("9/hour", name="everyone", key=["user"])
+    read = []
+    monkeypatch.setattr(RequestValues, "header_value", lambda _, name: read.append(name) or "Lynx")
+    assert either_client.get("/hook/").status_code == OK
+    assert read == ["User-Agent"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Hashable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
@@ -22,6 +23,12 @@ from ratelimit_app.stores.steps import Steps
 _UNPREFIXED = ("HTTP_CONTENT_TYPE", "HTTP_CONTENT_LENGTH")
 
 
+@lru_cache(maxsize=1024)
+def _key_in_meta(header: str) -> str:
+    key = meta_key(header)
+    return key.removeprefix("HTTP_") if key in _UNPREFIXED else key
+
+
 class RequestValues(Incoming):
     """Reads key values from a Django request. It identifies nobody."""
 
@@ -38,10 +45,7 @@ class RequestValues(Incoming):
 
     def header(self, name: str) -> str:
         """Not from `request.headers`, which copies them all."""
-        key = meta_key(name)
-        return str(
-            self.request.META.get(key.removeprefix("HTTP_") if key in _UNPREFIXED else key, "")
-        )
+        return str(self.request.META.get(_key_in_meta(name), ""))
 
     def query(self, name: str) -> str | Unclear:
         with suppress(SuspiciousOperation, BadRequest):
