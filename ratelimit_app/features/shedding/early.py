@@ -50,10 +50,11 @@ class EarlyShedder:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         scope[IGNORING] = self.ignoring
         runtime = running()
-        if scope["type"] != "http" or not runtime or not runtime.rulebook.sheds:
+        if scope["type"] != "http" or not runtime or not runtime.rulebook.sheds or _has_body(scope):
             return await self.application(scope, receive, send)
+        scope[BEGAN] = time.monotonic()  # A busy loop is late even with `request_started`.
         shedding = runtime.feature(Shedding)
-        if not shedding.shedder.is_overloaded or _has_body(scope):
+        if not shedding.shedder.is_overloaded:
             return await self.application(scope, receive, send)
         if not runtime.ready:
             await runtime.engine.adrive(_get_ready(runtime))
@@ -70,7 +71,7 @@ class EarlyShedder:
 
         # It is ahead of later requests from now on, and not only once it reaches the middleware.
         scope[APPROACH] = key = object()
-        scope[BEGAN] = shedding.approaching[key] = time.monotonic()
+        shedding.approaching[key] = scope[BEGAN]
         try:
             return await self.application(scope, receive, send)
         finally:

@@ -23,21 +23,22 @@ _UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})(?: D=[0-9]+)?")
 
 
 class QueueTimer:
-    """Call `begin` as each request reaches the process, and `end` as it leaves."""
+    """Call `begin` as each request reaches the process, and `end` as it leaves.
+
+    `end` may be left out until `reads_header` is true.
+    """
 
     def __init__(self, proxies: Proxies) -> None:
+        self.reads_header = False
         self._proxies = proxies
         self._last_end = self._last_free = float("-inf")
         self._quickest = float("inf")
 
     def begin(self, environ: dict[str, Any]) -> float:
         """The request's wait in seconds; 0 if it cannot be known. It is noted in the environ."""
-        now = time.monotonic()
-        if now - self._last_end > _HANDOVER_SECONDS:
-            self._last_free = now
         waited = _by_socket(environ) if _SOCKET_KEY in environ else None
         if waited is None:
-            waited = self._believed(environ, now) if _META_KEY in environ else 0
+            waited = self._believed(environ) if self.reads_header or _META_KEY in environ else 0
         environ[WAITED] = waited
         return waited
 
@@ -45,7 +46,11 @@ class QueueTimer:
         """The wait that was noted in an environ or a scope."""
         return self._since(raw[BEGAN]) if BEGAN in raw else raw.get(WAITED, 0.0)
 
-    def _believed(self, environ: Mapping[str, Any], now: float) -> float:
+    def _believed(self, environ: Mapping[str, Any]) -> float:
+        self.reads_header = True
+        now = time.monotonic()
+        if now - self._last_end > _HANDOVER_SECONDS:
+            self._last_free = now
         # A proxy may pass on a client's forged header, or have a wrong clock. In a real queue, each
         # request begins as another ends, so the process has been busy without a break.
         claimed = _by_header(environ, self._proxies) or 0

@@ -20,11 +20,11 @@ class SiteShedding(SiteFeature, Shedding):
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
         self.load = Load(process.config.load_thresholds, self.read_load, process.config.load)
+        self._times_ends = False
 
     def watch_server(self) -> None:
         """Not before a rule sheds load, since receivers cost every request a little."""
         request_started.connect(self._begin)
-        request_finished.connect(self._end)
 
     def prepare_test(self) -> None:
         if self.process.config.load:  # Tests must not depend on the machine's real load.
@@ -46,6 +46,9 @@ class SiteShedding(SiteFeature, Shedding):
             scope.setdefault(BEGAN, time.monotonic())  # `EarlyRefusals` may have seen it first.
         elif environ is not None:
             self.timer.begin(environ)
+            if not self._times_ends and self.timer.reads_header:
+                request_finished.connect(self._end)
+                self._times_ends = True
 
     def _end(self, **kwargs: Any) -> None:
         self.timer.end()
