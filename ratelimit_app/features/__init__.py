@@ -16,6 +16,7 @@ class Listed(NamedTuple):
 
 # Steps run in this order.
 FEATURES = (
+    Listed("address_lists"),
     Listed("lists", "saving:SavedLists", "steps:Lists"),
     Listed("shedding", "site:SiteShedding", "steps:Shedding"),
     Listed("logins", "steps:Logins"),

@@ -1,0 +1,1 @@
+"""Named lists of addresses, which allow, deny or give a tier."""
