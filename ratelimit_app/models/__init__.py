@@ -1,3 +1,4 @@
+from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.history.models import Alert, Count, Dashboard, Record
 from ratelimit_app.features.learning.models import Traffic
 from ratelimit_app.features.lists.models import AccessEntry, Override
@@ -16,6 +17,7 @@ from ratelimit_app.models.versions import Change, Imported
 
 __all__ = [
     "AccessEntry",
+    "AddressList",
     "Alert",
     "Change",
     "Count",

@@ -15,6 +15,7 @@ class Marker(models.Model):
 
     RULES = "rules"
     ACCESS = "access"
+    ADDRESS_LISTS = "address-lists"
     OVERRIDES = "overrides"
     ALERTS = "alerts"
     EVICTIONS = "evictions"
