@@ -135,7 +135,7 @@ def test_nobody_can_shut_themselves_out_for_later(admin_client):
     allowing = AccessEntry.objects.get(action="allow")
     admin_client.post(f"{ENTRIES}{allowing.pk}/delete/", {"post": "yes"})
     deleting = {"action": "delete_selected", "_selected_action": allowing.pk, "post": "yes"}
-    assert "Nothing was deleted" in admin_client.post(ENTRIES, deleting).text
+    assert "you would be denied" in admin_client.post(ENTRIES, deleting).text
     assert AccessEntry.objects.count() == 2
 
 

@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 import pytest
-from django.core.files.uploadedfile import SimpleUploadedFile
 from django.utils import timezone
 
 from ratelimit_app.models import AccessEntry, Rule, Tier
@@ -139,18 +138,6 @@ def test_entries(deny, typed, networks):
 def test_a_slip_that_would_deny_a_quarter_of_all_addresses(deny):
     assert "would mean all of 192.0.0.0/2" in deny("203.0.113.7/2")
     assert not AccessEntry.objects.exists()
-
-
-def test_a_file_of_entries_and_deleting_them_all(admin_client, deny):
-    feed = "\ufeff" + "".join(f"10.0.{n // 250}.{n % 250} # seen\r\n" for n in range(1500))
-    deny("", file=SimpleUploadedFile("feed.txt", feed.encode()))
-    first = AccessEntry.objects.earliest("pk").pk
-    chosen = {"action": "delete_selected", "select_across": 1, "_selected_action": first}
-    question = admin_client.post(ENTRIES, chosen)
-    assert question.context["count"] == 1500
-    deny("5.5.5.5")
-    admin_client.post(ENTRIES, chosen | {"post": "yes", "newest": question.context["newest"]})
-    assert AccessEntry.objects.get().network == "5.5.5.5"
 
 
 @pytest.mark.parametrize("typed", ["4 hours", "4h", "in 4 hours", "240 minutes"])

@@ -177,29 +177,6 @@ def test_no_link_or_button_on_a_rules_page_loses_an_edit(page):
     expect(rate).to_have_value("500/minute")
 
 
-def test_a_feed_of_megabytes_is_pasted_and_then_deleted(page):
-    page.unroute_all()  # The interception would drop the body's file.
-    comment = "listed by the night shift after a burst of requests " * 30
-    feed = "\n".join(f"10.7.{n // 250}.{n % 250} # {comment}" for n in range(2000))
-    page.goto("accessentry/add/")
-    page.get_by_label("Action").select_option("deny")
-    page.get_by_label("Addresses").evaluate("(box, text) => (box.value = text)", feed)
-    page.get_by_role("button", name="Save", exact=True).click()
-    expect(page.locator(".messagelist").first).to_contain_text(
-        "2000 entries were saved", timeout=30_000
-    )
-
-    page.goto("accessentry/?q=10.7.")
-    page.locator("#action-toggle").check()
-    page.get_by_text("Select all 2000").click()
-    page.locator("[name=action]").select_option("delete_selected")
-    page.locator("button[name=index]").click()
-    page.get_by_role("button", name="Yes, I’m sure").click()
-    expect(page.locator(".messagelist").first).to_contain_text(
-        "2000 entries were deleted", timeout=30_000
-    )
-
-
 def test_enter_in_the_note_neither_allows_nor_denies(page):
     page.goto("dashboard/client/?address=198.51.100.201")
     page.locator("#listing_note").fill("scraping")

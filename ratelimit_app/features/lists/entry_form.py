@@ -3,7 +3,6 @@
 from typing import Any
 
 from django import forms
-from django.contrib.humanize.templatetags.humanize import intcomma
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
@@ -17,7 +16,6 @@ from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import (
     MAX_BAD_LINES,
-    MAX_ENTRIES,
     BadLine,
     TooMany,
     own_networks,
@@ -27,8 +25,7 @@ from ratelimit_app.process import runtime
 
 _MAY_LIFT = ("change", "delete")
 _MOST_TYPED = 20  # More entries than this are taken for a published list.
-_MAX_MEGABYTES = 20
-_PASTED = "pasted.txt"  # The file in which `entries.js` sends a long paste.
+MAX_ADDRESSES = 100
 
 
 def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
@@ -63,7 +60,7 @@ def _is_superuser(user: Any) -> bool:
 
 
 class AccessForm(VersionedForm):
-    """One client, or a pasted list of addresses."""
+    """One client, or a few addresses."""
 
     addresses = forms.CharField(
         label=_("Addresses"),
@@ -71,18 +68,10 @@ class AccessForm(VersionedForm):
         strip=False,
         widget=forms.Textarea({"rows": 4}),
         help_text=_(
-            "One address or network, or a pasted list: "
+            "One or a few addresses or networks: "
             "<code>203.0.113.7</code>, <code>198.51.100.0/24</code>, "
             "<code>2001:db8::/32</code>. The longest prefix that matches wins."
         ),
-    )
-    # Django refuses a field of over 2.5 MB, but not a file. So `entries.js` sends long lists here.
-    file = forms.FileField(
-        label=_("Or a file of them"),
-        help_text=_("Text or JSON, as block lists and cloud providers publish them."),
-        required=False,
-        widget=forms.FileInput,
-        allow_empty_file=True,
     )
     other_client = ClientField(label=_("Other client"), required=False)
     length = LengthField(label=_("Duration, from now"))
@@ -104,33 +93,15 @@ class AccessForm(VersionedForm):
         if "ends" in self.fields:
             say_zone(self.fields["ends"])
         self.left_out: list[str] = []
-        self._file_problem = self._take_up_file()
-
-    def _take_up_file(self) -> Any:
-        """Add the file's text to the field's, so that a refused form still shows it."""
-        if (file := self.files.get("file")) is None:
-            return None
-        if (file.size or 0) > _MAX_MEGABYTES * 2**20:
-            return _("The list is over %d MB. Add it in parts.") % _MAX_MEGABYTES
-        text = file.read().decode("utf-8-sig", "replace")
-        if "\0" in text:
-            return _("The file is not plain text. Save it as UTF-8.")
-        self._typed = typed = self.data.get("addresses", "")
-        self.data = {**dict(self.data.items()), "addresses": f"{typed}\n{text}" if typed else text}
-        return None
-
-    def clean_file(self) -> None:
-        if self._file_problem:
-            raise forms.ValidationError(self._file_problem)
 
     def clean_addresses(self) -> list[str]:
         try:
             networks, bad = read_networks(text := self.cleaned_data["addresses"])
+            if len(networks) > MAX_ADDRESSES:
+                raise TooMany
         except TooMany:
-            if (file := self.files.get("file")) and file.name != _PASTED:
-                self.data = {**self.data, "addresses": self._typed}  # The person still has it.
-            message = _("The list has over %s entries. Add it in parts.")
-            raise forms.ValidationError(message % intcomma(MAX_ENTRIES)) from None
+            message = _("That is over %d addresses and networks. Add them as a named list instead.")
+            raise forms.ValidationError(message % MAX_ADDRESSES) from None
         problems: list[Any] = list(map(_in_words, bad))
         if len(bad) == MAX_BAD_LINES:
             problems.append(_("The rest was not checked."))
@@ -142,7 +113,7 @@ class AccessForm(VersionedForm):
 
     def _without_own(self, networks: list[str]) -> list[str]:
         """Lists for firewalls have the private ranges, where the site's own proxies are."""
-        if len(networks) <= (1 if self.files.get("file") else _MOST_TYPED):
+        if len(networks) <= _MOST_TYPED:
             return networks
         proxies, peer = runtime.current().config.proxies, self.request.META.get("REMOTE_ADDR", "")
         nearest = origin_of(peer).address if proxies.trusts(peer) else None

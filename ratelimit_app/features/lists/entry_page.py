@@ -3,9 +3,7 @@
 from typing import Any
 
 from django.contrib import admin, messages
-from django.db.models import Max, QuerySet
 from django.http import HttpRequest
-from django.template.response import TemplateResponse
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
@@ -14,12 +12,10 @@ from django.utils.translation import ngettext
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import ClientRowsAdmin
 from ratelimit_app.features.lists import conflicts, listing
-from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.entry_form import AccessForm, shuts_out
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 
-_NAMED = 20  # Of the entries that a message is about.
 _SHUTS_OUT = _("Your own access: without this entry you would be denied.")
 
 
@@ -27,14 +23,10 @@ class AccessAdmin(ClientRowsAdmin):
     """The admin pages for the allow and deny list."""
 
     form = AccessForm
-    actions = ["delete_selected"]
     list_display = ["target", "action", "note", "ends", "in_force"]
     list_filter = ["action"]
     list_select_related = ["user"]
     raw_id_fields = ["user"]
-
-    class Media:
-        js = ["ratelimit_app/entries.js"]
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return listing.with_overruling(super().get_queryset(request))
@@ -52,7 +44,7 @@ class AccessAdmin(ClientRowsAdmin):
         if obj and not self.has_change_permission(request, obj):
             return ["action", "target", "note", "ends"]
         other = ["other_client"] if has_other_clients() else []
-        return ["action", "addresses", "file", "user", *other, "note", "length", "ends"]
+        return ["action", "addresses", "user", *other, "note", "length", "ends"]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         return ["target"] if obj and not self.has_change_permission(request, obj) else []
@@ -66,7 +58,6 @@ class AccessAdmin(ClientRowsAdmin):
             first.who,
         )
         entries = [obj, *form.entries[1:]]
-        obj.is_from_list = first.is_from_list  # An entry that is edited is no longer a list's.
         repeated = listing.put(entries)
         if len(entries) > max(1, repeated):
             n = len(entries) - repeated
@@ -81,8 +72,7 @@ class AccessAdmin(ClientRowsAdmin):
                 "Left out, because they hold private addresses or this site’s proxies: %s. "
                 "To deny one all the same, add it alone."
             )
-            named = ", ".join(left_out[:_NAMED]) + (", …" if left_out[_NAMED:] else "")
-            self.message_user(request, message % named, messages.WARNING)
+            self.message_user(request, message % ", ".join(left_out), messages.WARNING)
         if found := conflicts.conflicts_of(entries):
             self.message_user(request, conflicts.in_words(found), messages.WARNING)
 
@@ -90,35 +80,6 @@ class AccessAdmin(ClientRowsAdmin):
         *rest, protected = super().get_deleted_objects(objs, request)
         is_needed = shuts_out(request, [], [entry.pk for entry in objs])
         return *rest, [*protected, *([str(_SHUTS_OUT)] if is_needed else [])]
-
-    @admin.action(description=_("Delete selected entries"), permissions=["delete"])
-    def delete_selected(self, request: HttpRequest, entries: QuerySet[AccessEntry]) -> Any:
-        """Django's own sends each entry's id back, and so fails at over 1,000."""
-        is_confirmed, newest = "post" in request.POST, request.POST.get("newest", "")
-        if newest.isdecimal():  # Not those that were added after the question was asked.
-            entries = entries.filter(pk__lte=int(newest))
-        allowing = set(entries.filter(action=Verdict.ALLOW).values_list("pk", flat=True))
-        count, is_needed = entries.count(), shuts_out(request, [], allowing)
-        if is_confirmed and not is_needed:
-            self.log_deletions(request, entries)
-            pks = list(entries.values_list("pk", flat=True))
-            listing.delete(pks)
-            message = ngettext("%d entry was deleted.", "%d entries were deleted.", len(pks))
-            self.message_user(request, message % len(pks))
-            return None
-        context = {
-            **self.admin_site.each_context(request),
-            "title": _("Delete entries"),
-            "problem": _SHUTS_OUT if is_needed else "",
-            "count": count,
-            "named": entries[:_NAMED],
-            "more": max(0, count - _NAMED),
-            "newest": entries.aggregate(newest=Max("pk"))["newest"],
-            "selected": request.POST.getlist("_selected_action"),
-            "across": request.POST.get("select_across", "0"),
-        }
-        request.current_app = self.admin_site.name
-        return TemplateResponse(request, "admin/ratelimit_app/delete_entries.html", context)
 
     @admin.display(description=_("Who"), ordering="network")
     def target(self, entry: AccessEntry) -> str:

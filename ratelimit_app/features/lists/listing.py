@@ -2,13 +2,12 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 from django.db import transaction
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
-from django.utils import timezone
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
@@ -23,14 +22,11 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.text import MAX_SHOWN
 
-_BATCH = 500
-
 
 def entries_for(
     action: str, networks: Sequence[str], client: Subject | None, note: str, ends: datetime | None
 ) -> list[AccessEntry]:
-    is_from_list = len(networks) > 1
-    targets: list[dict[str, Any]] = [{"network": n, "is_from_list": is_from_list} for n in networks]
+    targets: list[dict[str, Any]] = [{"network": n} for n in networks]
     if client and client.user:
         targets = [{"user": client.user}]
     elif client and client.id:
@@ -39,32 +35,21 @@ def entries_for(
 
 
 def put(entries: Sequence[AccessEntry]) -> int:
-    """Save entries that have one action, note and end. No other entry is deleted or shortened.
+    """Save entries. No other entry is deleted or shortened.
 
-    One that repeats a stored entry extends that, and takes its primary key. Returns how many did.
+    One that repeats a stored entry extends that, and takes its primary key and its end.
+    Returns how many did.
     """
-    stored, ends = AccessEntry.objects.using(primary()), entries[0].ends
+    repeats = 0
     with transaction.atomic(primary()):
         Marker.revise(Marker.ACCESS)  # Its row lock makes a second click wait for the first.
-        new = []
-        for batch in _in_batches([entry for entry in entries if entry.pk is None]):
-            repeated = _repeated(batch)
-            ending = stored.filter(pk__in=repeated.values(), ends__isnull=False)
-            (ending.filter(ends__lt=ends) if ends else ending).update(ends=ends)
-            for entry in batch:
-                entry.pk = repeated.get(_target_of(entry))
-                new += [] if entry.pk else [entry]
-        is_edit = not entries[0]._state.adding
-        stored.bulk_create([entry for entry in new if entry is not entries[0]], _BATCH)
-        if is_edit or entries[0].pk is None:
-            entries[0].save()  # `bulk_create` does not set the primary key on every database.
-    return len(entries) - len(new) - is_edit
-
-
-def delete(pks: Sequence[Any]) -> None:
-    with transaction.atomic(primary()):
-        for batch in _in_batches(pks):
-            AccessEntry.objects.using(primary()).filter(pk__in=batch).delete()
+        for entry in entries:
+            if entry.pk is None and (old := _repeated_by(entry)):
+                entry.pk = old.pk
+                entry.ends = max(entry.ends, old.ends) if entry.ends and old.ends else None
+                repeats += 1
+            entry.save()
+    return repeats
 
 
 def with_overruling(entries: QuerySet[AccessEntry]) -> QuerySet[AccessEntry]:
@@ -132,31 +117,12 @@ def _target_of(entry: AccessEntry) -> tuple[str, str | None]:
     return entry.network, _client_of(entry)
 
 
-def _repeated(batch: Sequence[AccessEntry]) -> dict[tuple[str, str | None], int]:
-    """By target: a stored entry that these say again, and that no newer entry overrules.
-
-    A list that comes again leaves the exceptions that have been made to it by hand.
-    """
-    first = batch[0]
-    found: dict[tuple[str, str | None], int] = {}
-    stored = AccessEntry.objects.using(primary()).filter(
-        network__in=[entry.network for entry in batch], user=first.user, client=first.client
-    )
-    for old in stored.order_by("pk"):
-        if old.action != first.action:
-            is_exception = first.is_from_list and not old.is_from_list
-            if not is_exception and (old.ends is None or old.ends > timezone.now()):
-                found.pop(_target_of(old), None)
-        elif _is_same_source(old, first):
-            found[_target_of(old)] = old.pk
-    return found
-
-
-def _is_same_source(old: AccessEntry, new: AccessEntry) -> bool:
-    """A list's note often has its date. One without a note leaves entries that were typed alone."""
-    are_from_lists = old.is_from_list and new.is_from_list
-    return are_from_lists or (old.note == new.note and bool(new.note or not new.is_from_list))
-
-
-def _in_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+def _repeated_by(entry: AccessEntry) -> AccessEntry | None:
+    """The stored entry with the same target, action and note, unless a newer one overrules it."""
+    own = in_force().filter(network=entry.network, user=entry.user, client=entry.client)
+    for old in own.order_by("-pk"):
+        if old.action != entry.action:
+            return None
+        if old.note == entry.note:
+            return old
+    return None

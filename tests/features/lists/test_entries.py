@@ -120,15 +120,6 @@ def test_bad_lines_are_named_and_nothing_is_saved(admin_client):
     assert not AccessEntry.objects.exists()
 
 
-def test_a_long_paste_is_saved_and_overrules_earlier_entries(admin_client, client):
-    entry("allow", "10.0.0.7")
-    add(admin_client, "\n".join(f"10.0.{n // 256}.{n % 256}" for n in range(3000)), note="bots")
-    assert AccessEntry.objects.filter(action="deny", note="bots").count() == 3000
-    assert AccessEntry.objects.count() == 3001
-    assert client.get("/page/", REMOTE_ADDR="10.0.11.7").status_code == 403
-    assert "10.0.11.7" in admin_client.get(f"{LIST}?q=10.0.11.7").text
-
-
 def test_nobody_can_shut_themselves_out(admin_client, admin_user):
     for fields in ({"addresses": "127.0.0.0/8"}, {"user": admin_user.pk}):
         assert "would shut you out" in add(admin_client, **fields).text

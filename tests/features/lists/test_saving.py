@@ -2,19 +2,16 @@
 
 import json
 import re
-import tracemalloc
 from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import Permission
 from django.contrib.auth.views import LogoutView
-from django.core.files.uploadedfile import SimpleUploadedFile
 from django.urls import path
 from django.utils import timezone
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ratelimit_app.features.lists import networks
 from ratelimit_app.features.lists.networks import read_networks
 from ratelimit_app.models import AccessEntry, Override
 from tests.helpers import OK, command, grant
@@ -29,10 +26,6 @@ def add(client, action, addresses="", **fields):
     form = {"action": action, "addresses": addresses, **fields}
     page = client.post(f"{LIST}add/", form, follow=True)
     return " ".join(map(str, page.context["messages"])) or page.text
-
-
-def upload(text):
-    return {"file": SimpleUploadedFile("list.txt", text.encode())}
 
 
 def status(client, address):
@@ -77,35 +70,9 @@ def test_a_save_takes_effect_and_at_most_extends_other_entries(admin_client, cli
         assert all(
             after[pk][:3] == old[:3] and after[pk][3] >= old[3] for pk, old in before.items()
         )
-        is_repeated_list = " " in addresses and any(old[0] == action for old in before.values())
-        assert is_repeated_list or status(client, "5.5.5.5") == (OK if action == "allow" else 403)
+        assert status(client, "5.5.5.5") == (OK if action == "allow" else 403)
         add(admin_client, action, addresses, note=note, length=length)
         assert stored().keys() == after.keys()
-
-
-def test_a_daily_feed_adds_no_rows_and_leaves_typed_entries_alone(admin_client):
-    add(admin_client, "deny", PUBLIC[0], note="by hand", length="1h")
-    typed = AccessEntry.objects.values().get()
-    for day in (1, 2, 3):
-        add(admin_client, "deny", "\n".join(PUBLIC), note=f"day {day}", length=f"{day} days")
-    assert AccessEntry.objects.filter(ends__gt=timezone.now() + timedelta(days=2.9)).count() == 30
-    assert (AccessEntry.objects.count(), AccessEntry.objects.values().last()) == (31, typed)
-
-
-@pytest.mark.parametrize(
-    ("listed", "typed", "gets"), [("deny", "allow", OK), ("allow", "deny", 403)]
-)
-def test_a_feed_that_comes_again_leaves_an_exception(admin_client, client, listed, typed, gets):
-    feed = "\n".join(f"45.0.0.{n}" for n in range(30))
-    add(admin_client, listed, feed, note="Monday", length="1 day")
-    add(admin_client, typed, "45.0.0.5")
-    told = add(admin_client, listed, feed, note="Tuesday", length="2 days")
-    assert (status(client, "45.0.0.5"), AccessEntry.objects.count()) == (gets, 31)
-    assert ("Already listed: 30" in told, "overrules" in told, "were saved" in told) == (
-        True,
-        True,
-        False,
-    )
 
 
 def test_only_the_entry_that_applies_overrules(admin_client):
@@ -155,12 +122,9 @@ def test_a_published_list_leaves_out_private_networks_and_the_sites_proxies(
 ):
     configure(TRUSTED_PROXIES=["45.0.3.9"])
     private = ["10.0.0.0/8", "127.0.0.0/8", "192.168.1.0/24", "fc00::/7"]
-    for how in (
-        {"addresses": "\n".join(PUBLIC + private)},
-        upload("\n".join(PUBLIC[3:5] + private)),
-    ):
-        assert f"proxies: 45.0.3.0/24, {', '.join(private)}." in add(admin_client, "deny", **how)
-        assert AccessEntry.objects.count() == 29
+    told = add(admin_client, "deny", "\n".join(PUBLIC + private))
+    assert f"proxies: 45.0.3.0/24, {', '.join(private)}." in told
+    assert AccessEntry.objects.count() == 29
     add(admin_client, "deny", "10.0.0.0/8\n46.0.0.1")
     assert AccessEntry.objects.filter(network="10.0.0.0/8").exists()
 
@@ -189,21 +153,11 @@ def test_json_with_a_bad_address_or_with_none(admin_client):
     assert "There is no address or network in this" in add(admin_client, "deny", '{"error": "x"}')
 
 
-@pytest.mark.parametrize("separator", ["\n", ", "])
-def test_a_list_that_is_too_long_is_refused_without_being_read(
-    admin_client, monkeypatch, separator
-):
-    text = separator.join(f"45.{n >> 16}.{n >> 8 & 255}.{n & 255}" for n in range(400_000))
-    assert "over 100,000 entries" in add(admin_client, "deny", **upload(text))
-
-    monkeypatch.setattr(networks, "MAX_ENTRIES", 2000)  # Tracing makes each entry slow.
-    file = upload(text)
-    tracemalloc.start()
-    try:
-        assert "over 100,000 entries" in add(admin_client, "deny", **file)
-        assert tracemalloc.get_traced_memory()[1] < 14 * len(text)
-    finally:
-        tracemalloc.stop()
+def test_a_long_paste_is_sent_to_named_lists(admin_client):
+    addresses = [f"45.0.0.{n}" for n in range(101)]
+    assert "as a named list" in add(admin_client, "deny", "\n".join(addresses))
+    assert not AccessEntry.objects.exists()
+    assert "100 entries were saved" in add(admin_client, "deny", "\n".join(addresses[1:]))
 
 
 @pytest.mark.parametrize(("length", "more"), [("2 days", timedelta(days=2)), ("", timedelta())])
