@@ -18,7 +18,7 @@ from django.utils.module_loading import import_string
 from ratelimit_app.callers import identity
 from ratelimit_app.conf import MIDDLEWARE
 from ratelimit_app.features.shedding import anonymity
-from ratelimit_app.features.shedding.queue_time import BEGAN
+from ratelimit_app.features.shedding.queue_time import BEGAN, WAITED
 from ratelimit_app.features.shedding.steps import APPROACH, Shedding, enforced_names
 from ratelimit_app.frameworks.django import headers, responses, routing
 from ratelimit_app.frameworks.django.incoming import RequestValues
@@ -68,6 +68,7 @@ class EarlyShedder:
             response = await runtime.engine.adrive(_shed(request, destination, runtime))
             if response is not None:
                 return await _send(response, request, send)
+            scope[WAITED] = 0.0  # It has been given room. Its way in must not get it shed.
 
         # It is ahead of later requests from now on, and not only once it reaches the middleware.
         scope[APPROACH] = key = object()

@@ -44,7 +44,9 @@ class QueueTimer:
 
     def waited(self, raw: Mapping[str, Any]) -> float:
         """The wait that was noted in an environ or a scope."""
-        return self._since(raw[BEGAN]) if BEGAN in raw else raw.get(WAITED, 0.0)
+        if WAITED in raw:
+            return float(raw[WAITED])
+        return self._since(raw[BEGAN]) if BEGAN in raw else 0
 
     def _believed(self, environ: Mapping[str, Any]) -> float:
         self.reads_header = True
