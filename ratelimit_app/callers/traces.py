@@ -22,7 +22,10 @@ class BeforeAuthentication:
         self._user = state.get("user")
         self._sets_csrf_cookie = request.META.get(_CSRF_COOKIE_IS_DUE, False)
         session = state.get("session")
-        self._unread = copy(session) if getattr(session, "accessed", True) is False else None
+        self._unread: Any = None
+        if session is not None and getattr(session, "accessed", True) is False:
+            # Reading a session drops its key if that is not valid. Without one, it changes nothing.
+            self._unread = copy(session) if session.session_key else session
 
     def hide_reading(self) -> None:
         """Make the session count as unread until the site reads it, or asks for the user."""

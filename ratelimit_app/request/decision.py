@@ -38,10 +38,14 @@ class Decision:
     def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
         self.everything = self.readings = readings  # `readings` leaves out locks and shadow rules.
         self.now = now
+        has_hidden = False
         for reading in readings:
-            if reading.short or reading.meter.is_hidden:
+            if reading.short:
                 self._sort_out()
-                break
+                return
+            has_hidden = has_hidden or reading.meter.is_hidden
+        if has_hidden:
+            self.readings = [reading for reading in readings if not reading.meter.is_hidden]
 
     def before_authentication(self) -> "Decision":
         """This refusal as the caller is told it, without the rules that depend on who that is."""

@@ -42,7 +42,6 @@ class Route:
     """Some rules that apply together, and the steps that features have attached to them."""
 
     is_idle = True  # Nothing is ever to be done for its requests.
-    is_decided_on_arrival = False  # No rule and no step ever needs more than the address.
 
     def __init__(self, rules: tuple[Rule, ...], routes: "Routes", is_request: bool) -> None:
         """`is_request` is False where code asks about a key, which no list or shedding concerns."""
@@ -54,7 +53,7 @@ class Route:
         needs = {rule.need for rule in self.enforced if not rule.is_guard}
         self.may_be_decided_on_arrival = Need.ADDRESS in needs
         self.always_needs_caller = any(r.need is Need.USER and not r.only_with for r in rules)
-        self.has_rules_without_user = any(rule.need < Need.USER for rule in self.enforced)
+        self.has_rules_without_user = any(r.limits and r.need < Need.USER for r in self.enforced)
         self.mixes_address_and_user = (
             is_request
             and any(rule.is_by_address for rule in self.enforced)
@@ -209,8 +208,6 @@ class Routes:
                 route.steps[point] += [partial(_read_values, readable), *route.after_reading]
         route.steps[Need.USER] += [_identify, *route.after_identifying]
         route.is_idle = not (rules or route.steps[Need.VIEW] or route.caller_checks)
-        waits = route.postponers or route.caller_checks or any(rule.need for rule in rules)
-        route.is_decided_on_arrival = not waits
         return route
 
 

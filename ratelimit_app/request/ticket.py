@@ -292,9 +292,10 @@ class Ticket:
         """The request's work has ended. Release its slots."""
         for state in self.states.values():
             state.closed()
-        releases = self.engine.leases.stop_renewing(self.slot_id)
-        if calls := [call for call in releases if call.charges]:
-            yield calls
+        if self.slot_id:
+            releases = self.engine.leases.stop_renewing(self.slot_id)
+            if calls := [call for call in releases if call.charges]:
+                yield calls
 
     def close_soon(self) -> None:
         """The same without blocking, for an event loop or a finalizer."""

@@ -127,7 +127,8 @@ class Metering(Feature):
         request: Incoming,
     ) -> None:
         """A caller on the allow list is not limited, but is billed."""
-        if ticket.decision.allowed or ticket.op is Op.LOOK:
+        is_known = ticket.caller.user is not None or ticket.caller.clients
+        if is_known and (ticket.decision.allowed or ticket.op is Op.LOOK):
             if UsageRecord not in ticket.states:
                 ticket.states[UsageRecord] = UsageRecord(self.ledger, route.rulebook.zone)
             ticket.states[UsageRecord].open(rules_with_ledger, ticket, route)
