@@ -90,7 +90,7 @@ class TierForm(VersionedForm):
 
 
 class TierAdmin(EditingAdmin):
-    """The admin pages for tiers. A tier that rules or overrides use cannot be deleted."""
+    """The admin pages for tiers. A tier that rules, overrides or lists use cannot be deleted."""
 
     form = TierForm
     list_display = ["name", "rank", "group_names", "single_users"]
@@ -113,6 +113,8 @@ class TierAdmin(EditingAdmin):
         granted = grants.unexpired().filter(tier__in=[tier.name for tier in objs])
         using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
         using += [self._link(request, each, _("Override for %s") % each) for each in granted]
+        lists = models.AddressList.objects.filter(tier__in=[tier.name for tier in objs])
+        using += [self._link(request, each, _("Address list “%s”") % each) for each in lists]
         return *rest, [*protected, *using]
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:

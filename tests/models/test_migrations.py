@@ -10,7 +10,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from ratelimit_app.features.usage.carry_over import HAD_ANY_FUNCTION, HAD_FIRST_RELEASE
-from ratelimit_app.models import Marker
+from ratelimit_app.models import AccessEntry, AddressList, Marker
 from ratelimit_app.request.caller import user_client
 from tests.helpers import command, find, passed, stats
 
@@ -82,3 +82,42 @@ def test_former_counters_are_noted(migrate, days_on_first_release, has_rules, ex
         released.get_model(APP, "Rule").objects.create(name="api")
     migrate()
     assert set(Marker.objects.values_list("name", flat=True)) == expected
+
+
+def test_pastes_become_lists_and_no_ban_is_lifted(migrate):
+    entry = migrate("0013_unknowns").get_model(APP, "AccessEntry")
+    tomorrow, yesterday = (timezone.now() + timedelta(days) for days in (1, -1))
+    unflagged = [f"45.0.0.{n}" for n in range(30)]
+
+    def add(networks, note="", is_from_list=True, **fields):
+        for network in networks:
+            entry.objects.create(network=network, note=note, is_from_list=is_from_list, **fields)
+
+    add(["1.0.0.1/32"], "older exception", False, action="allow")
+    add(["1.0.0.2"], "ended exception", False, action="allow", ends=yesterday)
+    add(["1.0.0.1", "1.0.0.2", "1.0.0.3", "1.0.0.4"], "feed", ends=tomorrow)
+    add(["1.0.0.3"], "ban", False)
+    add(["1.0.0.4"], "newer exception", False, action="allow")
+    add(["2.0.0.1", "::ffff:2.0.0.2"], "feed", action="allow")
+    add(["2.0.0.2", "2.0.0.3", "nonsense"], "Feed")
+    add(unflagged, is_from_list=False)
+
+    migrate()
+    assert {r.name: (r.action, r.ends, r.networks.split()) for r in AddressList.objects.all()} == {
+        "feed (3)": ("deny", tomorrow, ["1.0.0.2", "1.0.0.3", "1.0.0.4"]),
+        "feed (2)": ("allow", None, ["2.0.0.1", "2.0.0.2"]),
+        "Feed": ("deny", None, ["2.0.0.3"]),
+        "pasted": ("deny", None, unflagged),
+    }
+    assert [str(each) for each in AccessEntry.objects.order_by("pk")] == [
+        *("Allow 1.0.0.1/32", "Allow 1.0.0.2", "Deny 1.0.0.1", "Deny 1.0.0.3", "Allow 1.0.0.4"),
+        *("Deny 2.0.0.2", "Deny nonsense"),
+    ]
+    add(["3.0.0.1"])  # As a worker of the last release would.
+    AccessEntry.objects.create(network="3.0.0.2")
+
+    migrate("0013_unknowns")
+    newest = dict(entry.objects.order_by("pk").values_list("network", "action"))
+    allowed = {network for network, action in newest.items() if action == "allow"}
+    assert allowed - {"1.0.0.1/32"} == {"1.0.0.4", "2.0.0.1"}
+    assert set(unflagged) < set(newest)

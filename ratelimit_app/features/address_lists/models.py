@@ -1,5 +1,6 @@
 """Named lists of addresses."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from django.db import models
@@ -11,13 +12,15 @@ from ratelimit_app.models.names import renamed
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.rules.values import MAX_NAME
 
+MAX_LIST_NAME = 200
+
 
 class AddressList(Watched):
     """Networks that are allowed, denied or given a tier together. `loading.load` writes it."""
 
     marker = Marker.ADDRESS_LISTS
 
-    name = models.CharField(_("name"), max_length=200, unique=True)
+    name = models.CharField(_("name"), max_length=MAX_LIST_NAME, unique=True)
     action = models.CharField(
         _("action"),
         max_length=8,
@@ -40,6 +43,11 @@ class AddressList(Watched):
 
     def __str__(self) -> str:
         return self.name
+
+    def among(self, networks: Iterable[str]) -> list[str]:
+        """Those of these networks that the list has."""
+        lines = f"\n{self.networks}\n"
+        return [network for network in networks if f"\n{network}\n" in lines]
 
 
 @receiver(renamed, sender=Tier)

@@ -45,8 +45,6 @@ class AccessEntry(Watched):
     who = models.CharField(max_length=MAX_SHOWN, blank=True, default="", editable=False)
     note = models.CharField(_("note"), max_length=200, blank=True)
     ends = models.DateTimeField(_("ends"), null=True, blank=True)
-    # It came with many others. Adding such a list again extends it, whatever the note.
-    is_from_list = models.BooleanField(default=False, db_default=False, editable=False)
 
     class Meta:
         ordering = ["-pk"]

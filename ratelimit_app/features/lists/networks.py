@@ -1,30 +1,39 @@
 """Addresses and networks, as people paste them."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from io import StringIO
 from ipaddress import IPv4Network, IPv6Network, ip_network, summarize_address_range
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratelimit_app.callers.addresses import PRIVATE_NETWORKS, parse_address
 
 Network = IPv4Network | IPv6Network
 
-MAX_ENTRIES = 100_000
+MAX_ENTRIES = 500_000
 MAX_BAD_LINES = 20
 _MAX_WITH_REPEATS = 3 * MAX_ENTRIES
 _JSON = re.compile(r'\s*(\{|\[\s*["{\[])')
-_ADDRESS_IN_QUOTES = re.compile(
-    r'"((?:\d+(?:\.\d+){3}|(?=[0-9a-f:]{0,39}::|(?:[0-9a-f]{1,4}:){7})[0-9a-f:.]{2,45})(?:\\?/\d+)?)"',
-    re.I,
-)
+_SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[^\s,;\"']+")
-_LOOKS_LIKE_ADDRESS = re.compile(r"\s*[\"'\[]?(\d+\.\d+\.\d+\.|[0-9a-f]{0,4}:[0-9a-f]{0,4}:)", re.I)
+# It takes mistyped addresses too, so that they are reported, but no times, dates or versions.
+_LOOKS_LIKE_ADDRESS = re.compile(
+    r"""[\s"'\[]*(
+        \d+\.\d+\.\d+\. | \d+(\.\d+)+/\d | \d{3}\.\d+\.\d
+        | ([0-9a-f]{1,4}(:[0-9a-f]{1,4})*)?:: | ([0-9a-f]{1,4}:){6} | ([0-9a-f]{1,4}:){2}[0-9a-f]*/
+    )""",
+    re.I | re.X,
+)
+_COLUMNS = re.compile(r"[,\t][,\s\"']*")
+_RANGE_OR_MASK = re.compile(r"([-/]|(net)?mask)\s*\w")
+_HEADING = re.compile(
+    r"[\s\"']*([a-z]+[ _])?(ip|net|subnet|cidr|addr|prefix|range)[\w /]*[\"']?\s*([,;\t]|$)", re.I
+)
 _WITH_MASK = re.compile(
     r"(?<![\d./])(\d+(?:\.\d+){3})\s+(?:(?:net)?mask\s+)?((?:255|0)(?:\.\d+){3})\b(?!/)"
 )
-_TIME = re.compile(r"\s*\d\d?:\d\d:\d\d(?![:\w])")
 # With a shorter prefix than this, stray host bits are more likely a typing error than a habit.
 _WIDE = {4: 16, 6: 32}
 
@@ -35,6 +44,7 @@ class BadLine(NamedTuple):
     number: int
     text: str
     widened: str = ""  # The network that it would mean, if that is the problem.
+    is_broken_json: bool = False
 
 
 class TooMany(Exception):
@@ -49,19 +59,27 @@ def read_networks(pasted: str) -> tuple[list[str], list[BadLine]]:
     """Raises `TooMany` as soon as that is known. It stops after `MAX_BAD_LINES`."""
     found: dict[str, None] = {}
     bad, count, text = [], 0, pasted.removeprefix("\ufeff")
-    for number, line in _strings_in(text) if _JSON.match(text) else _lines_in(text):
+    try:
+        lines = _strings_in(text) if is_json(text) else _lines_in(text)
+    except json.JSONDecodeError as error:
+        return [], [BadLine(error.lineno, text[error.pos - error.colno + 1 :][:80], "", True)]
+    for number, line in lines:
         try:
             for network in _networks_in(line):
                 found[_shortest(unmapped(network))] = None
                 if len(found) > MAX_ENTRIES or (count := count + 1) > _MAX_WITH_REPEATS:
                     raise TooMany
         except _TooWide as error:
-            bad.append(BadLine(number, line.strip(), str(error)))
+            bad.append(BadLine(number or _line_of(line, text), line.strip(), str(error)))
         except (TypeError, ValueError):
-            bad.append(BadLine(number, line.strip()))
+            bad.append(BadLine(number or _line_of(line, text), line.strip()))
         if len(bad) == MAX_BAD_LINES:
             break
     return list(found), bad
+
+
+def is_json(text: str) -> bool:
+    return bool(_JSON.match(text))
 
 
 def own_networks(networks: Iterable[str], proxies: Iterable[str]) -> list[str]:
@@ -76,7 +94,7 @@ def own_networks(networks: Iterable[str], proxies: Iterable[str]) -> list[str]:
     return [network for network in networks if overlaps(*numbers_of(network))]
 
 
-@lru_cache(maxsize=MAX_ENTRIES)  # Each edit reloads the list, and parsing is the slow part.
+@lru_cache(maxsize=10_000)  # Each edit reloads the entries, and parsing is the slow part.
 def numbers_of(text: str) -> tuple[int, int, int]:
     """A network's version, its number of host bits, and the bits before those."""
     network = unmapped(ip_network(text, strict=False))
@@ -98,32 +116,70 @@ def unmapped(network: Network) -> Network:
 
 
 def _lines_in(text: str) -> Iterator[tuple[int, str]]:
-    return enumerate(StringIO(text, newline=None), 1)
+    """The numbered lines, without the row that names the columns of CSV."""
+    lines = enumerate(StringIO(text, newline=None), 1)
+    for number, line in lines:
+        if _WORD.search(_without_comment(line)):
+            if not _HEADING.match(line) or _LOOKS_LIKE_ADDRESS.search(line):
+                yield number, line
+            break
+    yield from lines
 
 
-def _strings_in(json: str) -> Iterator[tuple[int, str]]:
-    """Publishers each have a layout of their own, so every string that is an address counts."""
-    number, at = 1, 0
-    for string in _ADDRESS_IN_QUOTES.finditer(json):
-        number, at = number + json.count("\n", at, string.start()), string.start()
-        yield number, string[1].replace("\\/", "/")
+def _strings_in(text: str) -> Iterator[tuple[int, str]]:
+    """The strings that begin with an address, in one JSON document or several. All are line 0.
+
+    Publishers each have a layout of their own, so a string counts wherever it is.
+    """
+    decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: [x for pair in pairs for x in pair])
+    documents, at = [], 0
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            document, at = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise json.JSONDecodeError("Too deep", text, at) from None
+        documents.append(document)
+    return ((0, string) for string in _flattened(documents) if _LOOKS_LIKE_ADDRESS.match(string))
+
+
+def _flattened(values: list[Any]) -> Iterator[str]:
+    waiting = values[::-1]
+    while waiting:
+        if isinstance(value := waiting.pop(), list):
+            waiting += reversed(value)
+        elif isinstance(value, str):
+            yield value
+
+
+def _line_of(string: str, text: str) -> int:
+    """The parser keeps no positions, so a string is looked for. JSON may escape its slash."""
+    at = max(text.find(f'"{each}"') for each in (string, string.replace("/", "\\/")))
+    return text.count("\n", 0, max(at, 0)) + 1
 
 
 def _networks_in(line: str) -> Iterator[Network]:
-    entries = re.sub(r" ?([-/]) ?", r"\1", re.sub(r"\s\s+|[^\S ]", " ", _without_comment(line)))
+    line = _first_column(_without_comment(line))
+    entries = re.sub(r" ?([-/]) ?", r"\1", re.sub(r"\s\s+|[^\S ]", " ", line))
     for word in _WORD.finditer(_WITH_MASK.sub(r"\1/\2", entries)):
         yield from _networks(word[0])
 
 
 def _without_comment(line: str) -> str:
-    """A semicolon starts a comment, unless an address follows it."""
+    """A semicolon starts a comment, unless it stands between two addresses."""
     line = line.partition("#")[0]
+    if line.lstrip().startswith(";"):
+        return ""
     for semicolon in re.finditer(";", line):
-        if not _LOOKS_LIKE_ADDRESS.match(line, semicolon.end()) or _TIME.match(
-            line, semicolon.end()
-        ):
+        if not _LOOKS_LIKE_ADDRESS.match(line, semicolon.end()):
             return line[: semicolon.start()]
     return line
+
+
+def _first_column(line: str) -> str:
+    """Of a row of CSV. A line that goes on with an address, a range or a mask stays whole."""
+    first, *rest = _COLUMNS.split(line.strip(), maxsplit=1)
+    goes_on = rest and (_LOOKS_LIKE_ADDRESS.match(rest[0]) or _RANGE_OR_MASK.match(rest[0]))
+    return line if goes_on or not first or first.rstrip().endswith(("-", "/")) else first
 
 
 def _networks(word: str) -> list[Network]:

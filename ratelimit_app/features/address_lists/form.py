@@ -1,0 +1,129 @@
+"""The form for a named list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django import forms
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from ratelimit_app.admin.editing import VersionedForm
+from ratelimit_app.admin.fields import LengthField, end_of, say_zone
+from ratelimit_app.callers import identity
+from ratelimit_app.features.address_lists import files, loading
+from ratelimit_app.features.address_lists.models import AddressList
+from ratelimit_app.features.lists.conflicts import in_force
+from ratelimit_app.features.lists.networks import containing
+from ratelimit_app.models.database import primary
+from ratelimit_app.models.rules import Tier
+from ratelimit_app.process import runtime
+
+
+class ListForm(VersionedForm):
+    """A list's settings, and the addresses that replace those it has."""
+
+    tier = forms.ChoiceField(
+        label=_("Tier"),
+        required=False,
+        choices=lambda: [("", "—"), *Tier.objects.values_list("name", "name")],
+        help_text=_("For anonymous callers. A known client keeps its own tier."),
+    )
+    addresses = forms.CharField(
+        label=_("Addresses"),
+        required=False,
+        strip=False,
+        widget=forms.Textarea({"rows": 4}),
+        help_text=_("They replace all that the list has. Upload a long list as a file."),
+    )
+    file = forms.FileField(
+        label=_("Or a file of them"),
+        help_text=_("Text, CSV or JSON, as block lists and cloud providers publish them."),
+        required=False,
+        widget=forms.FileInput,
+    )
+    force = forms.BooleanField(label=_("Load the file even if it looks cut off"), required=False)
+    length = LengthField(label=_("Duration, from now"))
+
+    class Meta:
+        model = AddressList
+        fields = ["name", "action", "tier", "ends"]
+        labels = {"ends": _("Or until")}
+        help_texts = {
+            "action": _(
+                "Denied callers get 403. Allowed ones pass every rule but those on failed logins "
+                "for an account. A tier gives other limits."
+            ),
+            "ends": _("Leave both empty for a permanent list."),
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if "ends" in self.fields:
+            say_zone(self.fields["ends"])
+
+    def clean(self) -> None:
+        data = super().clean()
+        data["ends"] = end_of(self)
+        if (data.get("action") == "tier") != bool(data.get("tier")):
+            self.add_error("tier", _("Choose a tier if the action is to give one, and only then."))
+        if self.errors:
+            return
+        try:
+            self._read()
+            self._check()
+        except ValueError as error:
+            raise forms.ValidationError(str(error).splitlines()) from None
+
+    def _read(self) -> None:
+        data, old = self.cleaned_data, self.instance
+        file, pasted = data["file"], data["addresses"].strip()
+        if (file and pasted) or not (file or pasted or old.pk):
+            raise ValueError(_("Give either addresses or a file."))
+        text = files.text_of(file) if file else data["addresses"]
+        networks = files.networks_in(text) if file or pasted else old.networks.split()
+        self.networks, self.left_out = networks, ""
+        if file or pasted or data["action"] != old.action:
+            peer = self.request.META.get("REMOTE_ADDR", "")
+            self.networks, self.left_out = loading.without_own(networks, data["action"], peer)
+        self.is_load = bool(file or pasted or self.left_out)
+        if file and not data.get("force"):
+            files.check_whole(text, self.networks, old)
+
+    def _check(self) -> None:
+        action, ends = self.cleaned_data["action"], self.cleaned_data["ends"]
+        loading.check_total(self.instance, len(self.networks))
+        if action == "allow" and not self.request.user.has_perm("ratelimit_app.change_addresslist"):
+            raise ValueError(_("Allowing can lift bans. It needs the permission to change lists."))
+        new = AddressList(action=action, ends=ends, networks="\n".join(self.networks))
+        if shuts_out(self.request, [new], [self.instance]):
+            raise ValueError(
+                _(
+                    "This would shut you out, now or when an entry that allows you ends. Allow "
+                    "your own address for at least as long, or leave it out."
+                )
+            )
+
+
+def shuts_out(
+    request: HttpRequest, adding: Sequence[AddressList], removing: Sequence[AddressList]
+) -> bool:
+    """Whether the change would deny this person's address, now or when something has ended."""
+    own = containing(str(identity.unidentified(request, runtime.current()).origin.address))
+    entries = list(in_force().filter(network__in=own).order_by("-pk"))
+    before = list(AddressList.objects.using(primary()))
+    after = [*(row for row in before if row not in removing), *adding]
+
+    def strongest_first(lists: list[AddressList]) -> list[Any]:
+        """The longest prefix, then single entries, then lists that deny."""
+        found: list[tuple[str, Any]] = [(entry.network, entry) for entry in entries]
+        for action in ("deny", "allow"):
+            found += [(n, row) for row in lists if row.action == action for n in row.among(own)]
+        return [row for _network, row in sorted(found, key=lambda pair: -own.index(pair[0]))]
+
+    def denies(rows: list[Any], at: Any) -> bool:
+        return next((r.action for r in rows if r.ends is None or r.ends > at), "") == "deny"
+
+    old, new, now = strongest_first(before), strongest_first(after), timezone.now()
+    moments = {now, *(max(now, row.ends) for row in old + new if row.ends)}
+    return any(denies(new, at) and not denies(old, at) for at in moments)
