@@ -1,4 +1,4 @@
-"""Limits from code: for tasks, outgoing calls, and views whose requests differ in cost."""
+"""Limits from code, for tasks, outgoing calls and costly requests; and managing clients."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -7,8 +7,14 @@ from typing import Any, Unpack
 from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
+from django.db.models import Model
 
+from ratelimit_app import models
 from ratelimit_app.callers import subjects
+from ratelimit_app.features.lists import grants, listing, managing
+from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.managing import End, Who
 from ratelimit_app.features.usage import granting, paying, settling
 from ratelimit_app.features.usage import reading as usage_reading
 from ratelimit_app.features.usage.reading import UsageRow
@@ -16,6 +22,7 @@ from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.frameworks.code.given_keys import checks_for
+from ratelimit_app.models.database import primary
 from ratelimit_app.process.runtime import current, up_to_date
 from ratelimit_app.request.decision import Decision, RateLimited
 from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS, Rule
@@ -28,10 +35,15 @@ __all__ = [
     "RateLimited",
     "UsageRow",
     "acharge",
+    "allow",
     "asettle",
     "charge",
+    "deny",
     "grant",
+    "override",
+    "set_tier",
     "settle",
+    "unlist",
     "usage",
 ]
 
@@ -79,6 +91,62 @@ def usage(client: Any, since: date | None = None, until: date | None = None) -> 
         raise ValueError(f"A {client.__class__.__name__} is no user, and of no kind of client.")
     own = subjects.of_row(client, active).clients
     return list(usage_reading.rows(active, usage_reading.Span.of(since=since, until=until), own))
+
+
+def allow(who: Who, *, ends: End | None = None, note: str = "", by: Model | None = None) -> None:
+    """Put a client, an address or a network on the allow list, until `ends` or permanently.
+
+    `by` is the user in whose name the admin's log records it.
+    """
+    _enlist(Verdict.ALLOW, who, ends, note, by)
+
+
+def deny(who: Who, *, ends: End | None = None, note: str = "", by: Model | None = None) -> None:
+    """The same for the deny list. A ban that lasts longer is not shortened."""
+    _enlist(Verdict.DENY, who, ends, note, by)
+
+
+def unlist(who: Who, *, by: Model | None = None) -> int:
+    """Delete the allow and deny entries for exactly this target, and return their number."""
+    return managing.unlist(managing.target_of(who), by)
+
+
+def override(
+    client: Model | str,
+    *,
+    ends: End,
+    multiplier: float = 1,
+    tier: str | None = None,
+    rules: str | Iterable[str] = (),
+    note: str = "",
+    by: Model | None = None,
+) -> None:
+    """Multiply the limits of a client or an address, or treat it as another tier, until `ends`."""
+    active = current()
+    if not active.ready:
+        active.get_ready()
+    # A rule may have been saved a moment ago. But other threads must not get uncommitted rows.
+    if not transaction.get_connection(primary()).in_atomic_block:
+        active.refresh()
+    address = subjects.of_address(client) if isinstance(client, str) else None
+    granted = grants.blank_for(address or managing.client_of(client))
+    granted.multiplier, granted.tier, granted.note = multiplier, tier or "", note or ""
+    granted.rules = [rules] if isinstance(rules, str) else list(rules)
+    granted.ends = managing.moment_of(ends)
+    known = set(models.Rule.objects.using(primary()).values_list("name", flat=True))
+    if missing := [name for name in granted.rules if name not in known]:
+        raise ValueError(f"There is no rule {missing[0]!r}.")
+    managing.override(granted, by)
+
+
+def set_tier(client: Model, tier: str | None, *, by: Model | None = None) -> None:
+    """Make the client a member of this tier, in place of any other. `None` takes it out."""
+    managing.set_tier(managing.client_of(client), tier, by)
+
+
+def _enlist(action: Verdict, who: Who, ends: End | None, note: str, by: Model | None) -> None:
+    moment = None if ends is None else managing.moment_of(ends)
+    managing.enlist(listing.entries_for(action, managing.target_of(who), note or "", moment), by)
 
 
 class Limiter:

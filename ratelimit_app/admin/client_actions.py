@@ -1,11 +1,8 @@
 """The buttons of the client page."""
 
 from datetime import timedelta
-from typing import Any
 
 from django.contrib import messages
-from django.contrib.admin.models import CHANGE, LogEntry
-from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 from django.shortcuts import redirect
@@ -13,20 +10,18 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app import models
 from ratelimit_app.admin import plans
 from ratelimit_app.admin.client import ClientPage, overrides_of, quotas_of
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import membership, tenants
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import search, standing
-from ratelimit_app.features.lists import conflicts, grants, listing
+from ratelimit_app.features.lists import conflicts, grants, listing, managing
 from ratelimit_app.features.lists.entry_form import check_entries
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
 from ratelimit_app.features.usage import granting
 from ratelimit_app.features.usage.granting import TopUpForm
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.rules.text import MAX_SHOWN
 
 _PERMISSIONS = {
     "reset": "reset_client",
@@ -62,7 +57,7 @@ class ClientActions(ClientPage):
                 self._top_up(request, subject, runtime)
             elif action == "end":
                 self._end(request, subject)
-            elif (grant := GrantForm(request.POST, instance=_blank_override(subject))).is_valid():
+            elif (grant := GrantForm(request.POST, instance=grants.blank_for(subject))).is_valid():
                 self._grant(request, subject, grant, runtime)
             else:
                 return self._page(request, subject, runtime, grant)
@@ -74,8 +69,8 @@ class ClientActions(ClientPage):
         form = PlacingForm(request.POST)
         if not form.is_valid() or not subject.id:
             raise ValueError(_("Choose one of the tiers, for a user or another known client."))
-        membership.assign(subject, chosen := form.cleaned_data["assigned"])
-        runtime.members.forget()
+        chosen = form.cleaned_data["assigned"]
+        managing.set_tier(subject, chosen and chosen.name, request.user)
         tier = membership.tier_of(subject, subject.caller(runtime))
         words = {"tier": tier, "reason": membership.tier_reason(subject, tier, runtime)}
         if chosen and chosen.name != tier:
@@ -85,7 +80,6 @@ class ClientActions(ClientPage):
             self.admin.message_user(request, _("The tier is now %(tier)s.") % words)
         for warning in plans.warnings_for_tier(tier, runtime.rulebook):
             self.admin.message_user(request, warning, messages.WARNING)
-        self._log(request, subject, _("Member of: %s") % (chosen or _("(none)")))
 
     def _reset(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
         """The main button does the least that frees the client. Each limit has its own as well."""
@@ -99,7 +93,7 @@ class ClientActions(ClientPage):
             count = standing.unblock((each for each in every if not each.is_shared), runtime)
         if count:
             done = ngettext("Reset %d counter.", "Reset %d counters.", count) % count
-            self._log(request, subject, done)
+            managing.log(subject.label, done, request.user)
         else:
             done = _("Nothing was reset: no limit of this client’s own is refusing it.")
         self.admin.message_user(request, done)
@@ -122,15 +116,6 @@ class ClientActions(ClientPage):
             )
             self.admin.message_user(request, warning % counters, messages.WARNING)
 
-    def _log(self, request: HttpRequest, subject: Subject, message: str) -> None:
-        LogEntry.objects.create(
-            user_id=request.user.pk,  # type: ignore[misc]
-            content_type=ContentType.objects.get_for_model(models.Dashboard, False),
-            object_repr=subject.label[:200],
-            action_flag=CHANGE,
-            change_message=message,
-        )
-
     def _list(self, request: HttpRequest, subject: Subject, action: str) -> None:
         form = ListingForm(request.POST)
         if not form.is_valid() or not (subject.id or subject.origin.address):
@@ -139,11 +124,13 @@ class ClientActions(ClientPage):
             )
         seconds = form.cleaned_data["seconds"]
         ends = timezone.now() + timedelta(seconds=seconds) if seconds else None
-        note = form.cleaned_data["note"]
-        entries = listing.entries_for(action, [subject.origin.name], subject, note, ends)
+        target = subject if subject.id else [subject.origin.name]
+        entries = listing.entries_for(action, target, form.cleaned_data["note"], ends)
         check_entries(request, entries)
-        listing.put(entries)
-        self._added(request, entries[0])
+        managing.enlist(entries, request.user)
+        self.admin.message_user(request, _("Saved: %s") % entries[0])
+        for sentence in listing.outlasting(entries, ends):
+            self.admin.message_user(request, sentence, messages.WARNING)
         if found := conflicts.conflicts_of(entries):
             self.admin.message_user(request, conflicts.in_words(found), messages.WARNING)
 
@@ -152,10 +139,10 @@ class ClientActions(ClientPage):
     ) -> None:
         override, rulebook = form.instance, runtime.rulebook
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
-        if not grants.grant(override):
-            self.admin.message_user(request, _("Saved: %s") % override)
+        is_new = managing.override(override, request.user)
+        self.admin.message_user(request, _("Saved: %s") % override)
+        if not is_new:
             return
-        self._added(request, override)
         granted = overrides_of(subject)
         if not (own := grants.effect(override, rulebook, granted)).changes:
             self.admin.message_user(request, in_words(own), messages.WARNING)
@@ -178,7 +165,8 @@ class ClientActions(ClientPage):
         with subject.in_its_tenant():
             override = granting.grant(runtime, subject.row, rule, units, click, note)
         if override:
-            self._added(request, override)
+            managing.log(subject.label, str(override), request.user, override)
+            self.admin.message_user(request, _("Saved: %s") % override)
         else:
             self.admin.message_user(request, _("That top-up has been saved already."))
 
@@ -189,16 +177,3 @@ class ClientActions(ClientPage):
                 override.save(update_fields=["ends"])
                 self.admin.log_change(request, override, str(_("Ended.")))
                 self.admin.message_user(request, _("Ended: %s") % override)
-
-    def _added(self, request: HttpRequest, row: Any) -> None:
-        self.admin.log_addition(request, row, str(row))
-        self.admin.message_user(request, _("Saved: %s") % row)
-
-
-def _blank_override(subject: Subject) -> models.Override:
-    return models.Override(
-        who=subject.label[:MAX_SHOWN],
-        user=subject.user,
-        client=subject.other_client,
-        clients=sorted(subject.clients),
-    )

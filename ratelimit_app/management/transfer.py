@@ -91,17 +91,25 @@ def lint(files: Iterable[tuple[str, bytes]]) -> Iterator[str]:
         yield from (f"  ! {each}" for rule in rules for each in coverage_warnings(rule, routes))
 
 
-def disable(name: str) -> None:
+def switch(name: str, is_on: bool) -> str:
+    """Switch a rule off, or back to the mode that it had before. Returns its mode."""
     rules = models.Rule.objects.using(primary())
     with transaction.atomic(primary()):
         if (row := rules.filter(name=name).first()) is None:
             known = ", ".join(rules.values_list("name", flat=True)[:20]) or "none"
             raise ValueError(f"There is no rule {name!r}. Rules: {known}.")
+        if is_on == (row.mode != Mode.OFF):
+            return row.mode
         models.Change.keep(row)
-        before, row.mode = row.as_data(), Mode.OFF.value
+        before = row.as_data()
+        row.mode = row.last_mode if is_on else Mode.OFF.value
+        if is_on:
+            read_stored(row.as_data(), site_of(read_config()))  # An invalid rule limits nothing.
         row.save(update_fields=["mode"])
         text = "\n".join(difference("rule", before, row.as_data()))
-        models.Change.keep(row, command="ratelimit disable", text=text)
+        command = "ratelimit enable" if is_on else "ratelimit disable"
+        models.Change.keep(row, command=command, text=text)
+    return row.mode
 
 
 def tidied(data: Data, site: Site) -> Data:

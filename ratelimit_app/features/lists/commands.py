@@ -1,14 +1,13 @@
-"""`ratelimit allow`."""
+"""`ratelimit allow` and `ratelimit deny`."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterator
 from datetime import timedelta
 
-from django.utils import timezone
-
-from ratelimit_app.features.history import search
-from ratelimit_app.features.lists import conflicts, listing
+from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.lists import conflicts, listing, managing
 from ratelimit_app.features.lists.entries import Verdict
-from ratelimit_app.features.lists.networks import read_networks
 from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
@@ -17,30 +16,60 @@ _NAMED = 20
 
 
 def add_commands(add: AddCommand) -> None:
-    command = add(_allow, "put an address or a user on the allow list, as when you are shut out")
-    command.add_argument("who", help="an address, a network, a username or KIND:ID")
-    command.add_argument(
-        "--for", dest="length", metavar="TIME", help="such as 1h (default: permanently)"
-    )
+    for command in (
+        add(_allow, "put an address or a user on the allow list, as when you are shut out"),
+        add(_deny, "put an address or a user on the deny list"),
+    ):
+        command.add_argument("who", help="an address, a network, a username or KIND:ID")
+        command.add_argument(
+            "--for", dest="length", metavar="TIME", help="such as 1h (default: permanently)"
+        )
 
 
-def _allow(options: Options) -> Iterable[str]:
-    networks, bad = read_networks(options["who"])
-    client = (
-        search.one_client(options["who"], runtime.up_to_date()) if bad or not networks else None
-    )
+def _allow(options: Options) -> Iterator[str]:
+    return _enlist(Verdict.ALLOW, options)
+
+
+def _deny(options: Options) -> Iterator[str]:
+    return _enlist(Verdict.DENY, options)
+
+
+def _enlist(action: Verdict, options: Options) -> Iterator[str]:
+    networks = managing.networks_in(options["who"])
+    client = None if networks else search.one_client(options["who"], runtime.up_to_date())
     period = options["length"] and parse_period(options["length"])
-    ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
-    entries = listing.entries_for(Verdict.ALLOW, networks, client, "ratelimit allow", ends)
-    listing.put(entries)
+    ends = managing.moment_of(timedelta(seconds=period.seconds)) if period else None
+    entries = listing.entries_for(action, client or networks, f"ratelimit {action}", ends)
+    managing.enlist(entries)
+
+    who = client.label if client else ", ".join(networks)
     lasting = (
         f"for {period.count} {period.unit}{'s' * (period.count > 1)}" if period else "permanently"
     )
-    who = client.label if client else ", ".join(networks)
-    bans = [each.winner for each in conflicts.conflicts_of(entries)]
-    bans = [ban for ban in bans if ban.action == Verdict.DENY]
-    bans = listing.denying_lately(client, runtime.up_to_date()) if client else bans
-    if not bans:
-        return [f"{who} is allowed {lasting}."]
-    named = ", ".join(map(conflicts.described, bans[:_NAMED]))
-    return [f"{who} is on the allow list {lasting}, but these entries still deny: {named}."]
+    found = conflicts.conflicts_of(entries)
+    contrary = [each.winner for each in found if each.winner.action != action]
+    if client and action is Verdict.ALLOW:
+        contrary = listing.denying_lately(client, runtime.up_to_date())
+    longer = listing.outlasting(entries, ends)
+    if contrary:
+        named = ", ".join(map(conflicts.described, contrary[:_NAMED]))
+        verb = contrary[0].action
+        yield f"{who} is on the {action} list {lasting}, but these entries still {verb}: {named}."
+    elif not longer:
+        yield f"{who} is {'allowed' if action is Verdict.ALLOW else 'denied'} {lasting}."
+    yield from longer
+    if client and action is Verdict.ALLOW:
+        yield from _locked_logins(client)
+
+
+def _locked_logins(client: Subject) -> Iterator[str]:
+    active = runtime.up_to_date()
+    rules = active.rulebook.rules.values()
+    by_account = {r.name for r in rules if any(part.names_account for part in r.parts)}
+    own = (s for s in standing.of_subject(client, active) if s.rule in by_account)
+    held = standing.read((s for s in own if not (s.is_waived or s.is_shadow)), active)
+    if locking := sorted({each.rule for each in held if not each.decision}):
+        yield (
+            f"The login is still locked by {', '.join(locking)}. "
+            f"`ratelimit reset --user {shlex.quote(client.username)}` frees it."
+        )

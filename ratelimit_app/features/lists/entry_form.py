@@ -25,7 +25,6 @@ from ratelimit_app.process import runtime
 
 _MAY_LIFT = ("change", "delete")
 _MOST_TYPED = 20  # More entries than this are taken for a published list.
-MAX_ADDRESSES = 100
 
 
 def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
@@ -81,7 +80,11 @@ class AccessForm(VersionedForm):
         fields = ["action", "addresses", "user", "note", "ends"]
         labels = {"ends": _("Or until")}
         help_texts = {
-            "action": _("Denied callers get 403. Allowed ones are never limited."),
+            "action": _(
+                "Denied callers get 403. Allowed ones are not limited, except by rules that count "
+                "an account’s failed logins. What an allowed client uses is still billed, and "
+                "counts against its quota once the entry has gone."
+            ),
             "user": _("In place of addresses."),
             "ends": _("Leave both empty for a permanent entry."),
         }
@@ -97,11 +100,10 @@ class AccessForm(VersionedForm):
     def clean_addresses(self) -> list[str]:
         try:
             networks, bad = read_networks(text := self.cleaned_data["addresses"])
-            if len(networks) > MAX_ADDRESSES:
+            if len(networks) > listing.MAX_ADDRESSES:
                 raise TooMany
         except TooMany:
-            message = _("That is over %d addresses and networks. Add them as a named list instead.")
-            raise forms.ValidationError(message % MAX_ADDRESSES) from None
+            raise forms.ValidationError(listing.too_many()) from None
         problems: list[Any] = list(map(_in_words, bad))
         if len(bad) == MAX_BAD_LINES:
             problems.append(_("The rest was not checked."))
@@ -134,7 +136,7 @@ class AccessForm(VersionedForm):
         if data["action"] == Verdict.DENY:
             data["addresses"] = self._without_own(data["addresses"])
         self.entries = listing.entries_for(
-            data["action"], data["addresses"], client, data["note"], data["ends"]
+            data["action"], client or data["addresses"], data["note"], data["ends"]
         )
         self.entries[0].pk, self.instance.ends = self.instance.pk, data["ends"]
         try:

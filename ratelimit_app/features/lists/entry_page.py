@@ -16,6 +16,7 @@ from ratelimit_app.features.lists.entry_form import AccessForm, shuts_out
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 
+_NAMED = 5  # Of the entries that a message is about.
 _SHUTS_OUT = _("Your own access: without this entry you would be denied.")
 
 
@@ -73,6 +74,8 @@ class AccessAdmin(ClientRowsAdmin):
                 "To deny one all the same, add it alone."
             )
             self.message_user(request, message % ", ".join(left_out), messages.WARNING)
+        if longer := listing.outlasting(entries, form.cleaned_data["ends"]):
+            self.message_user(request, " ".join(longer[:_NAMED]), messages.WARNING)
         if found := conflicts.conflicts_of(entries):
             self.message_user(request, conflicts.in_words(found), messages.WARNING)
 

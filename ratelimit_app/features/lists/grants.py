@@ -1,6 +1,6 @@
 """What an override really changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -9,13 +9,16 @@ from django.db.models import QuerySet
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from ratelimit_app import models
+from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.lists.models import Override
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import GLOBAL, IP, USER
-from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rule import BUILT_IN_TIERS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.rules.text import MAX_SHOWN
 
 _SAME_CLICK = timedelta(seconds=10)
 
@@ -39,11 +42,42 @@ def effect(override: Override, rulebook: Rulebook, others: Sequence[Override]) -
     newer = [each for each in newer if _have_one_client(each, override)]
     reached = [rule for rule in rulebook.rules.values() if _reaches(override, rule, rulebook)]
     replaced = [rule for rule in reached if any(_reaches(each, rule, rulebook) for each in newer)]
-    changed = [r for r in reached if r not in replaced and not obstacle(override, r, rulebook)]
+    changed = [r for r in reached if r not in replaced and not _obstacle(override, r, rulebook)]
     return Effect([rule.name for rule in changed], [rule.name for rule in replaced])
 
 
-def obstacle(override: Override, rule: Rule, rulebook: Rulebook) -> str | None:
+def blank_for(subject: Subject) -> Override:
+    return Override(
+        who=subject.label[:MAX_SHOWN],
+        user=subject.user,
+        client=subject.other_client,
+        clients=sorted(subject.clients),
+    )
+
+
+def problems_of(override: Override, rulebook: Rulebook) -> list[tuple[str | None, str]]:
+    """Why it cannot be granted. Each reason comes with the field that it is about."""
+    multiplier, tier = override.multiplier, override.tier
+    if not (isinstance(multiplier, int | float) and 0.01 <= multiplier <= 10_000):
+        return [("multiplier", _("The multiplier is a number from 0.01 to 10,000."))]
+    if multiplier == 1 and not tier:
+        return [(None, _("Give a multiplier other than 1, or another tier."))]
+    tiers = [*models.Tier.objects.using(primary()).values_list("name", flat=True), *BUILT_IN_TIERS]
+    if tier and tier not in tiers:
+        return [("tier", no_tier(tier, tiers))]
+    message = _("This would change nothing under “%(rule)s”. %(why)s")
+    return [
+        ("rules", message % {"rule": rule.name, "why": why})
+        for rule in filter(None, map(rulebook.rules.get, override.rules))
+        if (why := _obstacle(override, rule, rulebook))
+    ]
+
+
+def no_tier(name: str, tiers: Iterable[str]) -> str:
+    return f"There is no tier {name!r}. Tiers: {', '.join(tiers) or 'none'}."
+
+
+def _obstacle(override: Override, rule: Rule, rulebook: Rulebook) -> str | None:
     """Why the override can change nothing under a rule that it names."""
     if rule.mode is Mode.OFF:
         return _("It is off.")

@@ -4,10 +4,13 @@ import math
 import time
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from ipaddress import ip_network
 from typing import Any
 
 from django.db import transaction
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
+from django.utils import timezone
+from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
@@ -22,16 +25,30 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.text import MAX_SHOWN
 
+MAX_ADDRESSES = 100
+
+
+def too_many() -> str:
+    message = _("That is over %d addresses and networks. Add them as a named list instead.")
+    return message % MAX_ADDRESSES
+
 
 def entries_for(
-    action: str, networks: Sequence[str], client: Subject | None, note: str, ends: datetime | None
+    action: str, target: Subject | Sequence[str], note: str = "", ends: datetime | None = None
 ) -> list[AccessEntry]:
-    targets: list[dict[str, Any]] = [{"network": n} for n in networks]
-    if client and client.user:
-        targets = [{"user": client.user}]
-    elif client and client.id:
-        targets = [{"client": client.other_client, "who": client.label[:MAX_SHOWN]}]
-    return [AccessEntry(action=action, note=note, ends=ends, **target) for target in targets]
+    """Unsaved entries: one for a known client, or one for each network."""
+    if not isinstance(target, Subject):
+        targets: list[dict[str, Any]] = [{"network": network} for network in target]
+    elif target.user:
+        targets = [{"user": target.user}]
+    else:
+        targets = [{"client": target.other_client, "who": target.label[:MAX_SHOWN]}]
+    return [AccessEntry(action=action, note=note, ends=ends, **each) for each in targets]
+
+
+def for_same_target(entry: AccessEntry) -> QuerySet[AccessEntry]:
+    stored = AccessEntry.objects.using(primary())
+    return stored.filter(network=entry.network, user=entry.user, client=entry.client)
 
 
 def put(entries: Sequence[AccessEntry]) -> int:
@@ -98,11 +115,49 @@ def would_shut_out(
     return any(_denies(after, caller, at) and not _denies(before, caller, at) for at in moments)
 
 
-def _denies(entries: Sequence[AccessEntry], caller: Caller, moment: float) -> bool:
+def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[str]:
+    """A sentence for each saved entry whose verdict will hold beyond the end that was asked for."""
+    if asked is None:
+        return []
+    sentences = []
+    for entry in entries:
+        if (until := _holds_until(entry, asked.timestamp())) <= asked.timestamp():
+            continue
+        words = {"who": entry.target, "how": _("permanently")}
+        if until < math.inf:
+            moment = datetime.fromtimestamp(until, timezone.get_current_timezone())
+            words["how"] = _("until %s") % f"{moment:%Y-%m-%d %H:%M %Z}"
+        if entry.action == Verdict.DENY:
+            sentences.append(_("%(who)s stays denied %(how)s, as it was already.") % words)
+        else:
+            sentences.append(_("%(who)s stays allowed %(how)s, as it was already.") % words)
+    return sentences
+
+
+def _holds_until(entry: AccessEntry, start: float) -> float:
+    """The first moment from `start` at which the entry's target no longer gets its verdict."""
+    network = ip_network(entry.network) if entry.network else None
+    address = network.network_address if network else None
+    wider = containing(str(address))[: network.prefixlen + 1] if network else []
+    stored = in_force().filter(network__in=wider) if network else for_same_target(entry)
+    access = _access_of(others := list(stored.order_by("pk")))
+    for at in sorted({start, *(max(start, e.ends.timestamp()) for e in others if e.ends)}):
+        verdict = access.of_address(address, at) or access.of_clients([_client_of(entry)], at)
+        if verdict != entry.action:
+            return at
+    return math.inf
+
+
+def _access_of(entries: Sequence[AccessEntry]) -> AccessList:
     access = AccessList()
     for entry in entries:
         ends = entry.ends.timestamp() if entry.ends else None
         access.add(entry.action, entry.network, _client_of(entry), ends)
+    return access
+
+
+def _denies(entries: Sequence[AccessEntry], caller: Caller, moment: float) -> bool:
+    access = _access_of(entries)
     return Verdict.DENY in (
         access.of_address(caller.origin.address, moment),
         access.of_clients(caller.listed_as(), moment),
@@ -119,7 +174,7 @@ def _target_of(entry: AccessEntry) -> tuple[str, str | None]:
 
 def _repeated_by(entry: AccessEntry) -> AccessEntry | None:
     """The stored entry with the same target, action and note, unless a newer one overrules it."""
-    own = in_force().filter(network=entry.network, user=entry.user, client=entry.client)
+    own = for_same_target(entry) & in_force()
     for old in own.order_by("-pk"):
         if old.action != entry.action:
             return None

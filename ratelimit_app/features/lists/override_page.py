@@ -54,16 +54,13 @@ class OverrideForm(VersionedForm):
 
     def clean(self) -> None:
         data = super().clean()
-        if data.get("multiplier") == 1 and not data.get("tier"):
-            raise forms.ValidationError(_("Give a multiplier other than 1, or another tier."))
         if self.errors:
             return
-        rulebook, override = runtime.up_to_date().rulebook, copy(self.instance)
+        override = copy(self.instance)
         override.multiplier, override.tier = data["multiplier"], data["tier"]
-        for rule in filter(None, map(rulebook.rules.get, data["rules"])):
-            if why := grants.obstacle(override, rule, rulebook):
-                message = _("This would change nothing under “%(rule)s”. %(why)s")
-                self.add_error("rules", message % {"rule": rule.name, "why": why})
+        override.rules = data["rules"]
+        for field, message in grants.problems_of(override, runtime.up_to_date().rulebook):
+            self.add_error(field, message)
 
 
 class EditForm(OverrideForm):

@@ -65,6 +65,9 @@ class Command(BaseCommand):
         command = add(_disable, "switch a rule off")
         command.add_argument("name")
 
+        command = add(_enable, "switch a rule on again, in the mode that it had")
+        command.add_argument("name")
+
         for add_commands in features.functions("commands", "add_commands"):
             add_commands(add)
 
@@ -116,8 +119,13 @@ def _explain(options: Options) -> Iterable[str]:
 
 
 def _disable(options: Options) -> Iterable[str]:
-    transfer.disable(options["name"])
+    transfer.switch(options["name"], is_on=False)
     return [f"Rule {options['name']} is off."]
+
+
+def _enable(options: Options) -> Iterable[str]:
+    mode = transfer.switch(options["name"], is_on=True)
+    return [f"Rule {options['name']} is on, in {mode} mode."]
 
 
 def _in_words(found: Explanation) -> Iterator[str]:
