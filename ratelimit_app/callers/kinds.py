@@ -46,10 +46,11 @@ class Kinds:
                 )
         return None
 
-    def fetch(self, kind: str, ids: Collection[str]) -> dict[str, Any]:
+    def fetch(self, kind: str, ids: Collection[str], only_ids: bool = False) -> dict[str, Any]:
         """Those of these clients of the current tenant that exist, by id."""
         rows = self.rows(kind)
         field = api_keys.id_field(rows.model)
+        rows = rows.only(field) if only_ids else rows
         valid = [own for own in ids if field != "pk" or valid_pk(rows.model, own) is not None]
         valid = [own for own in valid if own.isprintable()]
         return {
@@ -62,7 +63,7 @@ class Kinds:
         model = self.by_name[kind].model
         return model._base_manager.using(alias_for(model))
 
-    def fetch_all(self, clients: Iterable[ClientId]) -> dict[ClientId, Any]:
+    def fetch_all(self, clients: Iterable[ClientId], only_ids: bool = False) -> dict[ClientId, Any]:
         """Those of these clients that exist, of any kinds and tenants."""
         groups: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         for client in clients:
@@ -73,14 +74,14 @@ class Kinds:
             # The schema of a tenant that has been deleted would lead to the public one's rows.
             if not tenant or tenants.find(tenant):
                 with tenants.entered(tenant, self.rows(kind).db):
-                    rows = self.fetch(kind, ids)
+                    rows = self.fetch(kind, ids, only_ids)
                 found |= {ClientId(kind, own, tenant): row for own, row in rows.items()}
         return found
 
     def missing(self, clients: Iterable[str]) -> list[str]:
         """The ids of those clients that have been deleted."""
         known = [client for client in map(ClientId.parse, clients) if client.kind in self.by_name]
-        found = self.fetch_all(known)
+        found = self.fetch_all(known, only_ids=True)
         return [str(client) for client in known if client not in found]
 
     def forget_deleted(self, model: type[Model]) -> None:

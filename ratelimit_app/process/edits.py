@@ -1,6 +1,7 @@
 """Turns the ORM's signals into markers, and has an edit published once it is committed."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from django.apps import apps
@@ -10,6 +11,7 @@ from django.db import DatabaseError, transaction
 from django.db.models.signals import m2m_changed, post_delete, post_save
 from django.db.transaction import TransactionManagementError
 
+from ratelimit_app import features
 from ratelimit_app.callers import api_keys, oauth
 from ratelimit_app.callers.members import groups_field
 from ratelimit_app.callers.verified import has_expired
@@ -40,6 +42,8 @@ def watch() -> None:
         post_save.connect(_credential_changed, model)
     for model in (*api_keys.models(), *tokens[:1]):
         post_delete.connect(_credential_deleted, model)
+    for watch_deletions in features.functions("deletions", "watch"):
+        watch_deletions()
 
 
 def _publish_on_commit(name: str, using: str, **kwargs: Any) -> None:
@@ -74,12 +78,17 @@ def _credential_deleted(instance: Any, using: str, **kwargs: Any) -> None:
 
 def _revise_on_commit(name: str, using: str) -> None:
     """After the commit, so that a site's sign-ups do not queue for the marker's row."""
+    write_on_commit(lambda: Marker.revise(name), using)
 
-    def revise() -> None:
+
+def write_on_commit(write: Callable[[], None], using: str) -> None:
+    """Write to our tables once the site's own transaction is committed."""
+
+    def try_to_write() -> None:
         with contextlib.suppress(DatabaseError):  # Our tables may not exist yet.
-            Marker.revise(name)
+            write()
 
     try:
-        transaction.on_commit(revise, using)
+        transaction.on_commit(try_to_write, using)
     except TransactionManagementError:
-        revise()
+        try_to_write()

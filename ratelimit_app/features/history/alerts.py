@@ -101,6 +101,7 @@ def _check_quotas(now: float, options: AlertSettings) -> None:
             )
             quota, share = f"{meter.amount:,}/{meter.period}", f"{options.quota_share:.0%}"
             text = Sentence.of(message, who=record.who, share=share, quota=quota, rule=record.rule)
+            text.values.update(owner=record.owner, at=str(record.at))  # For `erasing`.
             if not open_incident("quota", incident, text, lasts, options):
                 return
 

@@ -1,16 +1,20 @@
-"""`ratelimit stats` and `ratelimit reset`."""
+"""`ratelimit stats`, `reset` and `forget`."""
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 
 from django.core.management.base import CommandError
 
+from ratelimit_app.callers import tenants
 from ratelimit_app.conf import in_tests
-from ratelimit_app.features.history import search, standing, totals
+from ratelimit_app.features.history import erasing, search, standing, totals
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.conflicts import described
 from ratelimit_app.management.common import CLIENT_HELP, AddCommand, Options, table
+from ratelimit_app.models.database import writing
 from ratelimit_app.process import runtime, snapshot
+from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.rates import parse_period
 
 
@@ -25,6 +29,11 @@ def add_commands(add: AddCommand) -> None:
     who.add_argument("--client", metavar="KIND:ID", help=CLIENT_HELP)
     who.add_argument("--ip")
     command.add_argument("--rule", help="only this rule, even if its counter is shared")
+
+    command = add(_forget, "erase a person or an address from the history")
+    who = command.add_mutually_exclusive_group(required=True)
+    who.add_argument("--user", help="a username or e-mail address, also of a deleted user")
+    who.add_argument("--ip")
 
 
 def _stats(options: Options) -> Iterable[str]:
@@ -54,3 +63,22 @@ def _reset(options: Options) -> Iterable[str]:
         yield f"Still refused by {counter}, whose counter others may share. Reset it with --rule."
     for entry in listing.denying_lately(subject, active):
         yield f"Still denied by the entry {described(entry)}."
+
+
+def _forget(options: Options) -> Iterable[str]:
+    active = runtime.up_to_date()
+    if options["user"] is None:
+        label = search.named(None, options["ip"], active).label
+        marks = [erasing.mark("address", label)]
+    else:
+        label = options["user"].strip()
+        marks = [erasing.mark("name", scoped(tenants.current(), label))]
+        with suppress(ValueError):  # There need not be such a user.
+            if (subject := search.named(label, None, active)).row:
+                with subject.in_its_tenant():
+                    marks += erasing.marks_of(subject.row)
+    with writing():  # Or else the keeper might erase first, and nothing would be reported.
+        erasing.note(marks)
+        erased = erasing.Eraser().run()
+    amounts = ", ".join(f"{sort} {count:,}" for sort, count in erased.items() if count)
+    yield f"Erased for {label}: {amounts or 'nothing was found'}."

@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import Q
 
 from ratelimit_app import signals
-from ratelimit_app.features.history import alerts, journal, records, totals
+from ratelimit_app.features.history import alerts, erasing, journal, records, totals
 from ratelimit_app.features.history.alerts import Finding
 from ratelimit_app.features.history.counting import History
 from ratelimit_app.features.history.models import Alert, follow_rename
@@ -31,6 +31,7 @@ class SavedHistory(SiteFeature, History):
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
         self.setup_watch = SetupWatch(process.config, process.missing_rules)
+        self._eraser = erasing.Eraser()
         self._outage: str | None = None
         self._findings: deque[list[Any]] = deque(maxlen=_MAX_FINDINGS)
         signals.outage_changed.connect(self._note_outage)
@@ -51,6 +52,7 @@ class SavedHistory(SiteFeature, History):
             "counts": totals.save,
             "blocks": lambda items: records.save(journal.merged(items)),
             "findings": self._findings.extend,  # An alert is not sent from inside a transaction.
+            erasing.NOTES: erasing.keep_recent,
         }
 
     def after_saving(self) -> None:
@@ -68,12 +70,15 @@ class SavedHistory(SiteFeature, History):
     def check(self) -> None:
         config, store = self.process.config, self.process.engine.store
         follow_renames()
+        self._eraser.run()
         alerts.check(config.alerts, lambda: store.latency() is not None or config.store == "memory")
 
     def tidy(self) -> None:
         days = self.process.config.history_days
         totals.roll_up(days, time.time())
         delete_old(Alert.objects.filter(at__lt=time.time() - days * DAY))
+        erasing.note_missing_clients(self.process.kinds)
+        self._eraser.run()
 
     def forget(self) -> None:
         self.take(is_last=True)

@@ -2,11 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+
+from django.db.models import Value
+from django.db.models.functions import StrIndex, Substr
 
 from ratelimit_app.features.learning.learner import Sample
 from ratelimit_app.features.learning.models import Traffic
-from ratelimit_app.features.learning.peaks import Peaks
+from ratelimit_app.features.learning.peaks import Name, Peaks
 from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.rules.rates import DAY
 
@@ -27,6 +30,26 @@ def read(series: str, now: float) -> dict[tuple[str, int], Peaks]:
     for row in rows.iterator(chunk_size=20):
         found[row.tier, row.period].merge(_peaks_of(row))
     return found
+
+
+def names() -> Iterator[tuple[int, Name]]:
+    """Each name, with its row's key. Only the end of a row is read: the peaks before are large."""
+    end = Substr("peaks", StrIndex("peaks", Value('"names"')))
+    for pk, text in Traffic.objects.using(primary()).values_list("pk", end):
+        yield from ((pk, name) for _, name in json.loads("{" + text)["names"])
+
+
+def erase_names(is_erased: Callable[[Name], bool]) -> int:
+    """The clients' peaks stay. Returns the number of names that were erased."""
+    rows = Traffic.objects.using(primary())
+    found = [pk for pk, name in names() if is_erased(name)]
+    for pk in set(found):
+        with writing():
+            for row in rows.filter(pk=pk).select_for_update():
+                peaks = _peaks_of(row)
+                peaks.names = {c: name for c, name in peaks.names.items() if not is_erased(name)}
+                rows.filter(pk=pk).update(peaks=json.dumps(peaks.as_data()))
+    return len(found)
 
 
 def roll_up(history_days: int, now: float) -> None:
