@@ -32,7 +32,10 @@ def unidentified(request: HttpRequest, directory: Directory) -> Caller:
     origin = proxies.client(peer, forwarded) if forwarded else origin_of(peer)
     if directory.may_warn_of_proxy and (forwarded or origin.address is None):
         directory.may_warn_of_proxy = not hidden_proxy.log_advice(meta, proxies)
-    return Caller(origin, tenant=tenants.of_request(request) if directory.has_tenants else "")
+    caller = Caller(origin, tenant=tenants.of_request(request) if directory.has_tenants else "")
+    if by_address := directory.rulebook.tier_by_address:  # Not every route has the lists' step.
+        caller.address_tier = by_address(caller)
+    return caller
 
 
 def identify(

@@ -11,7 +11,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.models.rules import Member, Tier
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.keys import USER
-from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS
 from ratelimit_app.rules.text import MAX_SHOWN
 
 
@@ -20,7 +20,8 @@ def tier_of(subject: Subject, caller: Caller) -> str:
     own = (
         c.tier for part, c in caller.clients.items() if c and c.id == subject.id and part != USER
     )
-    return caller.tier if subject.holds_credentials else next(own, caller.tier)
+    tier = caller.tier_by_address or caller.tier
+    return tier if subject.holds_credentials else next(own, tier)
 
 
 def decided_by_code(subject: Subject, directory: Directory) -> str | None:
@@ -39,6 +40,8 @@ def decided_by_code(subject: Subject, directory: Directory) -> str | None:
 def tier_reason(subject: Subject, tier: str, directory: Directory) -> str:
     if function := decided_by_code(subject, directory):
         return _("named by %s") % function
+    if subject.id is None and tier not in BUILT_IN_TIERS:
+        return _("given to its address by a list")
     if subject.id is None or tier == ANONYMOUS:
         return _("not signed in")
     groups = [group for _id, name, group in memberships([subject.id]) if name == tier]

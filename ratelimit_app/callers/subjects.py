@@ -103,6 +103,8 @@ class Subject:
             caller = Caller(self.origin, tenant=tenants.current())
             identity.identify(request or self.request(), directory, directory.config.keys, caller)
         self.add_to(caller, directory)
+        if by_address := directory.rulebook.tier_by_address:
+            caller.address_tier = by_address(caller)
         return caller
 
     def add_to(self, caller: Caller, directory: Directory) -> None:

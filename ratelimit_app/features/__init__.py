@@ -16,7 +16,7 @@ class Listed(NamedTuple):
 
 # Steps run in this order.
 FEATURES = (
-    Listed("address_lists"),
+    Listed("address_lists", "publishing:SavedAddressLists", "following:AddressLists"),
     Listed("lists", "saving:SavedLists", "steps:Lists"),
     Listed("shedding", "site:SiteShedding", "steps:Shedding"),
     Listed("logins", "steps:Logins"),

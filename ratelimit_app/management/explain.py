@@ -87,7 +87,7 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     caller.test(p for r in rules for p in r.needed_parts if p.patterns and not p.kind.read)
     source, decision = foresee()
     parts = {part.text: part for rule in rules for part in rule.needed_parts if part.kind.read}
-    unknown = Caller(caller.origin, tenant=caller.tenant)
+    unknown = Caller(caller.origin, tenant=caller.tenant, address_tier=caller.address_tier)
     for each in (caller, unknown):
         runtime.engine.drive(source.read(list(parts.values()), each))
     # As much of the caller as is known when each rule is applied.
@@ -187,7 +187,9 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
         for part in rule.parts
         if part.is_value and not caller.values.get(part.text)
     ]
-    if caller is not whole and whole.user:
+    if rule.protects_account:
+        remarks.append(_("It holds even for a caller on the allow list."))
+    elif caller is not whole and whole.user:
         remarks.append(_("It acts before the caller is known, even for one on the allow list."))
     route = runtime.engine.routes.of((rule,), is_request=False)
     override = (
@@ -197,7 +199,7 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
-    tier = (override and override.tier) or caller.tier_under(rule.key)
+    tier = (override and override.tier) or caller.rows_under(rule)
     if rule.limits and rule.is_unlimited_for(tier):
         remarks.append(_("It does not limit the tier %s.") % tier)
     elif rule.unit == MESSAGES:

@@ -44,17 +44,17 @@ class Verdict:
             refusing = [rule for rule in self.standings if rule.name in self.decision.blocked_by]
             is_denied = isinstance(self.decision, Denial) and not self.decision.is_of_client
             guesses = [*self._guessed_address(refusing, is_denied), *self._guessed_values(refusing)]
-            return " ".join([_refusal(self.decision), *guesses])
+            return " ".join([_refusal(self.decision), *self._list(is_denied), *guesses])
         if refusals := [*self._refusals_otherwise(skipped, email, foresee), *self._refused_costs()]:
             return " ".join([_("It depends."), *refusals, _("Otherwise it is admitted.")])
         if self.request.ticket.is_exempt:
             return self._exemption()
         enforced = [rule for rule in self.standings if rule.is_enforced]
-        has_bans = bool(self.request.runtime.feature(Lists).access.networks)
+        has_bans = self.request.runtime.feature(Lists).access.has_addresses
         doubts = [*self._guessed_address(enforced, has_bans), *self._guessed_values(enforced)]
         doubts += self._costs()
         admitted = _("Admitted, as far as is known.") if doubts else _("Admitted.")
-        return " ".join([self._under_overload() or admitted, *doubts])
+        return " ".join([self._under_overload() or admitted, *self._list(), *doubts])
 
     def _whatever_the_limits(self) -> str:
         source, runtime = self.request, self.request.runtime
@@ -75,7 +75,16 @@ class Verdict:
             self.request.request.resolver_match
         ):
             return _("Admitted without limit: staff are never limited on the rate limiter’s pages.")
-        return _("Admitted without limit: the caller is on the allow list.")
+        if any(rule.protects_account and rule.is_enforced for rule in self.standings):
+            said = _("Admitted: the caller is on the allow list, but failed logins still count.")
+        else:
+            said = _("Admitted without limit: the caller is on the allow list.")
+        return " ".join([said, *self._list()])
+
+    def _list(self, matters: bool = True) -> Iterator[str]:
+        listing = self.request.runtime.feature(Lists).deciding(self.caller.origin.address)
+        if matters and listing and listing.name:
+            yield _("Its address is on the list “%s”.") % listing.name
 
     def _refusals_otherwise(
         self, skipped: Sequence[Rule], email: str, foresee: Foresee

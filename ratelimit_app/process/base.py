@@ -73,7 +73,7 @@ class Process:
         self.fresh_seconds: float = 0  # How long a check-in lasts. 0 until the first request.
         self._keeper_is_slow_until = 0.0
         self._said: set[str] = set()
-        self._reader = RulebookReader(self.adapt)
+        self._reader = RulebookReader(self.adapt, knows_members=self.has_django)
         self._reading, self._taking, self._following = (threading.Lock() for _ in range(3))
         self.events_job = self.add_job("events", self.read_events, _TURN_SECONDS)
         self.exchange_job = self.add_job("exchange", self._take_turn, _TURN_SECONDS)

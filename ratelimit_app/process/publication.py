@@ -16,7 +16,8 @@ from ratelimit_app.rules.words import in_english
 
 logger = logging.getLogger("ratelimit_app")
 
-# The parts of a publication. Any other part is one of the rulebook's lists.
+# The parts of a publication. Any other part is one of the rulebook's lists. Add none: a process of
+# release 0.3 fails if a part that it has seen is missing from the next publication.
 RULES, SETTINGS, CALLERS = "rules", "settings", "callers"
 Digests = dict[str, str]  # By the name of a part.
 
@@ -57,10 +58,15 @@ def read_stored(data: dict[str, Any], site: Site) -> Rule:
 
 
 class RulebookReader:
-    """Reads one publication after another. `adapt` may change a rule, or leave it out."""
+    """Reads one publication after another. `adapt` may change a rule, or leave it out.
 
-    def __init__(self, adapt: Callable[[Rule], Rule | None] = lambda rule: rule) -> None:
-        self._adapt = adapt
+    `knows_members` is False in a service, which can put a client in any tier by itself.
+    """
+
+    def __init__(
+        self, adapt: Callable[[Rule], Rule | None] = lambda rule: rule, knows_members: bool = True
+    ) -> None:
+        self._adapt, self._knows_members = adapt, knows_members
         self._source: tuple[str, Settings] | None = None
         self._stored: dict[str, dict[str, Any]] = {}
         self._rulebook = Rulebook()
@@ -76,9 +82,14 @@ class RulebookReader:
         stored = {data.get("name", ""): data for data in part["rules"]}
         rules = [rule for name in stored if (rule := self._rule(name, stored[name], settings))]
         self._stored = stored
+        by_address = part.get("address_tiers", ()) if self._knows_members else ()
+        rules = [rule.with_address_tiers(by_address) for rule in rules]
         tiers = [Tier(name, rank=rank) for name, rank in part["ranks"].items()]
         naming = Naming(settings.kinds, **part["counted_as"])
-        return Rulebook(rules, tiers, ZoneInfo(settings.zone), settings.languages, naming)
+        rulebook = Rulebook(rules, tiers, ZoneInfo(settings.zone), settings.languages, naming)
+        # A keeper of release 0.3 knows nothing of named lists, and must not end them.
+        rulebook.address_lists = part.get("address_lists", self._rulebook.address_lists)
+        return rulebook
 
     def _rule(self, name: str, data: dict[str, Any], settings: Settings) -> Rule | None:
         last_good = self._rulebook.rules.get(name)

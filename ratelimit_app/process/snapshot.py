@@ -67,7 +67,7 @@ class Snapshot:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._readers = {RULES: _rules}
+        self._readers = {RULES: self._rules}
         for cls in features.classes(has_django=True):
             self._readers |= cls.stored_lists
         # One value and no lock, because several threads read, and any of them can hang.
@@ -89,7 +89,8 @@ class Snapshot:
         if is_old := not 0 <= time.time() - self._read_at < _REREAD_SECONDS:
             parts[SETTINGS] = Part.of(settings_of(self._config)._asdict())
         for name, read in self._readers.items():
-            is_edited = is_old or markers.get(name) != markers_before.get(name)
+            watched = _markers_of(name, parts.get(name))
+            is_edited = is_old or any(markers.get(m) != markers_before.get(m) for m in watched)
             if is_edited or (published and published.get(name) != parts[name].digest):
                 parts[name] = Part.of(read())
         parts[CALLERS] = Part.of({name: markers.get(name) for name in Marker.OF_CALLERS})
@@ -97,6 +98,20 @@ class Snapshot:
         if is_old:
             self._read_at = time.time()
         return parts
+
+    def _rules(self) -> Any:
+        data = _rules()
+        for read in features.functions("publishing", "published_with_rules"):
+            data |= read(self._config)
+        return data
+
+
+def _markers_of(name: str, last: Part | None) -> list[str]:
+    """The markers that tell of a change to this part."""
+    if name != RULES:
+        return [name]
+    members = [Marker.MEMBERS] if last and last.data.get("address_tiers") else []
+    return [Marker.RULES, Marker.ADDRESS_LISTS, *members]
 
 
 def _rules() -> Any:

@@ -55,11 +55,14 @@ def block_of(event: str, reading: Reading | None, caller: Caller, method: str, r
     if reading and (caller.calls or caller.other_readings):
         each = (read for call in caller.each_call() for read in call.as_read(key))
         caller = next((read for read in each if read.client(key) == reading.client), caller)
+    tier = caller.tier_under(key)
+    if reading and not reading.overload:
+        tier = caller.rows_under(reading.meter.rule)
     return Block(
         **name_of(caller, key),
         event=event,
         rule=reading.meter.rule.name if reading else DENY_LIST,
-        tier=caller.tier_under(key),
+        tier=tier,
         method=printable(method)[:16],
         route=route,
         retry_after=reading.seconds if reading else 0,

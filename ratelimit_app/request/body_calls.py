@@ -39,10 +39,11 @@ def note_cost(ticket: "Ticket", route: "Route", request: Incoming) -> None:
 
 def refuse_unreadable(ticket: "Ticket", route: "Route", request: Incoming) -> Steps[None] | None:
     """A body past our bounds could hide any number of calls."""
-    if not request.unreadable or ticket.is_exempt:
+    if not request.unreadable:
         return None
-    names = tuple(rule.name for rule in route.enforced if rule.reads_body)
-    return ticket.reject(Rejection(413, names, request.unreadable))
+    rules = (rule for rule in route.enforced if rule.protects_account or not ticket.is_exempt)
+    names = tuple(rule.name for rule in rules if rule.reads_body)
+    return ticket.reject(Rejection(413, names, request.unreadable)) if names else None
 
 
 def refuse_mixed_costs(ticket: "Ticket", route: "Route", request: Incoming) -> Steps[None] | None:

@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 from ratelimit_app.request.clients import CREDENTIAL, Client, ClientId, scoped
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, ROUTE, USER, KeyPart, key_part
+from ratelimit_app.rules.rule import ANONYMOUS, Rule
 from ratelimit_app.rules.text import digest, printable
 
 EVERYONE = "*"
@@ -55,6 +56,7 @@ class Caller:
     tenant: str = ""
     submitted_name: str = ""  # The account that a failed login has tried.
     submitted_in: str = ""  # The field that held that, if no rule has read it.
+    address_tier: str = ""  # The tier that a named list gives the address, if one does.
     is_opaque: bool = False  # `user` is text that code has given. It names nobody, and is secret.
     # For a caller rebuilt from a record, whose values were never stored.
     known_clients: dict[tuple[str, ...], str] | None = None
@@ -81,7 +83,22 @@ class Caller:
 
     def tier_under(self, key: tuple[str, ...]) -> str:
         owner = self.clients.get(key[0]) or (self.owner(key) if self.clients else None)
+        if self.address_tier and not owner:
+            return self.chosen_tier or self.tier_by_address or self.tier
         return self.chosen_tier or (owner.tier if owner else self.tier)
+
+    @property
+    def tier_by_address(self) -> str:
+        """`address_tier`, unless the caller is known to have a tier of its own."""
+        return self.address_tier if self.tier in ("", ANONYMOUS) else ""
+
+    def rows_under(self, rule: Rule) -> str:
+        """The tier whose rows the rule applies. A tier by address counts only if it has rows."""
+        if self.address_tier and not self.chosen_tier:
+            is_anonymous = self.tier_by_address and not self.owner(rule.key)
+            if is_anonymous or rule.acts_before_authentication:
+                return self.address_tier if self.address_tier in rule.tiers else self.tier
+        return self.tier_under(rule.key)
 
     def billed_as(self, key: tuple[str, ...]) -> ClientId | None:
         """Who is billed under a key of one part. None for an address, or for code's opaque key."""

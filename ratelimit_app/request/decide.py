@@ -52,7 +52,9 @@ def _apply(ticket: Ticket, due: Route, request: Incoming, terms: Terms) -> Steps
         if not ticket.is_rejected:
             yield from step(ticket, due, request) or ()
     if due.rules and not ticket.is_rejected:
-        charges = [] if ticket.is_exempt else due.charges(ticket.caller)
+        charges = due.charges(ticket.caller)
+        if ticket.is_exempt:
+            charges = [charge for charge in charges if charge[0].rule.protects_account]
         if terms.adjust:
             charges = terms.adjust(charges)
         yield from ticket.spend(due, charges, terms.max_wait, terms.now)  # From all, or from none.

@@ -121,7 +121,7 @@ class Route:
         charges = []
         for rule in self._with_limits:
             client = caller.origin.name if rule.key == _BY_ADDRESS else caller.client(rule.key)
-            tier = caller.tier_under(rule.key) if rule.has_tiers else ""
+            tier = caller.rows_under(rule) if rule.has_tiers else ""
             for meter in self._meters.get((rule, tier)) or self.meters(rule, tier):
                 charges.append((meter, client))
         for change in self.changes:

@@ -47,7 +47,7 @@ class Ticket:
         self.earliest = Need.ADDRESS  # Only guards are applied before this much is known.
         self.may_postpone = True  # See `Route.postponers`.
         self.slot_id = ""  # The request's name in concurrency slots, once it asks for one.
-        self.is_exempt = False  # No limit holds it.
+        self.is_exempt = False  # No limit holds it, but those that protect an account.
         self.is_rejected = False  # It is refused, and no further rule can change the answer.
         self.is_recorded = False
         self.kept: tuple[Rule, ...] = ()  # Rules that a refusal does not refund.
@@ -226,7 +226,7 @@ class Ticket:
     # Answers that do not come from the limits.
 
     def exempt(self) -> Steps[None]:
-        """Let the request through, whatever its limits say."""
+        """Lift the request's limits. A rule that protects an account is applied afresh."""
         if not self.is_exempt:
             self.is_exempt = True
             yield from self.cancel()
@@ -262,7 +262,8 @@ class Ticket:
             state.recorded(self)
         engine, decision, was_recorded = self.engine, self.decision, self.is_recorded
         self.is_recorded = True
-        is_counted = decision.blocked_by or ((self.rules or covering) and not self.is_exempt)
+        is_limited = (self.rules or covering) and not self.is_exempt
+        is_counted = decision.blocked_by or self.lockouts or is_limited
         if was_recorded or not is_counted:
             return
         if engine.on_request and method:

@@ -1,5 +1,6 @@
 """The one rule that every entry point applies, and its limit rows."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -130,6 +131,7 @@ class Rule:
     limits: tuple[Limit, ...] = ()
     source: str = ""  # For a rule written in code, what keeps its counters apart from others'.
     former_source: str = ""  # The `source` that release 0.1 gave it, if that was another.
+    has_only_address_tiers: bool = False  # See `with_address_tiers`. It is never stored.
 
     @cached_property
     def parts(self) -> tuple[KeyPart, ...]:
@@ -174,11 +176,17 @@ class Rule:
         # Without limits, the key only says whose tier counts, which matters only under overload.
         parts = self.needed_parts if self.limits else map(key_part, self.conditions)
         needs = (part.kind.need for part in parts)
-        return Need.USER if self.has_tiers else max(needs, default=Need.ADDRESS)
+        needs_tier = self.has_tiers and not self.has_only_address_tiers
+        return Need.USER if needs_tier else max(needs, default=Need.ADDRESS)
+
+    @cached_property
+    def tiers(self) -> frozenset[str]:
+        """Those that it has rows for."""
+        return frozenset(limit.tier for limit in self.limits if limit.tier)
 
     @cached_property
     def has_tiers(self) -> bool:
-        return any(limit.tier for limit in self.limits)
+        return bool(self.tiers)
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
@@ -217,7 +225,12 @@ class Rule:
     @cached_property
     def refuses_large_bodies(self) -> bool:
         """Whether it answers 413. A login's body is small, and reading a large one is costly."""
-        return bool(self.body_parts) and self.count == FAILED_LOGINS and self.mode is Mode.ENFORCE
+        return self.protects_account and self.mode is Mode.ENFORCE
+
+    @cached_property
+    def protects_account(self) -> bool:
+        """Whether it counts failed logins for an account. Being allowed does not lift it."""
+        return self.count == FAILED_LOGINS and bool(self.body_parts)
 
     @cached_property
     def statuses(self) -> tuple[str, ...]:
@@ -257,6 +270,12 @@ class Rule:
     def as_enforced(self) -> "Rule":
         return replace(self, mode=Mode.ENFORCE)
 
+    def with_address_tiers(self, tiers: Collection[str]) -> "Rule":
+        """A guard need not wait for the caller if its tiers are of these, which only lists give."""
+        has_only = self.is_guard and self.has_tiers and self.tiers.issubset(tiers)
+        is_same = has_only == self.has_only_address_tiers
+        return self if is_same else replace(self, has_only_address_tiers=has_only)
+
     def counts_status(self, status: int) -> bool:
         return str(status) in self.statuses or f"{status // 100}xx" in self.statuses
 
@@ -287,8 +306,8 @@ class Rule:
 
     def as_data(self) -> dict[str, Any]:
         """The rule as a file holds it: plain values in their usual spelling, without defaults."""
-        defaults = vars(Rule(""))
-        data = {name: getattr(self, name) for name in defaults if name != "limits"}
+        defaults, left_out = vars(Rule("")), ("limits", "has_only_address_tiers")
+        data = {name: getattr(self, name) for name in defaults if name not in left_out}
         return {name: _plain(value) for name, value in data.items() if value != defaults[name]} | {
             "limits": [limit.as_data() for limit in self.limits]
         }

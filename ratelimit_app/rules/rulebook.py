@@ -1,6 +1,6 @@
 """All that a site enforces, indexed for matching."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from datetime import UTC, tzinfo
 from typing import Any, NamedTuple, TypeVar
@@ -46,6 +46,8 @@ class Rulebook:
         self.languages = frozenset(languages)
         self.naming = naming or Naming()
         self.lists: Mapping[str, list[Any]] = {}  # Plain data, by name. A feature reads each.
+        self.address_lists: Mapping[str, Any] = {}  # The named lists, without their networks.
+        self.tier_by_address: Callable[[Any], str] | None = None  # For a caller. A feature sets it.
         self._paths: PathTree[Rule] = PathTree()
         self._excluded: PathTree[Rule] = PathTree()
         self._views: dict[str, list[Rule]] = {}

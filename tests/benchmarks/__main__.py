@@ -40,6 +40,7 @@ def prepared():
         site.set_up(folder, redis)
         # They need Django set up.
         from tests.benchmarks import (
+            address_lists,
             edge,
             entry_points,
             guest,
@@ -52,7 +53,7 @@ def prepared():
             traffic,
         )
 
-        in_process = (recommended, speed, entry_points, traffic, scale, ledger)
+        in_process = (recommended, speed, entry_points, traffic, scale, address_lists, ledger)
         modules = (*in_process, guest, throughput, overload, edge)
         yield redis, {case.__name__: case for module in modules for case in module.CASES}
 

@@ -1,11 +1,12 @@
 """The allow and deny list: callers that are never limited, and callers that are always refused."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any
 
+from ratelimit_app.features.address_lists.following import AddressLists, Listing
 from ratelimit_app.features.lists.networks import numbers_of
 from ratelimit_app.request.caller import Address
 from ratelimit_app.request.clients import ClientId
@@ -18,6 +19,8 @@ class Verdict(StrEnum):
     DENY = "deny"
 
 
+_ORDER = ("deny", "allow", "tier")  # Between lists on one network.
+_VERDICTS = {verdict.value: verdict for verdict in Verdict}
 # For one client or network: each entry's verdict and the Unix time at which it ends, oldest first.
 Ends = list[tuple[Verdict, float]]
 
@@ -25,11 +28,15 @@ Ends = list[tuple[Verdict, float]]
 class AccessList:
     """The allow and deny list in memory, indexed by client and by network.
 
-    Looking up an address costs one dictionary access for each prefix length in use.
+    Looking up an address costs one dictionary access for each prefix length in use, and one
+    search of the `named` lists.
     """
 
-    def __init__(self, entries: Iterable[Sequence[Any]] = ()) -> None:
+    def __init__(
+        self, entries: Iterable[Sequence[Any]] = (), named: AddressLists | None = None
+    ) -> None:
         """Each entry holds the arguments of `add`."""
+        self._named = named
         self.users: dict[str, Ends] = {}  # By a user's primary key, or by any other client's id.
         self.kinds: set[str] = set()  # Of those other clients.
         self.clients_listed_until = dict.fromkeys(Verdict, 0.0)
@@ -53,14 +60,41 @@ class AccessList:
             own = sizes[host_bits].setdefault(prefix, [])
         own.append((Verdict(verdict), ends or math.inf))
 
-    def of_address(self, address: Address | None, now: float) -> Verdict | None:
+    @property
+    def has_addresses(self) -> bool:
+        return bool(self.networks or (self._named and self._named.published))
+
+    def deciding(self, address: Address | None, now: float) -> Listing | None:
+        """The entry or named list that decides an address, if any has it.
+
+        The longest prefix wins, but a tier lifts no denial: only an allowance makes an exception.
+        """
         if address is None:
             return None
+        found = list(self._entries_with(address, now))
+        if self._named and self._named.published:
+            tiers = self._named.process.rulebook.tiers
+            listings = self._named.loaded.listings(address, now)
+            found += [e for e in listings if e.action in _VERDICTS or e.tier in tiers]
+        if len(found) < 2:
+            return found[0] if found else None
+        found.sort(key=self._precedence)
+        verdict = next((each for each in found if each.action in _VERDICTS), found[0])
+        return verdict if verdict.action == Verdict.DENY else found[0]
+
+    def of_address(self, address: Address | None, now: float) -> Verdict | None:
+        listing = self.deciding(address, now)
+        return _VERDICTS.get(listing.action) if listing else None
+
+    def _entries_with(self, address: Address, now: float) -> Iterator[Listing]:
         number = int(address)
         for host_bits, prefixes in self.networks.get(address.version, {}).items():
             if (own := prefixes.get(number >> host_bits)) and (verdict := _in_force(own, now)):
-                return verdict
-        return None
+                yield Listing(verdict, address.max_prefixlen - host_bits)
+
+    def _precedence(self, each: Listing) -> tuple[object, ...]:
+        level = self._named.process.rulebook.level_of(each.tier) if self._named else 0
+        return -each.prefix_length, bool(each.name), _ORDER.index(each.action), -level, each.tier
 
     def of_clients(self, names: Iterable[str | None], now: float) -> Verdict | None:
         """For one caller's user, organisation and so on. Deny wins."""

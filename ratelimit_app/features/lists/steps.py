@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from ratelimit_app.features.address_lists.following import AddressLists, Listing
 from ratelimit_app.features.lists.entries import AccessList, Verdict
 from ratelimit_app.features.lists.overrides import Override, Overrides
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
 from ratelimit_app.request.by_address import reject_caller
-from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.caller import Address, Caller
 from ratelimit_app.request.decision import Denial
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
@@ -32,7 +33,8 @@ class Lists(Feature):
     def follow(self, rulebook: Rulebook) -> None:
         before, self._lists = self._lists, rulebook.lists
         if (entries := rulebook.lists.get("access", ())) is not before.get("access"):
-            self.access = AccessList(entries)
+            self.access = AccessList(entries, self.process.feature(AddressLists))
+        rulebook.tier_by_address = self._tier_by_address if rulebook.address_lists else None
         self.overrides = Overrides(Override(**each) for each in rulebook.lists.get("overrides", ()))
 
     def attach(self, route: Route) -> None:
@@ -42,7 +44,7 @@ class Lists(Feature):
             until = self.overrides.need_caller_until
             if named := [r for r in route.rules if r.name in until and not r.is_guard]:
                 route.postponers.append(lambda _: [r for r in named if until[r.name] > self._now()])
-        if route.is_request and self.access.networks:
+        if route.is_request and self.access.has_addresses:
             route.add_step(self._check_address)
         if route.is_request and self.access.users:
             route.key_parts |= self.access.kinds
@@ -57,10 +59,17 @@ class Lists(Feature):
             if route.rules or self._lists_clients(Verdict.DENY):
                 route.caller_checks.append(partial(self._may_be_listed, route))
 
+    def deciding(self, address: Address | None) -> Listing | None:
+        """The entry or named list that decides an address now, if any does."""
+        return self.access.deciding(address, self._now())
+
     def tier_under(self, route: Route, rule: Rule, caller: Caller) -> str:
         """The caller's tier under one of the route's rules, which an override may have changed."""
         granted = self.overrides.of(route, caller, self._now()) if self.overrides.all else {}
-        return _tier(route, rule, caller, granted.get(rule))
+        return _granted_tier(route, granted.get(rule)) or caller.tier_under(rule.key)
+
+    def _tier_by_address(self, caller: Caller) -> str:
+        return _tier_in(self.deciding(caller.origin.address))
 
     def _lists_clients(self, verdict: Verdict) -> bool:
         return self.access.clients_listed_until[verdict] > self._now()
@@ -72,10 +81,11 @@ class Lists(Feature):
         return is_worth_asking and self._lists_clients(Verdict.DENY)
 
     def _check_address(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
-        verdict = self.access.of_address(ticket.caller.origin.address, self._now())
-        if verdict is Verdict.DENY:
+        listing = self.access.deciding(ticket.caller.origin.address, self._now())
+        ticket.caller.address_tier = _tier_in(listing)
+        if listing and listing.action == Verdict.DENY:
             return ticket.reject(Denial())
-        return ticket.exempt() if verdict is Verdict.ALLOW else None
+        return ticket.exempt() if listing and listing.action == Verdict.ALLOW else None
 
     def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
         verdict = self.access.of_clients(ticket.caller.listed_as(), self._now())
@@ -89,12 +99,15 @@ class Lists(Feature):
         changed = []
         for rule in route.rules:
             override, client = granted.get(rule), caller.client(rule.key)
-            meters = route.meters(rule, _tier(route, rule, caller, override))
+            meters = route.meters(rule, _granted_tier(route, override) or caller.rows_under(rule))
             changed += [(m.scaled(override.multiplier) if override else m, client) for m in meters]
         return changed
 
 
-def _tier(route: Route, rule: Rule, caller: Caller, override: Override | None) -> str:
+def _tier_in(listing: Listing | None) -> str:
+    return listing.tier if listing and listing.action == "tier" else ""
+
+
+def _granted_tier(route: Route, override: Override | None) -> str | None:
     # An override's tier may have been deleted.
-    granted = override and route.rulebook.tier_named(override.tier)
-    return granted or caller.tier_under(rule.key)
+    return route.rulebook.tier_named(override.tier) if override else None

@@ -118,7 +118,7 @@ def _need_one_field(rules: list[Rule], ticket: Ticket, route: Route, request: In
 def _refuse_large_body(ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
     rules = (rule for rule in route.rules if ticket.caller.lacks.isdisjoint(rule.conditions))
     names = tuple(rule.name for rule in rules if rule.refuses_large_bodies)
-    if not names or ticket.is_exempt or not (size := request.large_body()):
+    if not names or not (size := request.large_body()):
         return None
     return ticket.reject(Rejection(413, names, f"The body of a login may be {size} at most."))
 

@@ -172,7 +172,7 @@ class Shedding(Feature):
             self.approaching.pop(request.raw.get(APPROACH), None)
         if ticket.is_exempt or not (ticket.decision.allowed and ticket.may_postpone):
             return None
-        if caller.tier or admission.met_overload:
+        if caller.tier or caller.address_tier or admission.met_overload:
             level = self.level(rules, route, caller)
         else:  # Nothing has needed to know who is calling.
             level = route.rulebook.level_of("")
