@@ -129,6 +129,7 @@ class ClientPage:
                 for override in _overrides_for(each.id)
             ],
             "verdict": verdict,
+            "address_listing": listed.deciding(caller.origin.address, now),
             "acting_first": [
                 r.name for r in rules if r.acts_before_authentication and r.mode is Mode.ENFORCE
             ],

@@ -194,3 +194,22 @@ def test_each_alert_is_sent_once_and_a_restart_does_not_bring_redis_back(
         site_redis.start()
         wait_until(lambda: heard() == alerts, seconds=30)
     assert [each["To"] for each in mail.received] == ["ops@example.com"] * 3
+
+
+def test_a_script_manages_a_client_inside_a_transaction(site):
+    def in_transaction(call, is_rolled_back=False):
+        site.shell(
+            "from datetime import timedelta\n"
+            "from django.db import transaction\n"
+            "from ratelimit_app import api\n"
+            f"with transaction.atomic(): api.{call}; transaction.set_rollback({is_rolled_back})"
+        )
+
+    site.import_rules(rule("20/day"))
+    with Gunicorn(site) as server:
+        callers = server.client_per_worker(address=FAR)
+        in_transaction(f"deny('{FAR}')", is_rolled_back=True)
+        in_transaction(f"override('{FAR}', ends=timedelta(hours=1), multiplier=2)")
+        wait_until(lambda: limits_seen(callers) == ["40", "40"])
+        in_transaction(f"deny('{FAR}')")
+        wait_until(lambda: [each.get(PATH).status_code for each in callers] == [403, 403])

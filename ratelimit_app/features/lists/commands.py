@@ -35,8 +35,9 @@ def _deny(options: Options) -> Iterator[str]:
 
 
 def _enlist(action: Verdict, options: Options) -> Iterator[str]:
+    active = runtime.up_to_date()
     networks = managing.networks_in(options["who"])
-    client = None if networks else search.one_client(options["who"], runtime.up_to_date())
+    client = None if networks else search.one_client(options["who"], active)
     period = options["length"] and parse_period(options["length"])
     ends = managing.moment_of(timedelta(seconds=period.seconds)) if period else None
     entries = listing.entries_for(action, client or networks, f"ratelimit {action}", ends)
@@ -49,7 +50,7 @@ def _enlist(action: Verdict, options: Options) -> Iterator[str]:
     found = conflicts.conflicts_of(entries)
     contrary = [each.winner for each in found if each.winner.action != action]
     if client and action is Verdict.ALLOW:
-        contrary = listing.denying_lately(client, runtime.up_to_date())
+        contrary = listing.denying_lately(client, active)
     longer = listing.outlasting(entries, ends)
     if contrary:
         named = ", ".join(map(conflicts.described, contrary[:_NAMED]))

@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import ClientField, LengthField, end_of, say_zone
-from ratelimit_app.callers import identity, subjects
+from ratelimit_app.callers import subjects
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.conflicts import conflicts_of
@@ -21,20 +21,14 @@ from ratelimit_app.features.lists.networks import (
     own_networks,
     read_networks,
 )
+from ratelimit_app.features.lists.shutting_out import Rows, shuts_out
 from ratelimit_app.process import runtime
 
 _MAY_LIFT = ("change", "delete")
 _MOST_TYPED = 20  # More entries than this are taken for a published list.
 
 
-def shuts_out(request: HttpRequest, adding: Any, removing: Any = ()) -> bool:
-    active = runtime.current()
-    caller = identity.unidentified(request, active)
-    identity.identify(request, active, active.config.keys, caller)
-    return listing.would_shut_out(caller, adding, removing)
-
-
-def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Any = ()) -> None:
+def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Rows = ()) -> None:
     """Raises ValueError if this person must not save them."""
     if shuts_out(request, entries, removing):
         raise ValueError(
@@ -140,7 +134,7 @@ class AccessForm(VersionedForm):
         )
         self.entries[0].pk, self.instance.ends = self.instance.pk, data["ends"]
         try:
-            check_entries(self.request, self.entries, [self.instance.pk])
+            check_entries(self.request, self.entries, [self.instance])
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 

@@ -12,9 +12,10 @@ from django.utils.translation import ngettext
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import ClientRowsAdmin
 from ratelimit_app.features.lists import conflicts, listing
-from ratelimit_app.features.lists.entry_form import AccessForm, shuts_out
+from ratelimit_app.features.lists.entry_form import AccessForm
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
+from ratelimit_app.features.lists.shutting_out import shuts_out
 
 _NAMED = 5  # Of the entries that a message is about.
 _SHUTS_OUT = _("Your own access: without this entry you would be denied.")
@@ -81,7 +82,7 @@ class AccessAdmin(ClientRowsAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
-        is_needed = shuts_out(request, [], [entry.pk for entry in objs])
+        is_needed = shuts_out(request, [], list(objs))
         return *rest, [*protected, *([str(_SHUTS_OUT)] if is_needed else [])]
 
     @admin.display(description=_("Who"), ordering="network")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from ipaddress import ip_network
 from typing import Any
@@ -14,15 +14,16 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
+from ratelimit_app.features.address_lists.following import AddressLists
 from ratelimit_app.features.history import records
-from ratelimit_app.features.lists.conflicts import in_force
+from ratelimit_app.features.lists.conflicts import around, in_force, stand_in
 from ratelimit_app.features.lists.entries import AccessList, Verdict
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.process import runtime
 from ratelimit_app.process.site import Runtime
-from ratelimit_app.request.caller import Caller
 from ratelimit_app.rules.text import MAX_SHOWN
 
 MAX_ADDRESSES = 100
@@ -79,40 +80,21 @@ def with_overruling(entries: QuerySet[AccessEntry]) -> QuerySet[AccessEntry]:
     return entries.annotate(overruled_by=Subquery(opposite.values("opposite")[:1]))
 
 
-def denying_lately(subject: Subject, runtime: Runtime) -> list[AccessEntry]:
+def denying_lately(subject: Subject, active: Runtime) -> list[AccessEntry]:
     """The entries that give the subject 403. A client is taken to be where it was last recorded."""
-    caller = subject.caller(runtime)
+    caller = subject.caller(active)
     if not subject.origin.address:
         caller.origin = origin_of(records.last_address(subject))
     networks = containing(str(caller.origin.address))
     stored = in_force().filter(Q(network__in=networks) | Q(network="")).order_by("pk")
-    newest = {_target_of(entry): entry for entry in stored}
-    by_address = [newest[network, None] for network in networks if (network, None) in newest]
-    by_name = [newest["", name] for name in caller.listed_as() if name and ("", name) in newest]
-    return [entry for entry in by_address[-1:] + by_name if entry.action == Verdict.DENY]
-
-
-def would_shut_out(
-    caller: Caller, adding: Sequence[AccessEntry], removing: Collection[Any] = ()
-) -> bool:
-    """Whether the change would deny this person, now or when some entry has ended.
-
-    `removing` holds primary keys.
-    """
-    networks, clients = set(containing(str(caller.origin.address))), set(caller.listed_as())
-
-    def concerns_them(entry: AccessEntry) -> bool:
-        return entry.network in networks or _client_of(entry) in clients - {None}
-
-    stored = AccessEntry.objects.using(primary()).filter(Q(network__in=networks) | Q(network=""))
-    before = list(filter(concerns_them, stored.order_by("pk")))
-    added = list(filter(concerns_them, adding))
-    after = [entry for entry in before if entry.pk not in removing]
-    # An entry that is edited keeps its age.
-    after = sorted(after + added, key=lambda entry: entry.pk or math.inf)
-    now = time.time()
-    moments = {now, *(max(now, e.ends.timestamp()) for e in before + added if e.ends)}
-    return any(_denies(after, caller, at) and not _denies(before, caller, at) for at in moments)
+    newest = {(entry.network, client_of(entry)): entry for entry in stored}
+    found = [newest["", name] for name in caller.listed_as() if name and ("", name) in newest]
+    access = access_of([e for e in stored if e.network], active.feature(AddressLists))
+    if deciding := access.deciding(caller.origin.address, time.time()):
+        network = networks[deciding.prefix_length]
+        on_list = deciding.name and stand_in(deciding.action, network, deciding.name)
+        found.insert(0, on_list or newest[network, None])
+    return [entry for entry in found if entry.action == Verdict.DENY]
 
 
 def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[str]:
@@ -136,40 +118,41 @@ def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[s
 
 def _holds_until(entry: AccessEntry, start: float) -> float:
     """The first moment from `start` at which the entry's target no longer gets its verdict."""
+    named = runtime.current().feature(AddressLists)
     network = ip_network(entry.network) if entry.network else None
-    address = network.network_address if network else None
-    wider = containing(str(address))[: network.prefixlen + 1] if network else []
-    stored = in_force().filter(network__in=wider) if network else for_same_target(entry)
-    access = _access_of(others := list(stored.order_by("pk")))
-    for at in sorted({start, *(max(start, e.ends.timestamp()) for e in others if e.ends)}):
-        verdict = access.of_address(address, at) or access.of_clients([_client_of(entry)], at)
+    stored = in_force().filter(network__in=around(entry.network)) if network else None
+    others = list((for_same_target(entry) if stored is None else stored).order_by("pk"))
+    access = access_of(others, named)
+    for at in moments_from(start, [each.ends for each in others], named):
+        if network:
+            # What decides only a part of the network says nothing of the whole.
+            found = access.deciding(network.network_address, at)
+            verdict = found.action if found and found.prefix_length <= network.prefixlen else None
+        else:
+            verdict = access.of_clients([client_of(entry)], at)
         if verdict != entry.action:
             return at
     return math.inf
 
 
-def _access_of(entries: Sequence[AccessEntry]) -> AccessList:
-    access = AccessList()
+def moments_from(start: float, ends: Iterable[datetime | None], named: AddressLists) -> list[float]:
+    """`start`, and each later moment at which one of these entries or a named list ends."""
+    moments = [end.timestamp() for end in ends if end]
+    moments += [end for *_about, end in named.loaded.lists if end]
+    return sorted({start, *(max(start, moment) for moment in moments)})
+
+
+def access_of(entries: Sequence[AccessEntry], named: AddressLists) -> AccessList:
+    """What a request would consult if these were the only entries."""
+    access = AccessList(named=named)
     for entry in entries:
         ends = entry.ends.timestamp() if entry.ends else None
-        access.add(entry.action, entry.network, _client_of(entry), ends)
+        access.add(entry.action, entry.network, client_of(entry), ends)
     return access
 
 
-def _denies(entries: Sequence[AccessEntry], caller: Caller, moment: float) -> bool:
-    access = _access_of(entries)
-    return Verdict.DENY in (
-        access.of_address(caller.origin.address, moment),
-        access.of_clients(caller.listed_as(), moment),
-    )
-
-
-def _client_of(entry: AccessEntry) -> str | None:
+def client_of(entry: AccessEntry) -> str | None:
     return entry.client or (None if entry.user_id is None else str(entry.user_id))
-
-
-def _target_of(entry: AccessEntry) -> tuple[str, str | None]:
-    return entry.network, _client_of(entry)
 
 
 def _repeated_by(entry: AccessEntry) -> AccessEntry | None:
