@@ -33,6 +33,8 @@ PEOPLE = """
     AccessEntry.objects.create(user=eve, note="fraud")
     AccessEntry.objects.create(network="127.0.0.9/32")
     AccessEntry.objects.create(network="127.0.0.8/32", action="allow")
+    for n in range(30):
+        AccessEntry.objects.create(network=f"127.0.9.{n}", note="feed")
     clients, ends = [user_client(str(bob.pk))], timezone.now() + timedelta(days=1)
     Override.objects.create(who="bob", user=bob, clients=clients, multiplier=2, ends=ends)
 """
@@ -106,13 +108,14 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
         assert new.manage("ratelimit", "export") == exported
         assert json.loads(new.manage("ratelimit", "stats", "--json")) == counted
         assert new.manage("shell", "-v0", "-c", BLOCKED) == blocked
+        new.shell("assert AddressList.objects.get(name='feed').size == 30")
         (file := tmp_path / "exported.toml").write_text(exported)
         assert "Nothing to change." in new.manage("ratelimit", "import", "--prune", str(file))
 
         with Gunicorn(new) as server:
             assert [admitted(server, 20, name) for name in tokens] == [13, 3, 0, 0]
-            addresses = ("127.0.0.2", "127.0.0.8", "127.0.0.9")
-            assert [admitted(server, 6, address=each) for each in addresses] == [0, 6, 0]
+            addresses = ("127.0.0.2", "127.0.0.8", "127.0.0.9", "127.0.9.9")
+            assert [admitted(server, 6, address=each) for each in addresses] == [0, 6, 0, 0]
 
             # The old wrapper keeps its last rules, and shares the site's counters.
             new.import_rules(RULES[1] | {"limits": [{"rate": "6/day"}]})

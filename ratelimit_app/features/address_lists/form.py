@@ -80,6 +80,8 @@ class ListForm(VersionedForm):
         file, pasted = data["file"], data["addresses"].strip()
         if (file and pasted) or not (file or pasted or old.pk):
             raise ValueError(_("Give either addresses or a file."))
+        if data.get("force") and not (file or pasted):  # A browser forgets a refused form's file.
+            raise ValueError(_("Choose the file again."))
         text = files.text_of(file) if file else data["addresses"]
         networks = files.networks_in(text) if file or pasted else old.networks.split()
         self.networks, self.left_out = networks, ""

@@ -14,6 +14,7 @@ from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.lists.networks import containing, read_networks
 
 _SHOWN = 20
+_SHUTS_OUT = _("Your own access: without this list you would be denied.")
 
 
 class ListAdmin(EditingAdmin):
@@ -64,7 +65,7 @@ class ListAdmin(EditingAdmin):
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
         if shuts_out(request, [], list(objs)):
-            protected = [*protected, _("Your own access: without this list you would be denied.")]
+            protected = [*protected, str(_SHUTS_OUT)]
         return *rest, protected
 
     @admin.display(description=_("Size, and last change"), ordering="size")

@@ -80,6 +80,7 @@ def test_a_short_file_that_is_whole(pipe, admin_client):
         loading.load("feed", FEED, "deny")
         assert "50 removed" in pipe(data, "--deny", *options)
     row = loading.load("feed", FEED, "deny")
+    assert "Choose the file again" in save(admin_client, row, force="on")
     assert "50 removed" in save(admin_client, row, LINES[:550], force="on")
     assert "50 added" in pipe(LINES.strip())
 
