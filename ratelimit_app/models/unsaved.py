@@ -4,7 +4,7 @@ from django.db import models
 
 
 class Unsaved(models.Model):
-    """One item that waits for a bug to be mended, or for a look-up to work. It is tried again."""
+    """An item that is tried again: its saver or a look-up has failed, or it erases late batches."""
 
     name = models.CharField(max_length=32)  # Of its list in the batch.
     item = models.TextField()  # As JSON.

@@ -58,7 +58,7 @@ class RefusalCache:
                 return self._bypassed_until.get(client, 0) <= now
         return False
 
-    def put(self, reply: Reply) -> None:
+    def put(self, charges: Sequence[Charge], reply: Reply) -> None:
         refusal = Decision(reply.readings, reply.now)
         if (
             reply.local
@@ -69,6 +69,8 @@ class RefusalCache:
         ):
             return
         now, longest = self._clock(), max(reading.wait for reading in refusal.refusing)
+        # A reading's meter may have been given the client's billing month, and so other terms.
+        asked = {(meter.counter, client): meter for meter, client in charges}
         for reading in reply.readings:
             # It is fresh until its wait would count down a second, or else until the refusal's.
             wait = reading.wait if reading.short else longest
@@ -76,7 +78,8 @@ class RefusalCache:
             refuses = reading.short and not reading.meter.shadow
             refuses_until = now + wait / MICROSECONDS if refuses else 0
             seen = _Seen(reading, refusal, fresh_until, refuses_until)
-            self.readings[reading.meter.terms, reading.client] = seen
+            if meter := asked.get((reading.meter.counter, reading.client)):
+                self.readings[meter.terms, reading.client] = seen
 
     def forget(self, charges: Sequence[Charge]) -> None:
         for meter, client in charges:

@@ -119,7 +119,7 @@ class Ticket:
             return reply
         yield from self._refund_if_owed()
         if caches_refusal:
-            self.engine.refusal_cache.put(reply)
+            self.engine.refusal_cache.put(charges, reply)
         return reply
 
     def charge_in_turn(

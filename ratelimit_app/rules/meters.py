@@ -94,7 +94,7 @@ class Meter:
             (self.rule, self.counter, self.amount, self.burst) if self._prefetches() else None
         )
         # Meters with equal terms get the same answers. Each route has meters of its own.
-        sizes = (self.amount, self.burst, self.cost)
+        sizes = (self.amount, self.burst, self.cost, self.calendar)
         self.terms = (self.rule, self.name, self.counter, self.phase, self.overage, *sizes)
         self.policy = self._policy()
         self.is_in_headers = self.rule.shows_quota and not self.is_hidden

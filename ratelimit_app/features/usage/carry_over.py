@@ -114,6 +114,9 @@ class CarryOver:
         used = {part for rule in rulebook.rules.values() for part in rule.key}
         functions = used.intersection(process.config.keys).difference(rulebook.naming.kinds)
         names = set(map(_function_marker, functions)) - self._noted - set(self._markers)
+        if process.in_tests:  # Only the test's own thread can write to its database.
+            for name in names:
+                Marker.put(name, "")
         if not names or process.in_tests:
             return
 

@@ -241,6 +241,7 @@ def test_the_move_waits_until_the_database_has_been_read(rule, ada, on_redis, mo
     rule(*plans("5/month", "10/month", "fixed_window"))
     spend_as_released("api", f"u{ada.pk}", "pro", "10/month", "fixed_window", 3)
     active, markers = runtime.current(), {}
+    monkeypatch.setattr(type(active), "has_threads", True)
     monkeypatch.setattr(type(active), "is_awake", True)
     monkeypatch.setattr(type(active.snapshot), "markers", markers)
     carry_over.CarryOver(active).follow(active.rulebook)
