@@ -75,7 +75,12 @@ class AccessList:
         if self._named and self._named.published:
             tiers = self._named.process.rulebook.tiers
             listings = self._named.loaded.listings(address, now)
-            found += [e for e in listings if e.action in _VERDICTS or e.tier in tiers]
+            # A tier may have been deleted, and code or SQL can store any action.
+            found += [
+                each
+                for each in listings
+                if each.action in _VERDICTS or (each.action == "tier" and each.tier in tiers)
+            ]
         if len(found) < 2:
             return found[0] if found else None
         found.sort(key=self._precedence)

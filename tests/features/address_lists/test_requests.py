@@ -93,6 +93,8 @@ def test_precedence(crawlers):
     assert deciding(BOT) == "allow"
     loading.load("narrow", [BOT], "deny")
     assert deciding(BOT) == "narrow"
+    AddressList.objects.filter(name="narrow").update(action="junk", tier="partners")
+    assert deciding(BOT) == "allow"
 
 
 @pytest.mark.parametrize(("rows", "admitted"), [(ROWS, 4), (ROWS[:2], 1)])
