@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from django.dispatch import Signal
+
 from ratelimit_app.clients import ClientKind
 from ratelimit_app.conf import Config
 from ratelimit_app.features.address_lists.following import AddressLists, Loaded
@@ -13,9 +15,12 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.process.feature import SiteFeature
-from ratelimit_app.process.runtime import running
+from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.text import digest
+
+# Its `config` tells which process has read the lists. One that is ending is no longer the current.
+_read = Signal()
 
 
 def published_with_rules(config: Config) -> dict[str, Any]:
@@ -27,8 +32,7 @@ def published_with_rules(config: Config) -> dict[str, Any]:
     marker = Marker.objects.using(primary()).filter(name=Marker.ADDRESS_LISTS)
     loads = [(row.size, row.loaded_at.timestamp()) for row in rows]
     version = digest(repr((list(marker.values_list("value")), lists, loads)))
-    if runtime := running():
-        runtime.feature(SavedAddressLists).share(version, lists)
+    _read.send(None, config=config, version=version, lists=lists)
     return {
         "address_lists": {"version": version, "lists": lists},
         "address_tiers": _given_only_by_address({row.tier for row in rows}, config),
@@ -47,7 +51,14 @@ def _given_only_by_address(tiers: set[str], config: Config) -> list[str]:
 class SavedAddressLists(SiteFeature, AddressLists):
     """The named lists in a Django process."""
 
-    _packed = Loaded()  # What this process has packed itself, until it follows another version.
+    def __init__(self, process: Runtime) -> None:
+        super().__init__(process)
+        self._packed = Loaded()  # What this process has packed itself, and does not follow yet.
+        _read.connect(self._on_read)
+
+    def _on_read(self, config: Config, version: str, lists: Sequence[Any], **kwargs: Any) -> None:
+        if config is self.process.config:
+            self.share(version, lists)
 
     def share(self, version: str, lists: Sequence[Any]) -> None:
         """Have the networks in Redis, or else at least in this process."""

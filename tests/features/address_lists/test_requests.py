@@ -223,3 +223,14 @@ def test_a_list_outlasts_an_old_keeper_and_an_eviction(on_redis, wrapper, db):
     assert published.keys() == {"rules", "settings", "callers", "access", "overrides"}  # As in 0.3.
     assert site.exchange.publish({**site.publication, RULES: Part.of(snapshot._rules())}, published)
     assert wrapper(OTHER) == 403
+
+
+def test_a_command_that_publishes_as_it_ends_shares_the_networks(
+    on_redis, wrapper, db, monkeypatch
+):
+    loading.load("feed", [OTHER], "deny")
+    ending = runtime.current()
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "_runtime", None)
+        ending.keeper.publish()
+    assert wrapper(OTHER) == 403
