@@ -1,23 +1,16 @@
 """The form for a named list."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from django import forms
-from django.http import HttpRequest
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import LengthField, end_of, say_zone
-from ratelimit_app.callers import identity
 from ratelimit_app.features.address_lists import files, loading
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.conflicts import in_force
-from ratelimit_app.features.lists.networks import containing
-from ratelimit_app.models.database import primary
+from ratelimit_app.features.lists.shutting_out import shuts_out
 from ratelimit_app.models.rules import Tier
-from ratelimit_app.process import runtime
 
 
 class ListForm(VersionedForm):
@@ -105,27 +98,3 @@ class ListForm(VersionedForm):
                     "your own address for at least as long, or leave it out."
                 )
             )
-
-
-def shuts_out(
-    request: HttpRequest, adding: Sequence[AddressList], removing: Sequence[AddressList]
-) -> bool:
-    """Whether the change would deny this person's address, now or when something has ended."""
-    own = containing(str(identity.unidentified(request, runtime.current()).origin.address))
-    entries = list(in_force().filter(network__in=own).order_by("-pk"))
-    before = list(AddressList.objects.using(primary()))
-    after = [*(row for row in before if row not in removing), *adding]
-
-    def strongest_first(lists: list[AddressList]) -> list[Any]:
-        """The longest prefix, then single entries, then lists that deny."""
-        found: list[tuple[str, Any]] = [(entry.network, entry) for entry in entries]
-        for action in ("deny", "allow"):
-            found += [(n, row) for row in lists if row.action == action for n in row.among(own)]
-        return [row for _network, row in sorted(found, key=lambda pair: -own.index(pair[0]))]
-
-    def denies(rows: list[Any], at: Any) -> bool:
-        return next((r.action for r in rows if r.ends is None or r.ends > at), "") == "deny"
-
-    old, new, now = strongest_first(before), strongest_first(after), timezone.now()
-    moments = {now, *(max(now, row.ends) for row in old + new if row.ends)}
-    return any(denies(new, at) and not denies(old, at) for at in moments)

@@ -9,9 +9,10 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin.editing import EditingAdmin
 from ratelimit_app.features.address_lists import loading
-from ratelimit_app.features.address_lists.form import ListForm, shuts_out
+from ratelimit_app.features.address_lists.form import ListForm
 from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.lists.networks import containing, read_networks
+from ratelimit_app.features.lists.shutting_out import shuts_out
 
 _SHOWN = 20
 _SHUTS_OUT = _("Your own access: without this list you would be denied.")

@@ -10,6 +10,7 @@ from typing import Any
 from redis.exceptions import NoScriptError
 
 from ratelimit_app.process.exchange import FAULTS
+from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
 
 MAX_SHARED = 10_000
@@ -58,7 +59,7 @@ class SharedSuspects:
     def _run(self, now: int, unsent: dict[str, int]) -> list[Any]:
         keys = [f"{self._redis.prefix}{{site}}{name}" for name in _KEYS]
         new: list[Any] = list(chain.from_iterable(unsent.items()))
-        rest = (len(keys), *keys, MAX_SHARED, now, self._position, *new)
+        rest: Command = (len(keys), *keys, MAX_SHARED, now, self._position, *new)
         send = self._redis.connections.send_for
         (answer,) = send("site", [("EVALSHA", _SHA, *rest)])
         if isinstance(answer, NoScriptError):

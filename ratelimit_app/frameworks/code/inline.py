@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -20,17 +20,21 @@ _ROW_FIELDS = ("algorithm", "burst", "concurrent")
 class Options(TypedDict, total=False):
     """The fields of a rule and of its one limit row."""
 
-    algorithm: str
+    algorithm: Literal[
+        "token_bucket", "fixed_window", "sliding_window", "sliding_log", "leaky_bucket"
+    ]
     burst: int
     concurrent: int
     cost: int
     headers: bool
     hosts: str | Iterable[str]
     key: str | Iterable[str]
+    lockout: str | Iterable[str]
     methods: str | Iterable[str]
-    mode: str
+    mode: Literal["enforce", "shadow", "off"]
     only_with: str | Iterable[str]
     prefetch: bool
+    shed_load: bool
     unit: str
 
 
