@@ -121,6 +121,14 @@ class RuleForm(VersionedForm):
         ),
     )
 
+    distinct = ListField(
+        label=_("Count only different"),
+        help_text=_(
+            "Such as <code>header:Authorization</code>. A failure that repeats the value of an "
+            "earlier one is then not counted again, so an expired token is no guess."
+        ),
+    )
+
     class Meta:
         model = models.Rule
         fields = [
@@ -138,6 +146,9 @@ class RuleForm(VersionedForm):
             "cost",
             "count",
             "lockout",
+            "distinct",
+            "known_browsers",
+            "challenge",
             "headers",
             "adaptive",
             "shed_load",
@@ -152,6 +163,15 @@ class RuleForm(VersionedForm):
             ),
             "mode": _(
                 "A shadow rule refuses nobody. It only counts the requests that it would refuse."
+            ),
+            "known_browsers": _(
+                "For a login rule by account: a browser that has signed in to the account before "
+                "gets a counter of its own, so that guessers cannot lock its owner out."
+            ),
+            "challenge": _(
+                "A visitor whom this rule refuses can earn a pass, by a moment's work of their "
+                "browser. Each pass has its own counter, with the rows of the tier "
+                "<code>verified-browser</code>."
             ),
             "adaptive": _("Tighten the limits while the server or Redis is under load."),
             "shed_load": _(

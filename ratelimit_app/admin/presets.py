@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from itertools import chain, count
 from typing import Any
-from urllib.parse import urlsplit
-
-from django.conf import settings
-from django.urls import get_script_prefix
 
 from ratelimit_app.features.logins.preset import BY_ADDRESS, login_rules
 from ratelimit_app.features.shedding.advice import shedding_preset
+from ratelimit_app.features.suspects.preset import scanners_preset
 from ratelimit_app.models.rules import Rule, Tier
 from ratelimit_app.rules.rule import ANONYMOUS, MAX_LIMITS
 
@@ -29,23 +26,6 @@ def _plans() -> Data:
         rates = f"{60 * 5**steep * times}/minute", f"{1000 * 10**steep * times}/day"
         limits += [{"tier": tier.name, "rate": rate} for rate in rates]
     return {"name": "api", "paths": ["/api/**"], "limits": limits}
-
-
-def _scanners() -> Data:
-    """A page can ask for any number of missing images, so files are left out."""
-    prefixes = (urlsplit(url or "").path for url in (settings.MEDIA_URL, settings.STATIC_URL))
-    own = (prefix.removeprefix(get_script_prefix()).strip("/") for prefix in prefixes)
-    return {
-        "name": "scanners",
-        "mode": "shadow",
-        "paths": ["/**"],
-        "exclude": [*(f"/{prefix}/**" for prefix in own if prefix), "/favicon.ico"],
-        "key": ["ip"],
-        "count": ["404"],
-        "prefetch": True,
-        "lockout": ["10m", "1h", "1d"],
-        "limits": [{"rate": "60/10 minutes"}],
-    }
 
 
 # The names that their operators publish. Google-Extended and the like appear only in robots.txt.
@@ -72,7 +52,7 @@ def _crawlers() -> Data:
 PRESETS: dict[str, Callable[[], list[Data]]] = {
     "login": login_rules,
     "api": lambda: [_plans()],
-    "scanners": lambda: [_scanners()],
+    "scanners": lambda: [scanners_preset()],
     "crawlers": lambda: [_crawlers()],
     "overload": lambda: [shedding_preset()],
 }

@@ -53,7 +53,20 @@ class RuleAdmin(RuleListAdmin):
                 "classes": ["collapse"],
             },
         ),
-        (_("Against abuse"), {"fields": ["count", "lockout", "headers"], "classes": ["collapse"]}),
+        (
+            _("Against abuse"),
+            {
+                "fields": [
+                    "count",
+                    "lockout",
+                    "distinct",
+                    "known_browsers",
+                    "challenge",
+                    "headers",
+                ],
+                "classes": ["collapse"],
+            },
+        ),
         (
             _("Under load"),
             {"fields": ["shed_load", "adaptive", "prefetch"], "classes": ["collapse"]},

@@ -156,6 +156,12 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("A client that runs out is locked out for %s.") % steps
     if not rule.shows_quota:
         yield _("Responses do not show how much is left.")
+    if rule.distinct:
+        yield _("One that repeats an earlier %s is not counted again.") % ", ".join(rule.distinct)
+    if rule.known_browsers:
+        yield _("A browser that has signed in to the account before has a counter of its own.")
+    if rule.challenge:
+        yield _("A browser that is refused can earn a pass, which has a counter of its own.")
     if rule.tests_only_suspects:
         yield _("Only clients that have failed are looked up in Redis.")
     elif rule.prefetch:

@@ -96,6 +96,9 @@ class Rule(Renamable):
     cost = models.PositiveIntegerField(_("cost"), default=1)
     count = models.JSONField(_("what counts"), default=_requests)
     lockout = models.JSONField(_("lockout"), default=list, blank=True)
+    distinct = models.JSONField(_("count only different"), null=True, default=list, blank=True)
+    known_browsers = models.BooleanField(_("known browsers"), default=False, db_default=False)
+    challenge = models.BooleanField(_("challenge"), default=False, db_default=False)
     headers = models.BooleanField(_("show the quota"), null=True, blank=True, default=None)
     adaptive = models.BooleanField(_("adaptive"), default=False)
     shed_load = models.BooleanField(_("shed load"), default=False)
@@ -176,7 +179,7 @@ def _without_defaults(row: models.Model) -> dict[str, Any]:
         if field.editable
         and not field.primary_key
         and not field.is_relation
-        and (value := getattr(row, field.name)) != field.get_default()
+        and (value := getattr(row, field.name)) not in (field.get_default(), None)
     }
 
 

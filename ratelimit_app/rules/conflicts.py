@@ -6,7 +6,16 @@ from typing import NamedTuple
 from ratelimit_app.rules.keys import key_part
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import MAX_LOG_AMOUNT, MAX_WHOLE
-from ratelimit_app.rules.rule import MAX_LIMITS, MAX_QUEUE_SECONDS, REQUESTS, Algorithm, Limit, Rule
+from ratelimit_app.rules.rule import (
+    FAILED_LOGINS,
+    MAX_LIMITS,
+    MAX_QUEUE_SECONDS,
+    REQUESTS,
+    VERIFIED_BROWSER,
+    Algorithm,
+    Limit,
+    Rule,
+)
 from ratelimit_app.rules.words import gettext as _
 
 
@@ -107,6 +116,25 @@ def prefetch_conflicts(rule: Rule) -> Iterator[Problem]:
             yield problem("algorithm", _("Only token_bucket and fixed_window can prefetch."), row)
 
 
+def _abuse_conflicts(rule: Rule, has_middleware: bool) -> Iterator[Problem]:
+    if rule.distinct and not rule.is_guard:
+        message = _("Only outcomes can be repeats. Name failed_logins or a status in “count”.")
+        yield Problem("distinct", message)
+    if rule.known_browsers and not (rule.count == FAILED_LOGINS and rule.body_parts):
+        message = _("This needs a rule that counts failed_logins by a field, as field:username.")
+        yield Problem("known_browsers", message)
+    has_rows_for_passes = any(row.tier == VERIFIED_BROWSER for row in rule.limits)
+    if rule.challenge and not has_rows_for_passes:
+        message = _("Add a limit for the tier verified-browser. It says what each pass may use.")
+        yield Problem("limits", message)
+    if has_rows_for_passes and not rule.challenge:
+        yield Problem("challenge", _("Only a rule with a challenge has verified browsers."))
+    if rule.challenge and (rule.is_guard or rule.unit != REQUESTS):
+        yield Problem("challenge", _("Only a rule that counts requests can set a challenge."))
+    if rule.challenge and (rule.edge or not has_middleware):
+        yield Problem("challenge", _("Only Django's middleware can show a challenge."))
+
+
 def _edge_conflicts(rule: Rule) -> Iterator[Problem]:
     """Envoy asks before it forwards a request, and tells nothing of what follows."""
 
@@ -153,6 +181,7 @@ def _overage_conflicts(rule: Rule, kinds: Collection[str]) -> Iterator[Problem]:
 
 def rule_conflicts(rule: Rule, has_middleware: bool, kinds: Collection[str]) -> Iterator[Problem]:
     yield from _overage_conflicts(rule, kinds)
+    yield from _abuse_conflicts(rule, has_middleware)
     if rule.edge:
         yield from _edge_conflicts(rule)
     if rule.prefetch:

@@ -12,6 +12,7 @@ from ratelimit_app.rules.rates import DAY, UNLIMITED, Period, Rate
 
 ANONYMOUS = "anonymous"
 AUTHENTICATED = "authenticated"
+VERIFIED_BROWSER = "verified-browser"  # An anonymous browser that holds a pass.
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
@@ -122,6 +123,9 @@ class Rule:
     cost: int = 1
     count: str | tuple[str, ...] = REQUESTS  # Or FAILED_LOGINS, or statuses such as 401 and 5xx.
     lockout: tuple[Period, ...] = ()
+    distinct: tuple[str, ...] = ()  # Key parts. An outcome that repeats their values counts once.
+    known_browsers: bool = False
+    challenge: bool = False
     headers: bool | None = None  # See `shows_quota`.
     adaptive: bool = False
     shed_load: bool = False

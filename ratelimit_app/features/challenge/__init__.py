@@ -1,0 +1,1 @@
+"""Passes that browsers earn by a moment's work, when a rule with `challenge` refuses them."""

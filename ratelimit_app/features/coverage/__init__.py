@@ -1,0 +1,1 @@
+"""Which of the site's routes have no rule, and which logins have none against guessing."""

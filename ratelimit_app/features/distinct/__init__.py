@@ -1,0 +1,1 @@
+"""`distinct`: an outcome that repeats an earlier one is not counted again."""
