@@ -115,8 +115,9 @@ class SetupWatch:
                 self._missing[rule.name, part] += 1
 
     def _note_login_field(self, event: Event, field: str) -> None:
-        is_name = re.fullmatch(r"[\w.\[\]-]{1,64}", field) and not re.search("(?i)passw|pwd", field)
-        for rule in event.rules if is_name and len(self._login_fields) < _MAX_LOGIN_FIELDS else ():
+        if not is_field_name(field) or len(self._login_fields) >= _MAX_LOGIN_FIELDS:
+            return
+        for rule in event.rules:
             if rule.count == FAILED_LOGINS and rule.body_parts:
                 self._login_fields[rule.name, rule.body_parts[0].text, event.route, field] += 1
 
@@ -159,6 +160,11 @@ class SetupWatch:
             if alert.incident in fields
             or str(alert.incident).startswith(f"anonymous {self._hooks} ")
         ]
+
+
+def is_field_name(text: str) -> bool:
+    """Whether a client's name for a field is fit to show, and is not that of a password."""
+    return bool(re.fullmatch(r"[\w.\[\]-]{1,64}", text)) and not re.search("(?i)passw|pwd", text)
 
 
 def _with_evidence(counts: Counter[T]) -> list[T]:

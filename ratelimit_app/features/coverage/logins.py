@@ -1,0 +1,47 @@
+"""The routes on which Django has reported a failed login. Each field seen there has a marker."""
+
+from collections import defaultdict
+
+from django.db.models import QuerySet
+
+from ratelimit_app.features.logins import login_routes
+from ratelimit_app.frameworks.django.coverage import site_routes
+from ratelimit_app.models.database import primary
+from ratelimit_app.models.markers import Marker
+from ratelimit_app.rules.text import digest
+
+MAX_SEEN = 200
+_MAX_FIELDS = 3  # For each view.
+_PREFIX = "login "
+
+
+def seen_logins() -> list["login_routes.LoginRoute"]:
+    """A route has no fields if its view took the account's name from somewhere else."""
+    fields = defaultdict(list)
+    for name, field in _markers(_PREFIX).order_by("value").values_list("name", "value"):
+        fields[name.rpartition(" ")[0]].append(field)
+    found = {
+        route.pattern: list(filter(None, fields[prefix]))
+        for route in (site_routes() if fields else ())
+        # Below a catch-all route, a login rule would refuse large bodies on every page.
+        if (prefix := _prefix_of(route.match.view_name)) in fields and "**" not in route.pattern
+    }
+    # The same route may take other forms too, such as a request for a sign-in link.
+    return [login_routes.LoginRoute(path, names, is_sure=False) for path, names in found.items()]
+
+
+def save(sightings: list[list[str]]) -> None:
+    """Each is a view's name and a field's."""
+    for view, field in sightings:
+        prefix = _prefix_of(view)
+        if _markers(prefix).count() < _MAX_FIELDS and _markers(_PREFIX).count() < MAX_SEEN:
+            name = f"{prefix} {digest(field, 4)}"
+            Marker.objects.using(primary()).get_or_create(name=name, defaults={"value": field})
+
+
+def _prefix_of(view: str) -> str:
+    return _PREFIX + digest(view, 8)
+
+
+def _markers(prefix: str) -> QuerySet[Marker]:
+    return Marker.objects.using(primary()).filter(name__startswith=prefix)

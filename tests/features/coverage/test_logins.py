@@ -1,0 +1,43 @@
+import pytest
+from django.contrib.auth import authenticate
+
+from ratelimit_app.features.coverage.logins import seen_logins
+from ratelimit_app.models.markers import Marker
+from ratelimit_app.process import runtime
+from tests.helpers import basic
+
+pytestmark = [pytest.mark.django_db, pytest.mark.urls("tests.features.coverage.site")]
+JSON = "application/json"
+
+
+def seen():
+    runtime.catch_up()
+    return {route.path: route.fields for route in seen_logins()}
+
+
+def test_a_failed_login_shows_its_route_and_field(either_client, each_store):
+    either_client.post("/enter/", {"identity": "Ada", "password": "x"})
+    either_client.post("/confirm/", {"password": "x"})
+    body = {"account": {"name": "ada"}, "password": "x"}
+    either_client.post("/teams/adas/session/", body, content_type=JSON)
+    either_client.post("/api/tokens/", {"who": "ada", "password": "x"}, content_type=JSON)
+    assert seen() == {
+        "/enter/": ["identity"],
+        "/teams/*/session/": ["account.name"],
+        "/confirm/": [],
+        "/api/tokens/": ["who"],
+    }
+    stored = Marker.objects.filter(name__startswith="login").values_list("value", flat=True)
+    assert sorted(stored) == ["", "account.name", "identity", "who"]
+
+
+def test_basic_credentials_and_code_outside_requests_are_no_logins(client):
+    assert client.post("/api/orders/", {"a": 1}, headers=basic("ada", "x")).status_code == 401
+    authenticate(username="ada", password="x")
+    assert seen() == {}
+
+
+def test_made_up_fields_do_not_pile_up(client):
+    for number in range(10):
+        client.post("/enter/", {f"decoy{number}": "ada", "identity": "ada", "password": "x"})
+    assert len(seen()["/enter/"]) <= 3
