@@ -78,7 +78,7 @@ class LimitsView(APIView):
         ticket = Ticket(runtime.engine, caller, Op.LOOK)
         yield from decide(ticket, route, RequestValues(visit.request), SYNC)
         limits = own_limits.report(route, caller, ticket.decision, runtime)
-        return {"tier": caller.tier, "limits": limits}
+        return {"tier": caller.tier_by_address or caller.tier, "limits": limits}
 
 
 def _is_callers_own(rule: Rule) -> bool:

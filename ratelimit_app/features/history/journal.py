@@ -69,9 +69,10 @@ class Sources:
 
 def tier_of_request(caller: Caller) -> str:
     """A request with no user may still have a client with a plan, such as an organisation."""
+    own = caller.tier_by_address or caller.tier
     if caller.user or not caller.clients:
-        return caller.tier
-    return next((client.tier for client in caller.clients.values() if client), caller.tier)
+        return own
+    return next((client.tier for client in caller.clients.values() if client), own)
 
 
 class Journal:

@@ -113,7 +113,8 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
         standing.is_shared = not _is_own(standing, stored, subject)
         standing.is_anothers = standing.is_shared and _is_anothers(stored, subject)
         acts_first = stored and subject.id and stored.acts_before_authentication
-        standing.is_waived = is_allowed and not acts_first and not standing.is_anothers
+        still_applies = acts_first or (stored and stored.protects_account)
+        standing.is_waived = is_allowed and not still_applies and not standing.is_anothers
     return with_last_costs([standing for standing in found.values() if standing.meters])
 
 

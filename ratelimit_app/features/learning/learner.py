@@ -69,7 +69,8 @@ class Learner:
                     if not rule.learns_rates:
                         continue
                     # Under another rule the tier is known only sometimes, and would split clients.
-                    tier = caller.tier_under(rule.key) if rule.need is Need.USER else ""
+                    knows_tier = rule.need is Need.USER or rule.has_tiers
+                    tier = caller.rows_under(rule) if knows_tier else ""
                     if (series := self._series.get((rule, tier))) is None:
                         series = self._series[rule, tier] = _Series(rule, tier)
                     client, units = caller.client(rule.key), rule.cost_on_admission
