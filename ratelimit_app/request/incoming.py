@@ -55,6 +55,9 @@ class Incoming(RequestData):
         """A name for the requests that should take about as long as this one."""
         return f"{self.method} {self.route()}"
 
+    def query_string(self) -> str:
+        return str(self.raw.get("QUERY_STRING") or self.raw.get("query_string") or "")
+
     def statuses(self, status: int, rules: Collection[Rule]) -> Steps[list[int]]:
         """The statuses that a response counts as, under these rules."""
         yield from ()

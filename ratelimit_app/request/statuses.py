@@ -37,6 +37,9 @@ class StatusCount(RequestState):
         statuses = yield from request.statuses(status, rules)
         rules = [rule for rule in rules if any(map(rule.counts_status, statuses))]
         self._counted.update(rules)
+        for state in list(ticket.states.values()):
+            repeats = yield from state.repeats(ticket, request, rules)
+            rules = [rule for rule in rules if rule not in repeats]
         for rule in rules:
             ticket.note_asked(rule, rule.cost)
         rules = [rule for rule in rules if rule.name not in ticket.decision.shadowed_by]

@@ -15,6 +15,8 @@ from typing import NamedTuple
 from uuid import UUID
 
 from ratelimit_app.rules.patterns import Patterns
+from ratelimit_app.rules.probes import probed_path
+from ratelimit_app.rules.text import digest
 
 # These four describe the caller, so `request.caller.Caller` holds their values.
 IP, NETWORK, USER, GLOBAL = "ip", "network", "user", "global"
@@ -66,6 +68,14 @@ class RequestData:
 
     def query(self, name: str) -> str | Unclear:
         return ""
+
+    def query_string(self) -> str:
+        """The whole query, in any spelling that is the same for equal queries."""
+        return ""
+
+    def fingerprint(self, text: str) -> str:
+        """A hash of the text. Under Django it is keyed, so nobody else can work it out."""
+        return digest(text)
 
     def route(self) -> str:
         return ""
@@ -170,6 +180,14 @@ _ROWS = (
         Owner.TARGET,
         read=lambda request, name: request.query(name),
         normalise=_id_text,
+        works_without_django=True,
+        in_logs=True,
+    ),
+    KeyKind(
+        "probed_path",
+        Need.ADDRESS,
+        Owner.TARGET,
+        read=lambda request, name: probed_path(request),
         works_without_django=True,
         in_logs=True,
     ),

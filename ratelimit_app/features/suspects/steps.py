@@ -96,8 +96,11 @@ class Suspects(Feature):
                 continue
             suspect, period = meter.suspects + reading.client, meter.period.seconds
             ends = now + reading.seconds
-            is_single = meter.capacity - reading.remaining == 1
-            self._remember(suspect, ends if is_single else ends + 2 * period)
+            others = meter.capacity - reading.remaining - 1  # Failures that still count then.
+            if meter.kind is Kind.TOKEN_BUCKET:
+                self._remember(suspect, ends + others * period / meter.amount)
+            else:
+                self._remember(suspect, ends + 2 * period if others else ends)
             is_new = meter.spends or reading.starts_lock
             is_known = self._shared.until.get(suspect, 0) >= ends - 1 and not is_new
             is_reached = reading.short or reading.remaining < meter.rule.cost

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.core.exceptions import BadRequest, SuspiciousOperation
 from django.http import HttpRequest
+from django.utils.crypto import salted_hmac
 
 from ratelimit_app.callers import identity, signs, tenants
 from ratelimit_app.callers.addresses import meta_key
@@ -18,6 +19,7 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.rules.keys import RequestData, Unclear
+from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.steps import Steps
 
 _UNPREFIXED = ("HTTP_CONTENT_TYPE", "HTTP_CONTENT_LENGTH")
@@ -52,6 +54,10 @@ class RequestValues(Incoming):
             *earlier, last = self.request.GET.getlist(name) or [""]
             return Unclear((last,) if last else (), tuple(earlier)) if any(earlier) else last
         return Unclear()
+
+    def fingerprint(self, text: str) -> str:
+        keyed = salted_hmac("ratelimit_app.fingerprint", digest(text), algorithm="sha256")
+        return digest(keyed.hexdigest())
 
     def route(self) -> str:
         return routing.name_of_view(self.request.resolver_match or routing.resolved(self.request))
