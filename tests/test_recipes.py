@@ -10,25 +10,29 @@ from types import SimpleNamespace
 
 import pytest
 import strawberry
+from django import forms
 from django.contrib.auth.models import Group
+from django.contrib.auth.views import PasswordResetView
 from django.http import HttpResponse
 from django.urls import path
 from django.utils import timezone
 from django.utils.module_loading import import_string
 from django.utils.text import slugify
+from django.views.generic import FormView
 from rest_framework.throttling import SimpleRateThrottle
 from strawberry.django.views import AsyncGraphQLView, GraphQLView
 from strawberry.schema.config import StrawberryConfig
 
-from ratelimit_app import api, features
+from ratelimit_app import api, features, models
+from ratelimit_app.management import transfer
 from ratelimit_app.process import runtime
 from ratelimit_app.request.decide import decide
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
 from tests.docs import DOCS, block, names_from
-from tests.helpers import command, passed
-from tests.site import views
+from tests.helpers import NO, command, passed, rule_form
+from tests.site import urls, views
 from tests.site.views import Echo
 
 pytestmark = pytest.mark.django_db
@@ -94,7 +98,7 @@ def test_moving_from_axes(client, load, member, clock):
 
 
 def test_every_rule_file_in_the_docs_imports(load, configure):
-    configure(KEYS={"organisation": "os.getcwd"})
+    configure(KEYS=dict.fromkeys(["organisation", "inbox", "phone"], "os.getcwd"))
     texts = "".join(page.read_text() for page in DOCS.glob("*.md"))
     files = re.findall(r"```toml\n(.*?)```", texts, re.DOTALL)
     assert files
@@ -148,6 +152,91 @@ def test_crawlers(client, load):
     ]
     assert [passed(client, "/page/", 15, headers=bot) for bot in bots] == [15, 5]
     assert sum(passed(client, "/page/", 2, REMOTE_ADDR=f"10.0.0.{n}") for n in range(200)) == 300
+
+
+@pytest.fixture
+def form_site(settings, configure, monkeypatch):
+    def view(**fields):
+        form_class = type("Form", (forms.Form,), fields)
+        return FormView.as_view(
+            form_class=form_class, template_name="admin/base.html", success_url="/"
+        )
+
+    routes = [
+        path("accounts/signup/", view(email=forms.EmailField(), name=forms.CharField())),
+        path("accounts/password_reset/", PasswordResetView.as_view(success_url="/")),
+        path("reset/<uidb64>/<token>/", views.page, name="password_reset_confirm"),
+        path("sms/", view(phone=forms.CharField())),
+    ]
+    settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": [*routes, *urls.urlpatterns]})
+    hooks = names_from("Mail to one inbox") | names_from("Text messages")
+    monkeypatch.setitem(sys.modules, "recipe", SimpleNamespace(**hooks))
+    configure(KEYS={"inbox": "recipe.inbox", "phone": "recipe.phone"})
+
+
+def from_many_addresses(client, url, bodies):
+    posts = (client.post(url, body, REMOTE_ADDR=f"10.0.{n}.1") for n, body in enumerate(bodies))
+    return [response.status_code for response in posts]
+
+
+def test_sign_ups(client, load, form_site):
+    assert not [line for line in load(block("Sign-ups", "toml")) if "!" in line]
+    emails = ["typo"] * 5 + [f"user{n}@example.com" for n in range(4)]
+    posts = (client.post("/accounts/signup/", {"email": e, "name": "a"}) for e in emails)
+    assert [response.status_code for response in posts] == [200] * 5 + [302] * 3 + [NO]
+
+
+@pytest.mark.parametrize("url", ["/accounts/signup/", "/accounts/password_reset/"])
+def test_mail_to_one_inbox(client, load, form_site, url):
+    load(block("Mail to one inbox", "toml"))
+    names = ["ada", "ada+1", " ADA+x+y", "a.d.a", "bob"]
+    emails = [*(f"{name}@gmail.com" for name in names), "ada@googlemail.com", "ada@example.com"]
+    bodies = [{"email": email, "name": "a"} for email in emails]
+    assert from_many_addresses(client, url, bodies) == [302, 302, 302, NO, 302, NO, 302]
+
+
+def test_resets_from_one_address(client, load, form_site):
+    load(block("Mail to one inbox", "toml"))
+    bodies = [{"email": f"user{n}@example.com"} for n in range(25)]
+    assert sum(client.post("/accounts/password_reset/", b).status_code == 302 for b in bodies) == 20
+
+
+def test_text_messages(client, load, form_site):
+    load(block("Text messages", "toml"))
+    wide = "".join(chr(0xFF10 + int(digit)) for digit in "07700900123")
+    phones = ["+44 7700 900123", "0044 (0)7700-900123", "07700900123", "07700 900123 x7", wide]
+    bodies = [{"phone": phone} for phone in phones]
+    assert from_many_addresses(client, "/sms/", bodies) == [302, 302, 302, NO, NO]
+    bodies = [{"phone": f"07700 901{n:03}"} for n in range(220)]
+    assert sum(client.post("/sms/", body).status_code == 302 for body in bodies[:12]) == 10
+    assert from_many_addresses(client, "/sms/", bodies).count(302) == 200 - 13
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_questioned"),
+    [
+        ('paths = ["/accounts/signup/"]\ncount = ["2xx"]', True),
+        ('paths = ["/page/"]\ncount = ["200"]\nmethods = ["POST"]', True),
+        ('paths = ["/accounts/signup/"]\ncount = ["2xx", "3xx"]', False),
+        ('paths = ["/accounts/signup/"]\ncount = ["2xx"]\nmethods = ["GET"]', False),
+        ('paths = ["/api/echo/"]\ncount = ["2xx"]\nmethods = ["POST"]', False),
+        ('paths = ["/**"]\ncount = ["2xx"]', False),
+    ],
+)
+def test_import_and_lint_question_2xx_on_a_form(load, form_site, fields, is_questioned):
+    text = f'[[rules]]\nname = "a"\n{fields}\nlimits = [{{ rate = "1/hour" }}]'
+    for lines in (load(text), transfer.lint([("rules.toml", text.encode())])):
+        assert ("count 302" in "".join(lines)) == is_questioned
+
+
+def test_the_admin_questions_2xx_on_a_form_once(admin_client, form_site):
+    url, signup = "/admin/ratelimit_app/rule/", "/accounts/signup/"
+    form = rule_form({"rate": "1/hour"}, paths=signup, methods="POST", count="2xx")
+    assert "despite_path" in admin_client.post(f"{url}add/", form).text
+    assert admin_client.post(f"{url}add/", form | {"despite_path": signup}).status_code == 302
+    stored = models.Rule.objects.get()
+    form |= {"limits-INITIAL_FORMS": 1, "limits-0-id": stored.limits.get().pk}
+    assert admin_client.post(f"{url}{stored.pk}/change/", form).status_code == 302
 
 
 def test_mcp_tools(client, load, settings):

@@ -1,4 +1,4 @@
-"""What a rule is saved only on confirmation for: a doubtful path, or a hidden proxy."""
+"""Warnings that the user must confirm before a rule is saved."""
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -7,7 +7,7 @@ from ratelimit_app import models
 from ratelimit_app.admin.summary import read
 from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import Doubt, doubts
+from ratelimit_app.frameworks.django.path_warnings import Doubt, doubts, form_doubts
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.keys import BY_ADDRESS, USER
 from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
@@ -16,10 +16,16 @@ _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
 
 
 def new_doubts(rule: Rule, pk: int | None) -> list[Doubt]:
-    """About the paths that the stored row `pk` does not have."""
-    stored = models.Rule.objects.filter(pk=pk or 0).values_list("paths", flat=True).first() or ()
-    typed = [path for path in rule.paths if path not in stored and not rule.edge]
-    return doubts(typed, site_routes()) if typed else []
+    """Those that the stored row `pk` does not raise already."""
+    stored = models.Rule.objects.filter(pk=pk or 0).first()
+    old_paths = stored.paths if stored else ()
+    typed = [path for path in rule.paths if path not in old_paths and not rule.edge]
+    found = doubts(typed, site_routes()) if typed else []
+    if about_forms := form_doubts(rule):
+        before = read(stored) if stored else None
+        if not isinstance(before, Rule) or form_doubts(before) != about_forms:
+            found += about_forms
+    return found
 
 
 def proxy_warning(request: HttpRequest, rule: Rule, pk: int | None) -> str | None:

@@ -40,6 +40,23 @@ def doubts(paths: Iterable[str], routes: list[Route]) -> list[Doubt]:
     return [doubt for path in islice(paths, _MOST_CHECKED) if (doubt := _doubt(path, routes))]
 
 
+def form_doubts(rule: Rule, routes: list[Route] | None = None) -> list[Doubt]:
+    """A doubt if the rule seems to count a form's successes, and would count its errors."""
+    if not rule.counts_status(200) or rule.counts_status(302) or not rule.covers_method("POST"):
+        return []
+    covered = covered_routes(rule, routes)
+    # APIs are exempt from the CSRF check. A rule for every method may well be meant for pages.
+    forms = [route for route in covered if not getattr(route.match.func, "csrf_exempt", False)]
+    classes = (getattr(route.match.func, "view_class", None) for route in covered)
+    if not forms or not (rule.methods or all(hasattr(each, "form_valid") for each in classes)):
+        return []
+    reason = _(
+        "seems to be a form, which answers 200 to an error and 302 to a success. "
+        "To count successes, count 302."
+    )
+    return [Doubt(forms[0].pattern, reason)]
+
+
 def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
     if rule.edge:  # Its paths may be another service's.
         return []
@@ -56,6 +73,7 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
         for name, each in islice(alone.items(), _MOST_CHECKED)
         if not covered_routes(each, routes)
     ]
+    found += form_doubts(rule, routes)
     if rule.unit == MESSAGES and rule.reads_body:
         found.append(Doubt("field:", _("reads a request’s body, and never a socket’s message.")))
     if rule.unit == MESSAGES.removesuffix("s"):
