@@ -19,7 +19,7 @@ from ratelimit_app.conf import read_config
 from ratelimit_app.frameworks.django.path_warnings import Doubt
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
-from ratelimit_app.rules.rule import BUILT_IN_TIERS, Rule
+from ratelimit_app.rules.rule import ROW_TIERS, Rule
 from ratelimit_app.rules.validation import RuleError, read_rule
 
 
@@ -236,7 +236,7 @@ class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, tiers: list[str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # A tier that has gone must be refused, and not turn into "Everyone".
-        names = dict.fromkeys(["", *BUILT_IN_TIERS, *tiers, self["tier"].value() or ""])
+        names = dict.fromkeys(["", *ROW_TIERS, *tiers, self["tier"].value() or ""])
         self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
         algorithm: Any = self.fields["algorithm"]
         algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]

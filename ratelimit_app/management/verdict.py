@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from django.utils.translation import gettext as _
 
+from ratelimit_app.features.challenge import passes
 from ratelimit_app.features.history.standing import Standing
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding import overloads
@@ -44,7 +45,8 @@ class Verdict:
             refusing = [rule for rule in self.standings if rule.name in self.decision.blocked_by]
             is_denied = isinstance(self.decision, Denial) and not self.decision.is_of_client
             guesses = [*self._guessed_address(refusing, is_denied), *self._guessed_values(refusing)]
-            return " ".join([_refusal(self.decision), *self._list(is_denied), *guesses])
+            remarks = [*self._challenge(), *self._list(is_denied), *guesses]
+            return " ".join([_refusal(self.decision), *remarks])
         if refusals := [*self._refusals_otherwise(skipped, email, foresee), *self._refused_costs()]:
             return " ".join([_("It depends."), *refusals, _("Otherwise it is admitted.")])
         if self.request.ticket.is_exempt:
@@ -80,6 +82,10 @@ class Verdict:
         else:
             said = _("Admitted without limit: the caller is on the allow list.")
         return " ".join([said, *self._list()])
+
+    def _challenge(self) -> Iterator[str]:
+        if passes.would_help(self.decision, self.request.ticket.caller):
+            yield _("A pass would lift this. A browser that opens a page is offered the challenge.")
 
     def _list(self, matters: bool = True) -> Iterator[str]:
         listing = self.request.runtime.feature(Lists).deciding(self.caller.origin.address)

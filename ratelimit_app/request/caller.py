@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 from ratelimit_app.request.clients import CREDENTIAL, Client, ClientId, scoped
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, ROUTE, USER, KeyPart, key_part
-from ratelimit_app.rules.rule import ANONYMOUS, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, VERIFIED_BROWSER, Rule
 from ratelimit_app.rules.text import digest, printable
 
 EVERYONE = "*"
@@ -57,6 +57,8 @@ class Caller:
     submitted_name: str = ""  # The account that a failed login has tried.
     submitted_in: str = ""  # The field that held that, if no rule has read it.
     address_tier: str = ""  # The tier that a named list gives the address, if one does.
+    pass_id: str = ""  # Of the valid pass that the request carries.
+    is_challenged: bool = False  # The page of its refusal offers it a pass.
     is_opaque: bool = False  # `user` is text that code has given. It names nobody, and is secret.
     # For a caller rebuilt from a record, whose values were never stored.
     known_clients: dict[tuple[str, ...], str] | None = None
@@ -93,7 +95,18 @@ class Caller:
         return self.address_tier if self.tier in ("", ANONYMOUS) else ""
 
     def rows_under(self, rule: Rule) -> str:
-        """The tier whose rows the rule applies. A tier by address counts only if it has rows."""
+        """The tier whose rows the rule applies."""
+        return VERIFIED_BROWSER if self.pass_id and self.uses_pass(rule) else self._own_rows(rule)
+
+    def uses_pass(self, rule: Rule) -> bool:
+        """Whether the rule counts this caller's pass, in place of the rule's key."""
+        return bool(self.pass_id) and self.can_use_pass(rule)
+
+    def can_use_pass(self, rule: Rule) -> bool:
+        return rule.challenge and self.user is None and self._own_rows(rule) == ANONYMOUS
+
+    def _own_rows(self, rule: Rule) -> str:
+        """A tier by address counts only if the rule has rows for it."""
         if self.address_tier and not self.chosen_tier:
             is_anonymous = self.tier_by_address and not self.owner(rule.key)
             if is_anonymous or rule.acts_before_authentication:

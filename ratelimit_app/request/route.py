@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ratelimit_app.request import body_calls
-from ratelimit_app.request.caller import Caller
+from ratelimit_app.request.caller import Caller, value_client
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.statuses import StatusCount
 from ratelimit_app.rules.keys import IP, KeyPart, Need, key_part
@@ -126,9 +126,12 @@ class Route:
                 charges.append((meter, client))
         for change in self.changes:
             charges = change(caller, charges)
-        return (
-            body_calls.spread(charges, caller) if caller.calls or caller.other_readings else charges
-        )
+        if caller.calls or caller.other_readings:
+            charges = body_calls.spread(charges, caller)
+        if caller.pass_id:
+            own = value_client("pass", caller.pass_id)
+            charges = [(m, own if caller.uses_pass(m.rule) else client) for m, client in charges]
+        return charges
 
     def meters(self, rule: Rule, tier: str) -> tuple[Meter, ...]:
         if (meters := self._meters.get((rule, tier))) is None:

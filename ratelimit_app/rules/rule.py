@@ -12,8 +12,10 @@ from ratelimit_app.rules.rates import DAY, UNLIMITED, Period, Rate
 
 ANONYMOUS = "anonymous"
 AUTHENTICATED = "authenticated"
-VERIFIED_BROWSER = "verified-browser"  # An anonymous browser that holds a pass.
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
+# The rows for a pass, in a rule with a challenge. Code and overrides cannot put a caller in it.
+VERIFIED_BROWSER = "verified-browser"
+ROW_TIERS = (*BUILT_IN_TIERS, VERIFIED_BROWSER)  # Those that a row can name on every site.
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
 MESSAGES = "messages"  # The unit that each incoming WebSocket message spends.

@@ -15,6 +15,8 @@ from ratelimit_app.rules.rule import (
     FAILED_LOGINS,
     MAX_LIMITS,
     REQUESTS,
+    ROW_TIERS,
+    VERIFIED_BROWSER,
     Algorithm,
     Limit,
     Mode,
@@ -93,9 +95,11 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
     if problems:
         raise RuleError(problems)
     rule = Rule(**fields, limits=tuple(limits))
-    if problems := list(
-        rule_conflicts(rule, site.has_middleware, set(site.keys) - set(site.functions))
-    ):
+    problems = list(rule_conflicts(rule, site.has_middleware, set(site.keys) - set(site.functions)))
+    if VERIFIED_BROWSER in site.tiers and not rule.challenge:
+        # The site has a tier of its own by that name, whose rows need no challenge.
+        problems = [problem for problem in problems if problem.field != "challenge"]
+    if problems:
         raise RuleError(problems)
     return rule
 
@@ -184,7 +188,7 @@ def _rows(value: object) -> list[Any]:
 def _read_limit(data: Mapping[str, Any], site: Site) -> tuple[Limit, list[Problem]]:
     readers: Readers = {
         "tier": lambda value: (
-            values.text(value) and values.one_of(value, [*BUILT_IN_TIERS, *site.tiers])
+            values.text(value) and values.one_of(value, [*ROW_TIERS, *site.tiers])
         ),
         "rate": lambda value: parse_rate(values.text(str(value))),
         "algorithm": lambda value: Algorithm(values.one_of(value, list(Algorithm))),

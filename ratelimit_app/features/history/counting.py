@@ -9,8 +9,10 @@ from ratelimit_app.features.history.journal import Journal, near, tier_of_reques
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Batch, Feature
 from ratelimit_app.request.events import Event
+from ratelimit_app.rules.rule import VERIFIED_BROWSER
 
 MAX_OUTCOMES = 20_000
+CHALLENGED = "(challenged)"  # Stands in for a tier in the totals. No tier can be called this.
 
 
 class Outcome(NamedTuple):
@@ -66,7 +68,7 @@ class History(Feature):
             decision, caller = event.decision, event.caller
             if not event.is_request or not (event.rules or decision.blocked_by):
                 continue
-            tier = tier_of_request(caller)
+            tier = _counted_tier(event)
             names = (event.rules, decision.blocked_by, decision.shadowed_by)
             outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
             if decision.shadowed or event.lockouts or not decision.allowed:
@@ -88,3 +90,10 @@ class History(Feature):
 
     def trim(self) -> None:
         self.tally.trim()
+
+
+def _counted_tier(event: Event) -> str:
+    caller = event.caller
+    if caller.pass_id and any(map(caller.uses_pass, event.rules)):
+        return VERIFIED_BROWSER
+    return CHALLENGED if caller.is_challenged else tier_of_request(caller)

@@ -15,10 +15,12 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import models
 from ratelimit_app.features.history import records, standing, totals
 from ratelimit_app.features.history.chart import chart
+from ratelimit_app.features.history.counting import CHALLENGED
 from ratelimit_app.management.spreadsheet import as_text
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
 from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.rules.rule import VERIFIED_BROWSER
 from ratelimit_app.rules.text import printable
 from ratelimit_app.templatetags.ratelimit_admin import moment
 
@@ -64,6 +66,14 @@ class Figures:
     @cached_property
     def tiers(self) -> list[Row]:
         return self._by("tier")
+
+    @cached_property
+    def challenges(self) -> int:
+        return sum(row["blocked"] for row in self.tiers if row["name"] == CHALLENGED)
+
+    @cached_property
+    def served_with_pass(self) -> int:
+        return sum(row["allowed"] for row in self.tiers if row["name"] == VERIFIED_BROWSER)
 
     @cached_property
     def routes(self) -> list[Row]:

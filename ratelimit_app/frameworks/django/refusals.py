@@ -1,13 +1,16 @@
 """The response to a refused request."""
 
 import logging
+import re
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
 from django.http import HttpRequest, HttpResponse
-from django.template import TemplateDoesNotExist, loader
+from django.template import TemplateDoesNotExist, context_processors, loader
 from django.utils import timezone
 from django.utils.http import escape_leading_slashes
+from django.utils.translation import gettext as _
 from django.utils.translation import npgettext
 
 from ratelimit_app.callers.credentials import signed_in
@@ -17,11 +20,17 @@ from ratelimit_app.rules.rule import FAILED_LOGINS
 from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
+# The request's attribute for a function that gives a decision's challenge, if it has one.
+CHALLENGE = "ratelimit_challenge"
+_END_OF_BODY = re.compile(r"</body\s*>(?!.*</body)|\Z", re.IGNORECASE | re.DOTALL)
 
 
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
     """Without its headers, which are added as the request ends."""
-    prefers_html = "text/html" in request.META.get("HTTP_ACCEPT", "").partition("json")[0]
+    accepted = request.META.get("HTTP_ACCEPT", "")
+    prefers_html = "text/html" in accepted.partition("json")[0]
+    if "HTTP_HX_REQUEST" in request.META and (prefers_html or "json" not in accepted):
+        return HttpResponse(_sentence(decision), "text/plain; charset=utf-8", decision.status)
     if prefers_html and (page := (yield partial(_page, request, decision))):
         return HttpResponse(page, status=decision.status)
     return HttpResponse(decision.as_refusal[0], PROBLEM, decision.status)
@@ -64,8 +73,33 @@ def wait_in_words(seconds: int) -> str:
     return npgettext("try again in", "%d day", "%d days", days) % days
 
 
+def _is_login(decision: Decision) -> bool:
+    return any(reading.meter.rule.count == FAILED_LOGINS for reading in decision.refusing)
+
+
+def _sentence(decision: Decision) -> str:
+    """For htmx, which puts the response into a page that is open already."""
+    if decision.hopeless:
+        return _("This request is more than the limit allows.")
+    heading = {
+        403: _("Access is denied"),
+        413: _("The request is too large"),
+        429: _("Too many wrong passwords") if _is_login(decision) else _("Too many requests"),
+    }.get(decision.status, _("Not available just now"))
+    advice = _("Please try again in %(wait)s.") % {"wait": wait_in_words(decision.retry_after)}
+    return f"{heading}. {advice}" if decision.retry_after else f"{heading}."
+
+
+def _nonce(request: HttpRequest) -> str | None:
+    """The nonce of Django's Content-Security-Policy, or of django-csp's. Reading it adds it."""
+    of_django = getattr(context_processors, "csp", lambda request: {})(request).get("csp_nonce")
+    nonce = getattr(request, "csp_nonce", None) if of_django is None else of_django
+    with suppress(Exception):  # django-csp raises if it has written its header already.
+        return None if nonce is None else str(nonce)
+    return None
+
+
 def _page(request: HttpRequest, decision: Decision) -> str | None:
-    is_login = any(reading.meter.rule.count == FAILED_LOGINS for reading in decision.refusing)
     may_sign_out = isinstance(decision, Denial) and decision.is_of_client and signed_in(request)
     context = {
         "decision": decision,
@@ -74,11 +108,21 @@ def _page(request: HttpRequest, decision: Decision) -> str | None:
         # For a site's own template. `timeuntil` rounds down, so this is a minute later.
         "retry_at": timezone.now() + timedelta(seconds=decision.retry_after + 59),
         # A path that starts with two slashes would link to another host.
-        "login_url": escape_leading_slashes(request.get_full_path()) if is_login else "",
+        "login_url": escape_leading_slashes(request.get_full_path()) if _is_login(decision) else "",
         "logout_url": routing.logout_url(request) if may_sign_out else "",
     }
+    if nonce := _nonce(request):
+        context["csp_nonce"] = nonce
     try:
-        return loader.render_to_string(f"ratelimit_app/{decision.status}.html", context, request)
+        page = loader.render_to_string(f"ratelimit_app/{decision.status}.html", context, request)
+        offer = vars(request).get(CHALLENGE)
+        if not (challenge := offer and offer(decision)):
+            return page
+        # It is added to the finished page, so that it also works with a site's own 429.html.
+        dialog = loader.render_to_string(
+            "ratelimit_app/challenge.html", context | challenge, request
+        )
+        return _END_OF_BODY.sub(lambda end: dialog + end[0], page, count=1)
     except TemplateDoesNotExist:  # An API site need not configure templates.
         return None
     except Exception:
