@@ -5,6 +5,7 @@ from rest_framework.routers import DefaultRouter
 from project.home import home
 from project.shop.advice import advice
 from project.shop.api import OrderViewSet, ProductViewSet
+from project.shop.catalogue import catalogue
 from project.shop.reports import stock
 
 router = DefaultRouter()
@@ -15,6 +16,7 @@ urlpatterns = [
     path("", home, name="home"),
     path("api/advice/", advice, name="advice"),
     path("api/", include(router.urls)),
+    path("catalogue/", catalogue, name="catalogue"),
     path("reports/stock/", stock, name="stock"),
     path("admin/", admin.site.urls),
 ]

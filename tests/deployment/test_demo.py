@@ -145,3 +145,12 @@ def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
             caller.get_by_role("button", name="Send 10").click()
             expect(caller.locator(".history span")).to_have_count(10)
             expect(caller.locator(".history [data-outcome=allowed]")).to_have_count(allowed)
+
+
+def test_a_second_look_at_the_catalogue_earns_a_pass(tmp_path):
+    with Demo(DemoSite(tmp_path)) as demo, sync_playwright() as playwright:
+        page = chromium(playwright).new_page()
+        page.goto(demo.url)
+        page.get_by_role("link", name="Challenge", exact=True).click()
+        page.get_by_role("link", name="Ask again").click()
+        expect(page.get_by_role("main")).to_contain_text("has earned a pass", timeout=30_000)

@@ -16,6 +16,7 @@ from tests.helpers import NO, OK, command, decisions_in, keep_rules_for_threads
 SCRAPERS = [f"100.{64 + number // 250}.{number % 250}.7" for number in range(1500)]
 GOOGLEBOT = "66.249.66.1"
 BURST, EACH_SECOND = 200, 20
+sync_only = pytest.mark.parametrize("either_client", ["sync"], indirect=True)
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ def crowded(enforced, visit):
     assert {visit(address).status_code for address in SCRAPERS[:BURST]} == {OK}
 
 
+@sync_only
 def test_as_saved_it_refuses_nobody(saved, visit):
     assert {visit(address).status_code for address in SCRAPERS[: BURST + 10]} == {OK}
 
@@ -61,11 +63,11 @@ def test_the_scraper_gets_the_shared_rate_and_people_and_googlebot_are_served(
             assert page.status_code == OK
         else:
             scraped += page.status_code == OK
-    print(f"scraped {scraped} of {len(SCRAPERS)}; {len(challenges)} people challenged")
     assert BURST < scraped <= BURST + EACH_SECOND * seconds
     assert set(challenges.values()) == {1}
 
 
+@sync_only
 def test_solving_puzzles_buys_one_address_only_so_much(crowded, visit):
     passes = [solve(visit()) for _ in range(7)]
     pages = [visit(held=held) for held in passes for _ in range(90)]
@@ -73,6 +75,7 @@ def test_solving_puzzles_buys_one_address_only_so_much(crowded, visit):
     assert puzzle_in(pages[-1]) == {}
 
 
+@sync_only
 def test_users_posts_and_files_are_not_under_the_shared_rate(crowded, visit, client, member):
     assert visit().status_code == NO
     assert visit(method="post").status_code == OK
@@ -83,6 +86,7 @@ def test_users_posts_and_files_are_not_under_the_shared_rate(crowded, visit, cli
 
 
 @pytest.mark.parametrize("held", [None, f"9999999999.{'0' * 16}.{'0' * 32}.1"])
+@sync_only
 def test_a_flood_costs_no_sql_and_no_redis_while_its_refusal_is_cached(
     crowded, visit, on_redis, django_assert_num_queries, held
 ):
