@@ -19,7 +19,7 @@ from ratelimit_app.conf import read_config
 from ratelimit_app.frameworks.django.path_warnings import Doubt
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
-from ratelimit_app.rules.rule import ROW_TIERS, Rule
+from ratelimit_app.rules.rule import ROW_TIERS, VERIFIED_BROWSER, Rule
 from ratelimit_app.rules.validation import RuleError, read_rule
 
 
@@ -212,8 +212,10 @@ class RuleForm(VersionedForm):
         super().clean()
         check_name_is_new(self)
         site = replace(self.site, has_middleware=True)  # That problem is shown with the limits.
+        tier = VERIFIED_BROWSER if self.cleaned_data.get("challenge") else ""
+        stand_in = {"tier": tier, "rate": "unlimited"}
         try:
-            rule = read_rule({**self.cleaned_data, "limits": [{"rate": "unlimited"}]}, site)
+            rule = read_rule({**self.cleaned_data, "limits": [stand_in]}, site)
         except RuleError as error:
             show_problems(self, error)
         else:
@@ -290,7 +292,7 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
             for problem in error.problems:
                 if problem.row is not None:
                     rows[problem.row].add_error(problem.field, problem.message)
-            if whole := [p.message for p in error.problems if p.field == "limits"]:
+            if whole := [p.message for p in error.problems if p.field in ("limits", "challenge")]:
                 raise forms.ValidationError(whole) from None
         else:
             for form, limit in zip(rows, self.rule.limits, strict=True):

@@ -92,8 +92,9 @@ def _sentence(decision: Decision) -> str:
 
 def _nonce(request: HttpRequest) -> str | None:
     """The nonce of Django's Content-Security-Policy, or of django-csp's. Reading it adds it."""
-    of_django = getattr(context_processors, "csp", lambda request: {})(request).get("csp_nonce")
-    nonce = getattr(request, "csp_nonce", None) if of_django is None else of_django
+    nonce = getattr(request, "csp_nonce", None)
+    if nonce is None and (processor := getattr(context_processors, "csp", None)):  # Django 6.
+        nonce = processor(request)["csp_nonce"]
     with suppress(Exception):  # django-csp raises if it has written its header already.
         return None if nonce is None else str(nonce)
     return None

@@ -3,9 +3,9 @@
 import pytest
 
 from ratelimit_app.features.challenge.passes import LIFETIME
-from ratelimit_app.models import Tier
+from ratelimit_app.models import Rule, Tier
 from tests.features.challenge.browser import HTML, puzzle_in, solve
-from tests.helpers import NO, OK, command
+from tests.helpers import NO, OK, command, rule_form
 
 
 @pytest.fixture
@@ -122,6 +122,21 @@ def test_the_dashboard_and_explain_tell_of_it(crowded, visit, admin_client):
     page = admin_client.get("/admin/ratelimit_app/dashboard/").text
     assert ("<b>2</b> challenges sent" in page, "<b>1</b> served with a" in page) == (True, True)
     assert "A pass would lift this." in command("explain", "GET", "/page/")
+
+
+@pytest.mark.parametrize(
+    ("tier", "fields", "problem"),
+    [
+        ("verified-browser", {"challenge": "on"}, None),
+        ("anonymous", {"challenge": "on"}, "Add a limit for the tier verified-browser"),
+        ("verified-browser", {}, "Only a rule with a challenge has"),
+    ],
+)
+def test_the_admin_saves_a_challenge_only_with_its_rows(admin_client, tier, fields, problem):
+    form = rule_form({"tier": tier, "rate": "9/hour"}, **fields)
+    page = admin_client.post("/admin/ratelimit_app/rule/add/", form)
+    assert Rule.objects.exists() == (problem is None)
+    assert problem is None or problem in page.text
 
 
 def test_htmx_gets_a_sentence_unless_it_asks_for_json(rule, visit):

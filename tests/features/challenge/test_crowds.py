@@ -98,6 +98,11 @@ def test_a_flood_costs_no_sql_and_no_redis_while_its_refusal_is_cached(
         assert decisions_in(on_redis, flood) == 0
 
 
+@sync_only
+def test_busy_calm_pages_mostly_skip_redis(enforced, visit, on_redis):
+    assert decisions_in(on_redis, lambda: [visit(address) for address in SCRAPERS[:100]]) == 23
+
+
 def test_the_sites_feeds_are_left_out(settings):
     settings.ROOT_URLCONF = type("URLs", (), {"urlpatterns": [path("news/<tag>/latest/", Feed())]})
     assert "/news/*/latest/" in crowds_preset()[0]["exclude"]
