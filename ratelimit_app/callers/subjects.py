@@ -79,8 +79,7 @@ class Subject:
     def clients_under(self, part: KeyPart) -> set[str]:
         """The subject's names under a key that is just this part, if the part is a value."""
         if self.username:
-            value = field_text(self.username) or ""
-            return {value_client(part.text, value)} if part.names_account else set()
+            return _clients_named(part, self.username, _email_of(self.row))
         # A digest does not say which part it came from. Under the wrong part, it reads as unused.
         is_unknown = part.is_value and not self.id
         return {client for client in self.clients if is_unknown and client.startswith("#")}
@@ -127,7 +126,7 @@ def of_row(row: Any, directory: Directory) -> Subject:
     clients |= {value_client(part, value) for part in _parts_for(row, directory)}
     if not hasattr(row, "get_username"):
         return Subject(name, clients, row, its_id)
-    clients |= _account_clients(name, directory.rulebook)
+    clients |= _account_clients(directory.rulebook, name, _email_of(row))
     return Subject(name, clients, row, its_id, username=name)
 
 
@@ -138,7 +137,7 @@ def of_address(text: str) -> Subject | None:
 
 def of_name(name: str, rulebook: Rulebook) -> Subject:
     name = printable(name)
-    return Subject(name, _account_clients(name, rulebook), username=name)
+    return Subject(name, _account_clients(rulebook, name), username=name)
 
 
 def key_parts(rulebook: Rulebook) -> set[KeyPart]:
@@ -153,6 +152,16 @@ def _parts_for(row: Any, directory: Directory) -> list[str]:
     ]
 
 
-def _account_clients(name: str, rulebook: Rulebook) -> set[str]:
-    value = field_text(name) or ""
-    return {value_client(p.text, value) for p in key_parts(rulebook) if p.names_account}
+def _account_clients(rulebook: Rulebook, *names: str) -> set[str]:
+    return {client for part in key_parts(rulebook) for client in _clients_named(part, *names)}
+
+
+def _clients_named(part: KeyPart, *names: str) -> set[str]:
+    values = filter(None, map(field_text, names))
+    return {value_client(part.text, value) for value in values if part.names_account}
+
+
+def _email_of(row: Any) -> str:
+    """A login form may take it in place of the username."""
+    has_email = hasattr(row, "get_email_field_name")
+    return getattr(row, row.get_email_field_name(), "") if has_email else ""

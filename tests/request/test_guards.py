@@ -156,6 +156,7 @@ def test_the_login_preset_is_saved_whole_and_a_stranger_cannot_turn_it_on_an_acc
     logins = ["/admin/login/", "/login/", "/api/token/", "/api/jwt/", "/staff/login/"]
     assert {rule.name: rule.paths for rule in Rule.objects.all()} == {
         "login": logins,
+        "login-by-account": logins,
         "login-by-address": logins,
         "token-guessing": ["/**"],
     }
@@ -186,5 +187,6 @@ def test_the_presets_other_rules_follow_the_first_and_replace_nothing(admin_clie
 def test_the_preset_stops_token_guessing_and_spares_visitors(admin_client, client):
     save_preset(admin_client, "login")
     assert passed(client, "/api/private/", 40) == 40
-    assert passed(client, "/api/private/", 40, headers={"Authorization": "Token guess"}) == 30
+    guesses = [{"Authorization": f"Token guess{n}"} for n in range(40)]
+    assert sum(passed(client, "/api/private/", 1, headers=each) for each in guesses) == 30
     assert client.get("/page/").status_code == OK

@@ -177,9 +177,11 @@ def test_the_preset_stops_key_guessing(client, admin_client, rule, settings, hea
         settings.API_KEY_CUSTOM_HEADER = "HTTP_X_KEY"
     rule("1/hour", mode="off")
     save_preset(admin_client, "login")
-    assert passed(client, "/api/oauth-plain/", 5, headers={"Authorization": "Bearer x"}) == 5
+    tokens = [{"Authorization": f"Bearer x{n}"} for n in range(5)]
+    assert all(passed(client, "/api/oauth-plain/", 1, headers=each) for each in tokens)
     expected = 25 if header == "Authorization" else 30
-    assert passed(client, "/api/key/", 40, headers={header: "Api-Key guess"}) == expected
+    keys = [{header: f"Api-Key guess{n}"} for n in range(40)]
+    assert sum(passed(client, "/api/key/", 1, headers=each) for each in keys) == expected
 
 
 def test_an_applications_owner_is_another_client(client, admin_client, member):

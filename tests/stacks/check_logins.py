@@ -4,6 +4,7 @@ import tomllib
 
 import pytest
 from allauth.account.models import EmailAddress
+from django.core.cache import cache
 from django.test import Client
 from django.urls import reverse
 
@@ -49,10 +50,27 @@ def test_each_account_gets_five_guesses_and_colleagues_do_not_count(
     assert admin_client.get("/admin/ratelimit_app/rule/").context["notices"] == []
 
 
+@pytest.mark.parametrize(("path", "field", "name", "options"), WAYS[:7])
+def test_the_owner_gets_in_from_a_known_browser(admin_client, path, field, name, options):
+    save_preset(admin_client, "login")
+    owner, account = Client(), {field: name.format("ada")}
+    right = account | {"password": "right"}
+    status = owner.post(path, right, **options).status_code
+    owner.cookies.pop("sessionid", None)
+    addresses = [{"REMOTE_ADDR": f"198.51.{n}.1", **options} for n in range(32)]
+    checked = [is_checked(path, account, **each) for each in addresses]
+    assert (sum(checked), is_checked(path, right, **options)) == (30, False)
+    cache.delete_pattern("allauth*")  # It has a limit by account of its own.
+    assert owner.post(path, right, **options).status_code == status < 400
+
+
 def test_the_preset_covers_every_login(admin_client):
     save_preset(admin_client, "login")
     rest_auth = reverse("rest_login")  # Its releases differ in the last slash.
-    assert {rule.name: set(rule.paths) for rule in Rule.objects.exclude(key=["ip"])} == {
+    paths = {rule.name: set(rule.paths) for rule in Rule.objects.exclude(key=["ip"])}
+    for suffix in ("", "-login", "-email"):
+        assert paths.pop(f"login-by-account{suffix}") == paths[f"login{suffix}"]
+    assert paths == {
         "login": {"/admin/login/", rest_auth, "/jwt/", "/o/token/", HEADLESS}
         | {HEADLESS.replace("app", "browser"), "/ninja-jwt/token/pair"},
         "login-login": {"/accounts/login/"},
@@ -72,7 +90,7 @@ def test_the_docs_show_the_presets_rules():
     documented = tomllib.loads(block("Password guessing", "toml", "abuse.md"))["rules"]
     made = {rule["name"]: rule for rule in PRESETS["login"]()}
     for rule in documented:
-        for field in ("key", "count", "lockout", "methods"):
+        for field in ("key", "count", "lockout", "methods", "known_browsers", "distinct"):
             assert rule.get(field) == made[rule["name"]].get(field)
 
 

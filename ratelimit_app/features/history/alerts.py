@@ -10,6 +10,7 @@ from urllib.request import Request, urlopen
 
 from django.core.mail import mail_admins
 from django.db import IntegrityError, transaction
+from django.db.models import F
 from django.utils.translation import gettext as _
 
 from ratelimit_app import signals
@@ -17,10 +18,11 @@ from ratelimit_app.conf import AlertSettings
 from ratelimit_app.features.history import records, totals
 from ratelimit_app.features.history.models import Alert, Record
 from ratelimit_app.models.database import primary, writing
-from ratelimit_app.request.blocks import NEAR
+from ratelimit_app.request.blocks import BLOCKED, NEAR
 from ratelimit_app.request.decision import DENY_LIST
 from ratelimit_app.rules.meters import Kind
 from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS
 from ratelimit_app.rules.words import Sentence, gettext_noop
 
 logger = logging.getLogger("ratelimit_app.alerts")
@@ -83,6 +85,20 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             text = Sentence.of(message, rule=rule, share=share, total=f"{total:,}")
             open_incident("blocks", f"blocks {rule}", text, CALM_SECONDS, options)
     _check_quotas(now, options)
+
+
+def check_accounts(rules: list[str], options: AlertSettings) -> None:
+    """Raise an alert for each of these login rules by account that is refusing guesses."""
+    refusals = Record.objects.using(primary()).filter(event=BLOCKED, at__gt=time.time() - 60)
+    # A shorter wait is only for other logins that were in flight.
+    refusals = refusals.filter(rule__in=rules, until__gt=F("at") + MAX_SYNC_WAIT_SECONDS)
+    message = gettext_noop(
+        "Passwords are being guessed: rule %(rule)s is refusing logins to an account. "
+        "The dashboard names it."
+    )
+    for rule in set(refusals.exclude(username="").values_list("rule", flat=True)):
+        text = Sentence.of(message, rule=rule)
+        open_incident("blocks", f"blocks {rule}", text, CALM_SECONDS, options)
 
 
 def _check_quotas(now: float, options: AlertSettings) -> None:

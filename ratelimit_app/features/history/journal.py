@@ -205,6 +205,8 @@ def _meters(event: str, reading: Reading | None, decision: Decision) -> list[lis
         return []
     source = reading.meter.rule.source and "code"
     counted = (r.meter for r in decision.everything if not r.overload)
+    # A login rule's count of attempts in flight is no limit.
+    counted = (m for m in counted if not m.is_hidden or m.shadow or m.kind is Kind.LOCK)
     own = {m.counter: m for m in counted if m.rule is reading.meter.rule}.values()
     return [
         [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit, source]

@@ -83,7 +83,9 @@ def of_record(record: Record, runtime: Runtime) -> Standing:
             caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", tier)
         caller.known_clients = {rule.key: record.client} if rule else None
         meters = of_caller(rule, caller, runtime).meters if rule else []
-    return Standing(record.rule, record.client, record.who, meters, record=record)
+    is_browser = rule and rule.known_browsers and record.counted_as
+    who = _("%s, in a known browser") % record.who if is_browser else record.who
+    return Standing(record.rule, record.client, who, meters, record=record)
 
 
 def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
@@ -104,9 +106,10 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
     own_id = caller.user if subject.id else None
     # A record in which the subject was verified says more than one that only has its name.
     for record in sorted(records.about(subject)[:_MAX_RECORDS], key=lambda r: r.user != own_id):
-        earlier = found.get((record.rule, record.client))
+        # A known browser has its account's name, and another counter.
+        earlier = found.get(key := (record.rule, record.client + record.counted_as))
         if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
-            found[record.rule, record.client] = of_record(record, runtime)
+            found[key] = of_record(record, runtime)
     is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
     for standing in found.values():
         stored = runtime.rulebook.rules.get(standing.rule)

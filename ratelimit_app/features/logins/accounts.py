@@ -1,10 +1,11 @@
-"""Whether a name that was typed into a login form belongs to one account alone."""
+"""Which account a login is about."""
 
 import re
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.db import Error
 from django.db.models import Q
@@ -15,8 +16,8 @@ from ratelimit_app.rules.keys import field_text
 _ALSO_FOLD_TO = {"s": "ßẞ", "\N{GREEK SMALL LETTER SIGMA}": "\N{GREEK SMALL LETTER FINAL SIGMA}"}
 
 
-def is_only_account_named(user: Any, name: str) -> bool:
-    """Whether this username or e-mail address is the user's, and nobody else's.
+def only_account_named(name: str) -> Any:
+    """The primary key of the account with this username or e-mail address. None unless just one.
 
     Counters ignore case, so `ADA` must not be able to clear the guesses at `ada`.
     """
@@ -33,8 +34,26 @@ def is_only_account_named(user: Any, name: str) -> bool:
             for pk, spelt in rows.filter(_spelt_like(field, name)).values_list(key, field)
             if field_text(spelt) == name
         }
-        return accounts == {user.pk}
-    return False
+        return accounts.pop() if len(accounts) == 1 else None
+    return None
+
+
+def owner_of_issued_token(data: object) -> Any:
+    """The user whom a DRF response gives a token or a JWT, if any. Such views send no signal."""
+    if not isinstance(data, dict):
+        return None
+    key = data.get("token") or data.get("key")
+    if isinstance(key, str) and apps.is_installed("rest_framework.authtoken"):
+        tokens = apps.get_model("authtoken", "Token").objects.select_related("user")
+        if token := tokens.filter(key=key).first():
+            return token.user
+    if "access" in data:
+        with suppress(Exception):  # simplejwt is not installed, or does not accept it.
+            from rest_framework_simplejwt.authentication import JWTAuthentication
+
+            reader = JWTAuthentication()
+            return reader.get_user(reader.get_validated_token(data["access"]))
+    return None
 
 
 def _spelt_like(field: str, folded: str) -> Q:

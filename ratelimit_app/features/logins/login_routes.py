@@ -29,8 +29,14 @@ class LoginRoute(NamedTuple):
 
 
 def login_routes(routes: list[Route] | None = None) -> list[LoginRoute]:
-    found = filter(None, map(_as_login, site_routes() if routes is None else routes))
-    return list({route.path: route for route in reversed(list(found))}.values())[::-1]
+    """Of routes with the same path, only the first is ever reached, so its form is the one read."""
+    first: dict[str, Route] = {}
+    found: dict[str, LoginRoute] = {}
+    for route in site_routes() if routes is None else routes:
+        serving = first.setdefault(route.template, route)
+        if _as_login(route) and (login := _as_login(serving, takes_logins=True)):
+            found.setdefault(login.path, login)
+    return list(found.values())
 
 
 def wrong_fields(rule: Rule) -> list[LoginRoute]:
@@ -38,11 +44,13 @@ def wrong_fields(rule: Rule) -> list[LoginRoute]:
     names = {part.name for part in rule.body_parts}
     if rule.count != FAILED_LOGINS or not names:
         return []
-    covered = login_routes(covered_routes(rule))
+    routes = site_routes()
+    paths = {route.pattern for route in covered_routes(rule, routes)}
+    covered = [route for route in login_routes(routes) if route.path in paths]
     return [route for route in covered if route.is_sure and names.isdisjoint(route.fields)]
 
 
-def _as_login(route: Route) -> LoginRoute | None:
+def _as_login(route: Route, takes_logins: bool = False) -> LoginRoute | None:
     view = route.match.func
     view_class = getattr(view, "view_class", object)
     ancestors = view_class.__mro__
@@ -54,7 +62,8 @@ def _as_login(route: Route) -> LoginRoute | None:
         return LoginRoute(path, fields)
     if route.match.url_name in _NINJA_JWT_LOGINS and view_class is object:
         return LoginRoute(path, [get_user_model().USERNAME_FIELD])
-    if route.match.url_name != "login" and _LOGIN_VIEWS.isdisjoint(c.__name__ for c in ancestors):
+    is_named = takes_logins or route.match.url_name == "login"
+    if not is_named and _LOGIN_VIEWS.isdisjoint(c.__name__ for c in ancestors):
         return None
     if site := getattr(view, "__self__", None):  # An admin site's own login.
         return LoginRoute(path, _account_fields(getattr(site, "login_form", None)) or ["username"])

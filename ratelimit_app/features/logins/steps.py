@@ -1,6 +1,6 @@
 """Rules that count failed logins. An attempt pays first, so parallel guesses cannot outrun them."""
 
-from collections import defaultdict
+import math
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -11,15 +11,18 @@ from django.contrib.auth.signals import user_logged_in, user_login_failed
 from django.dispatch import receiver
 
 from ratelimit_app.callers.drf import is_authenticating_early
-from ratelimit_app.features.logins.accounts import is_only_account_named
-from ratelimit_app.frameworks.django.joining import open_visit
+from ratelimit_app.features.history import alerts
+from ratelimit_app.features.logins import browsers, crowds
+from ratelimit_app.features.logins.accounts import only_account_named
+from ratelimit_app.frameworks.django.joining import open_visit, visit_of
+from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.request.decision import Decision, Rejection
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import Need, field_text
+from ratelimit_app.rules.keys import Need, Owner, field_text
 from ratelimit_app.rules.meters import Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
@@ -36,6 +39,11 @@ class Logins(SiteFeature):
     def attach(self, route: Route) -> None:
         if route.is_request and any(rule.count == FAILED_LOGINS for rule in route.rules):
             route.add_step(_begin_attempt)
+            if any(rule.known_browsers for rule in route.rules):
+                route.before_spending.append(browsers.recognise)
+                route.changes.append(browsers.own_counters)
+            route.changes.append(crowds.count_in_flight)
+            route.after_spending.insert(0, crowds.wait_for_room)
             if any(rule.refuses_large_bodies for rule in route.rules):
                 route.add_step(_refuse_large_body, since=Need.VIEW)
             for mode in (Mode.ENFORCE, Mode.SHADOW):
@@ -44,6 +52,11 @@ class Logins(SiteFeature):
                 ]
                 if len({rule.conditions for rule in own}) > 1:
                     route.after_reading.append(partial(_need_one_field, own))
+
+    def check(self) -> None:
+        rules = self.process.rulebook.rules.values()
+        if names := [r.name for r in rules if r.protects_account and Owner.CALLER not in r.owners]:
+            alerts.check_accounts(names, self.process.config.alerts)
 
 
 class LoginAttempt(RequestState):
@@ -81,20 +94,21 @@ class LoginAttempt(RequestState):
         if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
             yield from _count_again(ticket, rules, self._failures - 1)
         ticket.keep(rules)
-        if ticket.decision.allowed:
-            yield from _lock_if_run_out(ticket, rules)
+        yield from _end_failed_attempt(ticket, rules)
 
     def _refund(self, ticket: Ticket, rules: list[Rule]) -> Steps[None]:
         """The attempt costs nothing. A login also clears the earlier failures at its account."""
         user, self._user = self._user, None
         # If the body can be read in two ways, it is not known which name the view has used.
         clears = user is not None and not (ticket.caller.other_readings or ticket.caller.calls)
-        earlier = {rule: _used_before(ticket, rule) for rule in rules if clears}
+        # Guessers share a counter that has no address in its key, and must get no new allowance.
+        own = [rule for rule in rules if not rule.known_browsers or Owner.CALLER in rule.owners]
+        earlier = {rule: _used_before(ticket, rule) for rule in own if clears}
         yield from ticket.refund(rules)
         for rule, charges in earlier.items():
             names = filter(None, (ticket.caller.values.get(p.text) for p in rule.body_parts))
             for name in names if charges else ():
-                if (yield partial(is_only_account_named, user, name)):
+                if (yield partial(only_account_named, name)) == user.pk:
                     yield from ticket.engine.look(charges, Op.RESET)
 
 
@@ -132,27 +146,36 @@ def _count_again(ticket: Ticket, rules: Collection[Rule], times: int) -> Steps[N
         )
         for reading in ticket.readings
         if (meter := reading.meter).rule in rules and meter.spends and not reading.short
+        if not isinstance(meter, crowds.InFlight)
     ]
     if charges:
         yield from ticket.charge(charges)
 
 
-def _lock_if_run_out(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
-    """Start the lockouts of those rules that this request has used up."""
-    by_client: defaultdict[tuple[Rule, str], list[Reading]] = defaultdict(list)
-    for reading in ticket.readings:
-        if (rule := reading.meter.rule) in rules and rule.lockout:
-            by_client[rule, reading.client].append(reading)
-    for (rule, client), own in by_client.items():
-        if any(r.meter.spends and r.remaining < rule.cost for r in own):
-            own.sort(key=lambda reading: reading.meter.kind is not Kind.LOCK)
-            tests = [(r.meter.but(phase=Phase.TEST, cost=_one_use(r.meter)), client) for r in own]
-            reply = yield Call(Op.SPEND, tests)
+def _end_failed_attempt(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
+    """It is no longer in flight. Start the lockouts of the rules that failures have used up."""
+    groups = [own for (rule, _), own in crowds.by_client(ticket).items() if rule in rules]
+    flights = (r for own in groups for r in own if isinstance(r.meter, crowds.InFlight))
+    ends = ticket.refund_calls({(r.client, r.meter.counter): math.inf for r in flights})
+    may_lock = [own for own in groups if own[0].meter.rule.lockout and ticket.decision.allowed]
+    looks = [Call(Op.LOOK, _tests(own)) for own in may_lock]
+    replies = (yield ends + looks) if ends or looks else []
+    for seen in replies[len(ends) :]:
+        limits = [reading for reading in seen.readings if reading.meter.kind is not Kind.LOCK]
+        # An attempt that is still in flight may be refunded. If it fails, it starts the lockout.
+        if any(reading.short for reading in limits) and not crowds.has_in_flight(limits):
+            reply = yield Call(Op.SPEND, _tests(seen.readings))
             ticket.lockouts += (Decision(reply.readings, reply.now),)
 
 
+def _tests(readings: list[Reading]) -> list[Charge]:
+    """Charges that ask whether one more attempt fits these counters, and spend nothing."""
+    ordered = sorted(readings, key=lambda reading: reading.meter.kind is not Kind.LOCK)
+    return [(r.meter.but(phase=Phase.TEST, cost=_one_use(r.meter)), r.client) for r in ordered]
+
+
 def _one_use(meter: Meter) -> int:
-    return 1 if meter.kind is Kind.LOCK else meter.rule.cost
+    return 1 if meter.kind is Kind.LOCK or isinstance(meter, crowds.InFlight) else meter.rule.cost
 
 
 def _used_before(ticket: Ticket, rule: Rule) -> list[Charge]:
@@ -161,6 +184,7 @@ def _used_before(ticket: Ticket, rule: Rule) -> list[Charge]:
         (meter, reading.client)
         for reading in ticket.readings
         if (meter := reading.meter).rule is rule and reading.remaining + meter.cost < meter.capacity
+        if not isinstance(meter, crowds.InFlight)
     ]
 
 
@@ -179,3 +203,8 @@ def _failed(request: Any = None, credentials: Any = None, **kwargs: Any) -> None
 def _succeeded(user: Any, request: Any = None, **kwargs: Any) -> None:
     if attempt := _attempt_of(request):
         attempt.note_login(user)
+    # On any route, since a second factor or a sign-up ends elsewhere than at the login form.
+    if isinstance(visit := getattr(request, VISIT, None), Visit) and visit.in_middleware:
+        rules = visit.runtime.rulebook.rules.values()
+        if any(rule.known_browsers and rule.mode is not Mode.OFF for rule in rules):
+            visit_of(request).ticket.state(browsers.BrowserLogin).user = user

@@ -8,7 +8,7 @@ from django.http import HttpResponseBase
 
 from ratelimit_app.callers import credentials, identity
 from ratelimit_app.frameworks import drf
-from ratelimit_app.frameworks.django import headers, responses, stages
+from ratelimit_app.frameworks.django import csrf, headers, responses, stages
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.request.events import Credentials
 from ratelimit_app.request.ticket import Ticket
@@ -35,6 +35,8 @@ def end(
     status = None if response is None else response.status_code
     visit.response = response
     try:
+        if ticket.caller.values and response and csrf.has_failed(visit.request, response):
+            yield from visit.refund_values()
         if ticket.states:
             yield from ticket.count(visit, status)
     finally:

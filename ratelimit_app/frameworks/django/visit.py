@@ -15,7 +15,7 @@ from ratelimit_app.callers.drf import (
 )
 from ratelimit_app.callers.traces import BeforeAuthentication
 from ratelimit_app.frameworks import drf, ninja
-from ratelimit_app.frameworks.django import responses, routing, stages
+from ratelimit_app.frameworks.django import csrf, responses, routing, stages
 from ratelimit_app.frameworks.django.incoming import DjangoRequest
 from ratelimit_app.frameworks.django.refusals import refuse
 from ratelimit_app.frameworks.django.target import Destination, Target, target_of
@@ -23,9 +23,9 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide, run_steps
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import Need
+from ratelimit_app.rules.keys import ROUTE, Need
 from ratelimit_app.rules.meters import Kind
-from ratelimit_app.rules.rule import ANONYMOUS, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, Rule
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
 
@@ -219,6 +219,22 @@ class Visit(DjangoRequest):
                 return [403, 401]
         return [status]
 
+    def refund_values(self) -> Steps[None]:
+        """For a post that has failed the CSRF check. Another site may have chosen its values."""
+        ticket = self.ticket
+        yield from ticket.refund([rule for rule in ticket.rules if self._is_by_value(rule)])
+        # Without their readings, rules that count statuses have nothing to spend from.
+        ticket.readings = [r for r in ticket.readings if not self._is_by_value(r.meter.rule)]
+
+    def _without_values(self, charges: list[Charge]) -> list[Charge]:
+        return [charge for charge in charges if not self._is_by_value(charge[0].rule)]
+
+    def _is_by_value(self, rule: Rule) -> bool:
+        if rule.count == FAILED_LOGINS:  # It is refunded anyway, unless a password was checked.
+            return False
+        values = self.ticket.caller.values
+        return any(p.is_value and p.text != ROUTE and values.get(p.text) for p in rule.parts)
+
     def _checking_for_address_refusal(self, work: Steps[Any]) -> Steps[None]:
         """Such a refusal must be answered as it would have been on arrival."""
         yield from work
@@ -255,6 +271,9 @@ class Visit(DjangoRequest):
     def _decide_late(self, response: HttpResponseBase, terms: Terms) -> Steps[None]:
         ticket, route = self.ticket, self.whole_route()
         self.is_answered, self.response = True, response
+        if csrf.has_failed(self.request, response):
+            yield from self.refund_values()
+            terms = terms._replace(adjust=self._without_values)
         if ticket.rules and not self._has_only_postponed_rules(route):
             # Guards count the outcome before a refusal here could refund it. They count nothing
             # of a caller who turns out to be on the allow list.
