@@ -20,7 +20,7 @@ COOKIE = "ratelimit_pass"
 # A rule with this in `only_with` applies only to requests with a pass.
 HAS_PASS = f"header:Cookie = *{COOKIE}*"
 LIFETIME = 7 * DAY
-ANSWERS = 4000  # A browser tries half of them, on average.
+ANSWERS = 3000  # A browser tries half of them, on average.
 ITERATIONS = 200  # Of PBKDF2, for each try.
 _PASS = re.compile(r"([0-9]{1,12})\.([0-9a-f]{16})\.[0-9a-f]{32}\.[0-9]+")
 

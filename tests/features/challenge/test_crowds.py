@@ -7,11 +7,12 @@ import pytest
 from django.contrib.syndication.views import Feed
 from django.urls import path
 
+from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.features.challenge.preset import SEARCH_ENGINES, crowds_preset
 from ratelimit_app.models import Rule, Tier
-from ratelimit_app.rules.rulefile import write_table
+from ratelimit_app.process import runtime
 from tests.features.challenge.browser import HTML, puzzle_in, solve
-from tests.helpers import NO, OK, command, decisions_in, keep_rules_for_threads
+from tests.helpers import NO, OK, command, decisions_in, keep_rules_for_threads, save_preset
 
 SCRAPERS = [f"100.{64 + number // 250}.{number % 250}.7" for number in range(1500)]
 GOOGLEBOT = "66.249.66.1"
@@ -20,9 +21,10 @@ sync_only = pytest.mark.parametrize("either_client", ["sync"], indirect=True)
 
 
 @pytest.fixture
-def saved(load, visit, tmp_path):
+def saved(visit, admin_client, monkeypatch, tmp_path):
     Tier.objects.create(name=SEARCH_ENGINES)
-    load("\n".join(write_table("rules", each) for each in crowds_preset()))
+    monkeypatch.setitem(PRESETS, "crowds", crowds_preset)
+    save_preset(admin_client, "crowds")
     (tmp_path / "google.json").write_text('{"prefixes": [{"ipv4Prefix": "66.249.66.0/27"}]}')
     command("list", "googlebot", tmp_path / "google.json", "--tier", SEARCH_ENGINES)
 
@@ -100,6 +102,7 @@ def test_a_flood_costs_no_sql_and_no_redis_while_its_refusal_is_cached(
 
 @sync_only
 def test_busy_calm_pages_mostly_skip_redis(enforced, visit, on_redis):
+    runtime.current().engine.prefetcher.may_take = lambda: True  # Off in a site's tests.
     assert decisions_in(on_redis, lambda: [visit(address) for address in SCRAPERS[:100]]) == 23
 
 
