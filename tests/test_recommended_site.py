@@ -35,7 +35,13 @@ def cost(on_redis, either_client):
 
 
 def test_a_page_that_no_rate_counts_makes_no_call(cost):
+    Rule.objects.filter(name="crowds").update(mode="off")
     assert cost("/page/", BROWSER) == ({OK}, 0)
+
+
+def test_a_page_that_is_counted_with_the_crowd_makes_one(cost):
+    """A site's tests prefetch nothing, so this is the most that a page costs."""
+    assert cost("/page/", BROWSER) == ({OK}, 10)
 
 
 def test_an_anonymous_api_call_makes_one(cost):

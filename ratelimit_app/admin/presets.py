@@ -1,12 +1,18 @@
 """Ready-made rules, fitted to this site, for the admin's form to start from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, count
 from typing import Any
 
+from django.db import transaction
+from django.http import HttpRequest
+
+from ratelimit_app.features.challenge.preset import SEARCH_ENGINES, crowds_preset
 from ratelimit_app.features.logins.preset import BY_ADDRESS, login_rules
 from ratelimit_app.features.shedding.advice import shedding_preset
 from ratelimit_app.features.suspects.preset import scanners_preset
+from ratelimit_app.models.database import primary
 from ratelimit_app.models.rules import Rule, Tier
 from ratelimit_app.rules.rule import ANONYMOUS, MAX_LIMITS
 
@@ -25,7 +31,8 @@ def _plans() -> Data:
         steep, times = min(step, 4), max(1, step - 3)
         rates = f"{60 * 5**steep * times}/minute", f"{1000 * 10**steep * times}/day"
         limits += [{"tier": tier.name, "rate": rate} for rate in rates]
-    return {"name": "api", "paths": ["/api/**"], "limits": limits}
+    # In shadow mode, because a client whose key we cannot read would count as anonymous.
+    return {"name": "api", "mode": "shadow", "paths": ["/api/**"], "limits": limits}
 
 
 # The names that their operators publish. Google-Extended and the like appear only in robots.txt.
@@ -54,8 +61,24 @@ PRESETS: dict[str, Callable[[], list[Data]]] = {
     "api": lambda: [_plans()],
     "scanners": lambda: [scanners_preset()],
     "crawlers": lambda: [_crawlers()],
+    "crowds": crowds_preset,
     "overload": lambda: [shedding_preset()],
 }
+
+
+@contextmanager
+def tier_on_trial(request: HttpRequest) -> Iterator[None]:
+    """Add the tier of search engines if a posted form names it. It stays if a rule then uses it."""
+    is_named = any(k.endswith("-tier") and v == SEARCH_ENGINES for k, v in request.POST.items())
+    may_add = is_named and request.user.has_perm("ratelimit_app.add_tier")
+    if not may_add or Tier.objects.using(primary()).filter(name=SEARCH_ENGINES).exists():
+        yield
+        return
+    with transaction.atomic(primary()):
+        Tier.objects.create(name=SEARCH_ENGINES, rank=-1)  # It is no plan that customers buy.
+        yield
+        is_used = Rule.objects.using(primary()).filter(limits__tier=SEARCH_ENGINES).exists()
+        transaction.set_rollback(not is_used, primary())
 
 
 def free_name(name: str) -> str:

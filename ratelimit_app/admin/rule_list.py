@@ -4,24 +4,32 @@ import time
 from typing import Any
 
 from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from django.db.models import OuterRef, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, path
 from django.utils.formats import date_format
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
+from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation, plans, sentences
-from ratelimit_app.admin.notices import notices
+from ratelimit_app.admin.notices import notices, proxy_advice
+from ratelimit_app.admin.offers import Edit, Offer, offers
 from ratelimit_app.admin.summary import read
 from ratelimit_app.admin.versions import VersionsAdmin
+from ratelimit_app.features.coverage.pages import coverage_context
 from ratelimit_app.features.history import totals
 from ratelimit_app.frameworks.django.path_warnings import admin_login_warning
 from ratelimit_app.management.difference import difference
+from ratelimit_app.models.database import primary
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Mode, Rule
@@ -53,6 +61,14 @@ class RuleListAdmin(VersionsAdmin):
     search_fields = ["name", "paths", "views", "scopes"]
     actions = ["switch_on", "switch_off", "enforce"]
 
+    def get_urls(self) -> list[URLPattern]:
+        guarded = self.admin_site.admin_view
+        return [
+            path("coverage/", guarded(self.coverage_view), name="ratelimit_app_rule_coverage"),
+            path("accept/", guarded(require_POST(self.accept)), name="ratelimit_app_rule_accept"),
+            *super().get_urls(),
+        ]
+
     def get_queryset(self, request: HttpRequest) -> Rules:
         own = totals.since(DAY).filter(rule=OuterRef("name")).order_by().values("rule")
         blocked = Subquery(own.annotate(total=Sum("blocked")).values("total"))
@@ -63,7 +79,53 @@ class RuleListAdmin(VersionsAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {"notices": list(notices(request)), **(extra_context or {})}
+        if request.method == "GET" and self.has_view_permission(request):
+            context["offers"] = [(each, self._may_accept(request, each)) for each in offers()]
         return super().changelist_view(request, context)
+
+    def coverage_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        context = coverage_context(runtime.up_to_date().rulebook)
+        context |= {"notices": list(notices(request)), "may_add": self.has_add_permission(request)}
+        template = "admin/ratelimit_app/rule/coverage.html"
+        return self._page(request, template, str(_("Coverage")), context)
+
+    def accept(self, request: HttpRequest) -> HttpResponse:
+        """Make the edits of an offer. After a second click, there is none left to make."""
+        if not self.has_change_permission(request):
+            raise PermissionDenied
+        with transaction.atomic(primary()):
+            models.Marker.revise(models.Marker.RULES)  # Its row lock puts two clicks in order.
+            for offer in (each for each in offers() if each.id == request.POST.get("offer")):
+                if not self._may_accept(request, offer):
+                    raise PermissionDenied
+                if warning := _proxy_warning(request, offer):
+                    self.message_user(request, proxy_advice(warning, request), messages.ERROR)
+                    continue
+                saved = [self._make(request, edit) for edit in offer.edits]
+                names = ", ".join(f"{row.name} ({row.get_mode_display()})" for row in saved)
+                self.message_user(request, _("These rules were saved: %s.") % names)
+        return redirect(self.url_of("rule_changelist"))
+
+    def _may_accept(self, request: HttpRequest, offer: Offer) -> bool:
+        may_add = self.has_add_permission(request) or all(edit.row for edit in offer.edits)
+        return may_add and self.has_change_permission(request)
+
+    def _make(self, request: HttpRequest, edit: Edit) -> models.Rule:
+        text, row = edit.text, edit.row or models.Rule()
+        if edit.row:
+            models.Change.keep(row)
+        for name in edit.data.keys() - {"limits"}:
+            setattr(row, name, edit.data[name])
+        row.save()
+        if edit.row:
+            self.log_change(request, row, text)
+        else:
+            limits = (models.Limit(rule=row, **limit) for limit in edit.data["limits"])
+            models.Limit.objects.bulk_create(limits)
+            self.log_addition(request, row, text)
+        return row
 
     @admin.display(description=_("Covers"))
     def covers(self, row: Any) -> SafeString:
@@ -145,6 +207,15 @@ class RuleListAdmin(VersionsAdmin):
             'To enforce it anyway, <a href="{page}">change its mode on its page</a>.'
         )
         return format_html(str(message), name=row.name, page=page)
+
+
+def _proxy_warning(request: HttpRequest, offer: Offer) -> str | None:
+    for row, data in offer.edits:
+        if isinstance(rule := read(data), Rule) and (
+            warning := confirmation.proxy_warning(request, rule, row.pk if row else None)
+        ):
+            return warning
+    return None
 
 
 def _last_matched(row: Any) -> Any:

@@ -99,7 +99,8 @@ class RuleAdmin(RuleListAdmin):
                 sent = sent.copy()
                 sent["mode"], sent["_continue"] = Mode.ENFORCE.value, ""
             request.POST = sent
-        return super().changeform_view(request, object_id, *args, **kwargs)
+        with presets.tier_on_trial(request):
+            return super().changeform_view(request, object_id, *args, **kwargs)
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         """Expand each collapsed section in which a field has a value other than its default."""
@@ -138,6 +139,9 @@ class RuleAdmin(RuleListAdmin):
         )
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        if route := request.GET.get("paths"):  # From the page Coverage.
+            name = presets.free_name(inline.as_name(request.GET.get("name", "")).lower())
+            return {"name": name, "paths": [route]}
         return preset_of(request)
 
     def get_formset_kwargs(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
@@ -217,6 +221,9 @@ class RuleAdmin(RuleListAdmin):
             import_file(write_file([], others).encode(), command="the admin's preset")
             names = ", ".join(other["name"] for other in others)
             self.message_user(request, _("These rules were added with it: %s.") % names)
+        if not change and rule.mode is Mode.SHADOW and "preset" in request.GET:
+            note = _("It is in shadow mode, so it refuses nobody until you enforce it.")
+            self.message_user(request, note, messages.WARNING)
 
     def lift_lockouts(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not (
@@ -256,7 +263,9 @@ class RuleAdmin(RuleListAdmin):
             models.Rule, models.Limit, LimitForm, LimitFormSet, extra=0
         )
         formset: Any = formset_class(data, instance=form.instance) if form.is_valid() else None
-        if formset is not None and formset.is_valid():
+        with presets.tier_on_trial(request):
+            is_valid = formset is not None and formset.is_valid()
+        if is_valid:
             return HttpResponse(summary(formset.rule, request.GET.get("stored", "")))
         forms = [form] if formset is None else formset.forms
         problems = [

@@ -11,12 +11,15 @@ from django.contrib.auth.signals import user_login_failed
 from django.http import HttpRequest
 
 from ratelimit_app.features.coverage import logins
+from ratelimit_app.features.history import alerts
 from ratelimit_app.features.history.setup_watch import is_field_name
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.django import bodies
 from ratelimit_app.process.feature import Batch, SiteFeature
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.keys import field_text
+from ratelimit_app.rules.rates import DAY
+from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.cache import Cache
 
 _REPORT_SECONDS = 60
@@ -29,6 +32,7 @@ class Coverage(SiteFeature):
         super().__init__(process)
         self._sightings: deque[tuple[str, str]] = deque(maxlen=logins.MAX_SEEN)
         self._reported_at: Cache[tuple[str, str], float] = Cache(logins.MAX_SEEN)
+        self._has_news = False
         if process.config.enabled:
             user_login_failed.connect(self._note_failure)
 
@@ -40,7 +44,18 @@ class Coverage(SiteFeature):
         return {"logins": [self._sightings.popleft() for _ in range(len(self._sightings))]}
 
     def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
-        return {"logins": logins.save}
+        return {"logins": self._save}
+
+    def after_saving(self) -> None:
+        if self.process.is_last_chance and not self.process.in_tests:  # No chores will follow.
+            self.watch()
+
+    def watch(self) -> None:
+        if not self._has_news:
+            return
+        self._has_news, options = False, self.process.config.alerts
+        for login, text in logins.unguarded_logins(self.process.rulebook.rules.values()):
+            alerts.open_incident("login", f"unguarded {digest(login.path)}", text, DAY, options)
 
     def forget(self) -> None:
         self._sightings.clear()
@@ -48,6 +63,10 @@ class Coverage(SiteFeature):
 
     def close(self) -> None:
         user_login_failed.disconnect(self._note_failure)
+
+    def _save(self, sightings: list[list[str]]) -> None:
+        logins.save(sightings)
+        self._has_news = True  # An alert is not sent from inside a transaction.
 
     def _note_failure(self, request: Any = None, credentials: Any = None, **kwargs: Any) -> None:
         sighting, now = (

@@ -2,12 +2,13 @@ import pytest
 from django.contrib.auth import authenticate
 
 from ratelimit_app.features.coverage.logins import seen_logins
-from ratelimit_app.models.markers import Marker
+from ratelimit_app.models import Alert, Marker, Rule
 from ratelimit_app.process import runtime
-from tests.helpers import basic
+from tests.helpers import basic, passed, save_preset
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls("tests.features.coverage.site")]
 JSON = "application/json"
+RULES = "/admin/ratelimit_app/rule/"
 
 
 def seen():
@@ -41,3 +42,28 @@ def test_made_up_fields_do_not_pile_up(client):
     for number in range(10):
         client.post("/enter/", {f"decoy{number}": "ada", "identity": "ada", "password": "x"})
     assert len(seen()["/enter/"]) <= 3
+
+
+def guess(client, times):
+    form = {"identity": "ada", "password": "wrong"}
+    return passed(client, "/enter/", times, method="post", data=form)
+
+
+@pytest.mark.parametrize("changes", [{}, {"paths": "/enter/"}], ids=["missed", "wrong field"])
+def test_one_click_covers_a_login_with_an_unknown_name(client, admin_client, each_store, changes):
+    save_preset(admin_client, "login", **changes)
+    client.post("/enter/", {"identity": "bob", "password": "x"}, REMOTE_ADDR="203.0.113.9")
+    assert "Logins have failed at /enter/" in admin_client.get(RULES).text
+    (alert,) = Alert.objects.filter(kind="login")
+    assert "/enter/" in alert.text
+
+    page = admin_client.post(f"{RULES}accept/", {"offer": "/enter/"}, follow=True)
+    assert "Logins have failed" not in page.text
+    assert guess(client, 60) == 5
+    assert Rule.objects.filter(name="login-identity").get().key == ["ip", "field:identity"]
+
+
+def test_a_site_without_login_rules_gets_no_alert(client):
+    guess(client, 3)
+    assert seen()
+    assert not Alert.objects.exists()
