@@ -310,5 +310,5 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
             )
         if not {doubt.path for doubt in self.doubts} <= set(request.POST.getlist("despite_path")):
             raise forms.ValidationError(
-                _("Nothing was saved, because a path may be mistyped. See the top of the page.")
+                _("Nothing was saved, because something may be wrong. See the top of the page.")
             )

@@ -79,6 +79,8 @@ class Process:
         self.exchange_job = self.add_job("exchange", self._take_turn, _TURN_SECONDS)
         self.regular_jobs = {self.events_job, self.exchange_job}  # They run while requests come.
         engine.on_many_events = self._on_many_events
+        if isinstance(engine.store, SharedStore):
+            engine.store.failover.has_requests = lambda: time.time() - self.used_at < IDLE_SECONDS
         engine.prefetcher.may_take = lambda: self.has_threads and not self.is_ending
         self.features: list[Any] = [cls(self) for cls in features.classes(self.has_django)]
         self.follow(Rulebook())

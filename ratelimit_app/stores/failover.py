@@ -57,6 +57,7 @@ class Failover:
         self.spent = SpentCounters(self.local.clock)
         self._back_at: dict[str, float] = {}  # By node, until it is steady.
         self._resets = ResetLog(redis)
+        self.has_requests: Callable[[], bool] = lambda: True  # An idle site sends Redis nothing.
         self._on_change = on_change
         self._is_reported = False
         # Refunds, resets and marks, which are sent when Redis is back.
@@ -212,7 +213,7 @@ class Failover:
             self._is_reported = False
             logger.warning("Redis is back, and limits are shared again.")
             self._on_change(None)
-        if self._reaches_resets:
+        if self._reaches_resets and self.has_requests():
             self._forget(self._resets.read_new())
         self._drop_counters_of_steady_nodes()
 

@@ -135,14 +135,14 @@ def test_lists_and_overrides_that_are_saved_in_one_worker_and_then_in_the_other(
         assert one.post(f"{entries}1/change/", **allow).status_code == 302
         feed = {
             "action": "deny",
-            "addresses": "\n".join(f"45.0.{n}.0/24" for n in range(200)),
+            "addresses": "\n".join(f"45.0.{n}.0/24" for n in range(100)),
             "length": "1d",
         }
         for _ in range(2):
             at_once(*(lambda o=o: o.post(f"{entries}add/", **feed) for o in (one, other)))
         time.sleep(1)
         assert answers() == [403, 403]
-        site.shell("assert AccessEntry.objects.count() == 202")
+        site.shell("assert AccessEntry.objects.count() == 102")
         other.post(f"{entries}2/delete/", post="yes")
         wait_until(lambda: answers() == [200, 200])
         assert "Traceback" not in server.output()

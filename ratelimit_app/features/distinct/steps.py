@@ -44,7 +44,7 @@ class Repeats(RequestState):
 
     def count(self, ticket: Ticket, request: Incoming, status: int | None) -> Steps[None] | None:
         # A login's state has the number. Of several failures, the values describe one at most.
-        failed_logins = sum(getattr(state, "_failures", 0) for state in ticket.states.values())
+        failed_logins = sum(getattr(state, "failures", 0) for state in ticket.states.values())
         if failed_logins == 1 and ticket.decision.allowed:
             return self._refund_repeated_login(ticket, request)
         return None

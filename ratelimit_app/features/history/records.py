@@ -67,7 +67,7 @@ def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
         limit = record.meters[0][0] if record.event == NEAR else record.rule
         own = stretches[record.start, record.event]
         # Pages filter by route and tier, and find an address's blocks by the names that it had.
-        names = (record.client, record.user, record.username)
+        names = (record.client, record.counted_as, record.user, record.username)
         key = (limit, *names, record.route, record.tier, record.overload)
         source = sources.of((record.start, record.event, key), record.address, record.method)
         record.address, record.method = source

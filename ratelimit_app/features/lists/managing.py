@@ -142,4 +142,5 @@ def _check_note(note: str) -> None:
     try:
         forms.CharField(max_length=200, required=False, strip=False).clean(note)
     except forms.ValidationError as error:
-        raise ValueError(f"{_('Note')}: {error.messages[0]}") from None
+        label = _("Note")
+        raise ValueError(f"{label}: {error.messages[0]}") from None

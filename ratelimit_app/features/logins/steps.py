@@ -63,7 +63,7 @@ class LoginAttempt(RequestState):
     """What Django has said of logins during one request."""
 
     def __init__(self) -> None:
-        self._failures = 0
+        self.failures = 0
         self._has_failed = False
         self._tried = ""
         self._counted: set[Rule] = set()
@@ -71,7 +71,7 @@ class LoginAttempt(RequestState):
 
     def note_failure(self, credentials: Mapping[str, Any]) -> None:
         self._has_failed = True
-        self._failures += not is_authenticating_early.get()
+        self.failures += not is_authenticating_early.get()
         names = (get_user_model().USERNAME_FIELD, "username", "email")
         self._tried = next(filter(None, map(field_text, map(credentials.get, names))), "")
 
@@ -91,8 +91,8 @@ class LoginAttempt(RequestState):
                 ticket.caller.submitted_in = yield partial(request.field_holding, self._tried)
         rules = [rule for rule in rules if rule not in self._counted]
         self._counted.update(rules)
-        if ticket.decision.allowed and self._failures > 1:  # The request has paid for the first.
-            yield from _count_again(ticket, rules, self._failures - 1)
+        if ticket.decision.allowed and self.failures > 1:  # The request has paid for the first.
+            yield from _count_again(ticket, rules, self.failures - 1)
         ticket.keep(rules)
         yield from _end_failed_attempt(ticket, rules)
 

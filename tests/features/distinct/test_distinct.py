@@ -26,6 +26,14 @@ def preset(admin_client):
     save_preset(admin_client, "login")
 
 
+def test_a_tab_with_an_expired_token_shuts_nobody_out(each_store, preset, client, member, clock):
+    valid = member("ada").headers
+    for _ in range(100):
+        assert client.get("/api/private/", headers=token("expired")).status_code in (401, 403)
+        assert client.get("/api/private/", headers=valid).status_code == OK
+        clock.sleep(1)
+
+
 @pytest.mark.parametrize("guess", [token, lambda n: basic("ada", n)])
 def test_different_guesses_are_still_stopped(each_store, preset, client, guess):
     answers = [client.get("/api/private/", headers=guess(n)).status_code for n in range(40)]
