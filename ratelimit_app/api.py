@@ -24,6 +24,7 @@ from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.frameworks.code.given_keys import checks_for
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.runtime import current, up_to_date
+from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.decision import Decision, RateLimited
 from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS, Rule
 from ratelimit_app.stores.base import Op
@@ -37,10 +38,12 @@ __all__ = [
     "acharge",
     "allow",
     "asettle",
+    "balance",
     "charge",
     "deny",
     "grant",
     "override",
+    "set_quota",
     "set_tier",
     "settle",
     "unlist",
@@ -69,16 +72,31 @@ async def asettle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
     return await current().engine.adrive(paying.settle(request, cost, unit))
 
 
-def grant(client: Any, rule: str, units: int, *, id: Id = None) -> bool:
-    """Add units to the client's quota under the admin's rule of this name, until it next renews.
+def grant(client: Any, rule: str, units: int, *, id: Id = None, rolls_over: bool = False) -> bool:
+    """Give the client units past its quota, under the admin's rule of this name.
 
+    They end when the quota renews, unless they roll over. Negative units take back what is unused.
     With an `id`, a repeated call does nothing, and returns False.
     """
+    return granting.grant(_with_latest_rules(), client, rule, units, id, rolls_over) is not None
+
+
+def balance(client: Any, rule: str) -> int:
+    """The client's granted units that are left, under the admin's rule of this name."""
+    return granting.balance(_with_latest_rules(), client, rule)
+
+
+def set_quota(client: Any, rule: str, units: int | None) -> None:
+    """Give the client's calendar quota this amount, in place of its tier's. None ends that."""
+    granting.set_quota(_with_latest_rules(), client, rule, units)
+
+
+def _with_latest_rules() -> Runtime:
     active = current()
     if not active.ready:
         active.get_ready()
     active.refresh()  # The rule may have been saved a moment ago.
-    return granting.grant(active, client, rule, units, id) is not None
+    return active
 
 
 def usage(client: Any, since: date | None = None, until: date | None = None) -> list[UsageRow]:

@@ -163,7 +163,7 @@ class ClientActions(ClientPage):
             form.cleaned_data[n] for n in ("rule", "units", "click", "note")
         )
         with subject.in_its_tenant():
-            override = granting.grant(runtime, subject.row, rule, units, click, note)
+            override = granting.grant(runtime, subject.row, rule, units, click, note=note)
         if override:
             managing.log(subject.label, str(override), request.user, override)
             self.admin.message_user(request, _("Saved: %s") % override)

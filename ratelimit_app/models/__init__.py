@@ -5,8 +5,11 @@ from ratelimit_app.features.lists.models import AccessEntry, Override
 from ratelimit_app.features.usage.models import (
     DailyUsage,
     Doubt,
+    Draw,
+    Grant,
     Milestone,
     Once,
+    OwnQuota,
     Usage,
     UsageReset,
 )
@@ -24,6 +27,8 @@ __all__ = [
     "DailyUsage",
     "Dashboard",
     "Doubt",
+    "Draw",
+    "Grant",
     "Imported",
     "LedgerWriter",
     "Limit",
@@ -32,6 +37,7 @@ __all__ = [
     "Milestone",
     "Once",
     "Override",
+    "OwnQuota",
     "Record",
     "Rule",
     "Tier",

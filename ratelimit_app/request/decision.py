@@ -109,7 +109,7 @@ class Decision:
     def receipt(self) -> str:
         """For `Limiter.settle`: what was paid, when, and under which quota with overage."""
         meters = (r.meter for r in self.readings if r.meter.admits_overage and self.paid[0])
-        quotas = ((meter.amount, *meter.days(self.paid[1] / MICROSECONDS)) for meter in meters)
+        quotas = ((meter.plan_amount, *meter.days(self.paid[1] / MICROSECONDS)) for meter in meters)
         return "-".join(map(str, (*self.paid, *next(quotas, ()))))
 
     def with_receipt(self, units: int, now: float) -> "Decision":
@@ -231,8 +231,8 @@ class RateLimited(Exception):
 
 
 def _never_fits(meter: Meter) -> bool:
-    """For a meter that refuses. A renewal does not bring its top-ups back."""
-    return meter.can_never_fit or (meter.extra > 0 and meter.cost > meter.amount - meter.extra)
+    """For a meter that refuses. A renewal does not bring granted units back."""
+    return meter.can_never_fit or (meter.extra > 0 and meter.cost > meter.renewed_amount)
 
 
 def _tightest(readings: Iterable[Reading]) -> Reading | None:

@@ -18,7 +18,7 @@ from ratelimit_app.rules.rates import (
     Period,
     Rate,
 )
-from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
 from ratelimit_app.rules.words import gettext as _
 
 MICROSECONDS = 1_000_000
@@ -69,7 +69,11 @@ class Meter:
     calendar: BillingCalendar | None = None  # For a quota of months, if clients have anchors.
     overage: bool = False
     suspects: str = ""  # If the rule tests only clients that have failed: its name among those.
-    extra: int = 0  # Of `amount`: top-ups, which end when the quota renews.
+    takes_grants: bool = False  # It is the quota that a client's own amount and grants apply to.
+    # For such a quota, as a store has answered: the plan's amount, if the client has another, and
+    # how much of that comes from grants, which no renewal brings back.
+    plan: int | None = None
+    extra: int = 0
 
     def __post_init__(self) -> None:
         is_leaky = self.kind is Kind.LEAKY_BUCKET
@@ -88,6 +92,8 @@ class Meter:
         # off before this row writes over it, but that may take one period at most.
         self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
         self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
+        self.plan_amount = self.amount if self.plan is None else self.plan
+        self.renewed_amount = self.amount - self.extra
         self.needs_ledger = bool(self.ledger or self.calendar)
         # For a meter that prefetches: what must stay the same for a stock to serve it.
         self.stock_terms = (
@@ -155,7 +161,7 @@ class Meter:
         is_log = self.kind is Kind.SLIDING_LOG
         return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
 
-    def for_client(self, ledger: str, anchor: date | None) -> "Meter":
+    def for_client(self, ledger: str, anchor: date | None, takes_grants: bool = False) -> "Meter":
         """This meter for an identified client, whose calendar quotas the ledger can restore."""
         if not self.follows_calendar:
             return self
@@ -163,11 +169,15 @@ class Meter:
         calendar = (
             BillingCalendar(anchor, None, self.period.count) if anchor and is_monthly else None
         )
-        return self.but(ledger=ledger, calendar=calendar)
+        return self.but(ledger=ledger, calendar=calendar, takes_grants=takes_grants)
+
+    def allowing(self, quota: int, limit: int) -> "Meter":
+        """This quota for a client that has an amount of its own, or granted units."""
+        return self.but(amount=limit, burst=limit, plan=self.plan_amount, extra=limit - quota)
 
     def scaled(self, factor: float) -> "Meter":
         """This meter with its amounts multiplied. One request always still fits."""
-        if factor == 1 or self.kind in (Kind.CLOSED, Kind.LOCK):
+        if factor == 1 or not self.amount or self.kind is Kind.LOCK:
             return self
 
         def scale(size: int, least: int) -> int:
@@ -197,17 +207,22 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
         phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
         sizes = (1, 1, _QUIET, zone)
         yield Meter(rule, rule.name, counter, Kind.LOCK, *sizes, phase=phase, suspects=suspects)
+    is_billed = tier != ANONYMOUS and naming.in_ledger(rule) is not None
     for limit in limits:
         if limit.unlimited:
             continue
         rate = limit.rate or Rate(limit.concurrent or 0, LEASE)
         kind = Kind[limit.algorithm.name] if limit.algorithm else Kind.SLOTS
         usual_burst = 0 if kind is Kind.LEAKY_BUCKET else rate.amount
+        # A quota of zero counts all the same if the client can be granted units.
+        is_counted = rate.amount or (
+            is_billed and kind is Kind.FIXED_WINDOW and rate.period.follows_calendar
+        )
         yield Meter(
             rule=rule,
             name=_policy_name(rule, limit, limits),
             counter=naming.counter(rule, limit),
-            kind=kind if rate.amount else Kind.CLOSED,
+            kind=kind if is_counted else Kind.CLOSED,
             amount=rate.amount,
             burst=usual_burst if limit.burst is None else limit.burst,
             period=rate.period,

@@ -5,13 +5,22 @@ from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
 from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
-from ratelimit_app.stores.base import STARTS_LOCK, Call, Key, LedgerTotal, Op
+from ratelimit_app.stores.base import (
+    NO_ALLOWANCE,
+    STARTS_LOCK,
+    Allowance,
+    Call,
+    Key,
+    LedgerTotal,
+    Op,
+)
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
 QUIET = 2 * MICROSECONDS  # By then, every process has sent its usage to the ledger.
 KEEPS_EXPIRY = -1  # In place of an entry's expiry.
-_UNCHECKED = (0, 0, -1, 0)  # A fixed window's `checked_at`, `unsure_since`, `base` and `doubt`.
+# A fixed window's `checked_at`, `unsure_since`, `base`, `doubt` and `allowance`.
+_UNCHECKED = (0, 0, -1, 0, NO_ALLOWANCE)
 
 
 class Spent(NamedTuple):
@@ -54,6 +63,7 @@ class Counter(ABC):
         self.period = meter.period.seconds * MICROSECONDS
         self.spent_at = call.receipt.now if call.receipt else now
         self.free = self.load(state)
+        meter = self.meter  # A quota's may have changed.
         can_refuse = meter.phase is not Phase.SPEND and not meter.admits_overage
         self.short: int = can_refuse and (self.free < meter.cost or meter.can_never_fit)
         if self.short:
@@ -142,9 +152,14 @@ class FixedWindow(Counter):
 
     The ledger can stay behind, as when a process is paused or a backup is restored. So the second
     check lowers the counter by its `doubt` at most: the units that it may hold wrongly.
+
+    A check also leaves the client's `Allowance` in the counter, so processes need not hold it.
     """
 
     def load(self, state: tuple[Any, ...] | None) -> int:
+        if self.meter.plan is not None:
+            plan = self.meter.plan
+            self.meter = self.meter.but(amount=plan, burst=plan, plan=None, extra=0)
         meter, now = self.meter, self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
         state = state or (0, 0, 0, 0, False, *_UNCHECKED)
@@ -152,7 +167,7 @@ class FixedWindow(Counter):
         self.ends, self.opened, self.overdraft, self.needs_restore = state[1:5]
         is_new = self.ends <= now
         checks = _UNCHECKED if is_new else state[5:]
-        self.checked_at, self.unsure_since, self.base, self.doubt = checks
+        self.checked_at, self.unsure_since, self.base, self.doubt, self.allowance = checks
         if is_new:
             start = now - now % self.period
             start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
@@ -165,19 +180,22 @@ class FixedWindow(Counter):
         is_quiet = 0 < self.unsure_since <= now - QUIET
         if (total := self.ledger_total) and total.start <= now < total.end:
             self._check(total, is_final=is_quiet and total.is_whole)
+            self._follow_allowance()
             self.restored = self._add(0)
         elif self.call.op is Op.MARK and not is_new:
             self.needs_restore, self.unsure_since = True, now
             self.doubt += meter.cost
             self.restored = self._state(), KEEPS_EXPIRY
+        self._follow_allowance()
         is_trusted = self.checked_at and self.checked_at >= now - self.call.trusted_for
+        is_trusted = is_trusted and self.allowance.plan in (NO_ALLOWANCE.plan, meter.amount)
         asks = bool(meter.ledger) and self.call.ledger_totals is not None and not total
         self.stops_call = asks and (self.needs_restore or is_quiet or not is_trusted)
-        return meter.amount - self.used
+        return self.meter.amount - self.used
 
     def wait_for(self, units: int) -> int:
         owed = self._owed()
-        later = _ceil(owed + units, self.meter.amount) - 1 if owed else 0
+        later = _ceil(owed + units, self.meter.renewed_amount or 1) - 1 if owed else 0
         ends = self.ends + later * self.length
         is_estimate = later and self.meter.follows_calendar
         return (self.meter.nearest_edge(ends) if is_estimate else ends) - self.now
@@ -212,28 +230,38 @@ class FixedWindow(Counter):
             self.doubt = 0
         self.unsure_since = 0 if is_final else self.now
         self.checked_at, self.needs_restore = self.now, False
+        self.allowance = total.allowance
+
+    def _follow_allowance(self) -> None:
+        if self.allowance.plan >= 0 and self.meter.ledger:
+            _, quota, limit = self.allowance.on_plan(self.meter.plan_amount)
+            self.meter = self.meter.allowing(quota, limit)
 
     def _owed(self) -> int:
         return max(0, min(self.overdraft, self.used - self.meter.amount))
 
     def _add(self, units: int) -> Entry:
-        amount = self.meter.amount
+        amount, renewed = self.meter.amount, self.meter.renewed_amount
         self.used = max(0, self.used + units)
         self.unsure_since = self.unsure_since and self.now
         if not self.meter.ledger and self.base >= 0:  # As in shadow mode.
             self.base = max(0, self.base + units)
-        most = 0 if self.meter.admits_overage else LONGEST_OVERDRAFT // self.length * amount
+        most = 0 if self.meter.admits_overage else LONGEST_OVERDRAFT // self.length * renewed
         self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
-        extra = _ceil(self.overdraft, amount) + 1 if self.overdraft else 0
+        extra = _ceil(self.overdraft, renewed) + 1 if self.overdraft else 0
         return self._state(), self.ends + extra * self.length
 
-    def _state(self) -> tuple[int, ...]:
-        checks = (self.checked_at, self.unsure_since, self.base, self.doubt)
+    def _state(self) -> tuple[Any, ...]:
+        checks = (self.checked_at, self.unsure_since, self.base, self.doubt, self.allowance)
         return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
 
     @staticmethod
     def entry_for(spent: Spent) -> Entry:
-        return (spent.used, spent.free_at, spent.seen_at, 0, False, *_UNCHECKED), spent.free_at
+        meter, (*checks, allowance) = spent.meter, _UNCHECKED
+        if meter.plan is not None:
+            allowance = Allowance(meter.plan, meter.renewed_amount, meter.amount)
+        state = (spent.used, spent.free_at, spent.seen_at, 0, False, *checks, allowance)
+        return state, spent.free_at
 
 
 class SlidingWindow(Counter):

@@ -40,6 +40,22 @@ class Reading:
         return self.short == STARTS_LOCK
 
 
+class Allowance(NamedTuple):
+    """What one client may use in a calendar window, where that is not simply its plan's amount."""
+
+    plan: int  # The meter's amount that this was worked out for.
+    quota: int  # What each renewal brings.
+    limit: int  # The most that the window admits: the quota, and the client's granted units.
+
+    def on_plan(self, plan: int) -> "Allowance":
+        """An estimate for another plan, until the ledger has been asked."""
+        more = plan - self.plan if self.quota == self.plan else 0
+        return Allowance(plan, self.quota + more, max(0, self.limit + more))
+
+
+NO_ALLOWANCE = Allowance(-1, 0, 0)
+
+
 class LedgerTotal(NamedTuple):
     """What the ledger says that a client has used in one calendar window."""
 
@@ -49,6 +65,7 @@ class LedgerTotal(NamedTuple):
     is_whole: bool = True  # False if usage that waited could not be saved first.
     restarts: bool = False  # The window is a subscription's first, and replaces any other.
     intact_for: float = math.inf  # Before that, Redis restarted, perhaps with older data.
+    allowance: Allowance = NO_ALLOWANCE
 
 
 class Op(IntEnum):

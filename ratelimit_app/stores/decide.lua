@@ -9,6 +9,7 @@
 -- ARGV[4]  for a `Limiter`, its `Turn`
 -- Reply    now, delay, then for each meter: short, remaining, wait. Short is 0, 1, 2 for a new lock,
 --          or 3 if it needs a restore. Remaining is -1 if the wait is in windows of mean length.
+--          Last, for each quota with an allowance: its place, what it renews with, and its limit.
 --
 -- Times are whole microseconds. Numbers travel packed, because Lua's own text keeps 14 digits.
 -- The first line has Dragonfly reply with integers, as Redis does. That has not been run.
@@ -51,28 +52,31 @@ local function save(key, count, second, third, lifetime, overdraft, more)
   redis.call('SET', key, state, 'PX', math.floor(lifetime / 1000) + 1)
 end
 
--- A meter's ledger total, if it has one: see `LedgerTotal`.
+-- A meter's ledger total, if it has one: see `LedgerTotal`. Its allowance stays packed.
 local function ledger_total_of(index)
-  for at = 1, #(ARGV[3] or ''), 36 do
-    local place, used, start, ends, is_whole, restarts, intact_for =
-      struct.unpack('<HdddBBd', ARGV[3], at)
-    if place == index then return used, start, ends, is_whole == 1, restarts == 1, intact_for end
+  for at = 1, #(ARGV[3] or ''), 60 do
+    local place, used, start, ends, is_whole, restarts, intact_for, allowance =
+      struct.unpack('<HdddBBdc24', ARGV[3], at)
+    if place == index then
+      return used, start, ends, is_whole == 1, restarts == 1, intact_for, allowance
+    end
   end
 end
 
 -- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
 -- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
--- A quota of the ledger's stores four more numbers, which `FixedWindow` in algorithms.py explains.
+-- A quota of the ledger's stores four more numbers, and perhaps an allowance: see `FixedWindow`.
 local function open_window(index, in_ledger, cost, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
   local used, ends, opened, overdraft, state = load(key)
   if not used then used, ends, opened, overdraft = 0, 0, 0, 0 end
   local is_new, needs_restore, saved_ends = ends <= now, opened < 0, overdraft == 0 and ends
-  local checked_at, unsure_since, base, doubt = 0, 0, -1, 0
+  local checked_at, unsure_since, base, doubt, allowance = 0, 0, -1, 0, ''
+  local plan, renewed, allowance_is_for = amount, amount, nil
   if not is_new and #state > 32 then
     checked_at, unsure_since, base = struct.unpack('<ddd', state, 33)
-    if #state > 56 then doubt = struct.unpack('<d', state, 57) end
+    if #state > 56 then doubt, allowance = struct.unpack('<d', state, 57), state:sub(65) end
   end
   opened = math.abs(opened)
   local function owed() return math.max(0, math.min(overdraft, used - amount)) end
@@ -94,7 +98,7 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
 
   local function write(lifetime)
     local checks = (base >= 0 or unsure_since > 0)
-      and struct.pack('<dddd', checked_at, unsure_since, base, doubt)
+      and struct.pack('<dddd', checked_at, unsure_since, base, doubt) .. allowance
     save(key, used, ends, needs_restore and -opened or opened, lifetime, overdraft, checks)
   end
   local function add(units)
@@ -105,19 +109,30 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
     used = math.max(0, used + units)
     if unsure_since > 0 then unsure_since = now end
     if in_ledger == 0 and base >= 0 then base = math.max(0, base + units) end
-    local most = in_ledger == OVERAGE and 0 or math.floor(LONGEST_OVERDRAFT / length) * amount
+    local most = in_ledger == OVERAGE and 0 or math.floor(LONGEST_OVERDRAFT / length) * renewed
     overdraft = math.max(0, math.min(overdraft + math.max(0, units), used - amount, most))
-    local extra = overdraft > 0 and math.ceil(overdraft / amount) + 1 or 0
+    local extra = overdraft > 0 and math.ceil(overdraft / renewed) + 1 or 0
     write((ends ~= saved_ends or extra > 0) and ends + extra * length - now)
   end
   local function wait_for(units)
-    local later = owed() > 0 and math.ceil((owed() + units) / amount) - 1 or 0
+    local later = owed() > 0 and math.ceil((owed() + units) / math.max(1, renewed)) - 1 or 0
     return ends + later * length - now, times > 0 and later > 0
   end
 
   local is_quiet = unsure_since > 0 and now - unsure_since >= QUIET
-  local total, total_start, total_end, is_whole, restarts, intact_for = ledger_total_of(index)
-  if total and total_start <= now and now < total_end then
+  local total, total_start, total_end, is_whole, restarts, intact_for, its_allowance =
+    ledger_total_of(index)
+  local is_checked = total and total_start <= now and now < total_end
+  -- One that says "none" is stored only in place of an earlier one, since SETRANGE cannot shorten.
+  if is_checked and (allowance ~= '' or struct.unpack('<d', its_allowance) >= 0) then
+    allowance = its_allowance
+  end
+  if allowance ~= '' and in_ledger > 0 and struct.unpack('<d', allowance) >= 0 then
+    allowance_is_for, renewed, amount = struct.unpack('<ddd', allowance)
+    local more = renewed == allowance_is_for and plan - renewed or 0
+    renewed, amount = renewed + more, math.max(0, amount + more)
+  end
+  if is_checked then
     if restarts and ends ~= total_end then
       used, base, doubt, opened, needs_restore = 0, 0, 0, now, true
     end
@@ -141,8 +156,9 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
     write()
   end
   local is_due = needs_restore or is_quiet or checked_at == 0 or checked_at < now - trusted_for
+    or (allowance_is_for or plan) ~= plan
   local stops_call = in_ledger > 0 and is_due and wants_restore == 1 and not total
-  return amount - used, add, wait_for, nil, stops_call
+  return amount - used, add, wait_for, nil, stops_call, allowance_is_for and renewed, amount
 end
 
 -- Reads any other counter. Like open_window, it returns the units that are free, and two functions:
@@ -367,7 +383,7 @@ end
 local meters = {}
 local refused_for = {} -- For each rule that has a meter short: its longest wait.
 local is_refused = false
-local hold_up, close_line, longest_wait
+local hold_up, close_line, longest_wait, allowances
 if open_line then hold_up, close_line = open_line(KEYS[#KEYS], struct.unpack('<ddd', ARGV[4])) end
 for index = 1, #KEYS - (hold_up and 1 or 0) do
   -- A shadow rule's number is negative.
@@ -376,8 +392,14 @@ for index = 1, #KEYS - (hold_up and 1 or 0) do
   position = times_at + 8 * times
   local free, add, wait_for, start_lock, needs_restore
   if kind == FIXED_WINDOW then
-    free, add, wait_for, start_lock, needs_restore =
+    local renewed
+    free, add, wait_for, start_lock, needs_restore, renewed, amount =
       open_window(index, in_ledger, cost, amount, period, times, times_at)
+    capacity, can_never_fit = amount, cost > amount and in_ledger ~= OVERAGE and 1 or 0
+    if renewed then
+      allowances = allowances or {}
+      for _, number in ipairs({ index, renewed, amount }) do table.insert(allowances, number) end
+    end
   else
     free, add, wait_for, start_lock =
       open(KEYS[index], kind, phase, rule < 0, cost, amount, burst, ceiling, period, times, times_at)
@@ -433,4 +455,7 @@ for index = 1, #meters do
   reply[3 * index + 2] = wait or 0
 end
 if close_line then close_line(longest_wait) end
+if allowances then
+  for place, number in ipairs(allowances) do reply[3 * #meters + 2 + place] = number end
+end
 return reply

@@ -39,7 +39,7 @@ class _Stock:
         taken, wait = self.taken, self.taken.wait
         if meter.kind is Kind.FIXED_WINDOW:
             wait -= int((now - self.asked_at) * MICROSECONDS)
-        if meter.calendar:  # The answer knows the client's billing month.
+        if meter.needs_ledger:  # The answer knows the client's billing month and allowance.
             meter = taken.meter.but(cost=meter.cost)
         return Reading(meter, taken.client, 0, taken.remaining + self.units, wait)
 
@@ -168,7 +168,7 @@ class Prefetcher:
                     self._keep(counter, replace(reading), reply, extra[key], now)
                     reading.remaining += extra[key]
                 usual = own[key][0]
-                reading.meter = reading.meter.but(cost=usual.cost) if usual.calendar else usual
+                reading.meter = reading.meter.but(cost=usual.cost) if usual.needs_ledger else usual
         return reply
 
     def _spend_again(self, call: Call, first: Reply, refunds: list[Call]) -> Steps[Reply]:

@@ -17,7 +17,7 @@ from ratelimit_app.stores.connections import Command, Connections
 
 SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
 _SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
-_TOTAL = struct.Struct("<HdddBBd")
+_TOTAL = struct.Struct("<HdddBBdddd")
 _HEAD = struct.Struct("<BBBdddd")
 _TURN = struct.Struct("<ddd")
 _INTEGERS = frozenset([int])
@@ -97,7 +97,7 @@ class RedisStore:
             packed += known[0] if known and is_current else self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
             if totals and (total := totals.get((client, meter.counter))):
-                packed_totals += _TOTAL.pack(len(keys), *total)
+                packed_totals += _TOTAL.pack(len(keys), *total[:-1], *total.allowance)
         if turn := call.turn:
             keys.append(f"{self.prefix}{{{call.charges[0][1]}}}{turn.line}")
             own = _TURN.pack(turn.cost, turn.patience, turn.pause) + turn.waiter.encode()
@@ -112,7 +112,7 @@ class RedisStore:
         in_ledger = bool(meter.ledger) + meter.admits_overage
         flags = (meter.kind, meter.phase, meter.can_never_fit, in_ledger, len(times))
         rule = ~meter.group if meter.shadow else meter.group
-        sizes = (meter.capacity, meter.cost, meter.amount, meter.burst, meter.ceiling)
+        sizes = (meter.capacity, meter.cost, meter.plan_amount, meter.burst, meter.ceiling)
         period = meter.period.seconds * MICROSECONDS
         packed = struct.pack(f"<4BH{7 + len(times)}d", *flags, rule, *sizes, period, *times)
         self._packed[meter] = packed, now
@@ -125,7 +125,7 @@ def _with_script(command: Command) -> Command:
 
 def _reply(call: Call, numbers: Any) -> Reply | None:
     """None unless Redis answered as the script does: with integers, and the right number."""
-    if type(numbers) is not list or len(numbers) != 2 + 3 * len(call.charges):
+    if type(numbers) is not list or len(numbers) % 3 != 2 or len(numbers) < 3 * len(call.charges):
         return None
     if not _INTEGERS.issuperset(map(type, numbers)):
         return None
@@ -138,6 +138,9 @@ def _reply(call: Call, numbers: Any) -> Reply | None:
             now = numbers[0]
             reading.remaining, reading.wait = 0, meter.nearest_edge(now + reading.wait) - now
         at += 3
+    for start in range(at, len(numbers), 3):
+        place, quota, limit = numbers[start : start + 3]
+        readings[place - 1].meter = readings[place - 1].meter.allowing(quota, limit)
     return Reply(numbers[0], readings, numbers[1])
 
 

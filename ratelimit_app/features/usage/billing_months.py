@@ -2,24 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from datetime import date, datetime, time, timedelta
+from datetime import date, timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from django.conf import settings
 from django.db.models import F, QuerySet, Sum
-from django.utils import timezone
 
-from ratelimit_app.features.lists.models import Override
 from ratelimit_app.features.usage.ledger import Account, Entry
-from ratelimit_app.features.usage.models import DailyUsage, Usage
+from ratelimit_app.features.usage.models import AccountRow, DailyUsage, Grant, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.upsert import upsert
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month
 
 T = TypeVar("T")
-Row = TypeVar("Row", DailyUsage, Usage)
+Row = TypeVar("Row", bound=AccountRow)
 BATCH = 500
+BILLED = ("used", "overage", "granted")  # The columns that a month sums up from its days.
 MONTH_KEY = (*Account._fields, "start")
 
 
@@ -67,7 +65,7 @@ def place(entries: Sequence[Entry]) -> list[Place]:
         if month not in own:
             if last and month.start < last.end:
                 _cut_short(client, last, month, after)
-                _move_top_ups(client, last, month)
+                _move_grants(client, last, month)
                 own ^= {last, Month(last.start, month.start)}
             own.add(month)
             begun[month].add(client)
@@ -109,7 +107,7 @@ def _cut_short(client: str, last: Month, month: Month, after: Month) -> None:
     days = DailyUsage.objects.using(primary()).filter(client=client, day__gte=month.start)
     for row in rows.select_for_update():
         own = days.filter(rule=row.rule, unit=row.unit, day__lt=last.end)
-        moved = own.aggregate(used=Sum("used", default=0), overage=Sum("overage", default=0))
+        moved = own.aggregate(**{name: Sum(name, default=0) for name in BILLED})
         less: dict[str, Any] = {name: F(name) - units for name, units in moved.items()}
         rows.filter(pk=row.pk).update(end=month.start, next_end=month.end, **less)
         plan = {"owner": row.owner, "tier": row.tier, "quota": row.quota}
@@ -126,16 +124,8 @@ def _months_of(clients: set[str], since: date | None = None) -> dict[str, set[Mo
     return found
 
 
-def as_stored(day: date) -> datetime:
-    """The start of a day, for a `DateTimeField`."""
-    moment = datetime.combine(day, time())
-    return moment.replace(tzinfo=timezone.get_default_timezone()) if settings.USE_TZ else moment
-
-
-def _move_top_ups(client: str, last: Month, month: Month) -> None:
+def _move_grants(client: str, last: Month, month: Month) -> None:
     """They end with the `last` month. Those of the new month's first day belong to that."""
-    running = Override.objects.using(primary()).filter(extra__gt=0, ends__gt=as_stored(month.start))
-    for pk, clients, granted_on, ends in running.values_list("pk", "clients", "granted_on", "ends"):
-        is_earlier = granted_on and granted_on < month.start
-        if client in clients and (is_earlier or ends == as_stored(last.end)):
-            running.filter(pk=pk).update(ends=as_stored(month.start if is_earlier else month.end))
+    running = Grant.objects.using(primary()).filter(client=client, ends__gt=month.start)
+    running.filter(granted_on__lt=month.start).update(ends=month.start)
+    running.filter(ends=last.end).update(ends=month.end)

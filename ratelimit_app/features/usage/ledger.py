@@ -28,6 +28,10 @@ class Account(NamedTuple):
     rule: str  # The rule's name in the ledger.
     unit: str
 
+    @property
+    def name(self) -> str:
+        return " ".join(self)
+
 
 class Customer(NamedTuple):
     """Who the client is, and on what plan. Days are ordinals, since it travels as JSON."""
@@ -39,12 +43,18 @@ class Customer(NamedTuple):
     quota: tuple[int, int] | None = None
     # The amount of a quota that admits overage, its window's first day, and the next one's.
     overage: tuple[int, int, int] | None = None
-    # If the tier could not be looked up: each tier, with the `quota` and `overage` that it gives.
-    plans: tuple[tuple[str, Any, Any], ...] = ()
+    window: tuple[int, int, int] | None = None  # The same, of the quota that takes grants.
+    # If the tier could not be looked up: each tier, with its `quota`, `overage` and `window`.
+    plans: tuple[tuple[str, Any, Any, Any], ...] = ()
 
     @property
     def has_anchor(self) -> bool:
         return self.anchor != UNKNOWN_ANCHOR.toordinal()
+
+    def on_tier(self, tier: str) -> "Customer":
+        """This customer of unknown tier, now that it is known."""
+        plans = {name: terms for name, *terms in self.plans}
+        return Customer(self.owner, tier, self.anchor, *(plans.get(tier) or plans[AUTHENTICATED]))
 
 
 @dataclass(slots=True)
@@ -58,13 +68,13 @@ class Entry:
     counted: int = 0  # What a counter is restored to, unless it has been reset since this time:
     counted_since: float = field(default_factory=time.time)
     once: str = ""  # Of all the entries with this key, only the first is saved.
-    overage: int = 0  # The keeper works it out.
+    # The keeper works these out: the parts that were past the quota, and that grants have paid.
+    overage: int = 0
+    granted: int = 0
 
     def as_data(self) -> list[Any]:
         amounts = (self.used, self.counted, self.counted_since, self.once)
-        # In a rolling upgrade, the keeper may be of a release that knows no `plans`.
-        customer = self.customer if self.customer.plans else self.customer[:-1]
-        return [self.account, self.day.toordinal(), customer, *amounts]
+        return [self.account, self.day.toordinal(), self.customer, *amounts]
 
     @classmethod
     def from_data(cls, data: list[Any]) -> "Entry":

@@ -1,5 +1,6 @@
 """The ledger. It holds clients' ids and no names, so a deleted client leaves only amounts."""
 
+from datetime import date
 from typing import Any
 
 from django.db import models
@@ -36,6 +37,7 @@ class DailyUsage(AccountRow):
     # What a counter is restored to: without what a reset has forgiven.
     counted = models.BigIntegerField(default=0)
     overage = models.BigIntegerField(default=0, db_default=0)  # Of `used`.
+    granted = models.BigIntegerField(default=0, db_default=0)  # Of `used`: what grants have paid.
 
     class Meta:
         default_permissions = ()
@@ -59,6 +61,7 @@ class Usage(AccountRow):
     tier = models.CharField(max_length=MAX_NAME)  # This and the quota are as of the latest use.
     quota = models.BigIntegerField(null=True)
     overage = models.BigIntegerField(default=0, db_default=0)
+    granted = models.BigIntegerField(default=0, db_default=0)
     # The billing day could not be looked up. The month is made again once it can be.
     is_assumed = models.BooleanField(default=False, db_default=False)
 
@@ -71,6 +74,61 @@ class Usage(AccountRow):
         ]
         verbose_name = _("usage")
         verbose_name_plural = _("usage")
+
+
+class Grant(AccountRow):
+    """Units that a client may use past its quota. A row with negative `units` took some back.
+
+    What is left is `units`, less `used` and `taken_back`. Once the grant ends, that has expired.
+    """
+
+    owner = models.CharField(max_length=MAX_CLIENT_ID)
+    units = models.BigIntegerField()
+    used = models.BigIntegerField(default=0)
+    taken_back = models.BigIntegerField(default=0)
+    at = models.FloatField()
+    granted_on = models.DateField()
+    ends = models.DateField(null=True)  # The first day without it. None if it rolls over.
+    note = models.CharField(max_length=200, blank=True)
+    once = models.CharField(max_length=32, null=True, unique=True)  # noqa: DJ001
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["client", "rule"], name="ratelimit_grant")]
+
+    @property
+    def unused(self) -> int:
+        return max(0, self.units - self.used - self.taken_back)
+
+    def left_on(self, day: date) -> int:
+        return self.unused if self.ends is None or day < self.ends else 0
+
+
+class Draw(AccountRow):
+    """Where some of a client's units came from. A refund undoes the latest draws.
+
+    Only clients with grants have them. One with no grant is of the quota, or past it.
+    """
+
+    day = models.DateField(db_index=True)
+    grant = models.ForeignKey(Grant, models.CASCADE, null=True, related_name="+")
+    units = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["client", "day"], name="ratelimit_draw")]
+
+
+class OwnQuota(AccountRow):
+    """The amount of one client's calendar quota, in place of its tier's."""
+
+    units = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [
+            models.UniqueConstraint(fields=["client", "rule", "unit"], name="ratelimit_own_quota")
+        ]
 
 
 class UsageReset(AccountRow):

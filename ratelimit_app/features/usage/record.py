@@ -1,10 +1,10 @@
 """What one request adds to the ledger."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, tzinfo
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
 from ratelimit_app.features.usage.receipts import Receipt
@@ -28,7 +28,7 @@ class _Line:
     account: Account
     customer: Customer
     uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
-    overage: Meter | None
+    meters: tuple[Meter, ...]
     plans: Mapping[str, tuple[Meter, ...]]  # If the tier is unknown: what each tier would give.
     by_day: dict[date, int] = field(default_factory=dict)
 
@@ -63,14 +63,13 @@ class UsageRecord(RequestState):
                 continue
             own = (r.meter for r in ticket.readings if r.meter.rule is rule)
             meters = tuple(meter for meter in own if meter.kind is not Kind.LOCK)
-            quota, counted, overage = _plan_of(meters)
             client = caller.clients.get(rule.key[0])
             anchor = (client and client.anchor) or THE_FIRST
             self.lines[rule] = _Line(
                 Account(caller.client(rule.key), kept.name, rule.unit),
-                Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal(), quota),
-                kept.counters - counted,
-                overage,
+                Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal()),
+                kept.counters - {meter.counter for meter in meters},
+                meters,
                 {tier: tuple(m for m in each if m.rule is rule) for tier, each in by_tier.items()},
             )
             if rule.spends_on_admission and ticket.op is Op.SPEND:
@@ -138,8 +137,7 @@ class UsageRecord(RequestState):
 
     def _add(self, line: _Line, day: date, units: int) -> None:
         line.by_day[day] = line.by_day.get(day, 0) + units
-        customer = _on(day, line) if line.overage or line.plans else line.customer
-        self._ledger.add(line.account, day, customer, units)
+        self._ledger.add(line.account, day, _on(day, line), units)
 
     def _conclude(self) -> None:
         for line in self.lines.values():
@@ -174,29 +172,34 @@ def is_quota(meter: Meter) -> bool:
     return meter.period.seconds >= DAY and meter.kind not in (Kind.LOCK, Kind.LEAKY_BUCKET)
 
 
+def quota_of(meters: Iterable[Meter]) -> Meter | None:
+    """Of one rule's meters, the one that takes grants: its longest calendar quota."""
+    quotas = (meter for meter in meters if meter.follows_calendar)
+    return max(quotas, key=lambda meter: meter.period.seconds, default=None)
+
+
 @lru_cache(maxsize=4096)
-def _plan_of(
-    meters: tuple[Meter, ...],
-) -> tuple[tuple[int, int] | None, frozenset[str], Meter | None]:
-    """The `quota` of a `Customer`, the counters, and the meter that admits overage."""
-    counters = frozenset(meter.counter for meter in meters)
+def _terms(meters: tuple[Meter, ...], day: date) -> tuple[Any, Any, Any]:
+    """The `quota`, `overage` and `window` that these meters give a `Customer` on this day."""
     longest = max(filter(is_quota, meters), key=lambda meter: meter.period.seconds, default=None)
     if longest is None:
-        return None, counters, None
+        return None, None, None
     days = 0 if longest.period == MONTH else longest.period.seconds // DAY
-    return (longest.amount, days), counters, next((m for m in meters if m.admits_overage), None)
+    overage = next((meter for meter in meters if meter.admits_overage), None)
+    return (longest.plan_amount, days), _window(overage, day), _window(quota_of(meters), day)
+
+
+def _window(meter: Meter | None, day: date) -> tuple[int, int, int] | None:
+    return (meter.plan_amount, *meter.days(midnight(day, meter.zone))) if meter else None
 
 
 def _on(day: date, line: _Line) -> Customer:
-    """The line's customer, with the overage window that this day lies in."""
+    """The line's customer, with the terms that its limits give it on this day."""
+    owner, tier, anchor, *_ = line.customer
     if not line.plans:
-        allowance = _allowance(line.overage, day) if line.overage else None
-        return line.customer._replace(overage=allowance)
-    plans = []
-    for tier, meters in line.plans.items():
-        quota, _, overage = _plan_of(meters)
-        plans.append((tier, quota, overage and _allowance(overage, day)))
-    return line.customer._replace(tier="", quota=None, plans=tuple(plans))
+        return Customer(owner, tier, anchor, *_terms(line.meters, day))
+    plans = tuple((tier, *_terms(meters, day)) for tier, meters in line.plans.items())
+    return Customer(owner, "", anchor, plans=plans)
 
 
 def _meters_by_tier(route: Route, ticket: Ticket) -> dict[str, list[Meter]]:
@@ -213,11 +216,6 @@ def _meters_by_tier(route: Route, ticket: Ticket) -> dict[str, list[Meter]]:
         ]
         for tier in sorted(tiers)
     }
-
-
-@lru_cache(maxsize=4096)
-def _allowance(meter: Meter, day: date) -> tuple[int, int, int]:
-    return meter.amount, *meter.days(midnight(day, meter.zone))
 
 
 @lru_cache(maxsize=16)

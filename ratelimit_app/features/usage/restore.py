@@ -10,14 +10,17 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month, day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
+from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.stores.base import (
     NEEDS_RESTORE,
+    NO_ALLOWANCE,
+    Allowance,
     Call,
     Charge,
     Key,
@@ -27,6 +30,7 @@ from ratelimit_app.stores.base import (
     Store,
 )
 from ratelimit_app.stores.cache import Cache
+from ratelimit_app.stores.failover import PROBE
 from ratelimit_app.stores.steps import Inquiry, Steps, drive
 
 _MAX_REMEMBERED = 100_000
@@ -53,6 +57,22 @@ class Question(NamedTuple):
         )
 
 
+class Balance(NamedTuple):
+    """What the ledger holds for a client that has grants, or a quota of its own."""
+
+    own_quota: int | None
+    left: int  # Granted units.
+    drawn: list[tuple[int, int]]  # Days, each with granted units that were used on it.
+
+    def allowance(self, plan: int, used: int, first: int, last: int) -> Allowance:
+        """For a window of these days, in which so much has been used."""
+        quota = plan if self.own_quota is None else self.own_quota
+        drawn = sum(units for day, units in self.drawn if first <= day < last)
+        # What was used past the quota before a grant does not come out of that grant.
+        limit = max(quota + drawn, used if self.left else 0) + self.left
+        return Allowance(plan, quota, min(limit, 3 * MAX_AMOUNT))
+
+
 class Answer(NamedTuple):
     """What the ledger says."""
 
@@ -60,6 +80,7 @@ class Answer(NamedTuple):
     last_months: dict[str, tuple[int, int]]  # By client: the start and the end.
     anchors: dict[str, int]  # Those that the asker does not know, by client.
     is_whole: bool
+    balances: dict[str, Any]  # Each is a `Balance`, by its account's `name`. Most have none.
 
 
 class _Billing(NamedTuple):
@@ -172,8 +193,11 @@ class Restorer:
                 # With no month in the ledger, any window so far has only been assumed.
                 is_first_month = bool(asked.calendar) and client not in answer.last_months
                 restarts = is_first_month or first == anchor.toordinal()
+                allowance, balance = NO_ALLOWANCE, answer.balances.get(_account(meter, client).name)
+                if balance and meter.takes_grants:
+                    allowance = Balance(*balance).allowance(meter.plan_amount, used, first, last)
                 totals[client, meter.counter] = LedgerTotal(
-                    used, start, end, answer.is_whole, restarts, intact_for
+                    used, start, end, answer.is_whole, restarts, intact_for, allowance
                 )
         return totals
 
@@ -208,6 +232,11 @@ class Restorer:
         if not self._billing:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
+
+
+def mark(store: Store, keys: Sequence[Key]) -> None:
+    """Have these counters checked at their next use. Only their names matter for that."""
+    store.run([Call(Op.MARK, [(PROBE.but(counter=name, cost=0), client)]) for client, name in keys])
 
 
 def _answer_all(look_up: LookUp, questions: list[Question]) -> list[Answer | None]:

@@ -6,20 +6,24 @@ from typing import Any
 
 from django.utils import timezone
 
-from ratelimit_app.features.usage import billing_months, milestones, stored_ledger, unknowns
+from ratelimit_app.features.usage import (
+    balances,
+    billing_months,
+    milestones,
+    stored_ledger,
+    unknowns,
+)
 from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.carry_over import CarryOver
 from ratelimit_app.features.usage.ledger import Account, Entry, Unsettled
-from ratelimit_app.features.usage.restore import Answer, Question
+from ratelimit_app.features.usage.restore import Answer, Question, mark
 from ratelimit_app.features.usage.steps import Metering
+from ratelimit_app.process import saving
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.route import Route
 from ratelimit_app.rules.calendar import day_of
-from ratelimit_app.rules.meters import Meter
 from ratelimit_app.rules.rulebook import Rulebook
-from ratelimit_app.stores.base import Call, Op
-from ratelimit_app.stores.failover import PROBE
 
 
 class SavedUsage(SiteFeature, Metering):
@@ -57,7 +61,7 @@ class SavedUsage(SiteFeature, Metering):
         self.restorer.follow_ledger(lambda question: self._answer([question], is_whole=False)[0])
         # Only now, so that whoever restores a marked counter finds its usage in the ledger.
         while not store.fault and (marked := stored_ledger.marks()):
-            store.run([Call(Op.MARK, [(_meter(m.counter), m.client)]) for m in marked])
+            mark(store, [(each.client, each.counter) for each in marked])
             if not store.fault:
                 stored_ledger.drop_marks([each.pk for each in marked])
 
@@ -80,8 +84,8 @@ class SavedUsage(SiteFeature, Metering):
 
     def _save_usage(self, items: list[Any]) -> None:
         entries = [Entry.from_data(item) for item in items]
-        unknowns.fill_in_anchors(entries, self.process)
-        self._settle(stored_ledger.add(entries))
+        unknowns.fill_in(entries, self.process)
+        saving.put_aside("unsettled", stored_ledger.add(entries))
 
     def _settle(self, items: list[Any]) -> None:
         unknowns.settle([Unsettled(*item) for item in items], self.process)
@@ -93,6 +97,7 @@ class SavedUsage(SiteFeature, Metering):
     def _answer(self, items: list[Any], is_whole: bool) -> list[Answer]:
         questions = [Question([Account(*a) for a in accounts], *rest) for accounts, *rest in items]
         counted = stored_ledger.counted(questions)
+        found = balances.of_questions(questions, self._today())
         last = billing_months.last_months({client for q in questions for client in q.months_of})
         anchors = unknowns.anchors(
             {owner for q in questions for owner in q.months_of.values() if owner}, self.process
@@ -110,14 +115,10 @@ class SavedUsage(SiteFeature, Metering):
                     if owner
                 },
                 is_whole,
+                {a.name: found[a] for a in question.accounts if a in found},
             )
             for question in questions
         ]
 
     def _today(self) -> date:
         return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())
-
-
-def _meter(counter: str) -> Meter:
-    """To mark a counter for a restore, only its name matters."""
-    return PROBE.but(counter=counter, cost=0)

@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from ratelimit_app.features.usage.ledger import Entry, Ledger
-from ratelimit_app.features.usage.record import InLedger, UsageRecord, is_quota
+from ratelimit_app.features.usage.record import InLedger, UsageRecord, is_quota, quota_of
 from ratelimit_app.features.usage.restore import Answer, Question, Restorer
-from ratelimit_app.features.usage.top_ups import TopUps
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import Exchange
 from ratelimit_app.process.feature import Batch, Feature
@@ -37,7 +36,6 @@ class Metering(Feature):
         self.restorer = Restorer(
             self.ledger, process.engine.store, self._look_up, process.engine.clock.time
         )
-        self._top_ups = TopUps((), process.engine.clock.time)
         self._quotas = ""  # A digest of the ledger's counters.
         self._has_asked_redis = self._has_told_redis = False
         process.engine.ask_with_ledger = self.restorer.ask
@@ -47,7 +45,6 @@ class Metering(Feature):
         return self.ledger.has_more
 
     def follow(self, rulebook: Rulebook) -> None:
-        self._top_ups = TopUps(rulebook.lists.get("overrides", ()), self.process.engine.clock.time)
         naming = rulebook.naming
         kept = (rule for rule in rulebook.rules.values() if naming.in_ledger(rule))
         quotas = digest(str(sorted({naming.counter(r, row) for r in kept for row in r.limits})))
@@ -75,8 +72,6 @@ class Metering(Feature):
             for rule in route.rules
             if (name := route.rulebook.naming.in_ledger(rule))
         }
-        if self._top_ups.concern(route.rules):
-            route.changes.append(self._top_ups.add_to)
         if any(_calendar_counters(route, r) for r in route.rules if r.need is Need.USER):
             route.changes.append(partial(self._for_clients, rules_with_ledger))
         if any(is_quota(m) for rule in route.rules if rule.has_tiers for m in _meters(route, rule)):
@@ -115,7 +110,10 @@ class Metering(Feature):
                 anchor = owner.anchor if (owner := caller.owner(key)) else None
                 if owner and anchor == UNKNOWN_ANCHOR:
                     self.restorer.owners[client] = str(owner.id)
-                meter = meter.for_client(name, anchor)
+                takes_grants = bool(name) and meter is quota_of(
+                    m for m, _ in charges if m.rule is meter.rule
+                )
+                meter = meter.for_client(name, anchor, takes_grants)
             changed.append((meter, client))
         return changed
 

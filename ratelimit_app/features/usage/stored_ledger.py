@@ -9,9 +9,11 @@ from typing import Any
 
 from django.db import Error, connections
 
-from ratelimit_app.features.usage import billing_months, ledger
+from ratelimit_app.features.usage import balances, billing_months, ledger
+from ratelimit_app.features.usage.balances import Purse
 from ratelimit_app.features.usage.billing_months import (
     BATCH,
+    BILLED,
     MONTH_KEY,
     Place,
     in_batches,
@@ -21,6 +23,7 @@ from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Unsett
 from ratelimit_app.features.usage.models import (
     DailyUsage,
     Doubt,
+    Draw,
     Milestone,
     Once,
     Usage,
@@ -53,7 +56,7 @@ def add(entries: Sequence[Entry]) -> list[Unsettled]:
     places = billing_months.place(entries)  # First, as a new subscription moves saved days.
     billed = [(e, place.month) for e, place in zip(entries, places, strict=True) if e.account.rule]
     _forgive_what_was_reset(entries)
-    unsettled = _work_out_overage(billed)
+    unsettled = _work_out_sources(billed)
     _add_to_days([entry for entry, _ in billed])
     _add_to_months(entries, places)
     return unsettled
@@ -73,6 +76,8 @@ def forgive(resets: Iterable[Any]) -> None:
         UsageReset.objects.using(primary()).create(at=at, **account)
         days = DailyUsage.objects.using(primary()).filter(day__gte=date.fromordinal(since))
         days.filter(**account).exclude(counted=0).update(counted=0)
+        # The quota starts afresh. Granted units that were used stay so.
+        Draw.objects.using(primary()).filter(day__gte=date.fromordinal(since), **account).delete()
 
 
 def keep_marks(keys: Iterable[Key]) -> None:
@@ -121,6 +126,7 @@ def prune(days: int, today: date) -> None:
     running = months.filter(end__gt=oldest, start__lt=oldest).order_by("start").first()
     for old in (
         DailyUsage.objects.filter(day__lt=running.start if running else oldest),
+        Draw.objects.filter(day__lt=running.start if running else oldest),
         Usage.objects.filter(end__lte=oldest),
         UsageReset.objects.filter(at__lt=long_ago),
         Once.objects.filter(at__lt=time.time() - _ID_SECONDS),
@@ -155,9 +161,10 @@ def _take_out_of_assumed_months(entries: Sequence[Entry]) -> list[Entry]:
         account = Account(row.client, row.rule, row.unit)
         quota = None if row.quota is None else (row.quota, 0)
         customer = Customer(row.owner, row.tier, anchors[row.client], quota)
-        days = _days_of({account}, row.start.toordinal(), "used", "overage")
-        for day, used, overage in days[account]:
-            saved.append(Entry(account, date.fromordinal(day), customer, used, overage=overage))
+        days = _days_of({account}, row.start.toordinal(), *BILLED)
+        for day, *sums in days[account]:
+            billed = dict(zip(BILLED, sums, strict=True))
+            saved.append(Entry(account, date.fromordinal(day), customer, **billed))
         Usage.objects.using(primary()).filter(pk=row.pk).delete()
     return saved
 
@@ -175,63 +182,93 @@ def _add_to_days(entries: Sequence[Entry]) -> None:
     rows = _day_rows(entries)
     for entry in entries:
         row = rows[*entry.account, entry.day]
-        row["used"] += entry.used
-        row["counted"] += entry.counted
-        row["overage"] += entry.overage
+        for name in (*BILLED, "counted"):
+            row[name] += getattr(entry, name)
     if rows:
-        upsert(DailyUsage, _DAY_KEY, rows, adds=("used", "counted", "overage"))
+        upsert(DailyUsage, _DAY_KEY, rows, adds=(*BILLED, "counted"))
 
 
 def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]:
-    zeros = {"used": 0, "counted": 0, "overage": 0}
+    zeros = dict.fromkeys((*BILLED, "counted"), 0)
     return {(*e.account, e.day): {"owner": _owner(e.customer), **zeros} for e in entries}
 
 
-def _work_out_overage(billed: Sequence[tuple[Entry, Month]]) -> list[Unsettled]:
-    """Give each entry the part of it that lies past the quota that its request had."""
+def _work_out_sources(billed: Sequence[tuple[Entry, Month]]) -> list[Unsettled]:
+    """Give each entry the part of it that grants pay, and the part that is overage."""
+    if not (starts := [start for entry, month in billed for start in _window_starts(entry, month)]):
+        return []
+    with_quota = {entry.account for entry, _ in billed if entry.customer.window}
     accounts = {e.account for e, _ in billed if e.customer.overage or e.customer.plans}
+    accounts |= balances.purses(with_quota, date.fromordinal(min(starts)), to_change=False).keys()
     if not (billed := [(entry, month) for entry, month in billed if entry.account in accounts]):
         return []
     rows = _day_rows(entry for entry, _ in billed)
     upsert(DailyUsage, _DAY_KEY, rows, adds=["used"])  # It only locks the rows.
-    since = min(start for entry, month in billed for start in _window_starts(entry, month))
-    days = _days_of(accounts, since, "counted", "overage")
+    purses = balances.purses(accounts, date.fromordinal(min(starts)), to_change=True)
+    days = _days_of(accounts, min(starts), "counted", "overage")
     unsettled = []
     for entry, month in billed:
         customer, own_days = entry.customer, days.setdefault(entry.account, [])
-        if window := _window(customer.quota, customer.overage, month):
-            # After an upgrade, a refund can seem to be of more overage than there was.
-            least = -sum(units for day, _, units in own_days if window[1] <= day < window[2])
-            entry.overage = max(least, _part_over(entry, window, own_days))
+        purse = purses.get(entry.account) or Purse()
+        _split(entry, month, purse, own_days)
         if customer.plans:
             by_tier = {
-                tier: (quota, _part_over(entry, _window(quota, overage, month), own_days))
-                for tier, quota, overage in customer.plans
+                tier: (quota, _part_over(entry.counted, _window(quota, overage, month), own_days))
+                for tier, quota, overage, _ in customer.plans
             }
             about = (entry.account, entry.day.toordinal(), customer.owner, customer.anchor)
             unsettled.append(Unsettled(*about, by_tier))
         own_days.append((entry.day.toordinal(), entry.counted, entry.overage))
+    balances.save(purses.values())
     return unsettled
 
 
+def _split(entry: Entry, month: Month, purse: Purse, days: Sequence[Any]) -> None:
+    """Use comes from the quota first, then from grants, and only then is it overage."""
+    customer = entry.customer
+    overage = _window(customer.quota, customer.overage, month)
+    if window := _window(customer.quota, customer.window, month):
+        plan, first, end = window
+        quota = plan if purse.own_quota is None else purse.own_quota
+        drawn = purse.drawn(first, end)
+        if entry.counted < 0:
+            entry.granted = -purse.refund(entry, first)
+        else:
+            entry.granted = purse.pay(entry, room=quota + drawn - _counted_in(days, first, end))
+        if overage and list(overage[1:]) == [first, end]:
+            # A refund's receipt may name an earlier plan's amount.
+            overage = (overage[0] if purse.own_quota is None else quota) + drawn, first, end
+        if customer.quota and customer.quota[0] == plan:
+            entry.customer = customer._replace(quota=(quota, customer.quota[1]))
+    if overage:
+        # After an upgrade, a refund can seem to be of more overage than there was.
+        least = -sum(units for day, _, units in days if overage[1] <= day < overage[2])
+        entry.overage = max(least, _part_over(entry.counted - entry.granted, overage, days))
+
+
 def _window_starts(entry: Entry, month: Month) -> list[int]:
-    windows = [entry.customer.overage, *(overage for _, _, overage in entry.customer.plans)]
+    customer = entry.customer
+    windows = [customer.overage, customer.window, *(plan[2] for plan in customer.plans)]
     return [month.start.toordinal(), *(window[1] for window in windows if window)]
 
 
-def _window(quota: Any, overage: Any, month: Month) -> Any:
-    """A customer's `overage`, with the ledger's own month: a process may only have assumed one."""
-    if quota and overage and quota[1] == 0 and overage[2] - overage[1] >= _SHORTEST_MONTH:
-        return overage[0], month.start.toordinal(), month.end.toordinal()
-    return overage
+def _window(quota: Any, window: Any, month: Month) -> Any:
+    """One of a customer's windows, with the ledger's month: a process may only have assumed one."""
+    if quota and window and quota[1] == 0 and window[2] - window[1] >= _SHORTEST_MONTH:
+        return window[0], month.start.toordinal(), month.end.toordinal()
+    return window
 
 
-def _part_over(entry: Entry, window: Any, days: Sequence[Any]) -> int:
+def _part_over(units: int, window: Any, days: Sequence[Any]) -> int:
     if window is None:
         return 0
     amount, first, end = window
-    over: int = sum(units for day, units, _ in days if first <= day < end) - amount
-    return max(0, over + entry.counted) - max(0, over)
+    over: int = _counted_in(days, first, end) - amount
+    return max(0, over + units) - max(0, over)
+
+
+def _counted_in(days: Sequence[Any], first: int, end: int) -> int:
+    return sum(units for day, units, _ in days if first <= day < end)
 
 
 def _add_to_months(entries: Sequence[Entry], places: Sequence[Place]) -> None:
@@ -240,11 +277,11 @@ def _add_to_months(entries: Sequence[Entry], places: Sequence[Place]) -> None:
         customer = entry.customer
         if (row := rows.get(key := (*entry.account, month.start))) is None:
             ends = {"end": month.end, "next_end": after.end, "is_assumed": is_assumed}
-            row = rows[key] = {"owner": _owner(customer), **ends, "used": 0, "overage": 0}
-        row["used"] += entry.used
-        row["overage"] += entry.overage
+            row = rows[key] = {"owner": _owner(customer), **ends, **dict.fromkeys(BILLED, 0)}
+        for name in BILLED:
+            row[name] += getattr(entry, name)
         row["tier"], row["quota"] = customer.tier[:MAX_NAME], _quota(customer, month)
-    upsert(Usage, MONTH_KEY, rows, adds=("used", "overage"), sets=("tier", "quota"))
+    upsert(Usage, MONTH_KEY, rows, adds=BILLED, sets=("tier", "quota"))
 
 
 def _quota(customer: Customer, month: Month) -> int | None:

@@ -20,7 +20,12 @@ from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR
 
 
-def fill_in_anchors(entries: Sequence[Entry], directory: Directory) -> None:
+def fill_in(entries: Sequence[Entry], directory: Directory) -> None:
+    """Give the entries the tiers and the anchors that can be looked up now."""
+    tiers = _tiers({entry.customer.owner for entry in entries if entry.customer.plans}, directory)
+    for entry in entries:
+        if entry.customer.plans and (tier := tiers.get(entry.customer.owner)):
+            entry.customer = entry.customer.on_tier(tier)
     unknown = [entry for entry in entries if not entry.customer.has_anchor]
     found = anchors({entry.customer.owner for entry in unknown}, directory)
     for entry in unknown:
