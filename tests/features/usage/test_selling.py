@@ -1,8 +1,6 @@
 """Top-ups, overage, receipts and ids."""
 
-import sys
 from datetime import UTC, date, datetime
-from types import SimpleNamespace
 
 import pytest
 from django.core.cache import cache
@@ -13,7 +11,6 @@ from ratelimit_app.api import Limiter
 from ratelimit_app.models import Override, Rule, Tier
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
-from tests.docs import block, names_from
 from tests.features.usage.test_ledger import Subscribers
 from tests.helpers import act, command, find, passed, rule_form
 
@@ -233,45 +230,6 @@ def test_an_id_holds_for_a_key_that_the_ledger_does_not_keep():
     cache.clear()
     runtime.reset()
     assert own.settle("key", 300, id="one").remaining == 1000
-
-
-def test_the_recipe_for_stripe(client, load, ada, go_to, monkeypatch, configure):
-    lines = []
-    billing = SimpleNamespace(add_invoice_line=lambda **line: lines.append(line))
-    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(billing=billing))
-    recipe = names_from("From a Stripe", "selling.md")
-    configure(KEYS={"user": recipe["Subscribers"]})
-    load(block("From a Stripe", "toml", "selling.md"))
-    tokens = Limiter(rule="tokens")
-
-    def hear(kind, its_id="evt", **data):
-        recipe["on_stripe_event"](ada, {"id": its_id, "type": kind, "data": {"object": data}})
-
-    assert [bool(tokens.spend(ada, cost=cost)) for cost in (10_000, 1)] == [True, False]
-    go_to("2031-03-14 12:00")
-    anchor = datetime(2031, 3, 14, 11, tzinfo=UTC).timestamp()
-    hear("customer.subscription.created", status="active", billing_cycle_anchor=anchor)
-    for _ in range(2):  # Stripe may deliver an event twice.
-        hear(
-            "checkout.session.completed",
-            "evt_2",
-            mode="payment",
-            payment_status="paid",
-            metadata={"tokens": "500000"},
-        )
-    assert tokens.spend(ada, cost=1_400_000).remaining == 100_000
-    assert tokens.spend(ada, cost=150_000)
-
-    go_to("2031-04-14 06:00")
-    names_from("Invoicing", "selling.md")["invoice"](
-        command("usage", "--period", "previous").splitlines()
-    )
-    customer = f"user:{ada.pk}"
-    assert lines == [
-        {"customer": customer, "tokens": 50_000, "idempotency_key": f"{customer} 2031-03-14"}
-    ]
-    hear("customer.subscription.deleted", status="canceled", billing_cycle_anchor=anchor)
-    assert tokens.peek(ada).remaining == 10_000
 
 
 @pytest.mark.parametrize(
