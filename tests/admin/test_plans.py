@@ -49,7 +49,8 @@ def test_missing_images_lock_nobody_out(admin_client, client, settings):
     save_preset(admin_client, "scanners")
     assert (Rule.objects.get().mode, Rule.objects.get().exclude[0]) == ("shadow", "/media/**")
     Rule.objects.update(mode="enforce")
-    assert [passed(client, url, 65) for url in ("/media/a.png", "/wp-admin/")] == [65, 60]
+    assert sum(passed(client, f"/media/{n}.png", 1) for n in range(65)) == 65
+    assert sum(passed(client, f"/wp-admin/{n}/", 1) for n in range(65)) == 60
 
 
 @pytest.mark.parametrize("count", [1, 7, 48])
