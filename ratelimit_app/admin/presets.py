@@ -90,9 +90,13 @@ def companions(preset: list[Data], first: Data) -> list[Data]:
     """The preset's other rules that the site lacks, fitted to its first rule as that was saved."""
     taken = {name.lower() for name in Rule.objects.values_list("name", flat=True)}
     rules = [dict(rule) for rule in preset[1:] if rule["name"] not in taken]
+
+    def is_for_same_account(rule: Data) -> bool:
+        return rule.get("known_browsers", False) and set(rule["key"]) <= set(first.get("key", ()))
+
     for rule in rules:
         if "mode" in first:
             rule["mode"] = first["mode"]
-        if rule["name"] == BY_ADDRESS:
+        if rule["name"] == BY_ADDRESS or is_for_same_account(rule):
             rule["paths"] = list(dict.fromkeys([*rule["paths"], *first.get("paths", ())]))
     return rules

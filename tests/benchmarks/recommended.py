@@ -31,10 +31,23 @@ PAGE = "/free/"
 ROUNDS = 30  # With many more, each address would reach the anonymous limit of "API plans".
 
 
-def use_presets():
+def use_presets(crowds=None):
+    """`crowds` is the mode of "Challenge crowds", which counts every anonymous page."""
     rules = {name: preset() for name, preset in PRESETS.items()}
     rules["api"] = [rule | {"mode": "enforce"} for rule in rules["api"]]
-    site.use_rules(*itertools.chain(*rules.values()), others=0)
+    rules["crowds"] = [_roomy(rule) | {"mode": crowds} for rule in rules["crowds"] if crowds]
+    tiers = [{"name": "search-engines"}]
+    site.use_rules(*itertools.chain(*rules.values()), others=0, tiers=tiers)
+
+
+def _roomy(rule):
+    """The benchmark sends more than the preset admits, and is to time a calm site."""
+    is_shared = [row.get("tier") == "anonymous" for row in rule["limits"]]
+    wide = {"tier": "anonymous", "rate": "100000/second"}
+    rows = zip(is_shared, rule["limits"], strict=True)
+    return rule | {
+        "limits": [wide if shared and rule.get("challenge") else row for shared, row in rows]
+    }
 
 
 def browser(*limiter, headers=({},), **options):
@@ -105,6 +118,13 @@ def _page():
     judge(share, "of one limits check", 0.6)
 
 
+def _under_crowds(mode):
+    print(f' an anonymous page, with "Challenge crowds" too, in {mode} mode')
+    use_presets(crowds=mode)
+    share = _against_limits(browser(OURS, path=PAGE), checks=1, most_calls=1, path=PAGE)
+    report(share, "of one limits check")
+
+
 def _anonymous():
     print(" an anonymous API call")
     judge(_against_limits(browser(OURS), checks=3, most_calls=1), "of three limits checks", 1.0)
@@ -120,7 +140,7 @@ def _token_user():
 
 
 def presets():
-    """startproject's middleware and all five presets"""
+    """startproject's middleware and the presets"""
     settings.DATABASES["default"]["CONN_MAX_AGE"] = None
     use_presets()
     with mock.patch.object(timing, "ROUNDS", ROUNDS):
@@ -128,6 +148,8 @@ def presets():
         _anonymous()
         _token_user()
         _refused()
+        _under_crowds("shadow")
+        _under_crowds("enforce")
 
 
 CASES = [presets]

@@ -108,6 +108,7 @@ class Alert(models.Model):
             ("anonymous", _("Credentials count as anonymous")),
             ("blocks", _("High block rate")),
             ("field", _("A rule’s field never appears")),
+            ("login", _("A login has no rule")),
             ("missing", _("Code names a missing rule")),
             ("overload", _("The site is overloaded")),
             ("proxy", _("Clients share a proxy’s address")),

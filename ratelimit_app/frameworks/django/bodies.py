@@ -83,10 +83,12 @@ def calls(request: Any, names: Collection[str], api_view: Any = None) -> list[Fi
 
 
 def field_holding(request: Any, text: str, api_view: Any = None) -> str:
-    """For a body that is not large. Empty if no field has this value."""
+    """For a body that is not large. Empty unless exactly one field has this value."""
     for reading in () if is_large(request) else _readings(request, (), api_view)[0]:
         with suppress(Exception):
-            return next(name for name, value in _flattened(reading()) if field_text(value) == text)
+            # Of two, either could be a decoy.
+            (name,) = (name for name, value in _flattened(reading()) if field_text(value) == text)
+            return name
     return ""
 
 
