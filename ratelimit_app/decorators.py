@@ -48,7 +48,7 @@ class _Decorator:
     """One `limit(...)`, which may be put on any number of views."""
 
     def __init__(self, rule: Rule | Named, shared: bool) -> None:
-        self._rule = rule
+        self.rule = rule
         self._shared = shared
         self._for_method: Callable[[type, str], Rule | Named] = cache(self._rule_for_method)
 
@@ -85,7 +85,7 @@ class _Decorator:
 
     def _named(self, name: str, module: str) -> Rule | Named:
         """The rule for one view. Its source and name are what its counters' keys are made of."""
-        rule = self._rule
+        rule = self.rule
         if isinstance(rule, Named):
             return rule
         # Stacked decorators that differ in key, methods or values must not share a counter.

@@ -24,7 +24,9 @@ def probed_path(request: "RequestData") -> str | None:
     url = f"{request.path}?{request.query_string()}"
     if _is_embedded(request) and zlib.crc32(request.fingerprint(url).encode()) % _SAMPLE:
         return "embedded"
-    return url
+    # A person may reload a missing page. A script's repeats all count.
+    is_browser = request.header("Sec-Fetch-Dest") or "text/html" in request.header("Accept")
+    return url if is_browser or _is_embedded(request) else None
 
 
 def _is_embedded(request: "RequestData") -> bool:

@@ -46,7 +46,7 @@ def _limits_in(held: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(held))
     if type(held).__module__ == "ratelimit_app.decorators":
-        yield held._rule
+        yield held.rule
     elif type(held) is list:  # `method_decorator` holds a list of decorators.
         for item in held:
             yield from _limits_in(item, seen)

@@ -24,7 +24,7 @@ class Distinct(Feature):
         if any(rule.count == FAILED_LOGINS for rule in rules):
             # States count in the order of their making. A repeat must be refunded before the
             # login's own state starts a lockout.
-            route.add_step(_watch)
+            route.add_step(_watch_login)
         if any(key_part(text).kind.reads_body for rule in rules for text in rule.distinct):
             route.after_spending.append(_read_fields)
         elif rules:
@@ -40,9 +40,12 @@ class Repeats(RequestState):
 
     def __init__(self) -> None:
         self.fields: dict[Rule, Caller] = {}  # What was read before the view took the body.
+        self.may_be_login = False
         self._asked: set[Rule] = set()
 
     def count(self, ticket: Ticket, request: Incoming, status: int | None) -> Steps[None] | None:
+        if not self.may_be_login:
+            return None
         # A login's state has the number. Of several failures, the values describe one at most.
         failed_logins = sum(getattr(state, "failures", 0) for state in ticket.states.values())
         if failed_logins == 1 and ticket.decision.allowed:
@@ -98,6 +101,10 @@ def _read(ticket: Ticket, request: Incoming, rule: Rule) -> Steps[Caller]:
 
 def _watch(ticket: Ticket, route: Route, request: Incoming) -> None:
     ticket.state(Repeats)
+
+
+def _watch_login(ticket: Ticket, route: Route, request: Incoming) -> None:
+    ticket.state(Repeats).may_be_login = True
 
 
 def _read_fields(ticket: Ticket, route: Route, request: Incoming) -> Steps[None]:

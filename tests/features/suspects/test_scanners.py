@@ -65,5 +65,9 @@ def test_a_scanner_that_poses_as_a_page_is_stopped_later(ask):
 
 def test_a_crawler_may_follow_a_dead_link_every_ten_seconds(ask, clock):
     for n in range(100):
-        assert ask(f"/gone/{n}/", 2) == (2, OK)
+        assert ask(f"/gone/{n}/", 2, {"Accept": "text/html"}) == (2, OK)
         clock.sleep(10)
+
+
+def test_a_script_that_repeats_one_url_is_stopped(ask):
+    assert ask("/wp-login.php", 70) == (60, NO)
