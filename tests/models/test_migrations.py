@@ -1,7 +1,7 @@
 """Rows that the first release stored open whole after the migrations."""
 
 import time
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 
 import pytest
 from django.db import connection
@@ -9,9 +9,11 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
+from ratelimit_app import api
 from ratelimit_app.features.usage.carry_over import HAD_ANY_FUNCTION, HAD_FIRST_RELEASE
-from ratelimit_app.models import AccessEntry, AddressList, Marker
+from ratelimit_app.models import AccessEntry, AddressList, Grant, Marker, Override, Usage
 from ratelimit_app.request.caller import user_client
+from ratelimit_app.rules.rates import MONTH, parse_rate
 from tests.helpers import command, find, passed, stats
 
 APP = "ratelimit_app"
@@ -82,6 +84,59 @@ def test_former_counters_are_noted(migrate, days_on_first_release, has_rules, ex
         released.get_model(APP, "Rule").objects.create(name="api")
     migrate()
     assert set(Marker.objects.values_list("name", flat=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rate", "multiplier", "days", "left"),
+    [
+        # Each day is so many days ago, with what was counted on it, and the overage of that.
+        ("2000/month", 1, [], 1000),
+        ("2000/month", 1, [(0, 1500, 0)], 1000),
+        ("2000/month", 1, [(0, 2300, 0)], 700),
+        ("2000/month", 1, [(0, 4700, 2700)], 1000),
+        ("2000/month", 1, [(0, 3050, 50)], 0),
+        ("1000/month", 2, [(0, 2300, 0)], 700),
+        ("2000/day", 1, [(1, 900, 0), (0, 2300, 0)], 700),
+    ],
+)
+@pytest.mark.real_clock
+def test_running_top_ups_become_grants(migrate, member, rate, multiplier, days, left):
+    ada, released, today = member("ada", "pro"), migrate("0015_abuse_fields"), timezone.localdate()
+
+    def create(model, **fields):
+        return released.get_model(APP, model).objects.create(**fields)
+
+    rule = create("Rule", name="plans", counted_as="api", paths=["/api/**"], unit="tokens")
+    create("Limit", rule=rule, rate="5/month")
+    create("Limit", rule=rule, tier="pro", rate=rate, overage=True)
+    client, zone = user_client(str(ada.pk)), timezone.get_default_timezone()
+    ends = datetime.fromtimestamp(parse_rate(rate).period.edge(time.time(), zone, 1), zone)
+    whose = {"who": "ada", "user_id": ada.pk, "clients": [client]}
+    top_up = {**whose, "rules": ["plans"], "granted_on": today}
+    create("Override", **top_up, extra=5, ends=timezone.now())
+    create("Override", **top_up, extra=200, ends=ends, note="sorry")
+    create("Override", **top_up, extra=800, ends=ends)
+    create("Override", **whose, multiplier=multiplier, ends=ends)
+    account = {"client": client, "rule": "api", "unit": "tokens", "owner": f"user:{ada.pk}"}
+    month = [date.fromtimestamp(MONTH.edge(time.time(), zone, n) + 43200) for n in range(3)]
+    for ago, counted, overage in days:
+        day = today - timedelta(ago)
+        create("DailyUsage", **account, day=day, used=counted, counted=counted, overage=overage)
+    if days:
+        create("Usage", **account, start=month[0], end=month[1], next_end=month[2], tier="pro")
+
+    migrate()
+    assert [each.multiplier for each in Override.objects.all()] == [multiplier]
+    assert [(g.units, g.note, g.ends) for g in Grant.objects.order_by("pk")] == [
+        (200, "sorry", ends.date()),
+        (800, "", ends.date()),
+    ]
+    assert api.balance(ada, "plans") == left
+    assert sum(Usage.objects.values_list("granted", flat=True)) == 1000 - left
+    of_the_quota = max(0, 2000 - days[-1][1]) if days else 2000
+    assert api.Limiter(rule="plans").peek(ada).remaining == of_the_quota + left
+    create("Override", **top_up, extra=1, ends=ends)  # As a worker of the last release would.
+    Override.objects.create(**whose, ends=ends)
 
 
 def test_pastes_become_lists_and_no_ban_is_lifted(migrate):
