@@ -1,4 +1,4 @@
-"""Erases people from block records, alerts and learnt traffic.
+"""Erases people from block records, alerts, learnt traffic and the notes on grants.
 
 A mark is the digest of an id, a name or an address. A note says which marks to erase. It waits
 among the unsaved items for some minutes, and so also catches what was still on its way in batches.
@@ -7,10 +7,11 @@ among the unsaved items for some minutes, and so also catches what was still on 
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from django.contrib.auth import get_user_model
+from django.db.models import QuerySet
 
 from ratelimit_app.callers import identity, tenants
 from ratelimit_app.callers.addresses import origin_of
@@ -19,6 +20,7 @@ from ratelimit_app.features.history import records
 from ratelimit_app.features.history.models import Alert, Record
 from ratelimit_app.features.learning import traffic
 from ratelimit_app.features.learning.peaks import Name
+from ratelimit_app.features.usage.models import Grant
 from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.models.unsaved import Unsaved
 from ratelimit_app.process.saving import put_aside
@@ -62,6 +64,7 @@ def note_missing_clients(kinds: Kinds) -> None:
     owners = set(named.values_list("owner", flat=True).distinct())
     owners |= {name.get("owner", "") for _, name in traffic.names()}
     owners |= {name.get("owner", "") for name in _names_in_alerts()}
+    owners |= set(_grants_with_notes().values_list("owner", flat=True).distinct())
     if gone := kinds.missing(each for each in owners if not each.startswith(f"{USER}:")):
         note(mark("owner", each) for each in gone)
 
@@ -78,10 +81,11 @@ class Eraser:
         """Returns how many things of each sort it has erased."""
         items = Unsaved.objects.using(primary()).filter(name=NOTES).values_list("item", flat=True)
         until = {each: at for at, marks in sorted(map(json.loads, items)) for each in marks}
+        erased = Counter[str]()
         if not until.items() <= self._until.items():
             self._last_read = 0
+            erased["notes on grants"] = _erase_notes_on_grants(until)
         self._until, self._addresses = until, set()
-        erased = Counter[str]()
         if until:
             erased["block records"] = self._erase_records()
             erased["alerts"] = self._delete(Alert, _names_in_alerts())
@@ -110,6 +114,19 @@ class Eraser:
         if is_erased and name.get("address") and (name["user"] or name["owner"]):
             self._addresses.add(mark("anonymous", origin_of(name["address"]).name))
         return is_erased
+
+
+def _grants_with_notes() -> QuerySet[Grant]:
+    return Grant.objects.using(primary()).exclude(note="")
+
+
+def _erase_notes_on_grants(marks: Collection[str]) -> int:
+    """The amounts stay, as in the rest of the ledger."""
+    owners = set(_grants_with_notes().values_list("owner", flat=True).distinct())
+    if not (found := [owner for owner in owners if mark("owner", owner) in marks]):
+        return 0
+    with writing():
+        return sum(_grants_with_notes().filter(owner=owner).update(note="") for owner in found)
 
 
 def _marks_in(name: Name) -> Iterator[str]:
