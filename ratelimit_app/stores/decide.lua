@@ -66,7 +66,7 @@ end
 -- The count starts again when the window ends, from what is still owed of an overdraft. `opened` is
 -- when it last started from zero: older spends have nothing to refund. It is stored negative while
 -- it needs a restore. A calendar window's extra numbers are its mean length, and three edges.
--- A quota of the ledger's stores four more numbers, and perhaps an allowance: see `FixedWindow`.
+-- A quota of the ledger's stores four more numbers, and an allowance: see `FixedWindow`.
 local function open_window(index, in_ledger, cost, amount, period, times, times_at)
   local key, length = KEYS[index], times > 0 and struct.unpack('<d', ARGV[1], times_at) or period
   local used, ends, opened, overdraft, state = load(key)
@@ -123,10 +123,8 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
   local total, total_start, total_end, is_whole, restarts, intact_for, its_allowance =
     ledger_total_of(index)
   local is_checked = total and total_start <= now and now < total_end
-  -- One that says "none" is stored only in place of an earlier one, since SETRANGE cannot shorten.
-  if is_checked and (allowance ~= '' or struct.unpack('<d', its_allowance) >= 0) then
-    allowance = its_allowance
-  end
+  -- One that says "none" is stored too. A counter without any was last checked by release 0.3.
+  if is_checked then allowance = its_allowance end
   if allowance ~= '' and in_ledger > 0 and struct.unpack('<d', allowance) >= 0 then
     allowance_is_for, renewed, amount = struct.unpack('<ddd', allowance)
     local more = renewed == allowance_is_for and plan - renewed or 0
@@ -156,7 +154,7 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
     write()
   end
   local is_due = needs_restore or is_quiet or checked_at == 0 or checked_at < now - trusted_for
-    or (allowance_is_for or plan) ~= plan
+    or allowance == '' or (allowance_is_for or plan) ~= plan
   local stops_call = in_ledger > 0 and is_due and wants_restore == 1 and not total
   return amount - used, add, wait_for, nil, stops_call, allowance_is_for and renewed, amount
 end

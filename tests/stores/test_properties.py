@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ratelimit_app.rules.meters import Phase
 from ratelimit_app.rules.rule import Algorithm
-from ratelimit_app.stores.base import LedgerTotal, Op
+from ratelimit_app.stores.base import NO_ALLOWANCE, Allowance, LedgerTotal, Op
 from tests.stores.harness import SECOND, Bench, meters
 from tests.stores.model import Model, SettlingModel
 
@@ -154,6 +154,46 @@ def test_the_stores_agree_on_calendar_quotas_and_their_waits_are_true(
             assert not bench.look([quota])
             bench.now += 1
         assert bench.spend([quota])
+
+
+allowances = st.just(NO_ALLOWANCE) | st.builds(
+    lambda plan, own, granted: Allowance(plan, own, own + granted),
+    st.sampled_from([0, 5, 12]),
+    st.sampled_from([0, 5, 12, 20]),
+    st.integers(0, 20),
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.booleans(),
+    st.lists(
+        st.tuples(
+            st.sampled_from([Op.SPEND, Op.SPEND, Op.SPEND, *Op]),
+            st.sampled_from([0, 0, 0, 0.001, 30]),
+            st.sampled_from([5, 5, 0, 12]),
+            st.integers(1, 15),
+            st.sampled_from([Phase.BOTH, Phase.SPEND]),
+            st.sampled_from([None, "ask"]) | allowances,
+        ),
+        min_size=5,
+        max_size=20,
+    ),
+)
+def test_the_stores_agree_on_allowances(redis_server, overage, timeline):
+    benches = Bench(redis_server), Bench()
+    (quota,) = meters("5/day")
+    quota = quota.but(overage=overage).for_client("r", None, takes_grants=True)
+    for op, hours, plan, cost, phase, allowance in timeline:
+        meter = quota.but(amount=plan, burst=plan, cost=cost, phase=phase)
+        for bench in benches:
+            bench.wait(hours * 3600)
+            total = LedgerTotal(cost % 4, *quota.edges(bench.now / SECOND)[:2], allowance=allowance)
+            totals = {None: None, "ask": {}}.get(allowance, {("a", quota.counter): total})
+            bench.call(op, [meter], ledger_totals=totals, trusted_for=7200 * SECOND)
+        assert answer(benches[0]) == answer(benches[1])
+        on_redis, in_memory = (bench.reply.readings[0].meter for bench in benches)
+        assert (on_redis.amount, on_redis.extra) == (in_memory.amount, in_memory.extra)
 
 
 @settings(max_examples=100)

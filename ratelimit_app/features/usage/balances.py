@@ -107,7 +107,10 @@ def of_questions(questions: Collection[Question], today: date) -> dict[Account, 
     return {
         account: Balance(
             purse.own_quota,
-            sum(grant.left_on(today) for grant in purse.grants.values()),
+            [
+                (grant.granted_on.toordinal() if grant.ends else 0, grant.left_on(today))
+                for grant in purse.grants.values()
+            ],
             [(draw.day.toordinal(), draw.units) for draw in purse.draws if draw.grant_id],
         )
         for account, purse in purses(accounts, since, to_change=False).items()

@@ -16,7 +16,7 @@ from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.features.usage.ledger import Account, once_key
 from ratelimit_app.features.usage.models import Grant, Once, OwnQuota
 from ratelimit_app.features.usage.record import quota_of
-from ratelimit_app.features.usage.restore import mark
+from ratelimit_app.features.usage.restore import counters_of, mark
 from ratelimit_app.frameworks.code.given_keys import checks_for
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
@@ -64,7 +64,7 @@ def quota_for(runtime: Runtime, client: Any, rule_name: str) -> Quota:
     return Quota(
         account,
         str(owner),
-        list({(account.client, naming.counter(rule, row)) for row in rule.limits if row.rate}),
+        counters_of(account.client, rule, naming),
         day_of(now, runtime.rulebook.zone),
         date.fromordinal(meter.days(now)[1]) if meter else None,
     )

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import islice
@@ -18,6 +18,7 @@ from ratelimit_app.stores.cache import Cache
 
 MAX_ENTRIES = 100_000  # While no batch can be made.
 ENTRIES_A_BATCH = 5000
+SHORTEST_MONTH = 28  # Days.
 _MAX_REMEMBERED = 50_000
 
 
@@ -56,6 +57,33 @@ class Customer(NamedTuple):
         plans = {name: terms for name, *terms in self.plans}
         return Customer(self.owner, tier, self.anchor, *(plans.get(tier) or plans[AUTHENTICATED]))
 
+    def as_data(self, day: int) -> Sequence[Any]:
+        """Without `window` and `plans` where possible, since a 0.3 keeper cannot save those."""
+        if self.plans:
+            return self
+        if not self.window:  # An empty `overage`, in place of None, says that there is no window.
+            return self if self.overage else (*self[:4], ())
+        is_month = self.quota == (self.window[0], 0)
+        is_whole_month = is_month and self.window[2] - self.window[1] >= SHORTEST_MONTH
+        return self[:5] if is_whole_month or self.window == self._usual_window(day) else self
+
+    @classmethod
+    def from_data(cls, data: Sequence[Any], day: int) -> "Customer":
+        customer = cls(*data)
+        if len(data) > 5:
+            return customer
+        if customer.overage is not None and not customer.overage:
+            return customer._replace(overage=None)
+        return customer._replace(window=customer._usual_window(day))
+
+    def _usual_window(self, day: int) -> tuple[int, int, int] | None:
+        """That of the longest limit. The keeper puts the exact days into a month's."""
+        if not self.quota:
+            return None
+        amount, days = self.quota
+        first = day - (day - 1) % days if days else day
+        return amount, first, first + (days or SHORTEST_MONTH)
+
 
 @dataclass(slots=True)
 class Entry:
@@ -71,15 +99,18 @@ class Entry:
     # The keeper works these out: the parts that were past the quota, and that grants have paid.
     overage: int = 0
     granted: int = 0
+    moves_limit: bool = False  # It is a refund past the quota, to a client that has a balance.
 
     def as_data(self) -> list[Any]:
         amounts = (self.used, self.counted, self.counted_since, self.once)
-        return [self.account, self.day.toordinal(), self.customer, *amounts]
+        day = self.day.toordinal()
+        return [self.account, day, self.customer.as_data(day), *amounts]
 
     @classmethod
     def from_data(cls, data: list[Any]) -> "Entry":
         account, day, customer, *amounts = data
-        return cls(Account(*account), date.fromordinal(day), Customer(*customer), *amounts)
+        customer = Customer.from_data(customer, day)
+        return cls(Account(*account), date.fromordinal(day), customer, *amounts)
 
 
 class Unsettled(NamedTuple):

@@ -16,7 +16,9 @@ from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month, day_of
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
+from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import MAX_AMOUNT
+from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import (
     NEEDS_RESTORE,
     NO_ALLOWANCE,
@@ -61,15 +63,17 @@ class Balance(NamedTuple):
     """What the ledger holds for a client that has grants, or a quota of its own."""
 
     own_quota: int | None
-    left: int  # Granted units.
+    left: list[tuple[int, int]]  # For each grant: its day, or 0 if it rolls over, and its units.
     drawn: list[tuple[int, int]]  # Days, each with granted units that were used on it.
 
-    def allowance(self, plan: int, used: int, first: int, last: int) -> Allowance:
+    def allowance(self, plan: int, used: int, first: int, last: int, anchor: int) -> Allowance:
         """For a window of these days, in which so much has been used."""
+        # A new subscription ends earlier grants, which the ledger may not have saved yet.
+        left = sum(units for day, units in self.left if not 0 < day < first == anchor)
         quota = plan if self.own_quota is None else self.own_quota
         drawn = sum(units for day, units in self.drawn if first <= day < last)
         # What was used past the quota before a grant does not come out of that grant.
-        limit = max(quota + drawn, used if self.left else 0) + self.left
+        limit = max(quota + drawn, used if left else 0) + left
         return Allowance(plan, quota, min(limit, 3 * MAX_AMOUNT))
 
 
@@ -78,9 +82,10 @@ class Answer(NamedTuple):
 
     counted: list[list[tuple[int, int]]]  # For each account: days, and their units.
     last_months: dict[str, tuple[int, int]]  # By client: the start and the end.
-    anchors: dict[str, int]  # Those that the asker does not know, by client.
+    # By client, the anchors that the asker does not know. By account's `name`, a `Balance` or None.
+    # They share a field because workers of release 0.3 read an answer of exactly four.
+    details: dict[str, Any]
     is_whole: bool
-    balances: dict[str, Any]  # Each is a `Balance`, by its account's `name`. Most have none.
 
 
 class _Billing(NamedTuple):
@@ -193,18 +198,21 @@ class Restorer:
                 # With no month in the ledger, any window so far has only been assumed.
                 is_first_month = bool(asked.calendar) and client not in answer.last_months
                 restarts = is_first_month or first == anchor.toordinal()
-                allowance, balance = NO_ALLOWANCE, answer.balances.get(_account(meter, client).name)
-                if balance and meter.takes_grants:
-                    allowance = Balance(*balance).allowance(meter.plan_amount, used, first, last)
+                allowance, name = NO_ALLOWANCE, _account(meter, client).name
+                is_whole = answer.is_whole and name in answer.details  # A 0.3 keeper has no grants.
+                if meter.takes_grants and (balance := answer.details.get(name)):
+                    allowance = Balance(*balance).allowance(
+                        meter.plan_amount, used, first, last, anchor.toordinal()
+                    )
                 totals[client, meter.counter] = LedgerTotal(
-                    used, start, end, answer.is_whole, restarts, intact_for, allowance
+                    used, start, end, is_whole, restarts, intact_for, allowance
                 )
         return totals
 
     def _note_month(self, meter: Meter, client: str, answer: Answer, now: float) -> date:
         """Returns the client's anchor."""
         assert meter.calendar
-        told, days = answer.anchors.get(client), answer.last_months.get(client)
+        told, days = answer.details.get(client), answer.last_months.get(client)
         anchor = date.fromordinal(told) if told else meter.calendar.anchor
         last, today = Month(*map(date.fromordinal, days)) if days else None, day_of(now, meter.zone)
         month = BillingCalendar(anchor, last).month_of(today)
@@ -232,6 +240,11 @@ class Restorer:
         if not self._billing:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
+
+
+def counters_of(client: str, rule: Rule, naming: Naming) -> list[Key]:
+    """The client's counters under the rule, in any tier."""
+    return list({(client, naming.counter(rule, row)) for row in rule.limits if row.rate})
 
 
 def mark(store: Store, keys: Sequence[Key]) -> None:

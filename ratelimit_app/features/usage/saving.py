@@ -16,7 +16,7 @@ from ratelimit_app.features.usage import (
 from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.carry_over import CarryOver
 from ratelimit_app.features.usage.ledger import Account, Entry, Unsettled
-from ratelimit_app.features.usage.restore import Answer, Question, mark
+from ratelimit_app.features.usage.restore import Answer, Question, counters_of, mark
 from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.process import saving
 from ratelimit_app.process.feature import SiteFeature
@@ -86,6 +86,13 @@ class SavedUsage(SiteFeature, Metering):
         entries = [Entry.from_data(item) for item in items]
         unknowns.fill_in(entries, self.process)
         saving.put_aside("unsettled", stored_ledger.add(entries))
+        # A counter cannot tell when usage of an earlier day, or past the quota, changes a balance.
+        today, rulebook = self._today(), self.process.rulebook
+        moved = {e.account for e in entries if e.moves_limit or (e.granted and e.day < today)}
+        for client, name, _ in moved:
+            for rule in rulebook.rules.values():
+                if rulebook.naming.in_ledger(rule) == name:
+                    stored_ledger.keep_marks(counters_of(client, rule, rulebook.naming))
 
     def _settle(self, items: list[Any]) -> None:
         unknowns.settle([Unsettled(*item) for item in items], self.process)
@@ -113,9 +120,9 @@ class SavedUsage(SiteFeature, Metering):
                     client: (anchors.get(owner) or anchor_after(last.get(client))).toordinal()
                     for client, owner in question.months_of.items()
                     if owner
-                },
+                }
+                | {account.name: found.get(account) for account in question.accounts},
                 is_whole,
-                {a.name: found[a] for a in question.accounts if a in found},
             )
             for question in questions
         ]

@@ -41,7 +41,6 @@ from ratelimit_app.stores.base import Key
 
 _DAY_KEY = (*Account._fields, "day")
 _ID_SECONDS = 8 * DAY
-_SHORTEST_MONTH = 28  # Days.
 _MAX_PRUNED = 50_000  # Rows a minute, so that no transaction is long.
 _MEMORY_SECONDS = 7 * DAY  # For resets and milestones. No batch is expected to wait for longer.
 
@@ -231,10 +230,12 @@ def _split(entry: Entry, month: Month, purse: Purse, days: Sequence[Any]) -> Non
         plan, first, end = window
         quota = plan if purse.own_quota is None else purse.own_quota
         drawn = purse.drawn(first, end)
+        room = quota + drawn - _counted_in(days, first, end)
         if entry.counted < 0:
             entry.granted = -purse.refund(entry, first)
+            entry.moves_limit = room < 0 and any(each.unused for each in purse.grants.values())
         else:
-            entry.granted = purse.pay(entry, room=quota + drawn - _counted_in(days, first, end))
+            entry.granted = purse.pay(entry, room)
         if overage and list(overage[1:]) == [first, end]:
             # A refund's receipt may name an earlier plan's amount.
             overage = (overage[0] if purse.own_quota is None else quota) + drawn, first, end
@@ -254,7 +255,7 @@ def _window_starts(entry: Entry, month: Month) -> list[int]:
 
 def _window(quota: Any, window: Any, month: Month) -> Any:
     """One of a customer's windows, with the ledger's month: a process may only have assumed one."""
-    if quota and window and quota[1] == 0 and window[2] - window[1] >= _SHORTEST_MONTH:
+    if quota and window and quota[1] == 0 and window[2] - window[1] >= ledger.SHORTEST_MONTH:
         return window[0], month.start.toordinal(), month.end.toordinal()
     return window
 
