@@ -64,6 +64,7 @@ class Config:
     load_thresholds: Thresholds = field(default_factory=Thresholds)
     history_days: int = 30
     usage_days: int = 400
+    quota_warnings: tuple[float, ...] | None = None  # None for the default.
     alerts: AlertSettings = field(default_factory=AlertSettings)
     metrics_token: str | None = None
     is_cache_swapped: bool = False  # A test has put another kind of cache in place of Redis.
@@ -229,6 +230,15 @@ def _alerts(given: Any) -> AlertSettings:
     return replace(alerts, quota_share=float(alerts.quota_share))  # It is published as JSON.
 
 
+def _shares(given: Any) -> tuple[float, ...]:
+    if not isinstance(given, list | tuple | set):
+        raise ValueError(f"{given!r} is not a list.")
+    for share in given:
+        if type(share) not in (int, float) or not 0 < share <= 1:
+            raise ValueError(f"{share!r} is not a share above 0 and up to 1.")
+    return tuple(sorted({float(share) for share in given}))
+
+
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "ENABLED": (_valid(lambda value: type(value) is bool), "Use True or False."),
     "THREADS": (_valid(lambda value: type(value) is bool), "Use True or False."),
@@ -249,6 +259,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         'Example: {"cpu": [60, 80], "memory": [70, 90], "redis_ms": 10}.',
     ),
     "ALERTS": (_alerts, 'Example: {"block_share": 0.3, "mail_admins": True}.'),
+    "QUOTA_WARNINGS": (_shares, "Example: [0.5, 0.9, 1.0], for 50%, 90% and 100%."),
     "METRICS_TOKEN": (_valid(lambda value: isinstance(value, str | None)), "Give a long secret."),
     "USAGE_DAYS": (
         _valid(lambda value: type(value) is int and 1 <= value <= 36_600),

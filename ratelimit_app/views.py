@@ -32,13 +32,18 @@ class RateLimitSerializer(serializers.Serializer[OwnLimit]):
     tier = serializers.CharField(help_text="Of the client that this limit counts.")
     paths = serializers.ListField(child=serializers.CharField(), help_text="What its rule covers.")
     unit = serializers.CharField()
-    limit = serializers.IntegerField(allow_null=True)
+    limit = serializers.IntegerField(
+        allow_null=True, help_text="What the period admits, with any granted units."
+    )
     period = serializers.IntegerField(
         allow_null=True, help_text="Seconds; null for a concurrency limit."
     )
     burst = serializers.IntegerField(allow_null=True)
-    used = serializers.IntegerField()
+    used = serializers.IntegerField(help_text="It can be more than the limit.")
     remaining = serializers.IntegerField(allow_null=True)
+    balance = serializers.IntegerField(
+        allow_null=True, help_text="Granted units that are left; null if this limit takes none."
+    )
     more_in = serializers.IntegerField(allow_null=True, help_text="Seconds until there is more.")
     renews_at = serializers.DateTimeField(
         allow_null=True, default_timezone=UTC, help_text="Null for a limit that refills gradually."

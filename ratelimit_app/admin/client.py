@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.contrib.admin.utils import quote
 from django.db.models import QuerySet
+from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
@@ -14,6 +15,7 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin.client_quotas import GRANTS_LISTED, Quotas
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import api_keys, membership, tenants
 from ratelimit_app.callers.members import is_site_user
@@ -23,7 +25,6 @@ from ratelimit_app.features.history.standing import Standing
 from ratelimit_app.features.lists import grants, listing
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
 from ratelimit_app.features.lists.steps import Lists
-from ratelimit_app.features.usage.granting import TopUpForm
 from ratelimit_app.features.usage.pages import charts
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR
@@ -58,11 +59,12 @@ class ClientPage:
             if text and not found and (by_value := search.of_value(text, runtime)):
                 context["value_url"] = self._url(by_value.query)
             return self.admin.page(request, "search", _("Find a client"), context)
-        return self._page(request, subject, runtime, GrantForm())
+        return self._page(request, subject, runtime)
 
     def _page(
-        self, request: HttpRequest, subject: Subject, runtime: Runtime, grant: GrantForm
+        self, request: HttpRequest, subject: Subject, runtime: Runtime, **invalid: BaseForm
     ) -> HttpResponse:
+        """`invalid` is a form to show with its errors, under its name in the template."""
         caller = subject.caller(runtime)
         standings = standing.read(standing.of_subject(subject, runtime), runtime)
         used = sorted((each for each in standings if each.is_used), key=lambda s: bool(s.decision))
@@ -72,9 +74,11 @@ class ClientPage:
         is_caller = bool(subject.id or subject.origin.address)
         is_asked_by_id = request.GET.get("id") or request.GET.get("user")
         granted, rulebook = overrides_of(subject), runtime.rulebook
+        facts, quotas = _facts(subject, standings, runtime), Quotas(subject, standings, runtime)
+        last_rule = facts["last"].rule if facts["last"] else ""
         context = {
             **self._about(subject, caller, runtime),
-            **_facts(subject, standings, runtime),
+            **facts,
             # A tenant's staff must not lift their own limits.
             "may": {
                 n: not tenants.current() and request.user.has_perm(f"ratelimit_app.{n}")
@@ -94,9 +98,12 @@ class ClientPage:
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
             "records": records.about(subject).exclude(event=NEAR)[:20],
             "charts": charts(subject, runtime),
-            "grant": grant,
-            "top_up": TopUpForm(quotas) if (quotas := quotas_of(subject, runtime)) else None,
+            "grant": GrantForm(),
+            "grants": quotas.grants(),
+            "grants_listed": GRANTS_LISTED,
+            **(quotas.forms(last_rule) if quotas else {}),
             "listing": ListingForm(auto_id="listing_%s"),
+            **invalid,
         }
         return self.admin.page(request, "client", subject.label, context)
 
@@ -186,16 +193,6 @@ def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dic
 def _overrides_for(client: ClientId) -> QuerySet[models.Override]:
     own = {"user": client.id} if is_site_user(client) else {"client": str(client)}
     return grants.unexpired().filter(**own)
-
-
-def quotas_of(subject: Subject, runtime: Runtime) -> list[str]:
-    """The rules under which the subject itself can have a quota that the ledger keeps."""
-    if not subject.id:
-        return []
-    naming, rules = runtime.rulebook.naming, runtime.rulebook.rules.values()
-    part = subject.id.kind if subject.id.kind in naming.kinds else USER
-    own = (rule for rule in rules if rule.key == (part,) and naming.in_ledger(rule))
-    return [rule.name for rule in own if any(row.is_calendar_quota for row in rule.limits)]
 
 
 def overrides_of(subject: Subject) -> list[models.Override]:

@@ -11,7 +11,8 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app.admin import plans
-from ratelimit_app.admin.client import ClientPage, overrides_of, quotas_of
+from ratelimit_app.admin.client import ClientPage, overrides_of
+from ratelimit_app.admin.client_quotas import Quotas
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import membership, tenants
 from ratelimit_app.callers.subjects import Subject
@@ -19,8 +20,6 @@ from ratelimit_app.features.history import search, standing
 from ratelimit_app.features.lists import conflicts, grants, listing, managing
 from ratelimit_app.features.lists.entry_form import check_entries
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
-from ratelimit_app.features.usage import granting
-from ratelimit_app.features.usage.granting import TopUpForm
 from ratelimit_app.process.site import Runtime
 
 _PERMISSIONS = {
@@ -30,6 +29,8 @@ _PERMISSIONS = {
     "override": "add_override",
     "end": "add_override",
     "top_up": "add_override",
+    "take_back": "add_override",
+    "own_quota": "add_override",
     "tier": "change_tier",
 }
 
@@ -53,14 +54,14 @@ class ClientActions(ClientPage):
                 self._list(request, subject, action)
             elif action == "tier":
                 self._place(request, subject, runtime)
-            elif action == "top_up":
-                self._top_up(request, subject, runtime)
+            elif action in ("top_up", "take_back", "own_quota"):
+                return self._change_quota(request, subject, action, runtime)
             elif action == "end":
                 self._end(request, subject)
             elif (grant := GrantForm(request.POST, instance=grants.blank_for(subject))).is_valid():
                 self._grant(request, subject, grant, runtime)
             else:
-                return self._page(request, subject, runtime, grant)
+                return self._page(request, subject, runtime, grant=grant)
         except ValueError as error:
             self.admin.message_user(request, str(error), messages.ERROR)
         return redirect(self._url(subject.query))
@@ -91,9 +92,14 @@ class ClientActions(ClientPage):
             count = standing.reset(own, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
         else:
             count = standing.unblock((each for each in every if not each.is_shared), runtime)
+        own = (each for each in every if not (each.is_shared or each.is_shadow or each.is_waived))
+        refusing_own = [each for each in standing.read(own, runtime) if not each.decision]
+        lacking = [s.rule for s in refusing_own if any(each.needs_grant for each in s.statements)]
         if count:
             done = ngettext("Reset %d counter.", "Reset %d counters.", count) % count
             managing.log(subject.label, done, request.user)
+        elif lacking:
+            done = _("Nothing was reset.")
         else:
             done = _("Nothing was reset: no limit of this client’s own is refusing it.")
         self.admin.message_user(request, done)
@@ -104,8 +110,10 @@ class ClientActions(ClientPage):
             if entry.network and subject.id:
                 warning += " " + _("That holds only at the addresses in it.")
             self.admin.message_user(request, warning, messages.WARNING)
-        own = (each for each in every if not (each.is_shared or each.is_shadow or each.is_waived))
-        if chosen and (rules := [s.rule for s in standing.read(own, runtime) if not s.decision]):
+        if lacking:
+            warning = _("Still refused by %s, until units are granted.") % ", ".join(lacking)
+            self.admin.message_user(request, warning, messages.WARNING)
+        if chosen and (rules := [each.rule for each in refusing_own if each.rule not in lacking]):
             warning = _("Still refused by %s. “Reset and unblock” ends all that refuses a client.")
             self.admin.message_user(request, warning % ", ".join(rules), messages.WARNING)
         if refusing := standing.still_refusing(every, runtime):
@@ -155,20 +163,27 @@ class ClientActions(ClientPage):
                 )
                 self.admin.message_user(request, warning % words, messages.WARNING)
 
-    def _top_up(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
-        form = TopUpForm(quotas_of(subject, runtime), request.POST)
-        if not form.is_valid():
-            raise ValueError(_("Choose a quota, and a whole number of units from 1 to a trillion."))
-        rule, units, click, note = (
-            form.cleaned_data[n] for n in ("rule", "units", "click", "note")
-        )
-        with subject.in_its_tenant():
-            override = granting.grant(runtime, subject.row, rule, units, click, note=note)
-        if override:
-            managing.log(subject.label, str(override), request.user, override)
-            self.admin.message_user(request, _("Saved: %s") % override)
-        else:
-            self.admin.message_user(request, _("That top-up has been saved already."))
+    def _change_quota(
+        self, request: HttpRequest, subject: Subject, action: str, runtime: Runtime
+    ) -> HttpResponse:
+        quotas = Quotas(subject, standing.of_subject(subject, runtime), runtime)
+        name = "top_up" if action == "take_back" else action
+        form = quotas.forms(data=request.POST)[name]
+        if form.is_valid():
+            data = form.cleaned_data
+            if action == "take_back":
+                data["units"] = -abs(data["units"])
+            try:
+                done = quotas.top_up(**data) if name == "top_up" else quotas.set_own(**data)
+            except ValueError as error:
+                form.add_error("units", str(error))
+            else:
+                if done:
+                    managing.log(quotas.owner_of(data["rule"]).label, done, request.user)
+                self.admin.message_user(request, done or _("That top-up has been saved already."))
+                return redirect(self._url(subject.query))
+        form.fields["units"].widget.attrs["autofocus"] = True  # The form is far down the page.
+        return self._page(request, subject, runtime, **{name: form})
 
     def _end(self, request: HttpRequest, subject: Subject) -> None:
         for override in overrides_of(subject):

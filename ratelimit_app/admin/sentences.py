@@ -185,7 +185,11 @@ def about_the_ledger(rule: Rule, naming: Naming) -> str:
         "limits": _("it counts requests, and has no limit of a day or longer"),
     }.get(naming.left_out_of_ledger(rule) or "")
     if not reason and naming.in_ledger(rule):
-        return _("The ledger keeps what each user or client uses of it, for invoices.")
+        kept = _("The ledger keeps what each user or client uses of it, for invoices.")
+        rates = (row.rate for row in rule.limits if row.rate and row.tier != ANONYMOUS)
+        if any(rate.amount == 0 and rate.period.follows_calendar for rate in rates):
+            return kept + " " + _("Under a quota of 0, a client can still use granted units.")
+        return kept
     return _("The ledger does not keep its usage, because %s.") % (
         reason or _("it is not enforced")
     )

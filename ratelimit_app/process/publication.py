@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -19,6 +19,8 @@ logger = logging.getLogger("ratelimit_app")
 # The parts of a publication. Any other part is one of the rulebook's lists. Add none: a process of
 # release 0.3 fails if a part that it has seen is missing from the next publication.
 RULES, SETTINGS, CALLERS = "rules", "settings", "callers"
+QUOTA_WARNINGS = "quota_warnings"  # A setting, which requests find among the rulebook's lists.
+DEFAULT_WARNINGS = (0.9, 1.0)
 Digests = dict[str, str]  # By the name of a part.
 
 
@@ -45,6 +47,14 @@ class Settings(NamedTuple):
     kinds: Collection[str] = ()  # Those of `keys` that are kinds of client.
     near_share: float = 0.9
     has_billing_days: bool = False  # For users.
+    quota_warnings: Sequence[float] = DEFAULT_WARNINGS  # In rising order.
+
+    def as_data(self) -> dict[str, Any]:
+        """A service of release 0.3 fails on a setting that it does not know."""
+        data = self._asdict()
+        if self.quota_warnings == DEFAULT_WARNINGS:
+            del data[QUOTA_WARNINGS]
+        return data
 
 
 def digests_of(publication: Publication) -> Digests:
@@ -75,8 +85,9 @@ class RulebookReader:
         if (source := (publication[RULES].digest, settings)) != self._source:
             self._rulebook = self._read_rules(publication[RULES].data, settings)
             self._source = source
-        lists = publication.keys() - {RULES, SETTINGS, CALLERS}
-        return self._rulebook.with_lists({name: publication[name].data for name in lists})
+        names = publication.keys() - {RULES, SETTINGS, CALLERS}
+        lists = {name: publication[name].data for name in names}
+        return self._rulebook.with_lists(lists | {QUOTA_WARNINGS: list(settings.quota_warnings)})
 
     def _read_rules(self, part: dict[str, Any], settings: Settings) -> Rulebook:
         stored = {data.get("name", ""): data for data in part["rules"]}

@@ -16,6 +16,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.process.publication import (
     CALLERS,
+    DEFAULT_WARNINGS,
     RULES,
     SETTINGS,
     Digests,
@@ -45,6 +46,7 @@ def settings_of(config: Config) -> Settings:
         sorted(name for name, key in config.keys.items() if isinstance(key, ClientKind)),
         config.alerts.quota_share,
         bool(config.users and hooks.has_billing_days(config.users)),
+        DEFAULT_WARNINGS if config.quota_warnings is None else config.quota_warnings,
     )
 
 
@@ -87,7 +89,7 @@ class Snapshot:
         markers, (parts, markers_before) = _markers(), self._last
         parts = dict(parts)
         if is_old := not 0 <= time.time() - self._read_at < _REREAD_SECONDS:
-            parts[SETTINGS] = Part.of(settings_of(self._config)._asdict())
+            parts[SETTINGS] = Part.of(settings_of(self._config).as_data())
         for name, read in self._readers.items():
             watched = _markers_of(name, parts.get(name))
             is_edited = is_old or any(markers.get(m) != markers_before.get(m) for m in watched)

@@ -51,4 +51,5 @@ def test_the_view_of_ones_limits_has_a_schema(settings):
     settings.REST_FRAMEWORK = {"DEFAULT_SCHEMA_CLASS": "ratelimit_app.schema.AutoSchema"}
     routes = [path("limits", LimitsView.as_view(schema=AutoSchema()))]
     schemas = SchemaGenerator(patterns=routes).get_schema(public=True)["components"]["schemas"]
-    assert "remaining" in schemas["RateLimit"]["properties"]
+    balance = schemas["RateLimit"]["properties"]["balance"]
+    assert (balance["type"], balance["nullable"]) == ("integer", True)

@@ -14,6 +14,7 @@ from ratelimit_app.features.history.journal import near
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.features.usage.statements import Statement
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT
@@ -56,6 +57,10 @@ class Standing:
     def is_locked(self) -> bool:
         """Otherwise, a lock in `decision` is one that the next request would start."""
         return any(not lock.starts_lock for lock in self.decision.locks)
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [Statement(reading, self.decision.now) for reading in self.decision.readings]
 
     @property
     def is_shadow(self) -> bool:
@@ -131,7 +136,9 @@ def with_last_costs(standings: list[Standing]) -> list[Standing]:
     for each in standings:
         rates = [meter for meter in each.meters if meter.kind not in (Kind.LOCK, Kind.SLOTS)]
         asked = costs.get((each.rule, each.client), 0)
-        each.never_fits = any(asked > m.largest_cost and not m.admits_overage for m in rates)
+        # Only the store knows how much a quota with grants admits.
+        fixed = (meter for meter in rates if not (meter.admits_overage or meter.takes_grants))
+        each.never_fits = any(asked > meter.largest_cost for meter in fixed)
         if not each.never_fits and any(meter.cost < asked for meter in rates):
             each.asked = asked
             each.meters = [m.but(cost=asked) if m in rates else m for m in each.meters]
@@ -219,7 +226,14 @@ def reset(
 def unblock(standings: Iterable[Standing], runtime: Runtime) -> int:
     """End the lockouts, and empty only the counters that refuse."""
     enforced = (each for each in standings if not each.is_shadow)
-    return reset(enforced, runtime, lambda reading: bool(reading.short))
+    return reset(enforced, runtime, _reset_would_help)
+
+
+def _reset_would_help(reading: Reading) -> bool:
+    meter = reading.meter
+    if meter.takes_grants and meter.cost > meter.renewed_amount:  # It helps only smaller calls.
+        return bool(reading.short and meter.renewed_amount and not reading.remaining)
+    return bool(reading.short)
 
 
 def lift_lockouts(rule: str, runtime: Runtime) -> int:

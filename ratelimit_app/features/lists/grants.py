@@ -31,15 +31,13 @@ class Effect(NamedTuple):
 
 
 def unexpired() -> QuerySet[Override]:
-    return Override.objects.using(primary()).filter(ends__gt=timezone.now())
+    rows = Override.objects.using(primary()).filter(ends__gt=timezone.now())
+    return rows.exclude(multiplier=1, tier="")  # A process of release 0.3 saves a top-up so.
 
 
 def effect(override: Override, rulebook: Rulebook, others: Sequence[Override]) -> Effect:
     """`others` are unexpired overrides of any clients."""
-    if override.extra:  # Top-ups add up, with each other and with any other override.
-        return Effect([name for name in override.rules if name in rulebook.rules], [])
-    newer = [each for each in others if each.pk > override.pk and not each.extra]
-    newer = [each for each in newer if _have_one_client(each, override)]
+    newer = [each for each in others if each.pk > override.pk and _have_one_client(each, override)]
     reached = [rule for rule in rulebook.rules.values() if _reaches(override, rule, rulebook)]
     replaced = [rule for rule in reached if any(_reaches(each, rule, rulebook) for each in newer)]
     changed = [r for r in reached if r not in replaced and not _obstacle(override, r, rulebook)]

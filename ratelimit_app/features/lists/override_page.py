@@ -5,7 +5,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.contrib.humanize.templatetags.humanize import intcomma
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils import timezone
@@ -99,8 +98,8 @@ class OverrideAdmin(ClientRowsAdmin):
     """The admin pages that list and edit overrides. Adding one redirects to the client search."""
 
     form = EditForm
-    readonly_fields = ["who", "on_rules", "top_up"]
-    list_display = ["who", "multiplier", "tier", "top_up", "on_rules", "ends", "in_force", "note"]
+    readonly_fields = ["who", "on_rules"]
+    list_display = ["who", "multiplier", "tier", "on_rules", "ends", "in_force", "note"]
     search_fields = ["who", "note"]
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -108,8 +107,6 @@ class OverrideAdmin(ClientRowsAdmin):
         return redirect(self.url_of("dashboard_client"))
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        if obj and obj.extra:
-            return ["who", "top_up", "on_rules", "ends", "note"]
         if not self.has_change_permission(request, obj):
             return ["who", "multiplier", "tier", "on_rules", "ends", "note"]
         return ["who", "multiplier", "tier", "rules", "ends", "length", "note"]
@@ -124,13 +121,7 @@ class OverrideAdmin(ClientRowsAdmin):
     def get_form(self, request: HttpRequest, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self.has_change_permission(request, obj):
             kwargs["form"] = forms.ModelForm  # Nothing to edit, so no choices to fill.
-        elif obj and obj.extra:
-            kwargs["form"] = VersionedForm
         return super().get_form(request, obj, *args, **kwargs)
-
-    @admin.display(description=_("Top-up"))
-    def top_up(self, override: models.Override) -> str:
-        return f"+{intcomma(override.extra)}" if override.extra else ""
 
     @admin.display(description=_("On rules"))
     def on_rules(self, override: models.Override) -> str:

@@ -20,7 +20,6 @@ class Override:
     tier: str = ""
     rules: Collection[str] = ()  # If empty, it applies to the client's own limits.
     for_user: bool = False  # Or for another client that is known only after authentication.
-    extra: int = 0  # Then it is a top-up, which the usage feature applies.
 
     def applies(self, rule: Rule, caller: Caller) -> bool:
         if self.rules:
@@ -34,7 +33,7 @@ class Overrides:
 
     def __init__(self, overrides: Iterable[Override] = ()) -> None:
         """Where several apply to a rule, the last one given does."""
-        self.all = [override for override in overrides if not override.extra]
+        self.all = list(overrides)
         self.by_client: dict[str, list[tuple[int, Override]]] = {}
         # By rule name: until when an override for a signed-in client names that rule.
         self.need_caller_until: dict[str, float] = {}

@@ -6,6 +6,7 @@ from typing import Any
 from django.utils import timezone
 
 from ratelimit_app.features.lists.entries import is_valid
+from ratelimit_app.features.lists.grants import unexpired
 from ratelimit_app.features.lists.models import AccessEntry, Override
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.models.database import delete_old, primary
@@ -30,7 +31,7 @@ def _stored_entries() -> list[Any]:
 
 
 def _stored_overrides() -> list[Any]:
-    rows = Override.objects.using(primary()).filter(ends__gt=timezone.now()).order_by("pk")
+    rows = unexpired().order_by("pk")
     return [
         {
             "clients": [*row.clients, row.client] if row.client else row.clients,
@@ -38,7 +39,6 @@ def _stored_overrides() -> list[Any]:
             "multiplier": row.multiplier,
             "tier": row.tier,
             "rules": row.rules,
-            "extra": row.extra,
             "for_user": row.user_id is not None or bool(row.client),
         }
         for row in rows

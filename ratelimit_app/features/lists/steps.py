@@ -35,7 +35,9 @@ class Lists(Feature):
         if (entries := rulebook.lists.get("access", ())) is not before.get("access"):
             self.access = AccessList(entries, self.process.feature(AddressLists))
         rulebook.tier_by_address = self._tier_by_address if rulebook.address_lists else None
-        self.overrides = Overrides(Override(**each) for each in rulebook.lists.get("overrides", ()))
+        # A keeper of release 0.3 also publishes top-ups here, as overrides with `extra` units.
+        published = map(dict, rulebook.lists.get("overrides", ()))
+        self.overrides = Overrides(Override(**o) for o in published if not o.pop("extra", 0))
 
     def attach(self, route: Route) -> None:
         if self.overrides.may_concern(route.rules):

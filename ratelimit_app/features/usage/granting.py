@@ -1,14 +1,11 @@
-"""`api.grant`, `api.balance` and `api.set_quota`, and the form on a client's page."""
+"""`api.grant`, `api.balance` and `api.set_quota`."""
 
-import secrets
 import time
 from contextlib import suppress
 from datetime import date
 from typing import Any, NamedTuple
 
-from django import forms
 from django.db import IntegrityError, transaction
-from django.db.models import QuerySet
 from django.db.transaction import TransactionManagementError
 from django.utils.translation import gettext_lazy as _
 
@@ -17,25 +14,13 @@ from ratelimit_app.features.usage.ledger import Account, once_key
 from ratelimit_app.features.usage.models import Grant, Once, OwnQuota
 from ratelimit_app.features.usage.record import quota_of
 from ratelimit_app.features.usage.restore import counters_of, mark
+from ratelimit_app.features.usage.statements import balance_of, running_grants
 from ratelimit_app.frameworks.code.given_keys import checks_for
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.calendar import day_of
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.stores.base import Key, Op
-
-
-class TopUpForm(forms.Form):
-    """Its hidden id makes a double click count once."""
-
-    units = forms.IntegerField(label=_("Add"), min_value=1, max_value=MAX_AMOUNT, localize=True)
-    rule = forms.ChoiceField(label=_("To the quota of"))
-    note = forms.CharField(label=_("Note"), max_length=200, required=False)
-    click = forms.CharField(widget=forms.HiddenInput, initial=lambda: secrets.token_hex(8))
-
-    def __init__(self, rules: list[str], data: Any = None) -> None:
-        super().__init__(data, auto_id="top_up_%s")
-        self.fields["rule"].choices = [(name, name) for name in rules]  # type: ignore[attr-defined]
 
 
 class Quota(NamedTuple):
@@ -113,7 +98,7 @@ def grant(
 def balance(runtime: Runtime, client: Any, rule_name: str) -> int:
     runtime.catch_up()
     quota = quota_for(runtime, client, rule_name)
-    return sum(each.left_on(quota.today) for each in _running(quota))
+    return balance_of(quota.account, quota.today)
 
 
 def set_quota(runtime: Runtime, client: Any, rule_name: str, units: int | None) -> None:
@@ -137,15 +122,10 @@ def _need_quota(quota: Quota, client: Any, rule_name: str) -> None:
         raise ValueError(message % {"client": client, "rule": rule_name})
 
 
-def _running(quota: Quota) -> QuerySet[Grant]:
-    rows = Grant.objects.using(primary()).filter(**quota.account._asdict(), units__gt=0)
-    return rows.exclude(ends__lte=quota.today).order_by("pk")
-
-
 def _take_back(quota: Quota, units: int, rolls_over: bool) -> int:
     """From the newest grants of the same sort first. Returns how many units were still unused."""
     rows = sorted(
-        _running(quota).select_for_update(),
+        running_grants(quota.account, quota.today).select_for_update(),
         key=lambda each: ((each.ends is None) != rolls_over, -each.pk),
     )
     taken = 0

@@ -19,7 +19,7 @@ class Quota(NamedTuple):
     owner: str  # The client's id.
     rule: str
     unit: str
-    share: float  # 0.9 or 1.0.
+    share: float  # One of `QUOTA_WARNINGS`.
     limit: int
     renews_at: datetime | None  # None unless the quota is a fixed window.
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime
-from typing import Any
+from datetime import UTC, datetime
 
 from django.db.models import Sum
 
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.usage.billing_months import anchor_after
+from ratelimit_app.features.usage.ledger import Account
 from ratelimit_app.features.usage.models import DailyUsage, Usage
+from ratelimit_app.features.usage.statements import Statement, balance_of
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
@@ -41,6 +42,7 @@ class OwnLimit:
     burst: int | None = None
     remaining: int | None = None
     more_in: int | None = None
+    balance: int | None = None
     tier: str = ""  # Of the client that the rule counts, which need not be the caller's own.
     paths: Sequence[str] = ()
 
@@ -64,27 +66,23 @@ def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -
 
 
 def _limit(reading: Reading, now: int) -> OwnLimit:
-    meter, used = reading.meter, max(0, reading.meter.capacity - reading.remaining)
+    meter, statement = reading.meter, Statement(reading, now)
     seconds, renews_at = meter.period.seconds, None
     if edges := meter.edges(now / MICROSECONDS):
         renews_at = edges[1] // MICROSECONDS
     elif meter.kind is Kind.FIXED_WINDOW:
         renews_at = (now // MICROSECONDS // seconds + 1) * seconds
-    if meter.ledger and not reading.remaining:  # A store does not say how far over the limit.
-        days = _days(
-            reading.client, meter.ledger, meter.rule, day_of(edges[0] / MICROSECONDS, meter.zone)
-        )
-        used = max(used, days.aggregate(total=Sum("counted"))["total"] or 0)
     return OwnLimit(
         name=meter.name,
         unit=meter.rule.unit,
-        used=int(used),
+        used=statement.used,
         renews_at=_moment(renews_at),
         limit=meter.amount,
         period=None if meter.kind is Kind.SLOTS else seconds,
         burst=meter.capacity,
         remaining=reading.remaining,
         more_in=reading.seconds,
+        balance=statement.balance,
     )
 
 
@@ -98,14 +96,12 @@ def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime)
     last = next((Month(*days) for days in months.values_list("start", "end")[:1]), None)
     anchor = owner.anchor if owner and owner.anchor else THE_FIRST
     calendar = BillingCalendar(anchor_after(last) if anchor == UNKNOWN_ANCHOR else anchor, last)
-    month = calendar.month_of(day_of(runtime.engine.clock.time(), zone))
-    used = _days(client, in_ledger, rule, month.start).aggregate(total=Sum("used"))["total"]
-    return OwnLimit(rule.name, rule.unit, int(used or 0), _moment(midnight(month.end, zone)))
-
-
-def _days(client: str, in_ledger: str, rule: Rule, since: date) -> Any:
-    days = DailyUsage.objects.using(primary())
-    return days.filter(client=client, rule=in_ledger, unit=rule.unit, day__gte=since)
+    today = day_of(runtime.engine.clock.time(), zone)
+    month, account = calendar.month_of(today), Account(client, in_ledger, rule.unit)
+    days = DailyUsage.objects.using(primary()).filter(**account._asdict(), day__gte=month.start)
+    used = int(days.aggregate(total=Sum("used"))["total"] or 0)
+    renews_at = _moment(midnight(month.end, zone))
+    return OwnLimit(rule.name, rule.unit, used, renews_at, balance=balance_of(account, today))
 
 
 def _moment(unix_time: int | None) -> datetime | None:

@@ -53,7 +53,12 @@ class UsageAdmin(ConsoleAdmin):
         rule_names, months = reading.RuleNames(runtime), reading.months(period, runtime)
         groups = months.order_by().values("rule", "unit", "tier")
         totals: list[Any] = list(
-            groups.annotate(clients=Count("pk"), total=Sum("used"), over=Sum("overage"))
+            groups.annotate(
+                clients=Count("pk"),
+                total=Sum("used"),
+                over=Sum("overage"),
+                from_grants=Sum("granted"),
+            )
         )
         shown = [row for row in totals if only.items() <= row.items()]
         for row in shown:
@@ -61,7 +66,7 @@ class UsageAdmin(ConsoleAdmin):
             row["query"] = urlencode({"period": period, "rule": row["rule"], "tier": row["tier"]})
         shown.sort(key=lambda row: (row["name"], row["unit"], -row["total"]))
         accounts = list(dict.fromkeys((row["rule"], row["unit"]) for row in shown))
-        context = {
+        context: dict[str, Any] = {
             "period": period,
             "periods": _PERIODS,
             "only": only,
@@ -69,6 +74,7 @@ class UsageAdmin(ConsoleAdmin):
             "tiers": sorted({row["tier"] for row in totals}),
             "totals": shown,
             "has_overage": any(row["over"] for row in shown),
+            "has_granted": any(row["from_grants"] for row in shown),
             "heaviest": [
                 {
                     "rule": rule_names[rule],
@@ -82,6 +88,7 @@ class UsageAdmin(ConsoleAdmin):
             ],
             "more_rules": len(accounts[_MOST_TABLES:]),
         }
+        context["columns"] = 5 + context["has_overage"] + context["has_granted"]
         return self.page(request, "usage", _("Usage"), context)
 
 
@@ -127,7 +134,7 @@ def _heaviest(months: Any, runtime: Runtime) -> list[dict[str, Any]]:
             "row": row,
             "name": names.get(ClientId.parse(row.owner)),
             "query": urlencode({"id": row.owner, "client": row.client}),
-            "share": row.quota and 100 * row.used // row.quota,
+            "share": row.quota and 100 * (row.used - row.granted) // row.quota,
             "last_day": row.end - timedelta(days=1),
         }
         for row in rows

@@ -34,6 +34,7 @@ class UsageRow(TypedDict):
     until: date
     rule_id: str  # It stays the same when the rule is renamed, and no later rule gets it.
     overage: int  # The part of `used` that was past a quota with overage.
+    granted: int  # The part of `used` that came from granted units.
 
 
 class Span(NamedTuple):
@@ -81,7 +82,8 @@ def rows(
     for chunk in chunks:
         ids = [ClientId.parse(owner) for owner, *_ in chunk]
         found = names(ids, runtime)
-        for client, (_, rule, unit, used, overage, since, until) in zip(ids, chunk, strict=True):
+        for client, row in zip(ids, chunk, strict=True):
+            _, rule, unit, used, overage, granted, since, until = row
             yield UsageRow(
                 kind=client.kind,
                 id=scoped(client.tenant, client.id),
@@ -93,6 +95,7 @@ def rows(
                 until=until,
                 rule_id=rule,
                 overage=int(overage),
+                granted=int(granted),
             )
 
 
@@ -120,7 +123,8 @@ class RuleNames(dict[str, str]):
 
 def _by_month(found: QuerySet[Usage]) -> Iterator[Sequence[Any]]:
     # In pages, not through a cursor, which a connection pooler may not keep open.
-    columns, last = ("pk", "owner", "rule", "unit", "used", "overage", "start", "end"), 0
+    columns = ("pk", "owner", "rule", "unit", "used", "overage", "granted", "start", "end")
+    last = 0
     while page := list(found.filter(pk__gt=last).order_by("pk").values_list(*columns)[:_CHUNK]):
         last = page[-1][0]
         yield [(*row[1:-1], row[-1] - _ONE_DAY) for row in page]
@@ -133,11 +137,11 @@ def _by_days(span: Span, days: QuerySet[DailyUsage], latest: date) -> Iterator[S
         last = page[-1]
         groups = days.filter(client__in=page).order_by("client", "rule", "unit")
         sums = groups.values_list("client", "rule", "unit").annotate(
-            Max("owner"), Sum("used"), Sum("overage"), Min("day")
+            Max("owner"), Sum("used"), Sum("overage"), Sum("granted"), Min("day")
         )
         yield [
-            (owner, rule, unit, used, overage, span.since or first, span.until or latest)
-            for _, rule, unit, owner, used, overage, first in sums
+            (owner, rule, unit, used, overage, granted, span.since or first, span.until or latest)
+            for _, rule, unit, owner, used, overage, granted, first in sums
             if used
         ]
 

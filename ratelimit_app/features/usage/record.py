@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
 from ratelimit_app.features.usage.receipts import Receipt
+from ratelimit_app.process.publication import QUOTA_WARNINGS
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
@@ -17,7 +18,6 @@ from ratelimit_app.rules.rates import DAY, MONTH
 from ratelimit_app.rules.rule import AUTHENTICATED, Rule
 from ratelimit_app.stores.base import Op, Reading
 
-MILESTONES = (0.9, 1.0)  # Shares of a quota.
 _QUARTER_HOUR = 900  # In every time zone, a day starts on one.
 
 
@@ -47,6 +47,7 @@ class UsageRecord(RequestState):
         self.lines: dict[Rule, _Line] = {}
         self._ledger = ledger
         self._zone = zone
+        self._shares: Sequence[float] = ()  # Of a quota: those that the site is told of.
         self._readings: Sequence[Reading] = ()
         self._now = 0.0
         self._is_closed = False
@@ -56,6 +57,7 @@ class UsageRecord(RequestState):
     ) -> None:
         """Start a line for each of these rules, which have just admitted the request."""
         caller = ticket.caller
+        self._shares = route.rulebook.lists.get(QUOTA_WARNINGS, ())
         is_unsure = caller.is_tier_unknown and not caller.chosen_tier
         by_tier = _meters_by_tier(route, ticket) if is_unsure else {}
         for rule, kept in rules_with_ledger.items():
@@ -143,15 +145,17 @@ class UsageRecord(RequestState):
         for line in self.lines.values():
             for counter in line.uncounted if line.by_day else ():
                 self._ledger.mark_for_restore((line.account.client, counter))
+        if not self._shares:
+            return
         for reading in self._readings:
             meter = reading.meter
-            is_near = (
-                reading.remaining * 10 <= meter.capacity or reading.remaining < meter.rule.cost
-            )
+            is_used_up = reading.remaining < meter.rule.cost or not meter.capacity
+            used = 1 if is_used_up else (meter.capacity - reading.remaining) / meter.capacity
+            is_near = used >= self._shares[0]
             if is_near and meter.rule in self.lines and is_quota(meter) and not reading.short:
-                self._note_milestones(reading)
+                self._note_milestones(reading, [share for share in self._shares if share <= used])
 
-    def _note_milestones(self, reading: Reading) -> None:
+    def _note_milestones(self, reading: Reading, shares: Iterable[float]) -> None:
         meter, rule = reading.meter, reading.meter.rule
         if self.total(rule) <= 0 or reading.outage or (rule.has_tiers and self.lines[rule].plans):
             return
@@ -160,8 +164,8 @@ class UsageRecord(RequestState):
         ends = edges[1] / MICROSECONDS if edges else (self._now // seconds + 1) * seconds
         renews_at = ends if meter.kind is Kind.FIXED_WINDOW else None
         size = "" if rule.adaptive else meter.capacity  # A larger plan has milestones of its own.
-        for share in MILESTONES if reading.remaining < rule.cost else MILESTONES[:1]:
-            key = f"{reading.client} {meter.counter} {size} {share} {ends:.0f}"
+        for share in shares:
+            key = f"{reading.client} {meter.counter} {size} {round(share, 3)} {ends:.0f}"
             if not self._ledger.has_passed(key):
                 owner = self.lines[rule].customer.owner
                 words = (owner, rule.name, rule.unit, share, meter.capacity)

@@ -118,7 +118,8 @@ def test_usage_outlasts_its_rule_and_its_client(use, ada, load):
     pk = ada.pk
     ada.delete()
     assert (
-        command("usage").splitlines()[1] == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31,api,0"
+        command("usage").splitlines()[1]
+        == f"user,{pk},,api,requests,3,2031-03-01,2031-03-31,api,0,0"
     )
     assert "ada" not in str([*Usage.objects.values(), *DailyUsage.objects.values()])
 
@@ -298,7 +299,7 @@ def test_a_changed_anchor_waits_for_the_month_to_end(use, ada, go_to, anchor, ru
         if day == "05-13" and key == ["user"]:
             assert months(ada) == [("2031-04-01", "2031-05-13", 10)]
             assert command("usage", "--period", "previous").endswith(
-                "10,2031-03-01,2031-03-31,api,0\n"
+                "10,2031-03-01,2031-03-31,api,0,0\n"
             )
 
 
@@ -311,7 +312,7 @@ def test_a_subscription_starts_a_month_on_its_day(use, ada, go_to, anchor, confi
     anchor(date(2031, 3, 14))
     assert use(11) == 8  # The day's earlier use belongs to the new month.
     assert months(ada) == [("2031-03-14", "2031-04-13", 10)]
-    assert command("usage", "--period", "previous").endswith("7,2031-03-01,2031-03-13,api,0\n")
+    assert command("usage", "--period", "previous").endswith("7,2031-03-01,2031-03-13,api,0,0\n")
     for day, admitted in (("04-01", 0), ("04-13", 0), ("04-14", 10)):
         go_to(f"2031-{day} 12:00")
         assert (day, use(11)) == (day, admitted)

@@ -41,12 +41,14 @@ def bob(on_redis, rule, ada, member, go_to, monkeypatch):
 
 def table(*args):
     return [
-        list(row.values())[2:-2] for row in csv.DictReader(command("usage", *args).splitlines())
+        list(row.values())[2:-3] for row in csv.DictReader(command("usage", *args).splitlines())
     ]
 
 
 def test_the_command(ada):
-    assert command("usage").startswith("kind,id,name,rule,unit,used,since,until,rule_id,overage\n")
+    assert command("usage").startswith(
+        "kind,id,name,rule,unit,used,since,until,rule_id,overage,granted\n"
+    )
     assert table() == [
         ["ada", "api", "tokens", "250", "2031-03-01", "2031-03-31"],
         ["'=bob", "api", "tokens", "9000", "2031-03-01", "2031-03-31"],
@@ -62,6 +64,7 @@ def test_the_command(ada):
         "until": "2031-02-28",
         "rule_id": previous["rule"],
         "overage": 0,
+        "granted": 0,
     }
     assert json.loads(command("usage", "--period", "previous", "--json")) == [previous]
     assert len(json.loads(command("usage", "--json"))) == 2

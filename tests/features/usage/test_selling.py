@@ -1,18 +1,25 @@
 """Top-ups, overage, receipts and ids."""
 
-from datetime import UTC, date, datetime
+import json
+from datetime import date, datetime
 
 import pytest
+from django.contrib.auth.models import User
 from django.core.cache import cache
 from django.http import HttpResponse
+from django.test import override_settings
 
 from ratelimit_app import api, signals
 from ratelimit_app.api import Limiter
-from ratelimit_app.models import Override, Rule, Tier
+from ratelimit_app.conf import SettingsError, read_config
+from ratelimit_app.models import Grant, Rule, Tier
 from ratelimit_app.process import runtime
+from ratelimit_app.process.publication import SETTINGS, Settings
+from ratelimit_app.process.snapshot import Snapshot
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
+from ratelimit_app.views import LimitsView
 from tests.features.usage.test_ledger import Subscribers
-from tests.helpers import act, command, find, passed, rule_form
+from tests.helpers import command, passed, rule_form
 
 PATH = "/api/items/"
 OVER = {"rate": "10/month", "overage": True}
@@ -59,8 +66,8 @@ def test_a_grant_outlasts_a_flush_a_rename_and_a_change_of_plan(use, rule, ada):
     ("name", "units", "message"),
     [
         ("none", 1, "no rule"),
-        ("short", 1, "no calendar quota"),
-        ("api", 0, "at least 1"),
+        ("short", 1, "keeps no account"),
+        ("api", 0, "other than 0"),
         ("api", 1.5, "whole number"),
     ],
 )
@@ -69,24 +76,70 @@ def test_a_grant_that_cannot_work_says_why(rule, ada, name, units, message):
     rule("10/hour", name="short")
     with pytest.raises(ValueError, match=message):
         api.grant(ada, name, units)
-    assert not Override.objects.exists()
+    assert not Grant.objects.exists()
 
 
-def test_support_tops_up_on_the_clients_page(use, rule, admin_client):
-    rule("10/month", paths=["/api/**"])
-    page = find(admin_client, "ada")
-    for _ in range(2):  # A double click.
-        act(admin_client, page, "top_up", rule="api", units="1000", click="one")
-    act(admin_client, page, "override", multiplier=2, seconds=3600)
-    assert use(1) == 1
-    assert "ada: +1,000" in find(admin_client, "ada").text
-    top_up = Override.objects.get(extra=1000)
-    assert top_up.ends == datetime(2031, 3, 31, 22, tzinfo=UTC)
-    edit = admin_client.get(f"/admin/ratelimit_app/override/{top_up.pk}/change/")
-    assert ("+1,000" in edit.text, "multiplier" in edit.context["adminform"].form.fields) == (
-        True,
-        False,
-    )
+def test_reports_say_what_came_from_granted_units(use, rule, ada, admin_client, go_to):
+    rule(OVER, paths=["/api/**"])
+    use(12)
+    api.grant(ada, "api", 5)
+    use(3)
+    for row in (*api.usage(ada), *api.usage(ada, since=date(2031, 3, 1))):
+        assert list(row.items())[-2:] == [("overage", 2), ("granted", 3)]
+    assert command("usage").splitlines()[1].endswith(",api,2,3")
+    go_to("2031-04-02 12:00")
+    admin_client.force_login(User.objects.get(username="admin"))
+    page = admin_client.get("/admin/ratelimit_app/usage/?period=previous")
+    assert ("120% of 10" in page.text, page.context["totals"][0]["from_grants"]) == (True, 3)
+
+
+def test_callers_read_their_use_and_balance(client, rule, ada, serve):
+    rule(OVER, "100/day", {"tier": "pro", "rate": "unlimited"}, unit="tokens")
+    serve(LimitsView.as_view())
+
+    def told():
+        limits = client.get("/", headers=ada.headers).json()["limits"]
+        return [[each[n] for n in ("used", "limit", "remaining", "balance")] for each in limits]
+
+    quota.spend(ada, cost=14)
+    assert told() == [[14, 10, 0, 0], [14, 100, 86, None]]
+    api.grant(ada, "api", 5, rolls_over=True)
+    quota.spend(ada, cost=2)
+    assert told()[0] == [16, 19, 3, 3]
+    ada.ratelimit_tiers.set(Tier.objects.all())
+    assert told() == [[16, None, None, 3]]
+
+
+@pytest.mark.parametrize(
+    ("shares", "heard_at"), [([1, 0.25, 0.7], [(3, 0.25), (7, 0.7), (10, 1.0)]), ([], [])]
+)
+def test_the_site_chooses_its_warnings(use, rule, configure, shares, heard_at):
+    configure(QUOTA_WARNINGS=shares)
+    rule("10/month")
+    heard = []
+
+    def receive(quota, **kwargs):
+        heard.append((used, quota.share))
+
+    signals.quota_reached.connect(receive)
+    for used in range(1, 12):  # noqa: B007
+        use(1)
+    assert heard == heard_at
+
+
+@pytest.mark.parametrize("shares", [0.9, "0.9", [90], [0], ["0.9"], [True], None])
+def test_warnings_that_are_no_shares_are_refused(shares):
+    refused = pytest.raises(SettingsError, match=r"QUOTA_WARNINGS.*Example")
+    with override_settings(RATELIMIT={"QUOTA_WARNINGS": shares}), refused:
+        read_config()
+
+
+@pytest.mark.parametrize("shares", [[0.5], [1, 0.9]])
+def test_services_learn_only_of_warnings_that_are_not_the_default(configure, shares):
+    configure(QUOTA_WARNINGS=shares)
+    published = json.loads(json.dumps(Snapshot(read_config()).read()[SETTINGS].data))
+    assert ("quota_warnings" in published) == (shares == [0.5])
+    assert list(Settings(**published).quota_warnings) == sorted(shares)
 
 
 def test_overage_is_admitted_reported_and_not_carried_over(client, use, rule, ada, go_to):
@@ -102,7 +155,7 @@ def test_overage_is_admitted_reported_and_not_carried_over(client, use, rule, ad
     assert (response["X-RateLimit-Remaining"], "Retry-After" in response) == ("0", False)
     assert quota.spend(ada, cost=100)
     assert billed(ada) == billed(ada, since=datetime(2031, 3, 1)) == [(114, 104)]
-    assert command("usage").splitlines()[0].endswith(",rule_id,overage")
+    assert command("usage").splitlines()[0].endswith(",rule_id,overage,granted")
     go_to("2031-04-01 00:00")
     assert quota.peek(ada).remaining == 10
 
@@ -119,8 +172,8 @@ def test_overage_is_what_was_past_the_quota_at_the_time(use, rule, ada, admin_cl
     use(9)
     assert billed(ada) == [(22, 3 + 2)]
     api.grant(ada, "api", 5)
-    use(4)
-    assert billed(ada) == [(26, 3 + 2 + 1)]
+    use(6)
+    assert billed(ada) == [(28, 3 + 2 + 1)]
     assert admin_client.get("/admin/ratelimit_app/usage/").context["totals"][0]["over"] == 6
 
 
