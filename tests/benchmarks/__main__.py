@@ -43,6 +43,7 @@ def prepared():
             address_lists,
             edge,
             entry_points,
+            grants,
             guest,
             ledger,
             overload,
@@ -54,7 +55,7 @@ def prepared():
         )
 
         in_process = (recommended, speed, entry_points, traffic, scale, address_lists, ledger)
-        modules = (*in_process, guest, throughput, overload, edge)
+        modules = (*in_process, grants, guest, throughput, overload, edge)
         yield redis, {case.__name__: case for module in modules for case in module.CASES}
 
 

@@ -15,6 +15,13 @@ from tests.servers import wait_until
 PATH = "/limited/sync/"
 BY_HEADER = {"KEYS": {"user": "tests.deployment.site.customers.ByHeader"}}
 RULE = rule("1000000/month", limits=[{"rate": "1000000/month"}, {"rate": "8/second"}])
+# The first user pays 2 requests from a quota of their own, 5 from one grant, and then from another.
+BALANCES = """
+    from ratelimit_app import api
+    api.set_quota(User(pk=1), "api", 2)
+    api.grant(User(pk=1), "api", 100_000, rolls_over=True)
+    api.grant(User(pk=1), "api", 5)
+"""
 
 
 def billed(site):
@@ -64,6 +71,13 @@ class Audit:
         assert billed(self._server.site) == self.admitted
         assert self._server.site.stats() == (statuses[200], statuses[429])
         assert "Traceback" not in self._server.output()
+
+    def check_balances(self, postgresql):
+        """After `check`, on a site that was given `BALANCES`."""
+        granted = self.admitted["1"] - 2
+        grants = postgresql.query("SELECT used FROM ratelimit_app_grant ORDER BY id")
+        assert grants == [(granted - 5,), (5,)]
+        assert postgresql.query("SELECT sum(granted) FROM ratelimit_app_usage") == [(granted,)]
 
     def _send(self, user):
         headers = {"X-User": user, "Connection": "close"}

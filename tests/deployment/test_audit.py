@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.deployment.audit import BY_HEADER, RULE, Audit, workers_of
+from tests.deployment.audit import BALANCES, BY_HEADER, RULE, Audit, workers_of
 from tests.deployment.slow_proxy import SlowProxy
 from tests.deployment.web_servers import GunicornWith
 from tests.servers import pgbouncer, wait_until
@@ -21,6 +21,7 @@ class ThreeWorkers(GunicornWith):
         database = {**site.settings["DATABASES"]["default"], "PORT": port}
         site = site.but(RATELIMIT=BY_HEADER, DATABASES={"default": database})
         site.import_rules(RULE)
+        site.but(RATELIMIT={}).shell(BALANCES)
         super().__init__(site, "django.core.wsgi:get_wsgi_application()", "--preload")
 
 
@@ -103,6 +104,7 @@ def test_it_is_exact(on_postgresql, site_postgresql, site_redis, fault):
             fault(SimpleNamespace(**rig, server=server, audit=audit))
             audit.go_on()
         audit.check(site_postgresql)
+        audit.check_balances(site_postgresql)
 
 
 def test_it_is_exact_through_pgbouncer_and_leaves_no_setting_there(on_postgresql, site_postgresql):
@@ -110,6 +112,7 @@ def test_it_is_exact_through_pgbouncer_and_leaves_no_setting_there(on_postgresql
         with Audit(server) as audit:
             audit.go_on(150)
         audit.check(site_postgresql)
+        audit.check_balances(site_postgresql)
         show = "c = connection.cursor(); c.execute('SHOW lock_timeout'); print(*c.fetchone())"
         code = f"from django.db import connection; {show}"
         assert server.site.manage("shell", "-v0", "-c", code).strip() == "0"

@@ -9,8 +9,10 @@ import httpx
 import pytest
 
 from tests.deployment.audit import BY_HEADER, PATH, billed, saved
+from tests.deployment.edge import Service
 from tests.deployment.responses import tally
-from tests.deployment.sites import redis_caches, rule
+from tests.deployment.sites import redis_caches, rule, sleep_until
+from tests.deployment.test_services import Flask
 from tests.deployment.web_servers import Gunicorn, Uvicorn
 from tests.servers import RedisServer, SentinelServer, wait_until
 
@@ -116,6 +118,42 @@ def test_a_read_only_database_restores_quotas(site, site_postgresql, site_redis)
             time.sleep(1)
             site_redis.client.flushall()
             assert admitted(server, 50) == 0
+
+
+def call(site, code):
+    """Call the API for Ann in a process of its own, and wait until a second after that."""
+    script = f"from ratelimit_app import api; ann = User(pk=1); api.{code}"
+    sleep_until(site.but(RATELIMIT={}).shell(script) + 1)
+
+
+def test_grants_and_quotas_arrive_in_a_second_and_are_admitted_exactly(site, site_postgresql):
+    site = site.but(IDLE_SECONDS=2)
+    with Gunicorn(site) as server, Flask(Service(site)) as wrapper:
+        assert admitted(server, 60) == 50
+        call(site, "grant(ann, 'api', 70, rolls_over=True)")
+        assert tally(server.flood(PATH, 100, 8, headers=ANN)) == {200: 70, 429: 30}
+        wait_until(lambda: site_postgresql.our_connections() == 0, seconds=30)  # It is idle.
+        call(site, "set_quota(ann, 'api', 55)")
+        assert admitted(server, 10) == 5
+        call(site, "grant(ann, 'api', 9)")
+        call(site, "grant(ann, 'api', -2)")
+        assert tally(wrapper.flood(PATH, 12, 2, headers={"X-User": "1 none"})) == {200: 7, 429: 5}
+        wait_until(lambda: saved(site_postgresql) == 132)
+    assert site_postgresql.query("SELECT sum(granted) FROM ratelimit_app_usage") == [(77,)]
+
+
+def test_a_balance_holds_while_redis_is_down_and_after_it(site, site_postgresql, site_redis):
+    site.import_rules(rule("0/month"))
+    call(site, "grant(ann, 'api', 30, rolls_over=True)")
+    with OneWorker(site) as server:
+        assert admitted(server, 10) == 10
+        wait_until(lambda: saved(site_postgresql) == 10)
+        site_redis.kill()
+        assert admitted(server, 30) == 20
+        wait_until(lambda: saved(site_postgresql) == 30)
+        site_redis.start()
+        wait_until(lambda: "Redis is back" in server.output())
+        assert admitted(server, 5) == 0
 
 
 def test_overage_is_exact_across_workers(site, site_postgresql):

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from tests.deployment.audit import BY_HEADER, PATH, billed
 from tests.deployment.edge import Service
 from tests.deployment.responses import limits_seen, tally
 from tests.deployment.sites import REPOSITORY, Site, redis_caches, rule, run, sqlite_databases
@@ -38,6 +39,15 @@ PEOPLE = """
     clients, ends = [user_client(str(bob.pk))], timezone.now() + timedelta(days=1)
     Override.objects.create(who="bob", user=bob, clients=clients, multiplier=2, ends=ends)
 """
+THIRD_RELEASE = "ed70c8d"
+TOP_UP_AND_PASTE = """
+    from ratelimit_app import api
+    from ratelimit_app.features.lists.listing import entries_for
+
+    api.grant(User.objects.create(pk=1), "api", 20, id="evt_1")
+    pasted = entries_for("deny", ["127.0.9.1", "127.0.9.2"], None, "feed", None)
+    AccessEntry.objects.bulk_create(pasted)
+"""
 BLOCKED = "print(*sorted({r.who for r in Record.objects.filter(event='blocked')}))"
 
 
@@ -58,8 +68,8 @@ def databases(request, tmp_path):
             yield {"default": server.database}
 
 
-@pytest.mark.parametrize("release", MIGRATIONS)
-def test_nothing_is_lost(tmp_path, databases, site_redis, release):
+def old_and_new(release, tmp_path, **settings):
+    """One site, as it runs on that release and on this one."""
     archive = tmp_path / "old.tar"
     run(
         "git",
@@ -72,8 +82,13 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
         cwd=REPOSITORY,
     )
     run("tar", "xf", archive, cwd=tmp_path)
+    return SiteOnOldRelease(tmp_path, **settings), Site(tmp_path, **settings)
+
+
+@pytest.mark.parametrize("release", MIGRATIONS)
+def test_nothing_is_lost(tmp_path, databases, site_redis, release):
     settings = {"DATABASES": databases, "CACHES": redis_caches(site_redis.url)}
-    old, new = SiteOnOldRelease(tmp_path, **settings), Site(tmp_path, **settings)
+    old, new = old_and_new(release, tmp_path, **settings)
     assert old.manage("migrate").count("Applying ratelimit_app.") == MIGRATIONS[release]
     old.import_rules(*RULES, tiers=[{"name": "pro", "groups": ["paying"], "rank": 3}])
 
@@ -125,6 +140,36 @@ def test_nothing_is_lost(tmp_path, databases, site_redis, release):
             assert admitted(wrapper, 5, address="127.0.0.3") == 2
             if release != "952bc26":
                 wait_until(lambda: "newer release" in wrapper.output())
+
+
+def test_a_top_up_and_a_paste_outlast_a_rolling_upgrade(tmp_path, databases, site_redis):
+    def admitted(server, times, user="1"):
+        return tally(server.flood(PATH, times, 2, headers={"X-User": user})).get(200, 0)
+
+    settings = {"DATABASES": databases, "CACHES": redis_caches(site_redis.url)}
+    old, new = old_and_new(THIRD_RELEASE, tmp_path, RATELIMIT=BY_HEADER, **settings)
+    old.manage("migrate")
+    old.import_rules(rule("5/month"))
+    SiteOnOldRelease(tmp_path, **settings).shell(TOP_UP_AND_PASTE)
+    with Gunicorn(old) as old_server:
+        assert admitted(old_server, 12) == 12
+        wait_until(lambda: billed(old) == {"1": 12})
+        new.manage("migrate")
+        with Gunicorn(new) as server:
+            # An old worker is the keeper of the new ones.
+            assert admitted(server, 7, user="2") == 5
+            wait_until(lambda: billed(old) == {"1": 12, "2": 5})
+            old_server.stop()
+            assert admitted(server, 20) == 13
+            assert server.client("127.0.9.2").get(PATH).status_code == 403
+            wait_until(lambda: billed(new) == {"1": 25, "2": 5})
+        assert "Traceback" not in server.output() + old_server.output()
+    Site(tmp_path, **settings).shell("""
+        from ratelimit_app import api
+        assert not api.grant(1, "api", 20, id="evt_1")
+        assert (Grant.objects.get().used, Override.objects.count()) == (20, 0)
+        assert AddressList.objects.get(name="feed").size == 2
+    """)
 
 
 @pytest.mark.parametrize(("first", "scans"), [("team", True), ("Teams", False)])
