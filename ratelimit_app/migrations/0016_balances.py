@@ -186,4 +186,11 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.RunPython(make_grants, migrations.RunPython.noop),
+        # The columns stay, with their defaults, because 0.3 workers still read and write them.
+        migrations.SeparateDatabaseAndState(
+            state_operations=[
+                migrations.RemoveField("override", "extra"),
+                migrations.RemoveField("override", "granted_on"),
+            ]
+        ),
     ]

@@ -67,7 +67,7 @@ class AccessEntry(Watched):
 
 
 class Override(Watched):
-    """A temporary change to one client's limits: a multiplier or another tier, or a top-up."""
+    """A temporary change to one client's limits: a multiplier or another tier."""
 
     marker = Marker.OVERRIDES
 
@@ -86,9 +86,6 @@ class Override(Watched):
     )
     tier = models.CharField(_("treat as tier"), max_length=MAX_NAME, blank=True)
     rules = models.JSONField(_("on rules"), default=list, blank=True)
-    # A top-up has these two, one rule, and neither a multiplier nor a tier.
-    extra = models.BigIntegerField(_("extra units"), default=0, db_default=0, editable=False)
-    granted_on = models.DateField(null=True, editable=False)
     note = models.CharField(_("note"), max_length=200, blank=True)
     ends = models.DateTimeField(_("until"))
 
@@ -100,7 +97,6 @@ class Override(Watched):
 
     def __str__(self) -> str:
         effects = [self.tier, f"×{self.multiplier:g}" if self.multiplier != 1 else ""]
-        effects.append(f"+{self.extra:,}" if self.extra else "")
         return f"{self.who}: {' '.join(filter(None, effects))}"
 
 
