@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from itertools import count
 
 from tests.benchmarks import timing
@@ -33,7 +34,7 @@ def grants():
         own.manage("migrate")
         own.import_rules(rule("0/month"))
         sys.stdout.flush()
-        with Gunicorn(own) as server:
+        with redirect_stdout(None), Gunicorn(own) as server:  # It would print the workers' log.
             command = [sys.executable, "-m", __name__, server.url, str(server.process.pid)]
             environment = own.but(RATELIMIT={}).environment
             if subprocess.run(command, env=environment, cwd=own.folder).returncode:
