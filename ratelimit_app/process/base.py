@@ -307,11 +307,12 @@ class Process:
         self.make_batches(is_last=True)
         self._log_lost(self.outbox.drop_unsent())
         if not self.news and (sent := self.outbox.drop_sent()):
-            logger.warning(
-                "Redis failed before it confirmed this process's last batches. Any usage in them "
-                "is logged next as not saved. It may have been saved just before, or may be saved "
-                "yet if Redis has kept its data. Compare with the ledger before you bill it."
-            )
+            if any(batch.get("usage") for batch in sent):
+                logger.warning(
+                    "Redis failed before it confirmed this process's last batches, so their usage "
+                    "is logged next as not saved. It may have been saved just before, or may be "
+                    "yet if Redis has kept its data. Compare with the ledger before you bill it."
+                )
             self._log_lost(sent)
 
     def _log_lost(self, batches: list[Batch]) -> None:

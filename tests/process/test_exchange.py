@@ -287,6 +287,6 @@ def test_at_a_stop_batches_that_were_sent_are_logged_only_if_redis_has_failed(
     service.leave()
     logged = [each.args[1] for each in caplog.records if each.msg.startswith("Not saved")]
     assert logged == ([5, 40] if redis_fails else [])
-    assert ("may be saved yet" in caplog.text) == redis_fails
+    assert ("may have been saved" in caplog.text) == redis_fails
     monkeypatch.undo()
     assert billed() == {"u1": 40 if redis_fails else 45}
