@@ -19,7 +19,7 @@ from ratelimit_app.conf import read_config
 from ratelimit_app.frameworks.django.path_warnings import Doubt
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
-from ratelimit_app.rules.rule import ROW_TIERS, VERIFIED_BROWSER, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, ROW_TIERS, VERIFIED_BROWSER, Rule
 from ratelimit_app.rules.validation import RuleError, read_rule
 
 
@@ -242,6 +242,14 @@ class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
         self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
         algorithm: Any = self.fields["algorithm"]
         algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]
+
+    def clean_overage(self) -> bool:
+        """Only the form refuses this, so that stored rules and older files stay valid."""
+        if self.cleaned_data["overage"] and self.cleaned_data.get("tier") == ANONYMOUS:
+            raise forms.ValidationError(
+                _("Anonymous callers cannot be billed, so they get no overage.")
+            )
+        return bool(self.cleaned_data["overage"])
 
 
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]

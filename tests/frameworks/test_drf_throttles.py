@@ -138,6 +138,7 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
                     "period": 3600,
                     "burst": 5,
                     "remaining": 4,
+                    "balance": None,
                     "more_in": pytest.approx(60, abs=5),
                 },
                 {
@@ -151,6 +152,7 @@ def test_callers_read_their_own_limits(client, rule, member, settings):
                     "period": 60,
                     "burst": 3,
                     "remaining": 3,
+                    "balance": None,
                     "more_in": 0,
                 },
             ],

@@ -18,7 +18,7 @@ from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalen
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import MAX_AMOUNT
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rule import Algorithm, Rule
 from ratelimit_app.stores.base import (
     NEEDS_RESTORE,
     NO_ALLOWANCE,
@@ -243,8 +243,9 @@ class Restorer:
 
 
 def counters_of(client: str, rule: Rule, naming: Naming) -> list[Key]:
-    """The client's counters under the rule, in any tier."""
-    return list({(client, naming.counter(rule, row)) for row in rule.limits if row.rate})
+    """The client's fixed windows under the rule, in any tier. No other counter can be marked."""
+    windows = (row for row in rule.limits if row.algorithm is Algorithm.FIXED_WINDOW)
+    return list({(client, naming.counter(rule, row)) for row in windows})
 
 
 def mark(store: Store, keys: Sequence[Key]) -> None:

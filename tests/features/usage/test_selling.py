@@ -325,3 +325,20 @@ def test_no_wait_is_promised_for_a_cost_that_only_a_top_up_could_hold(rule, ada)
         (True, False),
         (False, True),
     ]
+
+
+@pytest.mark.parametrize("algorithm", ["token_bucket", "sliding_window", "sliding_log"])
+def test_a_grant_leaves_the_rules_other_limits_alone(use, rule, ada, algorithm):
+    rule("3/month", {"rate": "5/hour", "algorithm": algorithm})
+    assert use(4) == 3
+    api.grant(ada, "api", 100)
+    assert use(4) == 2
+
+
+def test_overage_for_anonymous_callers_is_refused_but_old_rules_apply(client, load, admin_client):
+    row = {"tier": "anonymous", "rate": "2/day", "overage": True}
+    page = admin_client.post("/admin/ratelimit_app/rule/add/", rule_form(row))
+    assert ("cannot be billed" in page.text, Rule.objects.count()) == (True, 0)
+    limit = '{ tier = "anonymous", rate = "2/day", overage = true }'
+    load(f'[[rules]]\nname = "api"\npaths = ["/api/**"]\nlimits = [{limit}]')
+    assert passed(client, PATH, 3) == 2
