@@ -109,7 +109,7 @@ class Decision:
     def receipt(self) -> str:
         """For `Limiter.settle`: what was paid, when, and under which quota with overage."""
         meters = (r.meter for r in self.readings if r.meter.admits_overage and self.paid[0])
-        quotas = ((meter.plan_amount, *meter.days(self.paid[1] / MICROSECONDS)) for meter in meters)
+        quotas = ((m.renewed_amount, *m.days(self.paid[1] / MICROSECONDS)) for m in meters)
         return "-".join(map(str, (*self.paid, *next(quotas, ()))))
 
     def with_receipt(self, units: int, now: float) -> "Decision":

@@ -237,8 +237,8 @@ def _split(entry: Entry, month: Month, purse: Purse, days: Sequence[Any]) -> Non
         else:
             entry.granted = purse.pay(entry, room)
         if overage and list(overage[1:]) == [first, end]:
-            # A refund's receipt may name an earlier plan's amount.
-            overage = (overage[0] if purse.own_quota is None else quota) + drawn, first, end
+            # A refund's receipt may name an earlier quota.
+            overage = (quota if overage[0] == plan else overage[0]) + drawn, first, end
         if customer.quota and customer.quota[0] == plan:
             entry.customer = customer._replace(quota=(quota, customer.quota[1]))
     if overage:

@@ -165,7 +165,7 @@ class History:
 
 
 @pytest.mark.parametrize("has_overage", [False, True])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, 15])
 def test_it_admits_and_bills_as_the_model(each_store, rule, ada, go_to, seed, has_overage):
     rows = []
     for name, amount in PLANS.items():
