@@ -109,11 +109,11 @@ class Exchange:
 
     def note_database(self, database: str) -> None:
         """For processes that will start while the database at this address is down."""
-        self._send(object, "SET", f"{self._prefix}database:{database}", self.site, "EX", 90 * DAY)
+        self._send(object, "SET", f"{self._prefix}place:{database}", self.site, "EX", 90 * DAY)
 
     def site_at(self, database: str) -> str:
         """The site that was last found at this address, if any was."""
-        site = self._send(bytes | None, "GET", f"{self._prefix}database:{database}")
+        site = self._send(bytes | None, "GET", f"{self._prefix}place:{database}")
         return str((site or b"").decode())
 
     def lead_services(self, ids: Iterable[str]) -> None:

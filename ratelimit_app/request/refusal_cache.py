@@ -12,6 +12,7 @@ from ratelimit_app.stores.cache import Cache
 
 _MAX_COUNTERS = 10_000
 _BYPASS_SECONDS = 10
+_GRANT_SECONDS = 0.8  # A grant must reach a refused client within a second.
 
 
 class _Seen(NamedTuple):
@@ -75,6 +76,8 @@ class RefusalCache:
             # It is fresh until its wait would count down a second, or else until the refusal's.
             wait = reading.wait if reading.short else longest
             fresh_until = now + ((wait - 1) % MICROSECONDS + 1) / MICROSECONDS
+            if reading.meter.takes_grants:
+                fresh_until = min(fresh_until, now + _GRANT_SECONDS)
             refuses = reading.short and not reading.meter.shadow
             refuses_until = now + wait / MICROSECONDS if refuses else 0
             seen = _Seen(reading, refusal, fresh_until, refuses_until)

@@ -156,7 +156,7 @@ def test_a_top_up_and_a_paste_outlast_a_rolling_upgrade(tmp_path, databases, sit
         wait_until(lambda: billed(old) == {"1": 12})
         new.manage("migrate")
         with Gunicorn(new) as server:
-            # An old worker is the keeper of the new ones.
+            # Each release has its own keeper.
             assert admitted(server, 7, user="2") == 5
             wait_until(lambda: billed(old) == {"1": 12, "2": 5})
             old_server.stop()

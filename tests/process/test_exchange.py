@@ -62,7 +62,7 @@ def test_a_process_that_starts_without_the_database_takes_the_rules_from_redis(
     publish()
     runtime.reset()
     if not is_same_address:
-        on_redis.client.delete(*on_redis.client.keys("*database:*"))
+        on_redis.client.delete(*on_redis.client.keys("*place:*"))
     active = runtime.current()
     with failing_on("ratelimit_app"):
         active.keeper.publish()

@@ -57,32 +57,16 @@ class Customer(NamedTuple):
         plans = {name: terms for name, *terms in self.plans}
         return Customer(self.owner, tier, self.anchor, *(plans.get(tier) or plans[AUTHENTICATED]))
 
-    def as_data(self, day: int) -> Sequence[Any]:
-        """Without `window` and `plans` where possible, since a 0.3 keeper cannot save those."""
-        if self.plans:
-            return self
-        if not self.window:  # An empty `overage`, in place of None, says that there is no window.
-            return self if self.overage else (*self[:4], ())
-        is_month = self.quota == (self.window[0], 0)
-        is_whole_month = is_month and self.window[2] - self.window[1] >= SHORTEST_MONTH
-        return self[:5] if is_whole_month or self.window == self._usual_window(day) else self
-
     @classmethod
     def from_data(cls, data: Sequence[Any], day: int) -> "Customer":
+        """A batch from release 0.3 has no `window`, so it is taken to be the longest limit's."""
         customer = cls(*data)
-        if len(data) > 5:
+        if len(data) == len(cls._fields) or not customer.quota:
             return customer
-        if customer.overage is not None and not customer.overage:
-            return customer._replace(overage=None)
-        return customer._replace(window=customer._usual_window(day))
-
-    def _usual_window(self, day: int) -> tuple[int, int, int] | None:
-        """That of the longest limit. The keeper puts the exact days into a month's."""
-        if not self.quota:
-            return None
-        amount, days = self.quota
+        amount, days = customer.quota
         first = day - (day - 1) % days if days else day
-        return amount, first, first + (days or SHORTEST_MONTH)
+        # The keeper puts the exact days into a month's window.
+        return customer._replace(window=(amount, first, first + (days or SHORTEST_MONTH)))
 
 
 @dataclass(slots=True)
@@ -103,8 +87,7 @@ class Entry:
 
     def as_data(self) -> list[Any]:
         amounts = (self.used, self.counted, self.counted_since, self.once)
-        day = self.day.toordinal()
-        return [self.account, day, self.customer.as_data(day), *amounts]
+        return [self.account, self.day.toordinal(), self.customer, *amounts]
 
     @classmethod
     def from_data(cls, data: list[Any]) -> "Entry":

@@ -83,7 +83,7 @@ class Answer(NamedTuple):
     counted: list[list[tuple[int, int]]]  # For each account: days, and their units.
     last_months: dict[str, tuple[int, int]]  # By client: the start and the end.
     # By client, the anchors that the asker does not know. By account's `name`, a `Balance` or None.
-    # They share a field because workers of release 0.3 read an answer of exactly four.
+    # They share a field because services of release 0.3 read an answer of exactly four.
     details: dict[str, Any]
     is_whole: bool
 

@@ -58,8 +58,10 @@ def fake(clock, monkeypatch):
 @pytest.fixture(autouse=True)
 def billing(fake, on_redis, go_to, load, settings, configure, monkeypatch):
     """The guide's `shop.billing`, on a site that has its user model and its rules."""
+    editor = connection.schema_editor()  # SQLite's cannot be entered inside a transaction.
+    editor.deferred_sql = []
     with connection.cursor() as cursor:  # The test's transaction drops the table again.
-        cursor.execute(connection.schema_editor().table_sql(User)[0])
+        cursor.execute(editor.table_sql(User)[0])
     settings.STRIPE_KEY = "sk_test_fake"
     settings.STRIPE_WEBHOOK_SECRET = SECRET
     settings.STRIPE_PRO_PRICE = "price_pro"
