@@ -7,7 +7,7 @@ from ratelimit_app import models
 from ratelimit_app.admin.summary import read
 from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import Doubt, doubts, form_doubts
+from ratelimit_app.frameworks.django.path_warnings import Doubt, entry_doubts, form_doubts
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.keys import BY_ADDRESS, USER
 from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
@@ -18,14 +18,13 @@ _REACH = ("key", "paths", "views", "scopes", "exclude", "methods")
 def new_doubts(rule: Rule, pk: int | None) -> list[Doubt]:
     """Those that the stored row `pk` does not raise already."""
     stored = models.Rule.objects.filter(pk=pk or 0).first()
-    old_paths = stored.paths if stored else ()
-    typed = [path for path in rule.paths if path not in old_paths and not rule.edge]
-    found = doubts(typed, site_routes()) if typed else []
-    if about_forms := form_doubts(rule):
-        before = read(stored) if stored else None
-        if not isinstance(before, Rule) or form_doubts(before) != about_forms:
-            found += about_forms
-    return found
+    before, routes = read(stored) if stored else None, site_routes()
+
+    def doubts_of(each: Rule) -> list[Doubt]:
+        return entry_doubts(each, routes) + form_doubts(each, routes)
+
+    known = doubts_of(before) if isinstance(before, Rule) else []
+    return [doubt for doubt in doubts_of(rule) if doubt not in known]
 
 
 def proxy_warning(request: HttpRequest, rule: Rule, pk: int | None) -> str | None:

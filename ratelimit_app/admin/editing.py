@@ -88,6 +88,12 @@ class VersionedForm(forms.ModelForm):  # type: ignore[type-arg]
                 "replace it."
             )
             self.add_error(None, message)
+        elif sent and not self.instance.pk and "_saveasnew" not in self.data:
+            message = _(
+                "Someone has deleted this since you opened it, so nothing was saved. What you "
+                "typed is still here. Save again to bring it back."
+            )
+            self.add_error(None, message)
         return super().clean()
 
     def _stored(self) -> Any:

@@ -18,7 +18,9 @@ from ratelimit_app.rules.rates import parse_period
 
 _TEXT = {"class": "vTextField"}
 _QUOTES = "\"'“”‘’`"
-_NEXT_CONDITION = re.compile(rf"[\r\n]+|[,;] *(?=[{_QUOTES}]?(?:header|query|field|kwarg):)")
+COMMAS = ",;\uff0c\u3001\uff1b"  # With those that Chinese and Japanese keyboards type.
+_NEXT_WORD = rf"[{COMMAS}+]|(?<![:\s])\s+(?![:\s])"
+_NEXT_CONDITION = re.compile(rf"[\r\n]+|[{COMMAS}] *(?=[{_QUOTES}]?(?:header|query|field|kwarg):)")
 
 
 class ListField(forms.CharField):
@@ -26,7 +28,7 @@ class ListField(forms.CharField):
 
     joiner = ", "
 
-    def __init__(self, *, separator: str = r"[,;+]|(?<![:\s])\s+(?![:\s])", **kwargs: Any) -> None:
+    def __init__(self, *, separator: str = _NEXT_WORD, **kwargs: Any) -> None:
         super().__init__(**{"required": False, "widget": forms.TextInput(_TEXT), **kwargs})
         self.separator = separator
 
@@ -41,7 +43,7 @@ class ListField(forms.CharField):
 
     def _split(self, text: str) -> list[str]:
         parts = re.split(self.separator, _without_brackets(text))
-        words = (part.strip(" \t,;" + _QUOTES) for part in parts)
+        words = (part.strip(" \t" + COMMAS + _QUOTES) for part in parts)
         return [word for word in words if word]
 
 
@@ -52,7 +54,7 @@ class PathsField(ListField):
 
     def __init__(self, **kwargs: Any) -> None:
         # A path may hold a comma or a space, but not both, and not next to a slash or a quote.
-        separator = r"[\r\n]+|[,;]\s+|[,;\s]+(?=[/\"'“‘])|(?<=[/*])[,;\s]+"
+        separator = rf"[\r\n]+|[{COMMAS}]\s+|[{COMMAS}\s]+(?=[/\"'“‘])|(?<=[/*])[{COMMAS}\s]+"
         super().__init__(separator=separator, widget=forms.Textarea({"rows": 2}), **kwargs)
 
 
@@ -71,7 +73,7 @@ class ConditionsField(ListField):
             entries += super()._split(re.sub(r"\s+(?=[!~<>^]$)", "", parts))
             if equals and entries:
                 is_quoted = parts.lstrip().startswith(tuple(_QUOTES))  # As in a rule file.
-                value = value.rstrip(" \t,;" + _QUOTES * is_quoted).removeprefix("=")
+                value = value.rstrip(" \t" + COMMAS + _QUOTES * is_quoted).removeprefix("=")
                 entries[-1] += f"={value}"
         return entries
 
@@ -100,7 +102,7 @@ class UsersField(ListField):
     """Users by name, for staff who may not search them. It gives one, or with `many` a list."""
 
     def __init__(self, *, many: bool, **kwargs: Any) -> None:
-        super().__init__(separator=r"[,;]", **kwargs)
+        super().__init__(separator=f"[{COMMAS}]", **kwargs)
         self._many = many
 
     def prepare_value(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation
 from ratelimit_app.admin.editing import VersionedForm
-from ratelimit_app.admin.fields import ConditionsField, ListField, PathsField
+from ratelimit_app.admin.fields import COMMAS, ConditionsField, ListField, PathsField
 from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.admin.versions import fields_of, version_asked_for
 from ratelimit_app.conf import read_config
@@ -21,6 +21,8 @@ from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
 from ratelimit_app.rules.rule import ANONYMOUS, ROW_TIERS, VERIFIED_BROWSER, Rule
 from ratelimit_app.rules.validation import RuleError, read_rule
+
+UNPICKED = "unpicked"  # Text in the route picker from which no route has been picked.
 
 
 def show_problems(form: forms.BaseForm, error: RuleError) -> None:
@@ -113,7 +115,7 @@ class RuleForm(VersionedForm):
     )
     lockout = ListField(
         label=_("Lockout"),
-        separator=r",|(?<=[a-zA-Z])\s+(?=[0-9])",
+        separator=rf"[{COMMAS}]|(?<=[a-zA-Z])\s+(?=[0-9])",
         help_text=_(
             "How long a client is locked out each time it runs out, such as "
             "<code>1m, 5m, 1h</code>. "
@@ -211,6 +213,9 @@ class RuleForm(VersionedForm):
         """Validate the rule's own fields. `LimitFormSet` then validates the whole rule."""
         super().clean()
         check_name_is_new(self)
+        if text := self.data.get(UNPICKED, "").strip():
+            message = _("“%s” is still in the route search. Pick a route, or clear the search.")
+            self.add_error(None, message % text)
         site = replace(self.site, has_middleware=True)  # That problem is shown with the limits.
         tier = VERIFIED_BROWSER if self.cleaned_data.get("challenge") else ""
         stand_in = {"tier": tier, "rate": "unlimited"}

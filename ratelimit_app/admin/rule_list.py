@@ -58,7 +58,7 @@ class RuleListAdmin(VersionsAdmin):
 
     list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
     list_filter = ["mode", TierFilter]
-    search_fields = ["name", "paths", "views", "scopes"]
+    search_fields = ["name", "paths", "views", "scopes", "exclude", "hosts", "only_with"]
     actions = ["switch_on", "switch_off", "enforce"]
 
     def get_urls(self) -> list[URLPattern]:
@@ -135,8 +135,12 @@ class RuleListAdmin(VersionsAdmin):
         targets = format_html_join(
             " ", "<code>{}</code>", ((name,) for name in rule.paths + rule.views + rule.scopes)
         )
-        parts = " ".join(rule.methods), targets, _last_matched(row)
-        return format_html('<div>{} {}<div class="rl-matched">{}</div></div>', *parts)
+        excepted = [f"{_('Except paths')}: {', '.join(rule.exclude)}"] if rule.exclude else []
+        narrowed = format_html_join(
+            "", "<div>{}</div>", zip([*excepted, *sentences.only_for(rule)])
+        )
+        parts = " ".join(rule.methods), targets, narrowed, _last_matched(row)
+        return format_html('<div>{} {}{}<div class="rl-matched">{}</div></div>', *parts)
 
     @admin.display(description=_("Limits"))
     def limits_in_words(self, row: models.Rule) -> SafeString:

@@ -17,8 +17,8 @@ from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
 from ratelimit_app.admin import presets, sentences
-from ratelimit_app.admin.editing import with_current_rows
-from ratelimit_app.admin.forms import LimitForm, LimitFormSet, RuleForm
+from ratelimit_app.admin.editing import VERSION, with_current_rows
+from ratelimit_app.admin.forms import UNPICKED, LimitForm, LimitFormSet, RuleForm
 from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules, rows_to_show
 from ratelimit_app.admin.notices import notices, proxy_advice
 from ratelimit_app.admin.rule_list import RuleListAdmin
@@ -93,8 +93,13 @@ class RuleAdmin(RuleListAdmin):
     def changeform_view(
         self, request: HttpRequest, object_id: str | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if request.method == "POST" and (row := object_id and self.get_object(request, object_id)):
-            sent = with_current_rows(request.POST, [str(limit.pk) for limit in row.limits.all()])
+        if request.method == "POST" and object_id:
+            row = self.get_object(request, object_id)
+            if not row and VERSION in request.POST and self.has_add_permission(request):
+                # It was deleted meanwhile. The form comes back as that of a new rule.
+                object_id, args, kwargs = None, (self.url_of("rule_add"),), {}
+            stored = [str(limit.pk) for limit in row.limits.all()] if row else []
+            sent = with_current_rows(request.POST, stored)
             if "_enforce" in sent:  # It saves the form as it stands, in that mode.
                 sent = sent.copy()
                 sent["mode"], sent["_continue"] = Mode.ENFORCE.value, ""
@@ -166,6 +171,11 @@ class RuleAdmin(RuleListAdmin):
             context["proxy_question"] = proxy_advice(warning, request)
             context["notices"] = [n for n in context["notices"] if n != context["proxy_question"]]
         context["doubts"] = context["inline_admin_formsets"][0].formset.doubts
+        if context["doubts"]:  # A fix replaces a whole line, so show each entry on its own.
+            form = context["adminform"].form
+            form.data = form.data.copy()
+            for name in form.cleaned_data.keys() & {"paths", "exclude", "only_with"}:
+                form.data[name] = "\n".join(form.cleaned_data[name])
         context["confirmed"] = request.POST.getlist("despite_path")
         context["routes"] = json.dumps(list({r.pattern: r.name for r in site_routes()}.items()))
         if row and request.user.has_perm("ratelimit_app.view_dashboard"):
@@ -255,7 +265,7 @@ class RuleAdmin(RuleListAdmin):
         data = request.POST.copy()
         data["name"] = inline.as_name(data.get("name") or "this-rule")
         data["limits-INITIAL_FORMS"] = "0"
-        for field in [name for name in data if name.endswith(("-id", "-rule"))]:
+        for field in [name for name in data if name.endswith(("-id", "-rule", UNPICKED, VERSION))]:
             del data[field]
         form = RuleForm(data)
         form.validate_unique = lambda: None  # type: ignore[method-assign]

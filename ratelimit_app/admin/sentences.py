@@ -130,6 +130,14 @@ def what_counts(rule: Rule) -> Iterator[str]:
         yield _("Only the edge enforces it, through Envoy.")
 
 
+def only_for(rule: Rule) -> Iterator[str]:
+    """What narrows a rule to some of the requests on its routes."""
+    if rule.hosts:
+        yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
+    for condition in rule.conditions:
+        yield _("It is only for requests with %s.") % condition_in_words(condition)
+
+
 def remarks(rule: Rule) -> Iterator[str]:
     """A sentence for the key, and for each other field that is not at its default."""
     if rule.limits:
@@ -145,10 +153,7 @@ def remarks(rule: Rule) -> Iterator[str]:
         yield _("It admits a request while any are left, and spends what the view charges.")
     if rule.methods and not rule.paths + rule.views + rule.scopes:
         yield _("It is only for %s.") % ", ".join(rule.methods)
-    if rule.hosts:
-        yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
-    for condition in rule.conditions:
-        yield _("It is only for requests with %s.") % condition_in_words(condition)
+    yield from only_for(rule)
     if rule.is_breaker:
         yield _("When the limit is used up, the rule answers 503 and the view is not called.")
     if rule.lockout:

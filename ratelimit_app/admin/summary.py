@@ -1,6 +1,5 @@
 """The plain-language summary of a rule, either stored or still being typed."""
 
-import re
 from typing import Any
 
 from django.template.loader import render_to_string
@@ -18,7 +17,7 @@ from ratelimit_app.process import runtime
 from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import settings_of
 from ratelimit_app.rules.conflicts import prefetch_conflicts
-from ratelimit_app.rules.keys import EQUALS, GLOBAL
+from ratelimit_app.rules.keys import GLOBAL
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import RuleError, Site
@@ -40,12 +39,6 @@ def read(row: models.Rule | dict[str, Any]) -> Rule | str:
 def warnings(rule: Rule) -> list[str]:
     found = [*coverage_warnings(rule), *field_warnings(rule), *shedding_warnings(rule)]
     found += plans.warnings_for_rule(rule, dict(models.Tier.objects.values_list("name", "rank")))
-    found += [
-        _("%(entry)s fits only that exact text. Did you mean *%(value)s*?")
-        % {"entry": entry, "value": entry.partition(EQUALS)[2]}
-        for entry in rule.only_with
-        if re.fullmatch(r"(?i)header:user-agent = [^*/]+", entry)
-    ]
     return list(filter(None, [*found, admin_login_warning(rule)]))
 
 

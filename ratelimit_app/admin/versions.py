@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from django.contrib.admin.models import LogEntry
 from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from django.db.models import Max
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
@@ -12,8 +14,11 @@ from django.utils.translation import gettext as _
 from ratelimit_app import models
 from ratelimit_app.admin.editing import EditingAdmin, Happening, logged
 from ratelimit_app.management.difference import Data, difference
+from ratelimit_app.models.database import primary
 
-RESTORE = "restore"  # In the query: the id of the version that fills in the form.
+RESTORE = (
+    "restore"  # In the query, and then in the form: the id of the version that fills in the form.
+)
 _DELETED_SHOWN = 200
 
 
@@ -21,16 +26,19 @@ def version_asked_for(request: HttpRequest, row: models.Rule | None) -> models.C
     """For the form of a new rule, that is a version of a deleted one."""
     if request.method != "GET" or RESTORE not in request.GET:
         return None
-    versions = row.changes.all() if row and row.pk else models.Change.of_deleted_rules()
-    asked = request.GET[RESTORE]
-    if found := asked.isdecimal() and versions.filter(pk=asked[:18], data__isnull=False).first():
+    if found := _version(request.GET[RESTORE], row):
         return found
     raise Http404(_("There is no such version."))
 
 
+def _version(asked: str, row: models.Rule | None) -> models.Change | None:
+    versions = row.changes.all() if row and row.pk else models.Change.of_deleted_rules()
+    return versions.filter(pk=asked[:18], data__isnull=False).first() if asked.isdecimal() else None
+
+
 def fields_of(version: Data) -> Data:
-    """Every field but the name, so that what the version lacks goes back to its default."""
-    fields = (f for f in models.Rule._meta.fields if f.editable and f.name not in ("id", "name"))
+    """Every field, so that what the version lacks goes back to its default."""
+    fields = (f for f in models.Rule._meta.fields if f.editable and not f.primary_key)
     return {field.name: version.get(field.name, field.get_default()) for field in fields}
 
 
@@ -55,6 +63,21 @@ class VersionsAdmin(EditingAdmin):
     def get_urls(self) -> list[URLPattern]:
         deleted = self.admin_site.admin_view(self.deleted_view)
         return [path("deleted/", deleted, name="ratelimit_app_rule_deleted"), *super().get_urls()]
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        version = _version(request.POST.get(RESTORE, ""), obj)
+        super().save_model(request, obj, form, change)
+        if version:
+            version.hand_over_to(obj)
+
+    def delete_model(self, request: HttpRequest, obj: Any) -> None:
+        # Django has logged the deletion just before.
+        models.Change.delete_rule(obj, logged=next(reversed(logged(obj)), None))
+
+    def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
+        with transaction.atomic(primary()):
+            for row in queryset:
+                self.delete_model(request, row)
 
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
         entry = super().log_addition(request, obj, message)
@@ -111,7 +134,10 @@ class VersionsAdmin(EditingAdmin):
         )
         latest = sorted(last.values_list("last", flat=True))[-_DELETED_SHOWN:]
         deleted = models.Change.objects.filter(pk__in=latest, data__isnull=False).order_by("-pk")
-        context = {"deleted": deleted, "may_restore": self.has_add_permission(request)}
+        entries = LogEntry.objects.filter(pk__in=deleted.values("logged")).select_related("user")
+        users = {entry.pk: entry.user for entry in entries}
+        rows = [(change, users.get(change.logged or 0, change.command)) for change in deleted]
+        context = {"deleted": rows, "may_restore": self.has_add_permission(request)}
         template = "admin/ratelimit_app/rule/deleted.html"
         return self._page(request, template, _("Deleted rules"), context)
 

@@ -169,7 +169,8 @@ def _save(taken: list[Versions], rules: list[Rule], command: str) -> Iterator[st
             _save_rule(each.in_file, command=command, text="\n".join(lines))
             yield from (f"  ! {line}" for line in coverage_warnings(by_name[each.name], routes))
         else:
-            _delete_rule(each.name, command)
+            row = models.Rule.objects.using(primary()).get(name=each.name)
+            models.Change.delete_rule(row, command=command)
 
 
 def _save_tier(data: Data) -> Iterator[str]:
@@ -202,10 +203,3 @@ def _save_rule(data: Data, **about: str) -> None:
     row.save()
     models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in data["limits"])
     models.Change.keep(row, **about)
-
-
-def _delete_rule(name: str, command: str) -> None:
-    row = models.Rule.objects.using(primary()).get(name=name)
-    changes = models.Change.objects.using(primary()).filter(rule_id=row.pk)
-    row.delete()
-    changes.filter(pk=changes.latest("pk").pk).update(command=command)

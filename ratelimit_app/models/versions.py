@@ -8,6 +8,7 @@ from django.dispatch import receiver
 
 from ratelimit_app.models.requirements import NEEDS_JSON
 from ratelimit_app.models.rules import Rule
+from ratelimit_app.rules.rule import Mode
 from ratelimit_app.rules.text import MAX_SHOWN
 from ratelimit_app.rules.values import MAX_NAME
 
@@ -46,9 +47,26 @@ class Change(models.Model):
         latest = changes.filter(rule=row).order_by("pk").last()
         deletions = cls.of_deleted_rules().using(using).filter(text=_DELETION + row.name)
         if latest is None and (namesake := deletions.last()):  # It is back, and so is its history.
-            changes.filter(rule_id=namesake.rule_id).update(rule=row)
+            namesake.hand_over_to(row)
         if latest is None or latest.data != data:
             changes.create(rule=row, data=data, **about)
+
+    @classmethod
+    def delete_rule(cls, row: Rule, **about: Any) -> None:
+        """Delete a rule, and note on its last version what has deleted it."""
+        changes = cls.objects.using(row._state.db).filter(rule_id=row.pk)
+        row.delete()
+        changes.filter(pk=changes.latest("pk").pk).update(**about)
+
+    def hand_over_to(self, row: Rule) -> None:
+        """Give a restored rule this version's history, and the mode that switching on gave then."""
+        history = Change.objects.using(row._state.db).filter(rule_id=self.rule_id)
+        earlier = history.filter(pk__lte=self.pk, data__isnull=False).order_by("-pk")
+        modes = (data.get("mode", Mode.ENFORCE) for data in earlier.values_list("data", flat=True))
+        if row.mode == Mode.OFF:
+            row.last_mode = next((str(mode) for mode in modes if mode != Mode.OFF), row.last_mode)
+            Rule.objects.using(row._state.db).filter(pk=row.pk).update(last_mode=row.last_mode)
+        history.update(rule=row)
 
 
 class Imported(models.Model):

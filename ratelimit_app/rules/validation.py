@@ -155,7 +155,11 @@ def _key_part(value: object, site: Site) -> str:
     word, colon, name = (piece.strip() for piece in values.text(value).partition(":"))
     named = {kind.name: kind for kind in KINDS.values() if kind.takes_name}
     if not colon and word.lower() not in named:
-        return values.one_of(word, [*(each for each in KINDS if each not in named), *site.keys])
+        # A word with a hyphen, such as User-Agent, is probably the name of a header.
+        hints = {each: f"{each}:NAME" for each in named}
+        if "-" in word:
+            hints["header"] = f"header:{word}"
+        return values.one_of(word, [*(hints.get(each, each) for each in KINDS), *site.keys])
     kind = named[values.one_of(word, named)]
     if kind.name == "header" and "_" in name:  # As Django's `META` spells it.
         name = name.removeprefix("HTTP_").replace("_", "-")

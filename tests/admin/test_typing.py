@@ -38,6 +38,8 @@ def deny(admin_client):
         "page/, async/",
         "/page/,/async/",
         "/page/ /async/",
+        "/page/\uff0c/async/",
+        "page/、async/\uff1b",
         '["/page/", "/async/"]',
         "'/page/',\r\n'/async/',\r\n",
         "“/page/” “/async/”",
@@ -61,6 +63,8 @@ def test_lists_of_paths(save_rule, typed):
         ("/apii/**", "/api/**"),
         ("*", "/**"),
         ("/api/*", "/api/**"),
+        ("/api/", "/api/**"),
+        ("/admin", "/admin/**"),
         ("GET /page/", ""),
         ("/api/items/ POST", ""),
         ("/xmlrpc.php", ""),
@@ -103,6 +107,23 @@ def test_a_year(admin_client, typed):
 def test_methods(save_rule, typed, saved):
     save_rule(methods=typed)
     assert Rule.objects.get().methods == saved
+
+
+@pytest.mark.parametrize("comma", "\uff0c、\uff1b")
+def test_full_width_separators(save_rule, comma):
+    lists = {"methods": ["GET", "PUT"], "key": ["ip", "route"], "lockout": ["1m", "5m"]}
+    lists["only_with"] = [f"query:q = 你好{comma}世界", "query:page"]
+    save_rule(**{name: comma.join(words) for name, words in lists.items()})
+    assert Rule.objects.values(*lists).get() == lists
+
+
+@pytest.mark.parametrize(
+    ("typed", "fix"), [("/api/ecoh/", "/api/echo/"), ("/api/", "/api/**"), ("/nowhere/", "")]
+)
+def test_a_doubtful_exception(admin_client, typed, fix):
+    form = rule_form({"rate": "5/hour"}, paths="/**", exclude=f"/robots.txt {typed}")
+    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["doubts"]
+    assert (doubt.field, doubt.path, doubt.fix) == ("exclude", typed, fix)
 
 
 def test_names_that_differ_only_in_case(admin_client, save_rule, rule):

@@ -22,6 +22,7 @@ def save_as_shown(client, url):
     formset = page.context["inline_admin_formsets"][0].formset
     forms = [page.context["adminform"].form, formset.management_form, *formset]
     sent = {f.html_name: f.value() for form in forms for f in form if f.value() is not None}
+    sent |= dict(re.findall(r'name="(restore)" value="(\d+)"', page.text))
     action = re.search(r'<form[^>]* action="([^"]*)"[^>]*id="rule_form"', page.text)[1]
     return client.post(action, sent | {"_continue": ""})
 
@@ -75,6 +76,38 @@ def test_a_deleted_rule_can_be_restored(admin_client, rule, load, how):
     assert command("export") == first
     assert "No rule has been deleted" in admin_client.get(f"{RULES}deleted/").text
     assert len(restore_links(admin_client, Rule.objects.get().pk)) == 4
+
+
+def test_a_version_from_before_a_rename(admin_client, rule):
+    rule("1/hour")
+    (row := Rule.objects.get()).name = "renamed"
+    row.save()
+    save_as_shown(admin_client, restore_links(admin_client, row.pk)[0])
+    assert Rule.objects.get().name == "api"
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_restored_rule_that_was_off_is_switched_on_in_shadow_mode(admin_client, rule, is_deleted):
+    rule("1/hour", mode="shadow")
+    command("disable", "api")
+    rule("2/hour")
+    pk = Rule.objects.get().pk
+    if is_deleted:
+        Rule.objects.all().delete()
+    save_as_shown(admin_client, restore_links(admin_client, pk)[1])
+    command("enable", "api")
+    assert Rule.objects.get().mode == "shadow"
+
+
+@pytest.mark.parametrize("from_list", [False, True])
+def test_a_deletion_says_who(admin_client, admin_user, rule, from_list):
+    rule("1/hour")
+    pk = Rule.objects.get().pk
+    sent = {"post": "yes", "action": "delete_selected", "_selected_action": pk}
+    admin_client.post(RULES if from_list else f"{RULES}{pk}/delete/", sent)
+    history = admin_client.get(f"{RULES}{pk}/history/").context["changes"]
+    assert [each.who for each in history] == [admin_user, "ratelimit import"]
+    assert f"<td>{admin_user}</td>" in admin_client.get(f"{RULES}deleted/").text
 
 
 def test_a_row_for_a_tier_that_has_gone_does_not_become_everyones(admin_client, rule):

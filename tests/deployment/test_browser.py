@@ -237,6 +237,35 @@ def test_picking_a_route_taking_a_fix_and_a_double_click_on_save(page):
     assert len(posts) == 1
 
 
+def test_the_form_keeps_a_search_offers_fixes_and_outlives_its_rule(demo, page):
+    save = page.get_by_role("button", name="Save and continue editing")
+    page.goto("rule/add/?preset=crawlers")
+    page.get_by_label("Except paths").fill("/robots.txt, api/ordres/")
+    page.get_by_label("Only with").fill("header:User-Agent=Googlebot|bingbot")
+    page.get_by_label("Find a route").fill("order-li")
+    save.click()
+    expect(page.get_by_text("is still in the route search")).to_be_visible()
+    page.get_by_role("button", name="/api/orders/", exact=True).click()
+    save.click()
+    page.get_by_role("button", name="Use /api/orders/ instead").click()
+    page.get_by_role("button", name="*bingbot* instead").click()
+    save.click()
+    expect(page.get_by_text("was added successfully")).to_be_visible()
+    expect(page.get_by_label("Except paths")).to_have_value("/robots.txt\n/api/orders/")
+    expect(page.locator("#rl-summary")).to_contain_text("*Googlebot* or *bingbot*")
+
+    code = "Rule.objects.filter(only_with__icontains='bingbot').delete()"
+    demo.site.manage("shell", "-v0", "--command", code)
+    rate = page.get_by_label("Rate", exact=True).first
+    rate.fill("77/minute")
+    expect(page.locator("#rl-summary")).to_contain_text("77 every minute")
+    save.click()
+    expect(page.get_by_text("Someone has deleted this")).to_be_visible()
+    save.click()
+    expect(page.get_by_text("was added successfully")).to_be_visible()
+    expect(rate).to_have_value("77/minute")
+
+
 def test_a_concurrent_row_shows_on_the_demos_cards(demo, page):
     code = "Rule.objects.create(name='slots', paths=['/api/**']).limits.create(concurrent=9)"
     demo.site.manage("shell", "-v0", "--command", code)

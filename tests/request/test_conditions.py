@@ -163,12 +163,54 @@ def test_the_form_takes_entries_as_people_type_them(admin_client, load, typed):
     assert load(command("export")) == []
 
 
-def test_the_form_doubts_a_user_agent_without_stars(admin_client):
-    form = rule_form({"rate": "1/h"}, only_with="header:User-Agent = GPTBot")
-    assert (
-        "Did you mean *GPTBot*?"
-        in admin_client.post("/admin/ratelimit_app/rule/preview/", form).text
-    )
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("GPTBot", ["*GPTBot*"]),
+        ("GPTBot/1.2", ["*GPTBot/1.2*"]),
+        ("GPTBot*", ["*GPTBot*"]),
+        ("*GPTBot$", ["*GPTBot*"]),
+        ("*GPTBot|bingbot*", ["*GPTBot*", "*bingbot*"]),
+        ("(GPTBot|bingbot)", ["*GPTBot*", "*bingbot*"]),
+        ("*GPTBot* OR *bingbot*", ["*GPTBot*", "*bingbot*"]),
+        ("*GPTBot\uff0cbingbot*", ["*GPTBot*", "*bingbot*"]),
+        ("not *Outlook*", []),
+    ],
+)
+def test_a_doubtful_user_agent_is_offered_the_form_that_works(
+    admin_client, client, load, tmp_path, typed, meant
+):
+    add, entry = "/admin/ratelimit_app/rule/add/", f"header:User-Agent = {typed}"
+    form = rule_form({"rate": "0/h"}, only_with=entry)
+    (doubt,) = admin_client.post(add, form).context["doubts"]
+    assert doubt.fix.splitlines() == [f"header:User-Agent = {each}" for each in meant]
+    assert admin_client.post(add, form | {"despite_path": entry}).status_code == 302
+    assert passed(client, "/page/", 1, headers=GPTBOT) == 1
+
+    (file := tmp_path / "rules.toml").write_text(exported := command("export"), encoding="utf-8")
+    Rule.objects.all().delete()
+    assert str(doubt) in command("lint", str(file))
+    assert str(doubt) in load(exported, force=True)[-1]
+    if meant:
+        admin_client.post(add, form | {"name": "fixed", "only_with": doubt.fix})
+        assert passed(client, "/page/", 1, headers=GPTBOT) == 0
+
+
+@pytest.mark.parametrize(
+    ("entry", "hint"),
+    [("User-Agent = *GPTBot*", "Did you mean 'header:User-Agent'?"), ("q = a", "query:NAME")],
+)
+def test_a_name_without_its_part(admin_client, entry, hint):
+    form = rule_form({"rate": "1/h"}, only_with=entry)
+    page = admin_client.post("/admin/ratelimit_app/rule/add/", form)
+    assert hint in page.context["adminform"].form.errors["only_with"][0]
+
+
+def test_the_rule_list_shows_and_searches_conditions(admin_client):
+    save_preset(admin_client, "crawlers")
+    page = admin_client.get("/admin/ratelimit_app/rule/?q=gptbot").text
+    assert "only for requests with header:User-Agent = " in page
+    assert "Except paths: /robots.txt" in page
 
 
 def test_the_crawlers_preset_watches_and_then_slows_only_crawlers(admin_client, client):

@@ -1,5 +1,6 @@
-"""Checks a rule's paths, views and scopes against the site's own routes."""
+"""Checks a rule's paths, views and scopes against the site's own routes, and its conditions."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
@@ -7,6 +8,7 @@ from http import HTTPMethod
 from itertools import islice
 from typing import NamedTuple
 
+from django.conf import settings
 from django.utils.translation import gettext as _
 
 from ratelimit_app.frameworks.django.coverage import (
@@ -16,28 +18,46 @@ from ratelimit_app.frameworks.django.coverage import (
     unlimited_socket_routes,
 )
 from ratelimit_app.process.snapshot import language_prefixes
+from ratelimit_app.rules.keys import EQUALS
 from ratelimit_app.rules.paths import pattern_segments, segments_of
 from ratelimit_app.rules.rule import MESSAGES, Mode, Rule
 
 _MOST_CHECKED = 50  # Of a rule's paths, and of its views and scopes.
 _WILDCARDS = ("*", "**")
+_OR = r"\|+|\s+or\s+|\*\s+(?:and\s+)?\*"
+_COMMA = r"[,\uff0c\u3001\uff1b](?![^(]*\))"  # A user agent has commas of its own, within brackets.
+_AGENT_TEXT = r"[\w ./;:,+@=()*-]*"  # What user agents are made of, and stars.
 
 
 class Doubt(NamedTuple):
-    """A path that is valid, but probably not what its author means."""
+    """A path or a condition that is valid, but probably not what its author means."""
 
     path: str
     reason: str
-    fix: str = ""
+    fix: str = ""  # The entries to put in its place, one on each line.
+    field: str = "paths"
 
     def __str__(self) -> str:
         return f"{self.path} {self.reason}" + (
-            _(" Did you mean %s?") % self.fix if self.fix else ""
+            _(" Did you mean %s?") % self.fix.replace("\n", ", ") if self.fix else ""
         )
 
 
 def doubts(paths: Iterable[str], routes: list[Route]) -> list[Doubt]:
     return [doubt for path in islice(paths, _MOST_CHECKED) if (doubt := _doubt(path, routes))]
+
+
+def entry_doubts(rule: Rule, routes: list[Route]) -> list[Doubt]:
+    """The doubts about single entries of `paths`, `exclude` and `only_with`."""
+    found = [doubt for entry in rule.only_with if (doubt := _condition_doubt(entry))]
+    if rule.edge:  # Its paths may be another service's.
+        return found
+    excluded = [
+        doubt._replace(field="exclude")
+        for doubt in doubts(rule.exclude, routes)
+        if doubt.fix or not _is_file(doubt.path)
+    ]
+    return doubts(rule.paths, routes) + excluded + found
 
 
 def form_doubts(rule: Rule, routes: list[Route] | None = None) -> list[Doubt]:
@@ -58,17 +78,19 @@ def form_doubts(rule: Rule, routes: list[Route] | None = None) -> list[Doubt]:
 
 
 def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
-    if rule.edge:  # Its paths may be another service's.
-        return []
+    routes = routes or site_routes()
+    found = entry_doubts(rule, routes)
+    if rule.edge:
+        return _in_words(rule, found)
     if not rule.covers_requests:
         warning = _(
             "Rule “%s” has no paths, views or scopes, so it applies only where code names it."
         )
-        return [warning % rule.name]
-    routes, bare = routes or site_routes(), replace(rule, paths=(), views=(), scopes=(), exclude=())
+        return [warning % rule.name, *_in_words(rule, found)]
+    bare = replace(rule, paths=(), views=(), scopes=(), exclude=())
     alone = {view: replace(bare, views=(view,)) for view in rule.views}
     alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
-    found = doubts(rule.paths, routes) + [
+    found += [
         Doubt(name, _no_route())
         for name, each in islice(alone.items(), _MOST_CHECKED)
         if not covered_routes(each, routes)
@@ -80,6 +102,10 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
         found.append(Doubt(rule.unit, _("is not the unit that sockets spend."), MESSAGES))
     if not found and not covered_routes(rule, routes):
         return [_("Rule “%s” covers none of this site’s routes: it excludes them all.") % rule.name]
+    return _in_words(rule, found)
+
+
+def _in_words(rule: Rule, found: list[Doubt]) -> list[str]:
     return [_("In rule “%(rule)s”, %(doubt)s") % {"rule": rule.name, "doubt": d} for d in found]
 
 
@@ -101,6 +127,46 @@ def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
     ) % {"rule": rule.name}
 
 
+def _condition_doubt(entry: str) -> Doubt | None:
+    """A value should be one alternative. For a user agent, it should be a name between stars."""
+    part, _equals, value = entry.partition(EQUALS)
+    if re.match(r"(?i)not[\s*]|!", value):
+        reason = _("is matched as plain text: there is no “not”. Name the values to limit.")
+        return Doubt(entry, reason, field="only_with")
+    is_agent = part.lower() == "header:user-agent" and bool(value.strip("*"))
+    meant = re.split(f"(?i){_OR}|{_COMMA}" if is_agent else f"(?i){_OR}", value)
+    if len(meant) > 1:
+        reason = _("is matched as one value. Give each alternative its own entry.")
+    elif is_agent and not re.fullmatch(rf"\*{_AGENT_TEXT}\*", value):
+        reason = _("must fit the whole header, which usually has more text around a name.")
+    else:
+        return None
+    if is_agent:
+        names = (re.search(rf"\w({_AGENT_TEXT}[\w/])?", each.replace("\\", "")) for each in meant)
+        meant = [f"*{name[0]}*" for name in names if name]
+    fix = "\n".join(part + EQUALS + each.strip() for each in meant if each.strip())
+    return Doubt(entry, reason, fix, "only_with")
+
+
+def _is_file(path: str) -> bool:
+    """Files such as /robots.txt are often served without a route."""
+    static = settings.STATIC_URL
+    return "." in path.rpartition("/")[2] or bool(static and path.startswith(static))
+
+
+def _is_section(typed: list[str], routes: list[Route]) -> bool:
+    """Whether a path heads named routes, as /api/ does. A list or a form is meant by itself."""
+    below = []
+    for route in routes:
+        own = segments_of(route.pattern)
+        if own == typed and hasattr(getattr(route.match.func, "view_class", None), "post"):
+            return False
+        if own[: len(typed)] == typed:
+            below += own[len(typed) :][:1]
+    named = sum(segment not in _WILDCARDS for segment in below)
+    return named > max(1, len(below) - named)
+
+
 def _no_route() -> str:
     return _("covers none of this site’s routes.")
 
@@ -108,6 +174,8 @@ def _no_route() -> str:
 def _doubt(path: str, routes: list[Route]) -> Doubt | None:
     typed = pattern_segments(path, language_prefixes())
     covered = [segments_of(route.pattern) for route in routes if route.overlaps(typed)]
+    if typed and typed[-1] not in _WILDCARDS and _is_section(typed, routes):
+        return Doubt(path, _("covers none of the routes below it."), "/".join(["", *typed, "**"]))
     if not covered:
         if path.strip("/").upper() in HTTPMethod.__members__:
             return Doubt(path, _no_route() + _(" A method belongs under “Methods”."))
