@@ -14,6 +14,7 @@ from django.urls import URLPattern, path
 from django.utils.formats import date_format
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
+from django.utils.text import Truncator
 from django.utils.timesince import timesince
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
@@ -137,7 +138,9 @@ class RuleListAdmin(VersionsAdmin):
         )
         excepted = [f"{_('Except paths')}: {', '.join(rule.exclude)}"] if rule.exclude else []
         narrowed = format_html_join(
-            "", "<div>{}</div>", zip([*excepted, *sentences.only_for(rule)])
+            "",
+            '<div title="{}">{}</div>',
+            ((text, Truncator(text).chars(90)) for text in [*sentences.only_for(rule), *excepted]),
         )
         parts = " ".join(rule.methods), targets, narrowed, _last_matched(row)
         return format_html('<div>{} {}{}<div class="rl-matched">{}</div></div>', *parts)

@@ -66,6 +66,7 @@ def test_import_shows_the_difference_and_a_dry_run_saves_nothing(run_import):
         '  -   { tier = "anonymous", rate = "3/minute" },',
         '  +   { tier = "anonymous", rate = "4/minute" },',
         '  ! In rule “api”, /say/"hi"/ covers none of this site’s routes.',
+        "  ! In rule “api”, /api/health/ covers none of this site’s routes.",
     ]
 
 

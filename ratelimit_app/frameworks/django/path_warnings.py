@@ -52,11 +52,8 @@ def entry_doubts(rule: Rule, routes: list[Route]) -> list[Doubt]:
     found = [doubt for entry in rule.only_with if (doubt := _condition_doubt(entry))]
     if rule.edge:  # Its paths may be another service's.
         return found
-    excluded = [
-        doubt._replace(field="exclude")
-        for doubt in doubts(rule.exclude, routes)
-        if doubt.fix or not _is_file(doubt.path)
-    ]
+    routed = [path for path in rule.exclude if not _needs_no_route(path)]
+    excluded = [doubt._replace(field="exclude") for doubt in doubts(routed, routes)]
     return doubts(rule.paths, routes) + excluded + found
 
 
@@ -148,10 +145,10 @@ def _condition_doubt(entry: str) -> Doubt | None:
     return Doubt(entry, reason, fix, "only_with")
 
 
-def _is_file(path: str) -> bool:
-    """Files such as /robots.txt are often served without a route."""
-    static = settings.STATIC_URL
-    return "." in path.rpartition("/")[2] or bool(static and path.startswith(static))
+def _needs_no_route(path: str) -> bool:
+    """Files and feeds are worth excluding on any site, since clients ask for them anyway."""
+    folders = f"{settings.STATIC_URL or ''}/{settings.MEDIA_URL}/.well-known/feed/feeds/rss"
+    return "." in path.rpartition("/")[2] or path.split("/")[1] in folders.split("/")
 
 
 def _is_section(typed: list[str], routes: list[Route]) -> bool:
