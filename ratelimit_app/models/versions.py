@@ -61,8 +61,8 @@ class Change(models.Model):
     def hand_over_to(self, row: Rule) -> None:
         """Give a restored rule this version's history, and the mode that switching on gave then."""
         history = Change.objects.using(row._state.db).filter(rule_id=self.rule_id)
-        earlier = history.filter(pk__lte=self.pk, data__isnull=False).order_by("-pk")
-        modes = (data.get("mode", Mode.ENFORCE) for data in earlier.values_list("data", flat=True))
+        earlier = history.filter(pk__lte=self.pk).order_by("-pk")
+        modes = (each.data.get("mode", Mode.ENFORCE) for each in earlier if each.data)
         if row.mode == Mode.OFF:
             row.last_mode = next((str(mode) for mode in modes if mode != Mode.OFF), row.last_mode)
             Rule.objects.using(row._state.db).filter(pk=row.pk).update(last_mode=row.last_mode)
