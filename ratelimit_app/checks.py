@@ -22,6 +22,7 @@ from ratelimit_app.conf import (
     middleware_position,
     read_config,
 )
+from ratelimit_app.features.history import links
 from ratelimit_app.models.database import primary
 from ratelimit_app.process import trial
 from ratelimit_app.process.backend import check_store
@@ -162,6 +163,15 @@ def check_middleware(**kwargs: Any) -> list[checks.CheckMessage]:
             )
         )
     return messages
+
+
+@checks.register("ratelimit_app", checks.Tags.urls)
+def check_admin_site(**kwargs: Any) -> list[checks.CheckMessage]:
+    if not links.admin_sites() or links.dashboard_path():
+        return []
+    message = "No AdminSite in the URLconf has the rate limiter's pages."
+    hint = "Call ratelimit_app.admin.register(site) with your AdminSite, before you use site.urls."
+    return [checks.Warning(message, hint=hint, id="ratelimit_app.W009")]
 
 
 @checks.register("ratelimit_app")

@@ -43,6 +43,7 @@ class AlertSettings:
     quota_share: float = 0.9
     mail_admins: bool = False
     webhook: str | None = None
+    site_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -225,8 +226,9 @@ def _alerts(given: Any) -> AlertSettings:
         0 < alerts.block_share <= 1 and 0 < alerts.quota_share <= 1 and alerts.min_requests > 0
     ):
         raise ValueError("Shares are above 0 and up to 1, and min_requests is above 0.")
-    if alerts.webhook and not str(alerts.webhook).startswith(("https://", "http://")):
-        raise ValueError("The webhook must start with https:// or http://.")
+    for name, url in (("webhook", alerts.webhook), ("site_url", alerts.site_url)):
+        if url and not str(url).startswith(("https://", "http://")):
+            raise ValueError(f"The {name} must start with https:// or http://.")
     return replace(alerts, quota_share=float(alerts.quota_share))  # It is published as JSON.
 
 

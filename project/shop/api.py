@@ -1,9 +1,15 @@
 """Plain viewsets: their limits come from the rules, through DEFAULT_THROTTLE_CLASSES."""
 
-from django.db.models import QuerySet
-from rest_framework import mixins, permissions, serializers, viewsets
+from contextlib import suppress
 
-from project.shop.models import Order, Product
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.exceptions import NotAuthenticated
+from rest_framework.request import Request
+from rest_framework_api_key.permissions import KeyParser
+
+from project.shop.models import Order, OrganisationKey, Product
 
 
 class ProductSerializer(serializers.ModelSerializer[Product]):
@@ -15,13 +21,11 @@ class ProductSerializer(serializers.ModelSerializer[Product]):
 
 
 class OrderSerializer(serializers.ModelSerializer[Order]):
-    """An order, as the API shows it. Its customer is always the current user."""
-
-    customer = serializers.HiddenField(default=serializers.CurrentUserDefault())
+    """An order, as the API shows it."""
 
     class Meta:
         model = Order
-        fields = ["id", "customer", "product", "placed"]
+        fields = ["id", "product", "placed"]
 
 
 class ProductViewSet(viewsets.ReadOnlyModelViewSet[Product]):
@@ -32,10 +36,26 @@ class ProductViewSet(viewsets.ReadOnlyModelViewSet[Product]):
 
 
 class OrderViewSet(mixins.CreateModelMixin, viewsets.ReadOnlyModelViewSet[Order]):
-    """The endpoints where a signed-in customer lists and places their own orders."""
+    """The endpoints where a customer lists and places their own orders."""
 
     serializer_class = OrderSerializer
-    permission_classes = [permissions.IsAuthenticated]
+
+    def customer(self) -> User:
+        """The signed-in user. An organisation's API key acts for its first member."""
+        if isinstance(self.request.user, User):
+            return self.request.user
+        with suppress(OrganisationKey.DoesNotExist):
+            key = OrganisationKey.objects.get_from_key(KeyParser().get(self.request) or "")
+            member: User | None = key.organisation.members.first()
+            if member and not key.has_expired:
+                return member
+        raise NotAuthenticated
+
+    def check_permissions(self, request: Request) -> None:
+        self.customer()
+
+    def perform_create(self, serializer: serializers.BaseSerializer[Order]) -> None:
+        serializer.save(customer=self.customer())
 
     def get_queryset(self) -> QuerySet[Order]:
-        return Order.objects.filter(customer__pk=self.request.user.pk).order_by("-placed")
+        return Order.objects.filter(customer=self.customer()).order_by("-placed")

@@ -62,7 +62,7 @@ class BaseAdmin(SiteWideAdmin):
 
     class Media:
         css = {"all": ["ratelimit_app/admin.css"]}
-        js = ["ratelimit_app/forms.js"]
+        js = ["ratelimit_app/forms.js", "ratelimit_app/headings.js"]
 
     def url_of(self, page: str, *args: Any) -> str:
         """One of this app's pages, such as `rule_change`, on the same admin site."""

@@ -6,6 +6,7 @@ from typing import Any
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
+from django.utils.cache import patch_cache_control
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
@@ -42,7 +43,7 @@ class DashboardAdmin(ConsoleAdmin):
         return [
             path(
                 "" if name == "changelist" else f"{name}/",
-                self.admin_site.admin_view(view),
+                self.admin_site.admin_view(view, cacheable=name == "explain"),
                 name=f"ratelimit_app_dashboard_{name}",
             )
             for name, view in views.items()
@@ -78,18 +79,21 @@ class DashboardAdmin(ConsoleAdmin):
         sent = request.POST or request.GET  # The form posts, since a header may be secret.
         asked = {name: printable(sent.get(name, "").strip(), 2000) for name in names}
         asked |= {name: sent.get(name, "") for name in ("headers", "body")}
+        question = Question(*(asked | {"method": asked["method"] or "GET"}).values()).tidied()
         context: dict[str, Any] = {
-            "asked": asked,
+            "asked": question,
             "has_other_clients": has_other_clients(),
-            "methods": ["GET", "POST", "PUT", "PATCH", "DELETE"],
+            "methods": dict.fromkeys(["GET", "POST", "PUT", "PATCH", "DELETE", question.method]),
         }
-        if asked["path"]:
+        if question.url:
             try:
-                question = Question(*(asked | {"method": asked["method"] or "GET"}).values())
                 context["explanation"] = explain(question, runtime)
             except ValueError as error:
                 context["error"] = error
-        return self.page(request, "explain", _("Explain a request"), context)
+        response = self.page(request, "explain", _("Explain a request"), context)
+        # Under the admin's usual `no-store`, a browser cannot go back to the answer to a POST.
+        patch_cache_control(response, private=True, max_age=0)
+        return response
 
     def address_view(self, request: HttpRequest) -> HttpResponse:
         config = self.runtime_for(request).config

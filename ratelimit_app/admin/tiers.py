@@ -108,14 +108,15 @@ class TierAdmin(EditingAdmin):
         return tiers.annotate(user_count=Count("users"))  # type: ignore[no-any-return]
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        *rest, protected = super().get_deleted_objects(objs, request)
+        _rows, _counts, lacking, protected = super().get_deleted_objects(objs, request)
         rules = models.Rule.objects.filter(limits__tier__in=[tier.name for tier in objs]).distinct()
         granted = grants.unexpired().filter(tier__in=[tier.name for tier in objs])
         using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
         using += [self._link(request, each, _("Override for %s") % each) for each in granted]
         lists = models.AddressList.objects.filter(tier__in=[tier.name for tier in objs])
         using += [self._link(request, each, _("Address list “%s”") % each) for each in lists]
-        return *rest, [*protected, *using]
+        listed = [line for tier in objs for line in (tier.name, _members_in_words(tier))]
+        return listed, {self.opts.verbose_name_plural: len(objs)}, lacking, [*protected, *using]
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         form.before = _with_users(models.Tier.objects.get(pk=obj.pk)) if change else None
@@ -185,6 +186,12 @@ class TierAdmin(EditingAdmin):
             page,
             _("To add or remove an organisation, API key or the like, find its page."),
         )
+
+
+def _members_in_words(tier: models.Tier) -> list[str]:
+    groups = (_("the group %s") % group.name for group in tier.groups.all())
+    names = [*groups, *map(username_of, tier.users.all()), *map(str, tier.members.all())]
+    return [_("Membership of %s") % name for name in names]
 
 
 def _rules_with_tiers() -> QuerySet[models.Rule]:

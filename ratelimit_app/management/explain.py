@@ -7,7 +7,7 @@ from urllib.parse import quote
 from django.utils.translation import gettext as _
 
 from ratelimit_app.callers import api_keys, credentials, membership
-from ratelimit_app.callers.addresses import header_name
+from ratelimit_app.callers.addresses import Proxies, header_name
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.lists.steps import Lists
@@ -16,6 +16,7 @@ from ratelimit_app.management.imagined import (
     Destination,
     Imagined,
     Question,
+    environ_of,
     proved_by_headers,
     request_for,
 )
@@ -28,6 +29,7 @@ from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of
 from ratelimit_app.rules.rule import MESSAGES, REQUESTS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
+from ratelimit_app.templatetags.ratelimit_admin import tier_name
 
 
 @dataclass
@@ -55,12 +57,14 @@ class Explanation:
 
 def explain(asked: Question, runtime: Runtime) -> Explanation:
     """Raises ValueError for an unknown user or client, or a bad address or header."""
+    asked = asked.tidied()
     rulebook = runtime.rulebook
     other = search.one_client(asked.client, runtime) if asked.client else None
     named = search.named(asked.user, None, runtime) if asked.user else None
     named = named or (other if other and other.holds_credentials else None)
     named = named or (None if other else proved_by_headers(asked, runtime))
-    address, remark = (asked.address, "") if asked.address else _likely_address(named or other)
+    given, remark = _given_address(asked, runtime.config.proxies)
+    address, guess = (given, "") if given else _likely_address(named or other)
     sender = search.named(None, address, runtime)
     if not ((named or sender).is_visible or other):
         raise ValueError(_("Give one of this tenant’s users or clients."))
@@ -115,7 +119,7 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     about = other if other and not asked.user else sender
     tier = membership.tier_of(about, caller)
     source.note_user(sender.row)
-    verdict = Verdict(source, decision, caller, standings, bool(asked.address))
+    verdict = Verdict(source, decision, caller, standings, bool(given))
     skipped = [rule for rule in rules if rule not in standings and rule not in unasked]
     outcome = verdict.in_words(skipped, records.email_of(sender.row) or "", foresee)
     if rejected:
@@ -126,7 +130,7 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
         outcome += " " + _("Django redirects this path, so also ask about the one it leads to.")
     return Explanation(
         route=source.route(),
-        address=f"{sender.origin.address}{remark}",
+        address=f"{sender.origin.address}{guess}{remark}",
         tier=tier,
         tier_reason=membership.tier_reason(about, tier, runtime),
         outcome=outcome,
@@ -134,6 +138,16 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
         applying=applying,
         others=others,
     )
+
+
+def _given_address(asked: Question, proxies: Proxies) -> tuple[str, str]:
+    """The client's address, and a remark. With only a header, a trusted proxy has sent that."""
+    if not (forwarded := environ_of(asked).get(proxies.meta_key)):
+        return asked.address, ""
+    address = proxies.client(asked.address, forwarded).address
+    if address and proxies.trusts(asked.address):
+        return str(address), _(" (from %s)") % proxies.header
+    return asked.address, _(" (%s names no address that TRUSTED_PROXIES believes)") % proxies.header
 
 
 def _likely_address(subject: Subject | None) -> tuple[str, str]:
@@ -197,11 +211,11 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     )
     owner = caller.owner(rule.key)
     if owner and owner is not caller.clients.get(USER):
-        words: dict[str, object] = {"name": owner.name, "tier": owner.tier}
+        words: dict[str, object] = {"name": owner.name, "tier": tier_name(owner.tier)}
         remarks.append(_("%(name)s is in the tier %(tier)s.") % words)
     tier = (override and override.tier) or caller.rows_under(rule)
     if rule.limits and rule.is_unlimited_for(tier):
-        remarks.append(_("It does not limit the tier %s.") % tier)
+        remarks.append(_("It does not limit the tier %s.") % tier_name(tier))
     elif rule.unit == MESSAGES:
         remarks.append(_("Each incoming WebSocket message spends from it."))
     elif rule.unit != REQUESTS:
@@ -211,6 +225,6 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     if rule.shed_load:
         remarks.append(_("While the site is overloaded, it sheds the lowest tiers."))
     if override:
-        words = {"tier": tier, "multiplier": override.multiplier}
+        words = {"tier": tier_name(tier), "multiplier": override.multiplier}
         remarks.append(_("An override gives the limits of %(tier)s, ×%(multiplier)g.") % words)
     return "".join(f" {remark}" for remark in remarks)

@@ -1,5 +1,6 @@
 """A request that a person describes, taken through the real routes with spending off."""
 
+import re
 from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from io import BytesIO
@@ -43,6 +44,11 @@ class Question(NamedTuple):
     client: str = ""
     headers: str = ""  # `Name: value`, one to a line.
     body: str = ""  # JSON or a form.
+
+    def tidied(self) -> "Question":
+        """A request line that was typed whole, such as `GET /api/`, is split into its parts."""
+        line = re.fullmatch(r"(?i)([a-z]+)\s+(\S+)(\s+HTTP/[\d.]+)?", self.url.strip())
+        return self._replace(method=line[1].upper(), url=line[2]) if line else self
 
 
 class Destination(NamedTuple):
@@ -134,7 +140,7 @@ def request_for(sender: Subject, asked: Question) -> tuple[HttpRequest, Destinat
         asked.method.strip().upper(),
     )
     own = {"REQUEST_METHOD": method, "HTTP_HOST": parts.netloc, "wsgi.url_scheme": "http"}
-    request = WSGIRequest(bare.META | own | _environ(asked.headers, asked.body))
+    request = WSGIRequest(bare.META | own | environ_of(asked))
     vars(request).update({n: v for n, v in vars(bare).items() if n in ("user", "auth", "tenant")})
     request.GET = QueryDict(parts.query)
     request.path = request.path_info = "/" + unquote(parts.path).removeprefix("/")
@@ -163,15 +169,15 @@ def proved_by_headers(asked: Question, runtime: Runtime) -> Subject | None:
     return next((each for each in holders if each and each.why_rejected), None)
 
 
-def _environ(headers: str, body: str) -> dict[str, Any]:
+def environ_of(asked: Question) -> dict[str, Any]:
     environ: dict[str, Any] = {}
-    for line in filter(str.strip, headers.splitlines()):
+    for line in filter(str.strip, asked.headers.splitlines()):
         name, colon, value = line.partition(":")
         if not colon:
             raise ValueError(_("Write a header as “Name: value”, not “%s”.") % printable(line))
         key = meta_key(header_name(name))
         environ[key] = f"{environ[key]},{value.strip()}" if key in environ else value.strip()
-    environ["wsgi.input"] = BytesIO(content := body.strip().encode(errors="replace"))
+    environ["wsgi.input"] = BytesIO(content := asked.body.strip().encode(errors="replace"))
     if content:
         usual = "json" if content.startswith((b"{", b"[")) else "x-www-form-urlencoded"
         environ["CONTENT_TYPE"] = environ.pop("HTTP_CONTENT_TYPE", f"application/{usual}")

@@ -56,7 +56,15 @@ class Verdict:
         doubts = [*self._guessed_address(enforced, has_bans), *self._guessed_values(enforced)]
         doubts += self._costs()
         admitted = _("Admitted, as far as is known.") if doubts else _("Admitted.")
+        if self._has_no_view():
+            admitted = _("No view serves this path, so expect 404. No limit refuses it.")
         return " ".join([self._under_overload() or admitted, *self._list(), *doubts])
+
+    def _has_no_view(self) -> bool:
+        """A path that an edge rule covers may be another service's."""
+        request = self.request.request
+        is_served = request.resolver_match or routing.will_be_redirected(request)
+        return not (is_served or any(rule.edge for rule in self.standings))
 
     def _whatever_the_limits(self) -> str:
         source, runtime = self.request, self.request.runtime
@@ -157,10 +165,7 @@ class Verdict:
             if shedding.rule in [rule.name for rule in route.rules] and not shedding.is_shadow:
                 highest = max(map(runtime.rulebook.level_of, shedding.tiers))
                 if runtime.feature(Shedding).level(route.rules, route, self.caller) <= highest:
-                    return (
-                        _("Within its limits, but it may be refused. %s")
-                        % shedding.sentence.translated
-                    )
+                    return _("Within its limits, but it may be refused. %s") % shedding.translated
         return ""
 
 

@@ -10,12 +10,16 @@ from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
+from ratelimit_app.features.history.counting import CHALLENGED
+from ratelimit_app.features.history.links import alert_query
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.history.search import query_for
 from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, VERIFIED_BROWSER
 from ratelimit_app.stores.base import Reading
 
 register = template.Library()
+register.filter(alert_query)
 
 
 def moment(unix_time: float) -> datetime:
@@ -26,6 +30,18 @@ def moment(unix_time: float) -> datetime:
 def when(unix_time: float) -> str:
     at = moment(unix_time)
     return f"{date_format(at, 'SHORT_DATE_FORMAT')} {at:%H:%M:%S}"
+
+
+@register.filter
+def tier_name(tier: str) -> str:
+    """A built-in tier's name is translated. The site's own tiers keep theirs."""
+    names = {
+        ANONYMOUS: _("anonymous"),
+        AUTHENTICATED: _("authenticated"),
+        VERIFIED_BROWSER: _("verified-browser"),
+        CHALLENGED: _("(challenged)"),
+    }
+    return names.get(tier, tier)
 
 
 @register.simple_tag

@@ -84,6 +84,8 @@ def test_the_printed_curl_line_ends_in_a_429_and_the_printed_login_works(tmp_pat
         acme = admin.get("/admin/ratelimit_app/dashboard/client/?id=organisation:1").text
         assert ("Acme: +1,000" in acme, "6,000" in acme) == (True, True)
 
+        assert 'lang="zh-hans"' in admin.get("/admin/", headers={"Accept-Language": "zh-Hans"}).text
+
         site.manage("check", "--fail-level", "WARNING")
         site.manage("makemigrations", "--check")
 
@@ -126,8 +128,9 @@ def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
         page = chromium(playwright).new_page()
         page.clock.install()
         page.goto(demo.url)
-        anonymous, free, pro = (
-            page.get_by_role("region", name=name) for name in ["Anonymous", "Free", "Pro"]
+        anonymous, free, pro, storefront = (
+            page.get_by_role("region", name=name)
+            for name in ["Anonymous", "Free", "Pro", "Storefront"]
         )
 
         anonymous.get_by_role("button", name="Send 1", exact=True).click()
@@ -141,7 +144,7 @@ def test_the_home_page_shows_each_callers_allowance_draining(tmp_path):
         expect(anonymous).to_contain_text("5 of 5")
 
         page.get_by_label("Place an order").check()
-        for caller, allowed in [(free, 3), (pro, 10)]:
+        for caller, allowed in [(storefront, 3), (free, 3), (pro, 10)]:
             caller.get_by_role("button", name="Send 10").click()
             expect(caller.locator(".history span")).to_have_count(10)
             expect(caller.locator(".history [data-outcome=allowed]")).to_have_count(allowed)
@@ -154,3 +157,19 @@ def test_a_second_look_at_the_catalogue_earns_a_pass(tmp_path):
         page.get_by_role("link", name="Challenge", exact=True).click()
         page.get_by_role("link", name="Ask again").click()
         expect(page.get_by_role("main")).to_contain_text("has earned a pass", timeout=30_000)
+
+
+def test_on_a_phone_explains_verdict_is_in_view_and_back_returns_to_it(tmp_path):
+    with Demo(DemoSite(tmp_path)) as demo, sync_playwright() as playwright:
+        page = chromium(playwright).new_page(viewport={"width": 375, "height": 667})
+        page.goto(f"{demo.url}/admin/ratelimit_app/dashboard/explain/")
+        page.get_by_label("Username").fill("admin")
+        page.get_by_label("Password").fill(demo.printed(r"password: (\S+)"))
+        page.keyboard.press("Enter")
+        page.locator("#rl-path").fill("GET /api/x/")
+        page.get_by_role("button", name="Explain").click()
+        expect(page.locator("#rl-verdict")).to_be_in_viewport()
+        page.get_by_role("link", name="Your address").click()
+        page.wait_for_url("**/address/")
+        page.go_back()
+        expect(page.locator("#rl-verdict")).to_contain_text("No view serves")

@@ -161,3 +161,30 @@ def test_a_rule_that_matches_says_if_it_does_not_limit_the_tier(admin_client, ru
 
     assert reason("bob") == "Its path /page/ matches. It does not limit the tier authenticated."
     assert reason("") == "Its path /page/ matches."
+
+
+@pytest.mark.parametrize("trusted", [None, 1, 2, ["10.0.0.0/8"]])
+@pytest.mark.parametrize("peer", ["", "10.0.0.1", "192.0.2.9"])
+def test_a_forwarded_address_is_read_as_in_a_request(
+    trusted, peer, admin_client, client, rule, configure
+):
+    configure(TRUSTED_PROXIES=trusted)
+    rule("1/hour", key=["ip"], paths=["/page/"])
+    chain = "198.51.100.7, 203.0.113.5"
+    sender = peer or ("10.0.0.1" if trusted else "127.0.0.1")
+    client.get("/page/", REMOTE_ADDR=sender, headers={"X-Forwarded-For": chain})
+    asked = {"path": "/page/", "address": peer, "headers": f"x-forwarded-for: {chain}"}
+    found = admin_client.post(EXPLAIN, asked).context["explanation"]
+    assert found.outcome.startswith("Refused by api")
+    assert "X-Forwarded-For" in found.address
+
+
+def test_a_request_line_is_understood_and_a_path_without_a_view_is_named(admin_client, rule):
+    rule("0/hour", paths=["/page/"], methods=["POST"])
+    for typed, outcome in [
+        ("post /page/ HTTP/1.1", "Refused"),
+        ("GET /page/", "Admitted"),
+        ("GET /nowhere/", "No view serves"),
+    ]:
+        page = admin_client.post(EXPLAIN, {"method": "GET", "path": typed})
+        assert page.context["explanation"].outcome.startswith(outcome)

@@ -41,7 +41,9 @@ function showMeters(card) {
     Object.assign(row.querySelector("meter"), { max: size, value: left });
     return row;
   });
-  card.querySelector(".meters").replaceChildren(...(meters.length ? meters : ["No limit applies."]));
+  // A rule that guards against guessing does not tell its quota.
+  const otherwise = headers.has("Retry-After") ? "Refused by a rule that hides its quota." : "No limit was reported.";
+  card.querySelector(".meters").replaceChildren(...(meters.length ? meters : [otherwise]));
 
   const status = card.querySelector(".status");
   if (status.dataset.outcome === "refused" && headers.has("Retry-After")) {

@@ -4,18 +4,20 @@ import html
 import json
 import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 from urllib.request import Request, urlopen
 
 from django.core.mail import mail_admins
 from django.db import IntegrityError, transaction
-from django.db.models import F
+from django.db.models import F, QuerySet, Sum
 from django.utils.translation import gettext as _
 
 from ratelimit_app import signals
+from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.conf import AlertSettings
-from ratelimit_app.features.history import records, totals
+from ratelimit_app.features.history import links, records, totals
 from ratelimit_app.features.history.models import Alert, Record
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.request.blocks import BLOCKED, NEAR
@@ -23,6 +25,7 @@ from ratelimit_app.request.decision import DENY_LIST
 from ratelimit_app.rules.meters import Kind
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS
+from ratelimit_app.rules.text import printable
 from ratelimit_app.rules.words import Sentence, gettext_noop
 
 logger = logging.getLogger("ratelimit_app.alerts")
@@ -32,6 +35,7 @@ _BLOCKS_WINDOW = 300
 CALM_SECONDS = 600  # A rule's incident ends after this many seconds without a high block rate.
 _REDIS_CALM = 4  # An outage's incident ends when no worker has reported it for this many seconds.
 _WEBHOOK_TIMEOUT = 5
+_NAMED = 3  # How many networks, and how many routes, the alert of a flood names.
 
 
 class Finding(NamedTuple):
@@ -77,14 +81,38 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
         if is_high and rule != DENY_LIST and rule not in shedding:
-            message = gettext_noop(
-                "Rule %(rule)s blocked %(share)s of its %(total)s requests "
-                "in the last five minutes."
-            )
-            share = f"{figures['blocked'] / total:.0%}"
-            text = Sentence.of(message, rule=rule, share=share, total=f"{total:,}")
+            text = _flood(rule, figures["blocked"] / total, total)
             open_incident("blocks", f"blocks {rule}", text, CALM_SECONDS, options)
     _check_quotas(now, options)
+
+
+def _flood(rule: str, share: float, total: int) -> Sentence:
+    message = gettext_noop(
+        "Rule %(rule)s blocked %(share)s of its %(total)s requests in the last five minutes."
+    )
+    values = {"rule": rule, "share": f"{share:.0%}", "total": f"{total:,}"}
+    if Alert.objects.using(primary()).filter(incident=f"blocks {rule}").exists():
+        return Sentence(message, values)  # It only extends the incident, so spare the queries.
+    blocks = totals.since(_BLOCKS_WINDOW, Record).filter(event=BLOCKED, rule=rule).order_by()
+    if networks := _top_networks(blocks):
+        message = gettext_noop(
+            "Rule %(rule)s blocked %(share)s of its %(total)s requests in the last five minutes. "
+            "Most recorded blocks are from %(networks)s, on the routes %(routes)s."
+        )
+        routes = blocks.values_list("route").annotate(total=Sum("count")).order_by("-total")
+        values["routes"] = ", ".join(printable(name, 50) or "–" for name, _n in routes[:_NAMED])
+        values["networks"] = ", ".join(networks)  # `erasing` reads them.
+    return Sentence(message, values)
+
+
+def _top_networks(blocks: QuerySet[Record]) -> list[str]:
+    """The networks with most blocks. One with a single client is named by that client's address."""
+    networks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for address, count in blocks.exclude(address="").values_list("address").annotate(Sum("count")):
+        origin = origin_of(address)
+        networks[origin.network][origin.name] += count
+    ranked = sorted(networks.items(), key=lambda each: -each[1].total())[:_NAMED]
+    return [network if len(clients) > 1 else min(clients) for network, clients in ranked]
 
 
 def check_accounts(rules: list[str], options: AlertSettings) -> None:
@@ -161,13 +189,15 @@ def _send(alert: Alert, options: AlertSettings) -> None:
 
 def _mail(alert: Alert, options: AlertSettings) -> None:
     if options.mail_admins:
-        mail_admins(_("Rate limits: %s") % alert.get_kind_display(), alert.translated)
+        body = f"{alert.translated}\n{links.link_to(alert, options.site_url)}".strip()
+        mail_admins(_("Rate limits: %s") % alert.get_kind_display(), body)
 
 
 def _post(alert: Alert, options: AlertSettings) -> None:
     if options.webhook:
+        text = f"{alert.text}\n{links.link_to(alert, options.site_url)}".strip()
         # Escaped as Slack asks, so that a username cannot mention a channel or make a link.
-        message = {"text": html.escape(alert.text, quote=False), "mrkdwn": False}
+        message = {"text": html.escape(text, quote=False), "mrkdwn": False}
         headers = {"Content-Type": "application/json"}
         request = Request(options.webhook, json.dumps(message).encode(), headers)
         urlopen(request, timeout=_WEBHOOK_TIMEOUT).close()

@@ -103,7 +103,7 @@ class Eraser:
         return erased
 
     def _delete(self, model: type[Record | Alert], names: Iterable[Any]) -> int:
-        found = [name["pk"] for name in names if self._is_erased(name)]
+        found = {name["pk"] for name in names if self._is_erased(name)}
         delete_old(model.objects.filter(pk__in=found))
         return len(found)
 
@@ -148,3 +148,7 @@ def _names_in_alerts() -> Iterator[dict[str, Any]]:
     for alert in Alert.objects.using(primary()).filter(kind="quota"):
         values = alert.sentence[1] if alert.sentence else {"who": alert.text.split(" has used ")[0]}
         yield {"pk": alert.pk, "at": alert.at, **values}
+    for alert in Alert.objects.using(primary()).filter(kind="blocks"):
+        networks = alert.sentence[1].get("networks", "") if alert.sentence else ""
+        for network in filter(None, networks.split(", ")):
+            yield {"pk": alert.pk, "at": alert.at, "who": network}

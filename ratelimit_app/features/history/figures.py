@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from django.db.models import QuerySet, Sum
+from django.db.models import Max, QuerySet, Sum
 from django.http import HttpResponse
 from django.utils.http import urlencode
 from django.utils.text import slugify
@@ -19,15 +19,18 @@ from ratelimit_app.features.history.counting import CHALLENGED
 from ratelimit_app.management.spreadsheet import as_text
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
+from ratelimit_app.request.caller import Caller, Origin, user_client
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.rules.rule import VERIFIED_BROWSER
 from ratelimit_app.rules.text import printable
-from ratelimit_app.templatetags.ratelimit_admin import moment
+from ratelimit_app.templatetags.ratelimit_admin import moment, tier_name
 
 PERIODS = {"1h": _("Hour"), "1d": _("Day"), "1w": _("Week"), "30d": _("Month")}
 _LISTED = 10
 _RANKED = 1000
 _CHECKED = 100  # How many records are checked against Redis, to see which are still current.
+_EVERYONE = Caller(Origin(None)).public_name(("global",))
+_LABELS = {"rule": _("rule"), "tier": _("tier"), "route": _("route")}
 Row = dict[str, Any]
 
 
@@ -36,8 +39,7 @@ class Figures:
 
     def __init__(self, query: Mapping[str, Any], runtime: Runtime) -> None:
         self.period = query["period"] if query.get("period") in PERIODS else "1d"
-        labels = ("rule", "tier", "route")
-        self.only = {name: printable(query[name]) for name in labels if name in query}
+        self.only = {name: printable(query[name]) for name in _LABELS if name in query}
         self.only_query = urlencode(self.only)
         self.query = urlencode({"period": self.period, **self.only})
         self._seconds = parse_period(self.period).seconds
@@ -46,6 +48,9 @@ class Figures:
         self._all_rules = "rule" not in self.only
         self._requests = self._counts.filter(rule="") if self._all_rules else self._counts
         self._records = totals.since(self._seconds, models.Record).filter(**self.only)
+
+    def only_in_words(self) -> list[tuple[object, str]]:
+        return [(_LABELS[n], tier_name(v) if n == "tier" else v) for n, v in self.only.items()]
 
     @cached_property
     def total(self) -> Row:
@@ -142,7 +147,13 @@ class Figures:
         recorded = own.aggregate(total=Sum("count"))["total"] or 0
         rows = [self.total] if self.only.keys() & {"rule", "route"} else self.rules
         is_approximate = recorded < sum(row[event] for row in rows)
-        top = records.top_clients(own, limit + 1, of_one_rule=not self._all_rules)
+        shared = own.filter(client=_EVERYONE)
+        named = records.top_clients(own.exclude(client=_EVERYONE), limit + 1, not self._all_rules)
+        found = sorted([*named, *_senders(shared, limit + 1)], key=lambda record: -record.count)
+        # Two rules may have refused the same request, so a client keeps its higher count.
+        top = list({record.client: record for record in reversed(found)}.values())
+        top.sort(key=lambda record: -record.count)
+        is_approximate |= len(top) < len(found) or shared.filter(user="", network="").exists()
         return {
             "event": event,
             "clients": top[:limit],
@@ -152,6 +163,28 @@ class Figures:
 
     def _current(self, event: str) -> QuerySet[models.Record]:
         return models.Record.objects.filter(event=event, **self.only)
+
+
+def _senders(shared: QuerySet[models.Record], limit: int) -> list[models.Record]:
+    """The users, and else the addresses, behind the records of a counter that everyone shares."""
+    sums = (Sum("count"), Max("rule"))
+    users = shared.exclude(user="").values_list("user", "username").annotate(*sums)
+    others = shared.filter(user="").exclude(network="").values_list("network")
+    others = others.annotate(*sums, Max("address"))
+    return [
+        models.Record(
+            client=user_client(user),
+            who=name or user,
+            user=user,
+            username=name,
+            count=int(count),
+            rule=rule,
+        )
+        for user, name, count, rule in users.order_by("-count__sum")[:limit]
+    ] + [
+        models.Record(client=name, who=name, address=address, count=int(count), rule=rule)
+        for name, count, rule, address in others.order_by("-count__sum")[:limit]
+    ]
 
 
 def _ranked(rows: list[Row]) -> list[Row]:

@@ -10,6 +10,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.rule import ANONYMOUS
 from ratelimit_app.rules.words import Sentence, gettext_noop
+from ratelimit_app.templatetags.ratelimit_admin import tier_name
 
 _RECENT_SECONDS = 10
 # By the symptom, and whether the rule is a shadow rule.
@@ -45,6 +46,10 @@ class RuleShedding(NamedTuple):
     def sentence(self) -> Sentence:
         message = _MESSAGES[self.symptom, self.is_shadow]
         return Sentence.of(message, rule=self.rule, tiers=", ".join(self.tiers))
+
+    @property
+    def translated(self) -> str:
+        return self._replace(tiers=list(map(tier_name, self.tiers))).sentence.translated
 
 
 def current() -> list[RuleShedding]:

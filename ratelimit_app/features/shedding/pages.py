@@ -26,7 +26,7 @@ def notices(request: HttpRequest, active: Runtime) -> Iterator[str]:
             "share": load.share,
             "causes": ", ".join(causes[cause.source] % cause.reading for cause in load.causes),
         }
-    yield from (each.sentence.translated for each in overloads.current())
+    yield from (each.translated for each in overloads.current())
     if active.rulebook.sheds and not _shows_queue(request, active):
         yield _queue_time_advice()
 

@@ -6,12 +6,20 @@ from typing import Any
 from django.core.signals import request_finished, request_started
 
 from ratelimit_app.features.history import alerts
+from ratelimit_app.features.history.models import Alert
 from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.shedding.load import Load
 from ratelimit_app.features.shedding.queue_time import BEGAN
 from ratelimit_app.features.shedding.steps import Shedding
+from ratelimit_app.models.database import primary, writing
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
+from ratelimit_app.rules.words import Sentence, gettext_noop
+
+_QUIET_SECONDS = 60  # An overload has ended when nobody has been shed for this long.
+_ENDED = gettext_noop(
+    "The site was overloaded, and that has ended. It affected %(tiers)s callers of rule %(rule)s."
+)
 
 
 class SiteShedding(SiteFeature, Shedding):
@@ -31,11 +39,14 @@ class SiteShedding(SiteFeature, Shedding):
             self.load_job.run()
 
     def check(self) -> None:
+        ongoing = {}
         for shedding in overloads.current():
             for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
                 incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
                 text, options = shedding._replace(tiers=[tier]).sentence, self.process.config.alerts
                 alerts.open_incident("overload", incident, text, alerts.CALM_SECONDS, options)
+                ongoing[incident] = text
+        _reword_alerts(ongoing)
 
     def close(self) -> None:
         request_started.disconnect(self._begin)
@@ -52,3 +63,16 @@ class SiteShedding(SiteFeature, Shedding):
 
     def _end(self, **kwargs: Any) -> None:
         self.timer.end()
+
+
+def _reword_alerts(ongoing: dict[str, Sentence]) -> None:
+    """Make each overload's alert say whether it has ended. One may resume within its incident."""
+    own = Alert.objects.using(primary()).filter(kind="overload", sentence__isnull=False)
+    for alert in own.exclude(incident=None, text__startswith=_ENDED.partition("%")[0]):
+        has_ended = alert.until - alerts.CALM_SECONDS < time.time() - _QUIET_SECONDS
+        text = (
+            Sentence(_ENDED, alert.sentence[1]) if has_ended else ongoing.get(alert.incident or "")
+        )
+        if text and text.english != alert.text:
+            with writing():
+                own.filter(pk=alert.pk).update(text=text.english, sentence=text)
