@@ -167,24 +167,20 @@ class Figures:
 
 def _senders(shared: QuerySet[models.Record], limit: int) -> list[models.Record]:
     """The users, and else the addresses, behind the records of a counter that everyone shares."""
-    sums = (Sum("count"), Max("rule"))
-    users = shared.exclude(user="").values_list("user", "username").annotate(*sums)
-    others = shared.filter(user="").exclude(network="").values_list("network")
-    others = others.annotate(*sums, Max("address"))
-    return [
-        models.Record(
-            client=user_client(user),
-            who=name or user,
-            user=user,
-            username=name,
-            count=int(count),
-            rule=rule,
-        )
-        for user, name, count, rule in users.order_by("-count__sum")[:limit]
-    ] + [
-        models.Record(client=name, who=name, address=address, count=int(count), rule=rule)
-        for name, count, rule, address in others.order_by("-count__sum")[:limit]
-    ]
+    rows: Any = shared.order_by()
+    sums = {"total": Sum("count"), "by": Max("rule"), "source": Max("address")}
+    users = rows.exclude(user="").values("user", "username")
+    others = rows.filter(user="").exclude(network="").values("network")
+    senders = []
+    for grouped in (users, others):
+        for row in grouped.annotate(**sums).order_by("-total")[:limit]:
+            record = models.Record(count=int(row["total"]), rule=row["by"], address=row["source"])
+            if "user" in row:
+                record.user, record.username = row["user"], row["username"]
+            record.client = user_client(record.user) if record.user else row["network"]
+            record.who = record.username or record.client
+            senders.append(record)
+    return senders
 
 
 def _ranked(rows: list[Row]) -> list[Row]:

@@ -25,9 +25,9 @@ def dashboard_path() -> str:
 
 def alert_query(alert: Alert) -> str:
     """The query string that narrows the dashboard to the alert's rule, if it is about traffic."""
-    is_about_rule = alert.sentence and alert.kind in ("blocks", "overload", "quota")
-    rule = alert.sentence[1].get("rule") if is_about_rule else None
-    return urlencode({"rule": rule}) if rule else ""
+    if not alert.sentence or alert.kind not in ("blocks", "overload", "quota"):
+        return ""
+    return urlencode({"rule": alert.sentence[1].get("rule", "")})
 
 
 def link_to(alert: Alert, site_url: str | None) -> str:

@@ -67,8 +67,10 @@ class SiteShedding(SiteFeature, Shedding):
 
 def _reword_alerts(ongoing: dict[str, Sentence]) -> None:
     """Make each overload's alert say whether it has ended. One may resume within its incident."""
-    own = Alert.objects.using(primary()).filter(kind="overload", sentence__isnull=False)
+    own = Alert.objects.using(primary()).filter(kind="overload")
     for alert in own.exclude(incident=None, text__startswith=_ENDED.partition("%")[0]):
+        if not alert.sentence:
+            continue
         has_ended = alert.until - alerts.CALM_SECONDS < time.time() - _QUIET_SECONDS
         text = (
             Sentence(_ENDED, alert.sentence[1]) if has_ended else ongoing.get(alert.incident or "")
