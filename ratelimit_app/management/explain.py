@@ -119,7 +119,9 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     about = other if other and not asked.user else sender
     tier = membership.tier_of(about, caller)
     source.note_user(sender.row)
-    verdict = Verdict(source, decision, caller, standings, bool(given))
+    # A path that an edge rule covers may be another service's.
+    is_served = bool(request.resolver_match or at_edge or routing.will_be_redirected(request))
+    verdict = Verdict(source, decision, caller, standings, bool(given), is_served)
     skipped = [rule for rule in rules if rule not in standings and rule not in unasked]
     outcome = verdict.in_words(skipped, records.email_of(sender.row) or "", foresee)
     if rejected:

@@ -36,6 +36,7 @@ class Verdict:
     caller: Caller
     standings: Mapping[Rule, Standing]
     has_address: bool
+    is_served: bool
 
     def in_words(self, skipped: Sequence[Rule], email: str, foresee: Foresee) -> str:
         """`skipped` are the rules that cover the request, but whose conditions it does not meet."""
@@ -56,15 +57,9 @@ class Verdict:
         doubts = [*self._guessed_address(enforced, has_bans), *self._guessed_values(enforced)]
         doubts += self._costs()
         admitted = _("Admitted, as far as is known.") if doubts else _("Admitted.")
-        if self._has_no_view():
+        if not self.is_served:
             admitted = _("No view serves this path, so expect 404. No limit refuses it.")
         return " ".join([self._under_overload() or admitted, *self._list(), *doubts])
-
-    def _has_no_view(self) -> bool:
-        """A path that an edge rule covers may be another service's."""
-        request = self.request.request
-        is_served = request.resolver_match or routing.will_be_redirected(request)
-        return not (is_served or any(rule.edge for rule in self.standings))
 
     def _whatever_the_limits(self) -> str:
         source, runtime = self.request, self.request.runtime
