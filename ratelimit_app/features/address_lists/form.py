@@ -19,7 +19,7 @@ class ListForm(VersionedForm):
     tier = forms.ChoiceField(
         label=_("Tier"),
         required=False,
-        choices=lambda: [("", "—"), *Tier.objects.values_list("name", "name")],
+        choices=lambda: [("", "—"), *((tier.name, tier.name) for tier in Tier.objects.all())],
         help_text=_("For anonymous callers. A known client keeps its own tier."),
     )
     addresses = forms.CharField(
