@@ -56,8 +56,11 @@ def basic(username, password):
 
 
 def find(admin_client, text):
-    """Search, and follow the link that is offered for a key's value that has not been seen."""
+    """Search, and follow the link to the only client of that name, or to a key's unseen value."""
     page = admin_client.post("/admin/ratelimit_app/dashboard/client/", {"q": text}, follow=True)
+    found = page.context.get("found", ())
+    if len(named := [url for each, url in found if each.label.lower() == text.lower()]) == 1:
+        return admin_client.get(named[0])
     return admin_client.get(page.context["value_url"]) if "value_url" in page.context else page
 
 

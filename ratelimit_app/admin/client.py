@@ -6,7 +6,7 @@ from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.contrib.admin.utils import quote
 from django.db.models import QuerySet
 from django.forms import BaseForm
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.http import urlencode
@@ -25,6 +25,7 @@ from ratelimit_app.features.history.standing import Standing
 from ratelimit_app.features.lists import grants, listing
 from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
 from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.usage.pages import charts
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR
@@ -35,6 +36,7 @@ from ratelimit_app.rules.rule import Mode
 
 _BUTTONS = ("reset_client", "add_accessentry", "add_override", "change_tier")
 _UNUSED_LISTED = 20
+_MATCHES_LISTED = 20
 
 
 class ClientPage:
@@ -47,19 +49,29 @@ class ClientPage:
         runtime = self.admin.runtime_for(request)
         # Searches are posted, so that a key's value stays out of access logs.
         text = (request.POST.get("q") or request.GET.get("q") or "").strip()
-        found = search.search(text, runtime) if text else []
-        if len(found) == 1:
-            return redirect(self._url(found[0].query))
-        subject = None if text else search.from_query(request.GET, runtime)
-        if subject is None:
-            context: dict[str, Any] = {
-                "searched": text,
-                "found": [(each, self._url(each.query)) for each in found],
-            }
-            if text and not found and (by_value := search.of_value(text, runtime)):
-                context["value_url"] = self._url(by_value.query)
-            return self.admin.page(request, "search", _("Find a client"), context)
-        return self._page(request, subject, runtime)
+        if text:
+            return self._search(request, text, runtime)
+        if subject := search.from_query(request.GET, runtime):
+            return self._page(request, subject, runtime)
+        queries = request.GET.getlist("found")[:_MATCHES_LISTED]
+        found = list(filter(None, (search.from_query(QueryDict(q), runtime) for q in queries)))
+        context = {
+            "found": [(each, self._url(each.query)) for each in found],
+            "blocked": [each for each in found if _is_blocked(each, runtime)],
+        }
+        return self.admin.page(request, "search", _("Find a client"), context)
+
+    def _search(self, request: HttpRequest, text: str, runtime: Runtime) -> HttpResponse:
+        exact, partial = search.search(text, runtime)
+        if len(exact + partial) == 1:
+            return redirect(self._url((exact + partial)[0].query))
+        if found := [*exact, *partial][:_MATCHES_LISTED]:
+            # The list has a URL of its own, so that Back returns to it.
+            return redirect(self._url({"found": [urlencode(s.query, doseq=True) for s in found]}))
+        context = {"searched": text}
+        if by_value := search.of_value(text, runtime):
+            context["value_url"] = self._url(by_value.query)
+        return self.admin.page(request, "search", _("Find a client"), context)
 
     def _page(
         self, request: HttpRequest, subject: Subject, runtime: Runtime, **invalid: BaseForm
@@ -97,6 +109,7 @@ class ClientPage:
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
             "records": records.about(subject).exclude(event=NEAR)[:20],
+            "totals": records.totals_of(subject),
             "charts": charts(subject, runtime),
             "grant": GrantForm(),
             "grants": quotas.grants(),
@@ -164,6 +177,12 @@ class ClientPage:
         return f"{page}?{urlencode(query, doseq=True)}"
 
 
+def _is_blocked(subject: Subject, runtime: Runtime) -> bool:
+    standings = standing.read(standing.of_subject(subject, runtime), runtime)
+    is_refused = any(each.refuses and not each.is_anothers for each in standings)
+    return is_refused or bool(listing.denying_lately(subject, runtime))
+
+
 def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dict[str, Any]:
     """The last refusal, whether it lasts, and what holds at the address that it came from."""
     last = records.about(subject).filter(event__in=(BLOCKED, LOCKED_OUT)).first()
@@ -172,18 +191,21 @@ def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dic
     address = subject.id and of_address(records.last_address(subject))
     at_address = standing.read(standing.of_subject(address, runtime), runtime) if address else []
     by_address = {r.name for r in runtime.rulebook.rules.values() if r.is_by_address}
+    shedding = {each.rule for each in overloads.current() if not each.is_shadow}
     return {
         "last": last,
+        "is_still_shedding": last and last.rule in shedding,
+        "is_rule_lifted": rule and not rule.is_enforced,
         "last_standing": next((s for s in own if not (s.is_shadow or s.is_waived)), None),
         "last_unit": rule.unit if rule else "",
-        "bans": listing.denying_lately(subject, runtime),
+        "bans": listing.bans_with_ends(subject, runtime),
         "address": address,
         "refusing_address": [
             each
             for each in at_address
             if each.rule in by_address
             and each.client in (address.origin.name, address.origin.network)
-            if not (each.decision or each.is_shadow or each.is_waived)
+            if each.refuses
         ]
         if address
         else [],

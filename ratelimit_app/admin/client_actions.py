@@ -92,8 +92,8 @@ class ClientActions(ClientPage):
             count = standing.reset(own, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
         else:
             count = standing.unblock((each for each in every if not each.is_shared), runtime)
-        own = (each for each in every if not (each.is_shared or each.is_shadow or each.is_waived))
-        refusing_own = [each for each in standing.read(own, runtime) if not each.decision]
+        own = (each for each in every if not each.is_shared)
+        refusing_own = [each for each in standing.read(own, runtime) if each.refuses]
         lacking = [s.rule for s in refusing_own if any(each.needs_grant for each in s.statements)]
         if count:
             done = ngettext("Reset %d counter.", "Reset %d counters.", count) % count
@@ -136,9 +136,10 @@ class ClientActions(ClientPage):
         entries = listing.entries_for(action, target, form.cleaned_data["note"], ends)
         check_entries(request, entries)
         managing.enlist(entries, request.user)
-        self.admin.message_user(request, _("Saved: %s") % entries[0])
-        for sentence in listing.outlasting(entries, ends):
-            self.admin.message_user(request, sentence, messages.WARNING)
+        if longer := listing.outlasting(entries, ends):
+            self.admin.message_user(request, longer[0], messages.WARNING)
+        else:
+            self.admin.message_user(request, _("Saved: %s") % entries[0])
         if found := conflicts.conflicts_of(entries):
             self.admin.message_user(request, conflicts.in_words(found), messages.WARNING)
 

@@ -42,6 +42,13 @@ class Subject:
         return str(self.id) if self.id and not is_site_user(self.id) else ""
 
     @property
+    def details(self) -> str:
+        """What tells it from its namesakes: a person's name and e-mail address, or its owner."""
+        name = self.row.get_full_name() if hasattr(self.row, "get_full_name") else ""
+        known = (name, _email_of(self.row), self.belongs_to)
+        return ", ".join(str(each) for each in known if each and each != self.label)
+
+    @property
     def holds_credentials(self) -> bool:
         return credentials.can_hold(self.row)
 

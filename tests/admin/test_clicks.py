@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from django.contrib.auth.models import Permission
 from django.core.management import CommandError
+from django.test import Client
 from django.utils import timezone
 
 from ratelimit_app.models import AccessEntry, Limit, Override, Rule, Tier
@@ -198,3 +199,36 @@ def test_support_cannot_deny_a_superuser_and_the_command_lets_one_back(
     assert admin_client.get("/admin/").status_code == 403
     assert command("allow", "admin") == "admin is allowed permanently.\n"
     assert admin_client.get("/admin/").status_code == OK
+
+
+def test_the_line_that_would_shut_you_out_is_named(admin_client):
+    refused = list_entry(admin_client, "deny", "5.5.5.5\n127.0.0.0/8\n6.6.6.6")
+    assert "127.0.0.0/8 includes you. This would shut you out" in refused.text
+
+
+@pytest.mark.parametrize("denied", ["127.0.0.0/8", "127.0.0.1"])
+def test_an_allow_entry_is_deleted_with_the_denial_that_it_overrides(admin_client, denied):
+    AccessEntry.objects.create(action="deny", network=denied)
+    AccessEntry.objects.create(action="allow", network="127.0.0.1")
+    both = list(AccessEntry.objects.values_list("pk", flat=True))
+    deleting = {"action": "delete_selected", "_selected_action": both}
+    assert "you would be denied" not in admin_client.post(ENTRIES, deleting).text
+    admin_client.post(ENTRIES, deleting | {"post": "yes"})
+    assert not AccessEntry.objects.exists()
+
+
+def test_support_cannot_deny_a_superusers_address(staff_with, admin_user, settings):
+    def sign_in(address):
+        credentials = {"username": "admin", "password": "password"}
+        assert Client(REMOTE_ADDR=address).post("/admin/login/", credentials).status_code == 302
+
+    support = staff_with("view_dashboard", "add_accessentry", "delete_accessentry")
+    sign_in("5.5.5.5")
+    assert "Only a superuser" in act(support, find(support, "5.5.5.5"), "deny", seconds=0).text
+    assert "Only a superuser" in list_entry(support, "deny", "5.5.0.0/16").text
+    office = AccessEntry.objects.create(action="allow", network="5.5.5.5")
+    assert "Only a superuser" not in list_entry(support, "deny", "5.5.0.0/16").text
+    assert "Only a superuser" in support.post(f"{ENTRIES}{office.pk}/delete/", {"post": 1}).text
+    settings.SESSION_COOKIE_AGE = 0
+    sign_in("6.6.6.6")
+    assert "Only a superuser" not in list_entry(support, "deny", "6.6.6.6").text

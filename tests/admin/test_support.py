@@ -5,12 +5,13 @@ import time
 
 import pytest
 from django.core.cache import cache
+from django.core.management import CommandError
 from django.http import HttpResponse
 from django.urls import path
 
 from ratelimit_app import api
 from ratelimit_app.features.history import records
-from ratelimit_app.models import AccessEntry, Record
+from ratelimit_app.models import AccessEntry, Record, Rule
 from ratelimit_app.process import runtime
 from tests.helpers import NO, OK, act, command, find, passed, statuses
 from tests.site import urls
@@ -210,3 +211,94 @@ def test_each_months_export_has_its_own_name(admin_client):
     )
     names = {re.search(r"usage-\d{4}-\d\d\.csv", page["Content-Disposition"])[0] for page in pages}
     assert len(names) == 2
+
+
+def search(admin_client, text):
+    return admin_client.post(f"{ADMIN}dashboard/client/", {"q": text}, follow=True)
+
+
+def test_only_a_single_exact_match_opens_a_page(admin_client, client, rule, member):
+    rule("1/hour", paths=["/api/**"])
+    member("smith")
+    joann = member("joann")
+    joann.first_name, joann.last_name = "Jo", "Smith"
+    joann.save()
+    passed(client, "/api/items/", 2, headers=joann.headers)
+    for text, labels in [("smith", ["smith", "joann"])]:
+        page = search(admin_client, text)
+        assert [each.label for each, _ in page.context["found"]] == labels
+        assert [each.label for each in page.context["blocked"]] == ["joann"]
+        assert "Jo Smith, joann@example.com" in page.text
+        assert page.request["REQUEST_METHOD"] == "GET"
+    member("ann")
+    assert search(admin_client, "ann@example.com").context["subject"].label == "ann"
+    assert "Jo Smith, joann@example.com" in search(admin_client, "JoAnn").text
+
+
+def test_a_command_names_the_users_that_it_cannot_choose_between(member):
+    member("Ann"), member("ANN")
+    with pytest.raises(CommandError, match=r"Ann \(Ann@example.com\)"):
+        command("reset", "--user", "ann")
+
+
+@pytest.mark.parametrize("count", ["failed_logins", "requests"])
+def test_a_login_refused_by_address_shows_under_its_name(
+    admin_client, either_client, rule, member, count
+):
+    member("bob"), member("eve")
+    rule("1/hour", name="by-address", key=["ip"], count=count, paths=["/login/"])
+    names = ["nobody", "Bob", "eve@example.com", *(f"guess{n}" for n in range(40))]
+    answers = [either_client.post("/login/", {"username": n, "password": "x"}) for n in names]
+    assert [each.status_code for each in answers] == [OK] + [NO] * 42
+    for name in ("bob", "eve"):
+        assert re.search("by by-address: POST.* That ends in", facts(find(admin_client, name)))
+    assert [row["total"] for row in find(admin_client, "127.0.0.1").context["totals"]] == [42]
+
+
+def test_a_clients_blocks_are_its_own(admin_client, client, rule, member):
+    rule("0/hour", paths=["/api/**"])
+    pro = member("pro")
+    for user, route, times in [(pro, "items", 3), (pro, "echo", 1), (member("prof"), "echo", 2)]:
+        passed(client, f"/api/{route}/", times, headers=user.headers)
+    page = find(admin_client, "pro")
+    assert [(row["rule"], row["total"]) for row in page.context["totals"]] == [
+        ("api", 3),
+        ("api", 1),
+    ]
+    for query, names in [(page.context["query"], {"pro"}), ("user=0", set())]:
+        listed = admin_client.get(f"{ADMIN}record/", {"of": query}).context["cl"].result_list
+        assert {record.who for record in listed} == names
+
+
+@pytest.mark.parametrize("mode", ["off", "shadow"])
+def test_a_rule_that_is_not_enforced_refuses_nobody(admin_client, client, rule, ada, mode):
+    rule("1/hour", paths=["/page/"], lockout=["30m"])
+    assert passed(client, "/page/", 2) == 1
+    Rule.objects.update(mode=mode)
+    assert passed(client, "/page/", 1) == 1
+    page = find(admin_client, "ada")
+    assert facts(page).endswith("That has ended.")
+    assert "Locked out" not in page.text.split("Recent blocks")[0]
+    assert admin_client.get(f"{ADMIN}dashboard/").context["figures"].lockouts == []
+
+
+@pytest.mark.parametrize("who", ["ada", "192.0.2.6"])
+def test_the_page_says_when_a_ban_ends(admin_client, ada, who):
+    page = act(admin_client, find(admin_client, who), "deny", seconds=3600)
+    assert "Denied until 2" in facts(page)
+    act(admin_client, page, "deny", seconds=0, note="for good")
+    page = act(admin_client, page, "deny", seconds=3600, note="again")
+    assert "Denied permanently." in facts(page)
+    assert list(map(str, page.context["messages"])) == [
+        f"{who} stays denied permanently, as it was already."
+    ]
+
+
+def test_a_shed_clients_page_says_when_the_overload_has_ended(admin_client, client, rule, ada):
+    rule("0/hour", paths=["/page/"])
+    client.get("/page/")
+    runtime.catch_up()
+    Record.objects.update(overload="queue", meters=[])
+    assert facts(find(admin_client, "ada")).endswith("The site is overloaded.")
+    Record.objects.update(at=time.time() - 60)
+    assert facts(find(admin_client, "ada")).endswith("was overloaded. That has ended.")

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
 
@@ -131,8 +131,12 @@ class Journal:
             tier_of_request(caller),
             request.asked.get(reading.meter.rule, 0) if reading else 0,
         )
-        place = (*subject, route, tier, caller.account(), reading.overload if reading else "")
         with self._lock:
+            # An address that tries many names must not crowd out the other clients' records.
+            name = caller.submitted_name
+            if name and event == BLOCKED and not any(self._sources.of(subject, name, "")):
+                caller = replace(caller, submitted_name="")
+            place = (*subject, route, tier, caller.account(), reading.overload if reading else "")
             own = self._pending[event]
             # Twice the room for signed-in users, so that a flood of addresses leaves them some.
             has_room = len(own) < _MAX_PENDING * (2 if caller.user else 1)

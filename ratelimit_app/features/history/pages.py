@@ -4,15 +4,16 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin
-from ratelimit_app.features.history import totals
+from ratelimit_app.features.history import records, search, totals
 from ratelimit_app.features.history.figures import PERIODS
 from ratelimit_app.features.history.saving import SavedHistory
+from ratelimit_app.process import runtime
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
@@ -44,11 +45,26 @@ class PeriodFilter(admin.SimpleListFilter):
         return queryset.filter(start__gte=totals.beginning(parse_period(period or "").seconds))
 
 
+class ClientFilter(admin.SimpleListFilter):
+    """One client's records. The value is the query string of that client's page."""
+
+    title = _("client")
+    parameter_name = "of"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        query = self.value()
+        self.subject = search.from_query(QueryDict(query), runtime.current()) if query else None
+        return [(query, self.subject.label if self.subject else _("(none)"))] if query else []
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return queryset & records.about(self.subject) if self.subject else queryset.none()
+
+
 class RecordAdmin(_TimedList):
     """The list of recorded events: blocks, lockouts and clients near a limit."""
 
     list_display = ["when", "event", "client_link", "cause", "count", "method", "route", "address"]
-    list_filter = [PeriodFilter, "event", "rule", "tier"]
+    list_filter = [ClientFilter, PeriodFilter, "event", "rule", "tier"]
     search_fields = ["who", "username", "address", "route"]
 
     @admin.display(description=_("Rule"), ordering="rule")

@@ -13,7 +13,7 @@ from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history.journal import Entry, Sources
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.models.database import primary
-from ratelimit_app.request.blocks import LOCKED_OUT, NEAR
+from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.keys import field_text
 from ratelimit_app.rules.meters import Kind, Meter, Phase
@@ -124,6 +124,12 @@ def about(subject: Subject) -> QuerySet[Record]:
 def email_of(row: Any) -> str | None:
     has_email = hasattr(row, "get_email_field_name")
     return field_text(getattr(row, row.get_email_field_name(), "")) if has_email else None
+
+
+def totals_of(subject: Subject) -> Iterable[Any]:
+    """How often each rule has refused the subject on each route, the most first."""
+    blocks = about(subject).filter(event=BLOCKED).values("rule", "route")
+    return blocks.annotate(total=Sum("count")).order_by("-total", "rule", "route")
 
 
 def last_address(subject: Subject) -> str:

@@ -53,7 +53,7 @@ def named(user: str | None, address: str | None, runtime: Runtime) -> Subject:
     with tenants.entered(tenant):
         users = [of_row(row, runtime) for row in _users(name)]
     if len(users) > 1:
-        raise ValueError(_("Several users match “%s”.") % user)
+        raise _several(user, {each.label: each for each in users})
     subject = users[0] if users else of_name(user.strip(), runtime.rulebook)
     if not subject.is_visible or not (users or records.about(subject).filter(user="").exists()):
         raise ValueError(_("There is no user “%s”.") % user)
@@ -64,9 +64,7 @@ def one_client(text: str, runtime: Runtime) -> Subject:
     """The same for a client of any kind, by its id or its whole name."""
     found = [each for each in _rows_matching(text.strip(), runtime, "iexact") if each.is_visible]
     if len(found) > 1:
-        ids = ", ".join(f"{e.id} ({e.belongs_to})" if e.belongs_to else str(e.id) for e in found)
-        words = {"text": text, "ids": ids}
-        raise ValueError(_("Several clients match “%(text)s”. Give one of: %(ids)s.") % words)
+        raise _several(text, {str(each.id): each for each in found})
     if not found:
         words = {"text": printable(text), "kinds": ", ".join(runtime.kinds.by_name)}
         message = _(
@@ -76,8 +74,20 @@ def one_client(text: str, runtime: Runtime) -> Subject:
     return found[0]
 
 
-def search(text: str, runtime: Runtime) -> list[Subject]:
-    return [subject for subject in _search(text.strip(), runtime) if subject.is_visible]
+def _several(text: str, found: dict[str, Subject]) -> ValueError:
+    ids = ", ".join(f"{name} ({s.details})" if s.details else name for name, s in found.items())
+    words = {"text": text, "ids": printable(ids, len(ids))}
+    return ValueError(_("Several clients match “%(text)s”. Give one of: %(ids)s.") % words)
+
+
+def search(text: str, runtime: Runtime) -> tuple[list[Subject], list[Subject]]:
+    """The exact matches, and the clients that have the text as a part of a name."""
+    exact = [each for each in _exact_matches(text, runtime) if each.is_visible]
+    if exact and "@" in text:  # A whole e-mail address is not meant as a part of another.
+        return exact, []
+    known = {each.id for each in exact}
+    partial = _rows_matching(text, runtime, "icontains")
+    return exact, [each for each in partial if each.is_visible and each.id not in known]
 
 
 def from_query(query: Any, runtime: Runtime) -> Subject | None:
@@ -102,7 +112,7 @@ def query_for(record: Record) -> dict[str, str]:
     return otherwise
 
 
-def _search(text: str, runtime: Runtime) -> list[Subject]:
+def _exact_matches(text: str, runtime: Runtime) -> list[Subject]:
     rulebook = runtime.rulebook
     if address := of_address(text):
         return [address]
@@ -110,7 +120,7 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
     if found := _rows_matching(secret, runtime, "iexact") or _owners_of_token(secret, runtime):
         return found
     if records.about(by_name := of_name(text, rulebook)).filter(user="").exists():
-        return [by_name, *_rows_matching(text, runtime, "icontains")]
+        return [by_name]
 
     # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
     printed = Q(who=printable(text))
@@ -125,7 +135,7 @@ def _search(text: str, runtime: Runtime) -> list[Subject]:
         each.is_used for each in standing.read(standing.of_subject(by_value, runtime), runtime)
     ):
         return [by_value]
-    return _rows_matching(text, runtime, "icontains")
+    return []
 
 
 def of_value(text: str, runtime: Runtime) -> Subject | None:
@@ -200,13 +210,13 @@ def _split_tenant(text: str) -> tuple[Any, str]:
 
 
 def _users(text: str, lookup: str = "iexact") -> list[Any]:
-    """By username or e-mail, or in part also by name. The exact username wins."""
+    """By username or e-mail, where the exact username wins. Or in part, and also by name."""
     model = get_user_model()
     users = model._default_manager.all()
     if not text or not text.isprintable():
         return []
     with suppress(ValueError, ValidationError):  # A username need not be text.
-        if exact := list(users.filter(**{model.USERNAME_FIELD: text})):
+        if lookup == "iexact" and (exact := list(users.filter(**{model.USERNAME_FIELD: text}))):
             return exact
     fields = {field.name for field in model._meta.fields}
     alike = _alike(fields & {model.USERNAME_FIELD, model.get_email_field_name()}, lookup, text)

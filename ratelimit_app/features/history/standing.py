@@ -67,6 +67,10 @@ class Standing:
         return any(meter.shadow for meter in self.meters)
 
     @property
+    def refuses(self) -> bool:
+        return not (self.decision or self.is_shadow or self.is_waived)
+
+    @property
     def is_used(self) -> bool:
         return any(r.remaining < r.meter.capacity for r in self.decision.readings)
 
@@ -87,7 +91,9 @@ def of_record(record: Record, runtime: Runtime) -> Standing:
         if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
             caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", tier)
         caller.known_clients = {rule.key: record.client} if rule else None
-        meters = of_caller(rule, caller, runtime).meters if rule else []
+        meters = (
+            of_caller(rule, caller, runtime).meters if rule and rule.mode is not Mode.OFF else []
+        )
     is_browser = rule and rule.known_browsers and record.counted_as
     who = _("%s, in a known browser") % record.who if is_browser else record.who
     return Standing(record.rule, record.client, who, meters, record=record)
@@ -263,13 +269,13 @@ def _mark_lifted(standings: Iterable[Standing]) -> None:
 
 def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
     """The enforced counters that a reset has left alone, and that go on refusing the subject."""
-    shared = [s for s in standings if s.is_shared and not (s.is_anothers or s.is_waived)]
-    return [each for each in read(shared, runtime) if not each.decision and not each.is_shadow]
+    shared = [s for s in standings if s.is_shared and not s.is_anothers]
+    return [each for each in read(shared, runtime) if each.refuses]
 
 
 def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
     """Of these records, those whose client is still refused: by the lock, or by the limit."""
-    return [each for each in read(_distinct(scope, runtime), runtime) if not each.decision]
+    return [each for each in read(_distinct(scope, runtime), runtime) if each.refuses]
 
 
 def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:

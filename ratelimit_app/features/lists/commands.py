@@ -68,8 +68,7 @@ def _locked_logins(client: Subject) -> Iterator[str]:
     rules = active.rulebook.rules.values()
     by_account = {r.name for r in rules if any(part.names_account for part in r.parts)}
     own = (s for s in standing.of_subject(client, active) if s.rule in by_account)
-    held = standing.read((s for s in own if not (s.is_waived or s.is_shadow)), active)
-    if locking := sorted({each.rule for each in held if not each.decision}):
+    if locking := sorted({each.rule for each in standing.read(own, active) if each.refuses}):
         yield (
             f"The login is still locked by {', '.join(locking)}. "
             f"`ratelimit reset --user {shlex.quote(client.username)}` frees it."

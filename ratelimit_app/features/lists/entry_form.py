@@ -21,9 +21,10 @@ from ratelimit_app.features.lists.networks import (
     own_networks,
     read_networks,
 )
-from ratelimit_app.features.lists.shutting_out import Rows, shuts_out
+from ratelimit_app.features.lists.shutting_out import Rows, shuts_out, shuts_out_superuser
 from ratelimit_app.process import runtime
 
+SHUTS_OUT_SUPERUSER = _("Only a superuser can deny an address that a superuser signs in from.")
 _MAY_LIFT = ("change", "delete")
 _MOST_TYPED = 20  # More entries than this are taken for a published list.
 
@@ -31,15 +32,17 @@ _MOST_TYPED = 20  # More entries than this are taken for a published list.
 def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Rows = ()) -> None:
     """Raises ValueError if this person must not save them."""
     if shuts_out(request, entries, removing):
-        raise ValueError(
-            _(
-                "This would shut you out, now or when an entry that allows you ends. Allow your "
-                "own address for at least as long, or leave it out."
-            )
+        advice = _(
+            "This would shut you out, now or when an entry that allows you ends. Allow your "
+            "own address for at least as long, or leave it out."
         )
+        own = ", ".join(entry.target for entry in entries if shuts_out(request, [entry]))
+        raise ValueError(f"{_('%s includes you.') % own} {advice}" if own else advice)
     denies_superuser = entries[0].action == Verdict.DENY and _is_superuser(entries[0].user)
     if denies_superuser and not _is_superuser(request.user):
         raise ValueError(_("Only a superuser can deny a superuser."))
+    if not _is_superuser(request.user) and shuts_out_superuser(entries, removing):
+        raise ValueError(SHUTS_OUT_SUPERUSER)
     may_lift = any(request.user.has_perm(f"ratelimit_app.{v}_accessentry") for v in _MAY_LIFT)
     if entries[0].action == Verdict.ALLOW and not may_lift:
         for ban in (each.loser for each in conflicts_of(entries)):

@@ -12,10 +12,10 @@ from django.utils.translation import ngettext
 from ratelimit_app.admin.base import has_other_clients
 from ratelimit_app.admin.editing import ClientRowsAdmin
 from ratelimit_app.features.lists import conflicts, listing
-from ratelimit_app.features.lists.entry_form import AccessForm
+from ratelimit_app.features.lists.entry_form import SHUTS_OUT_SUPERUSER, AccessForm
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
-from ratelimit_app.features.lists.shutting_out import shuts_out
+from ratelimit_app.features.lists.shutting_out import shuts_out, shuts_out_superuser
 
 _NAMED = 5  # Of the entries that a message is about.
 _SHUTS_OUT = _("Your own access: without this entry you would be denied.")
@@ -82,8 +82,13 @@ class AccessAdmin(ClientRowsAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
-        is_needed = shuts_out(request, [], list(objs))
-        return *rest, [*protected, *([str(_SHUTS_OUT)] if is_needed else [])]
+        if shuts_out(request, [], list(objs)):
+            protected = [*protected, str(_SHUTS_OUT)]
+        elif not getattr(request.user, "is_superuser", False) and shuts_out_superuser(
+            [], list(objs)
+        ):
+            protected = [*protected, str(SHUTS_OUT_SUPERUSER)]
+        return *rest, protected
 
     @admin.display(description=_("Who"), ordering="network")
     def target(self, entry: AccessEntry) -> str:

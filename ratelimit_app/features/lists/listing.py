@@ -105,15 +105,29 @@ def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[s
     for entry in entries:
         if (until := _holds_until(entry, asked.timestamp())) <= asked.timestamp():
             continue
-        words = {"who": entry.target, "how": _("permanently")}
-        if until < math.inf:
-            moment = datetime.fromtimestamp(until, timezone.get_current_timezone())
-            words["how"] = _("until %s") % f"{moment:%Y-%m-%d %H:%M %Z}"
+        words = {"who": entry.target, "how": _how_long(until)}
         if entry.action == Verdict.DENY:
             sentences.append(_("%(who)s stays denied %(how)s, as it was already.") % words)
         else:
             sentences.append(_("%(who)s stays allowed %(how)s, as it was already.") % words)
     return sentences
+
+
+def bans_with_ends(subject: Subject, active: Runtime) -> list[tuple[AccessEntry, str]]:
+    """Each entry that denies the subject, and how long it is denied. Another may outlast it."""
+    address = str(subject.origin.address or records.last_address(subject))
+    bans = []
+    for entry in denying_lately(subject, active):
+        own = AccessEntry(action=entry.action, network=address) if entry.network else entry
+        bans.append((entry, _how_long(_holds_until(own, time.time()))))
+    return bans
+
+
+def _how_long(until: float) -> str:
+    if until == math.inf:
+        return _("permanently")
+    moment = datetime.fromtimestamp(until, timezone.get_current_timezone())
+    return _("until %s") % f"{moment:%Y-%m-%d %H:%M %Z}"
 
 
 def _holds_until(entry: AccessEntry, start: float) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.utils import timezone
 
+from ratelimit_app.features.lists import superusers
 from ratelimit_app.features.lists.entries import is_valid
 from ratelimit_app.features.lists.grants import unexpired
 from ratelimit_app.features.lists.models import AccessEntry, Override
@@ -56,3 +57,4 @@ class SavedLists(SiteFeature, Lists):
         for model in (AccessEntry, Override):
             delete_old(model.objects.filter(ends__lt=long_ago))
             self.process.kinds.forget_deleted(model)
+        superusers.addresses()  # This deletes those that have expired.

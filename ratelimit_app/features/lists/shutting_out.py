@@ -10,9 +10,11 @@ from django.db.models import Q
 from django.http import HttpRequest
 
 from ratelimit_app.callers import identity
+from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.address_lists.following import AddressLists, Loaded
 from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.address_lists.table import matches, pack
+from ratelimit_app.features.lists import superusers
 from ratelimit_app.features.lists.conflicts import in_force
 from ratelimit_app.features.lists.entries import Verdict
 from ratelimit_app.features.lists.listing import access_of, client_of, moments_from
@@ -29,8 +31,17 @@ def shuts_out(request: HttpRequest, adding: Rows, removing: Rows = ()) -> bool:
     active = runtime.up_to_date()
     caller = identity.unidentified(request, active)
     identity.identify(request, active, active.config.keys, caller)
-    address, names = caller.origin.address, set(caller.listed_as()) - {None}
-    own, named, now = containing(str(address)), active.feature(AddressLists), time.time()
+    return _denies(caller.origin.address, set(caller.listed_as()) - {None}, adding, removing)
+
+
+def shuts_out_superuser(adding: Rows, removing: Rows = ()) -> bool:
+    """The same for the addresses from which superusers have signed in."""
+    addresses = (origin_of(each).address for each in superusers.addresses())
+    return any(_denies(address, set(), adding, removing) for address in addresses)
+
+
+def _denies(address: Address | None, names: set[str | None], adding: Rows, removing: Rows) -> bool:
+    own, named, now = containing(str(address)), runtime.current().feature(AddressLists), time.time()
 
     stored = in_force().filter(Q(network__in=own) | Q(network="")).order_by("pk")
     before = [entry for entry in stored if entry.network or client_of(entry) in names]

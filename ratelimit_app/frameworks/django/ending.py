@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from django.contrib.auth import get_user_model
 from django.http import HttpResponseBase
 
 from ratelimit_app.callers import credentials, identity
@@ -12,7 +13,8 @@ from ratelimit_app.frameworks.django import csrf, headers, responses, stages
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.request.events import Credentials
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.rule import ANONYMOUS
+from ratelimit_app.rules.keys import field_text
+from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS
 from ratelimit_app.stores.steps import Steps
 
 
@@ -79,12 +81,28 @@ def _record(visit: Visit, status: int) -> None:
     if not ticket.decision.allowed:
         if not caller.tier and visit.runtime.names:
             identity.recall_name(request, visit.runtime, caller)
+        if visit.method == "POST" and not (caller.account() or ticket.decision.is_shed):
+            caller.submitted_name = _login_name(visit) if ticket.decision.refusing else ""
     elif caller.user or "auth" in state or "_cached_user" in state:
         identity.remember_name(request, visit.runtime, caller)
     shown = credentials.shown(request) if caller.tier == ANONYMOUS else Credentials.NONE
     name = visit.destination.name if visit.destination else visit.route()
     covering = visit.destination.route.rules if caller.values and visit.destination else ()
     ticket.record(visit.method, name, status, shown, covering)
+
+
+def _login_name(visit: Visit) -> str:
+    """The account that a login names. A rule by address refuses it before the body is read."""
+    rules = [rule for rule in visit.whole_route().rules if rule.count == FAILED_LOGINS]
+    is_named_login = visit.route().endswith("login") or visit.path.rstrip("/").endswith("/login")
+    if not (rules or is_named_login):
+        return ""
+    keyed = (part.name for rule in rules for part in rule.body_parts if part.names_account)
+    usual = (get_user_model().USERNAME_FIELD, "username", "login", "email")
+    names = tuple(dict.fromkeys((*keyed, *usual)))
+    visit.read_body(names)
+    values = (field_text(value) for value in map(visit.field, names) if isinstance(value, str))
+    return next(filter(None, values), "")
 
 
 def _close(visit: Visit, had_response: bool, is_streamed: bool) -> None:

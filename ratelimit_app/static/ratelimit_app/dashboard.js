@@ -1,6 +1,9 @@
 // Keeps the dashboard up to date, and says so when it cannot.
 "use strict";
 document.addEventListener("DOMContentLoaded", () => {
+  // Back then opens the form again. A browser refuses to repeat the post that led here.
+  if (document.querySelector(`form[action="${location.pathname}"]`)) history.replaceState(null, "", location.href);
+
   const live = document.getElementById("rl-live");
   const wanted = document.getElementById("rl-refresh");
   const stale = document.getElementById("rl-stale");
