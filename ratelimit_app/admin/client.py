@@ -63,8 +63,8 @@ class ClientPage:
 
     def _search(self, request: HttpRequest, text: str, runtime: Runtime) -> HttpResponse:
         exact, partial = search.search(text, runtime)
-        if len(exact + partial) == 1:
-            return redirect(self._url((exact + partial)[0].query))
+        if len(exact) == 1 and not partial:
+            return redirect(self._url(exact[0].query))
         if found := [*exact, *partial][:_MATCHES_LISTED]:
             # The list has a URL of its own, so that Back returns to it.
             return redirect(self._url({"found": [urlencode(s.query, doseq=True) for s in found]}))

@@ -224,7 +224,7 @@ def test_only_a_single_exact_match_opens_a_page(admin_client, client, rule, memb
     joann.first_name, joann.last_name = "Jo", "Smith"
     joann.save()
     passed(client, "/api/items/", 2, headers=joann.headers)
-    for text, labels in [("smith", ["smith", "joann"])]:
+    for text, labels in [("ann@example.com", ["joann"]), ("smith", ["smith", "joann"])]:
         page = search(admin_client, text)
         assert [each.label for each, _ in page.context["found"]] == labels
         assert [each.label for each in page.context["blocked"]] == ["joann"]
