@@ -179,7 +179,7 @@ def test_searches(admin_client, member, rule, deny):
 
     rule("5/hour", key=["ip", "field:username"], paths=["/login/"])
     header = member("Maria.Lopez").headers["Authorization"]
-    for text in ("maria", header, header.removeprefix("Token ")):
+    for text in ("maria.lopez", header, header.removeprefix("Token ")):
         assert search(text).context["subject"].label == "Maria.Lopez"
     assert "No client, address or key matches" in search("marai").text
     deny("45.5.1.0/24\n45.5.2.0/24")

@@ -9,7 +9,8 @@ from ratelimit_app.admin.editing import VersionedForm
 from ratelimit_app.admin.fields import LengthField, end_of, say_zone
 from ratelimit_app.features.address_lists import files, loading
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.shutting_out import shuts_out
+from ratelimit_app.features.lists.entry_form import SHUTS_OUT_SUPERUSER
+from ratelimit_app.features.lists.shutting_out import shuts_out, shuts_out_superuser
 from ratelimit_app.models.rules import Tier
 
 
@@ -98,3 +99,6 @@ class ListForm(VersionedForm):
                     "your own address for at least as long, or leave it out."
                 )
             )
+        is_superuser = getattr(self.request.user, "is_superuser", False)
+        if not is_superuser and shuts_out_superuser([new], [self.instance]):
+            raise ValueError(SHUTS_OUT_SUPERUSER)

@@ -37,7 +37,8 @@ def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Ro
             "own address for at least as long, or leave it out."
         )
         own = ", ".join(entry.target for entry in entries if shuts_out(request, [entry]))
-        raise ValueError(f"{_('%s includes you.') % own} {advice}" if own else advice)
+        cause = _("%s includes you.") % own if own else ""
+        raise ValueError(f"{cause} {advice}".strip())
     denies_superuser = entries[0].action == Verdict.DENY and _is_superuser(entries[0].user)
     if denies_superuser and not _is_superuser(request.user):
         raise ValueError(_("Only a superuser can deny a superuser."))

@@ -57,4 +57,5 @@ class SavedLists(SiteFeature, Lists):
         for model in (AccessEntry, Override):
             delete_old(model.objects.filter(ends__lt=long_ago))
             self.process.kinds.forget_deleted(model)
+        superusers.drop_expired()
         superusers.addresses()  # This deletes those that have expired.
