@@ -136,7 +136,8 @@ class RuleListAdmin(VersionsAdmin):
         targets = format_html_join(
             " ", "<code>{}</code>", ((name,) for name in rule.paths + rule.views + rule.scopes)
         )
-        excepted = [f"{_('Except paths')}: {', '.join(rule.exclude)}"] if rule.exclude else []
+        label = _("Except paths")
+        excepted = [f"{label}: {', '.join(rule.exclude)}"] if rule.exclude else []
         narrowed = format_html_join(
             "",
             '<div title="{}">{}</div>',

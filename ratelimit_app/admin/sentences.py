@@ -19,6 +19,7 @@ from ratelimit_app.rules.rule import (
     MAX_SYNC_WAITERS,
     MESSAGES,
     REQUESTS,
+    VERIFIED_BROWSER,
     Algorithm,
     Limit,
     Mode,
@@ -87,7 +88,7 @@ def limit_in_words(limit: Limit) -> str:
 
 def tier_in_words(tier: str) -> str:
     names = {"": _("Everyone"), ANONYMOUS: _("Anonymous"), AUTHENTICATED: _("Signed in")}
-    return names.get(tier, tier)
+    return _("With a pass") if tier == VERIFIED_BROWSER else names.get(tier, tier)
 
 
 def rows_by_tier(rule: Rule) -> list[tuple[str, list[Limit]]]:

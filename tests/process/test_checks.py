@@ -64,7 +64,7 @@ def test_an_error_in_reading_the_settings_shows_without_a_database(monkeypatch):
 
 @pytest.fixture
 def unreadable_override(db):
-    Override.objects.create(clients=["a"], ends=timezone.now() + timedelta(days=1))
+    Override.objects.create(clients=["a"], multiplier=2, ends=timezone.now() + timedelta(days=1))
     Override.objects.update(clients=7)
 
 

@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
 from ratelimit_app.admin.base import ConsoleAdmin
-from ratelimit_app.features.history import records, search, totals
+from ratelimit_app.features.history import links, records, search, totals
 from ratelimit_app.features.history.figures import PERIODS
 from ratelimit_app.features.history.saving import SavedHistory
 from ratelimit_app.process import runtime
@@ -85,7 +85,10 @@ class AlertAdmin(_TimedList):
 
     @admin.display(description=_("text"))
     def translated(self, alert: models.Alert) -> str:
-        return alert.translated
+        if not (query := links.alert_query(alert)):
+            return alert.translated
+        page = self.url_of("dashboard_changelist")
+        return format_html('<a href="{}?{}">{}</a>', page, query, alert.translated)
 
 
 def register(site: admin.AdminSite) -> None:
