@@ -95,8 +95,9 @@ def _bears_token(request: HttpRequest) -> bool:
     Basic is left out, because it would turn every page into a place to try passwords.
     """
     scheme = request.META.get("HTTP_AUTHORIZATION", "").lower().split()[:1]
-    configured = getattr(settings, "REST_FRAMEWORK", {}).get("DEFAULT_AUTHENTICATION_CLASSES")
-    return bool(configured and scheme and scheme != ["basic"])
+    if not scheme or scheme == ["basic"]:
+        return False
+    return bool(getattr(settings, "REST_FRAMEWORK", {}).get("DEFAULT_AUTHENTICATION_CLASSES"))
 
 
 def _plain(request: HttpRequest) -> Any:

@@ -25,6 +25,7 @@ from ratelimit_app.stores.prefetch import Prefetcher
 from ratelimit_app.stores.steps import Steps, Wait
 
 T = TypeVar("T")
+Split = Callable[[Sequence[Charge]], tuple[Sequence[Charge], Sequence[Charge]]]
 # More would make Python's garbage collector run, and pause the site, on our account.
 EVENTS_AT_ONCE = 150
 _MAX_EVENTS = 50_000  # If their reader hangs, in a log handler say, the oldest are dropped.
@@ -78,7 +79,9 @@ class Engine:
         self.waiters: set[str] = set()  # The calls of a `Limiter` that wait in a line.
         # Asks the store in place of `ask`, for quotas that the ledger can restore.
         self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
-        # Asks the store in place of `ask_of_stocks`, for rules that test only suspects.
+        # For rules that test only suspects: which charges are tested and which not, and what asks
+        # the store in place of `ask_of_stocks`.
+        self.split_by_suspicion: Split = lambda charges: (charges, ())
         self.ask_of_suspects: Callable[[Call], Steps[Reply]] = self.ask_of_stocks
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.near_share = 0.9  # A client that has used this share of a limit is near it.

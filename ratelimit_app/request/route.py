@@ -59,6 +59,7 @@ class Route:
             and any(rule.is_by_address for rule in self.enforced)
             and any(rule.need is Need.USER for rule in self.enforced)
         )
+        self.tests_only_suspects = is_request and any(r.tests_only_suspects for r in rules)
         self.queues = any(limit.queues for rule in rules for limit in rule.limits)
 
         # Features add to these lists. `decide` says when each is used.

@@ -37,6 +37,7 @@ class StatusCount(RequestState):
         statuses = yield from request.statuses(status, rules)
         rules = [rule for rule in rules if any(map(rule.counts_status, statuses))]
         self._counted.update(rules)
+        ticket.take_up_untested()
         for state in list(ticket.states.values()):
             repeats = yield from state.repeats(ticket, request, rules)
             rules = [rule for rule in rules if rule not in repeats]

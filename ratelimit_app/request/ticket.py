@@ -35,6 +35,7 @@ class Ticket:
     """
 
     turn: Turn | None = None  # Only a `Limiter` has one.
+    untested: tuple[Charge, ...] = ()  # Limits on failures, for a client that has not failed.
 
     def __init__(self, engine: "Engine", caller: Caller, op: Op = Op.SPEND) -> None:
         """With any other `op` than SPEND, the counters are only read."""
@@ -75,6 +76,9 @@ class Ticket:
     ) -> Steps[Any] | tuple[()]:
         """Pay for the route's rules."""
         self.rules += route.rules
+        if route.tests_only_suspects and self.op is Op.SPEND:
+            charges, untested = self.engine.split_by_suspicion(charges)
+            self.untested += tuple(untested)
         if not charges:
             return ()
         if self.op is not Op.SPEND:
@@ -153,6 +157,13 @@ class Ticket:
         self.readings = _latest(self.readings, readings)
         self.decision = Decision(self.readings, now)
 
+    def take_up_untested(self) -> None:
+        """Give the limits that were not tested the readings of a client that has used nothing."""
+        if self.untested:
+            unused = [Reading(m, client, 0, m.capacity, 0) for m, client in self.untested]
+            self.take_up(unused, self.decision.now)
+            self.untested = ()
+
     def paid(self, rule: Rule) -> int:
         return self.totals.get(rule, rule.cost_on_admission)
 
@@ -213,7 +224,7 @@ class Ticket:
         """Refund everything, and forget it, as if the request had not come yet."""
         yield from self.refund()
         self.decision, self.is_rejected, self.totals = NO_LIMITS, False, _EMPTY
-        self.rules = self.readings = self.receipts = self.kept = ()
+        self.rules = self.readings = self.receipts = self.kept = self.untested = ()
         for state in self.states.values():
             state.cancelled()
 

@@ -24,6 +24,7 @@ BY_ADDRESS = frozenset([IP, NETWORK])
 ROUTE = "route"
 MAX_FIELD = 1000  # Characters of a submitted value that count.
 EQUALS = " = "  # In `only_with`, between a part and a value.
+_LONGEST_REMEMBERED = 300
 _MAX_REPEATS = 100  # A part that has more values than this counts as unreadable.
 
 _ZERO_DECIMALS = re.compile(r"\.0*\Z")  # Forms and serializers take 7.0 for 7.
@@ -247,7 +248,9 @@ class KeyPart(NamedTuple):
         if found is None or found == "":
             return None
         if self.patterns:
-            return [] if self.may_match(found) else None
+            is_short = isinstance(found, str) and len(found) <= _LONGEST_REMEMBERED
+            matches = _matches(self.text, found) if is_short else self.may_match(found)
+            return [] if matches else None
         candidates = found.candidates if isinstance(found, Unclear) else (found,)
         return list(dict.fromkeys(filter(None, map(self.kind.normalise, candidates))))
 
@@ -272,6 +275,11 @@ class KeyPart(NamedTuple):
             ):
                 return True
         return False
+
+
+@lru_cache(maxsize=1024)  # Most requests have one of a few user agents.
+def _matches(condition: str, value: object) -> bool:
+    return key_part(condition).may_match(value)
 
 
 @lru_cache(maxsize=4096)

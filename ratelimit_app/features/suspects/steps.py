@@ -1,7 +1,6 @@
 """Answers for clients that have not failed, so that a rule on failures costs them no call."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from ratelimit_app.features.suspects.shared import SharedSuspects
@@ -9,9 +8,9 @@ from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import Exchange
 from ratelimit_app.process.feature import Feature, SiteFeature
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import Kind
 from ratelimit_app.rules.rulebook import Rulebook
-from ratelimit_app.stores.base import Call, Reading, Reply
+from ratelimit_app.stores.base import Call, Charge, Reading, Reply
 from ratelimit_app.stores.shared import SharedStore
 from ratelimit_app.stores.steps import Steps
 
@@ -34,6 +33,7 @@ class Suspects(Feature):
         self._tidied_at = 0.0
         self._start_afresh()
         if self._shared:
+            engine.split_by_suspicion = self._split
             engine.ask_of_suspects = self._ask
 
     def follow(self, rulebook: Rulebook) -> None:
@@ -63,27 +63,31 @@ class Suspects(Feature):
         self._own: dict[str, float] = {}  # Until when each may have failures that still count.
         self._own_incomplete_until = 0.0
 
-    def _ask(self, call: Call) -> Steps[Reply]:
-        """Have the store answer the call, without the tests of clients that are no suspects."""
+    def _split(self, charges: Sequence[Charge]) -> tuple[Sequence[Charge], Sequence[Charge]]:
+        """The charges that the store must answer, and the tests of clients that are no suspects."""
         assert self._shared
         now, own, shared = self._engine.now(), self._own, self._shared.until
-        # Code that asks a `Limiter` pays for no response, and always gets the store's answer.
         knows_all = now > self._shared.incomplete_until and now > self._own_incomplete_until
-        may_skip = knows_all and not (call.turn or self._is_cut_off())
-        unused, rest = [], []
-        for meter, client in call.charges:
-            if may_skip and meter.suspects and not meter.spends:
-                suspect = meter.suspects + client
-                if own.get(suspect, 0) <= now and shared.get(suspect, 0) <= now:
-                    unused.append(Reading(meter, client, 0, meter.capacity, 0))
-                    continue
-            rest.append((meter, client))
-        if not rest:
-            return Reply(int(now * MICROSECONDS), unused)
-        reply = yield from self._engine.ask_of_stocks(replace(call, charges=rest))
+        if not knows_all or self._is_cut_off():
+            return charges, ()
+        tested, untested = [], []
+        for charge in charges:
+            meter, client = charge
+            suspect = meter.suspects + client
+            is_skipped = meter.suspects and not (meter.spends or meter.is_in_headers)
+            if is_skipped and own.get(suspect, 0) <= now and shared.get(suspect, 0) <= now:
+                untested.append(charge)
+            else:
+                tested.append(charge)
+        return tested, untested
+
+    def _ask(self, call: Call) -> Steps[Reply]:
+        """Have the store answer the call, and learn from that who has failed."""
+        assert self._shared
+        reply = yield from self._engine.ask_of_stocks(call)
+        now = self._engine.now()
         if self._note(reply.readings, now) and not self._engine.store.fault:
             yield partial(self._shared.exchange, now)
-        reply.readings += unused
         return reply
 
     def _note(self, readings: Sequence[Reading], now: float) -> bool:
