@@ -33,21 +33,21 @@ def test_the_tutorial(db, on_redis, client, clock, tmp_path, monkeypatch, settin
     orders = path("api/orders/", Echo.as_view())
     settings.ROOT_URLCONF = type("URLconf", (), {"urlpatterns": [orders]})
     monkeypatch.chdir(tmp_path)
-    (file := tmp_path / "rules.toml").write_text(block("2. ", "toml", PAGE))
-    run_commands_of("2. ")
+    (file := tmp_path / "rules.toml").write_text(block("4. ", "toml", PAGE))
+    run_commands_of("4. ")
 
     ada = headers_of("ada")
     assert passed(client, "/api/orders/", 300, headers=ada) == 300
     for number in range(120):
         passed(client, "/api/orders/", 14 if number < 10 else 2, headers=headers_of(f"u{number}"))
-    run_commands_of("3. ")
-    run_commands_of("4. ")
+    run_commands_of("5. ")
+    run_commands_of("6. ")
 
-    file.write_text(block("5. ", "toml", PAGE))
+    file.write_text(block("7. ", "toml", PAGE))
     command("import", file)
     clock.sleep(60)
     assert passed(client, "/api/orders/", 25, headers=ada) == 20
-    run_commands_of("6. ")
+    run_commands_of("If a customer")
     assert client.get("/api/orders/", headers=ada).status_code != NO
 
 

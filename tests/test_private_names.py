@@ -31,6 +31,6 @@ def private_names(source):
 def test_the_docs_list_them_all():
     modules = ROOT.joinpath("ratelimit_app").rglob("[!0-9]*.py")  # Migrations name our own.
     used = set().union(*(private_names(module.read_text()) for module in modules))
-    listed = set(re.findall(r"\b_\w+", ROOT.joinpath("docs/architecture.md").read_text()))
+    listed = set(re.findall(r"\b_\w+", ROOT.joinpath("docs/reference/architecture.md").read_text()))
     assert "_resource_closers" in used
     assert used - DOCUMENTED_BY_THEIR_OWNERS - listed == set()

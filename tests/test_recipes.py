@@ -99,7 +99,7 @@ def test_moving_from_axes(client, load, member, clock):
 
 def test_every_rule_file_in_the_docs_imports(load, configure):
     configure(KEYS=dict.fromkeys(["organisation", "inbox", "phone"], "os.getcwd"))
-    texts = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    texts = "".join(page.read_text() for page in DOCS.rglob("*.md"))
     files = re.findall(r"```toml\n(.*?)```", texts, re.DOTALL)
     assert files
     for text in files:
@@ -107,7 +107,7 @@ def test_every_rule_file_in_the_docs_imports(load, configure):
 
 
 def test_links_between_the_docs_lead_somewhere():
-    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+    for page in [DOCS.parent / "README.md", *DOCS.rglob("*.md")]:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), (page.name, target)
@@ -117,12 +117,12 @@ def test_links_between_the_docs_lead_somewhere():
 
 
 def test_the_architecture_page_quotes_decide_whole():
-    assert block("One request", "python", "architecture.md") == inspect.getsource(decide)
+    assert block("One request", "python", "reference/architecture.md") == inspect.getsource(decide)
 
 
 def test_the_architecture_pages_feature_works(client, rule, monkeypatch):
     names = {}
-    exec(textwrap.dedent(block("Adding a feature", "python", "architecture.md")), names)
+    exec(textwrap.dedent(block("Adding a feature", "python", "reference/architecture.md")), names)
     listed = features.classes
     monkeypatch.setattr(
         features, "classes", lambda has_django: [*listed(has_django), names["Agents"]]

@@ -179,5 +179,5 @@ def test_a_package_that_is_too_old_is_refused(monkeypatch, version, ids):
 
 
 def test_the_docs_state_the_lowest_versions():
-    section = (DOCS / "settings.md").read_text().partition("## Versions")[2]
+    section = (DOCS / "reference/settings.md").read_text().partition("## Versions")[2]
     assert dict(re.findall(r"\| ([\w-]+) \| ([\d.]+) \|", section)) == REQUIRED | TESTED

@@ -61,7 +61,7 @@ def test_an_acl_user_that_may_not_ask_the_time(either_client, use):
 @pytest.mark.real_clock
 @pytest.mark.parametrize("is_cluster", [False, True])
 def test_the_documented_acl_is_enough_for_everything(client, use, configure, rule, is_cluster):
-    manual = Path(__file__).parents[2].joinpath("docs/deployment.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/reference/deployment.md").read_text()
     (rights,) = re.findall(r"^ACL SETUSER (limiter .*)$", manual, re.MULTILINE)
     with RedisCluster(1) if is_cluster else RedisServer() as started:
         server = started.nodes[0] if is_cluster else started
