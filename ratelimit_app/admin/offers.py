@@ -42,14 +42,16 @@ class Offer(NamedTuple):
 
 def offers() -> list[Offer]:
     rows = models.Rule.objects.prefetch_related("limits")
-    saved = {rule: row for row in rows if isinstance(rule := read(row), Rule) and rule.is_guard}
+    valid = {rule: row for row in rows if isinstance(rule := read(row), Rule)}
+    saved = {rule: row for rule, row in valid.items() if rule.is_guard}
     if not saved:
         return []
     logins = login_rules()
-    found = [
-        Offer(login.path, text.translated, _("Cover it"), list(_cover(login.path, logins, saved)))
-        for login, text in unguarded_logins(saved)
-    ]
+    found = []
+    for login, warning in unguarded_logins(saved):
+        if covering := list(_cover(login.path, logins, saved)):
+            covering += _spare_from_shedding(login.path, valid)
+        found.append(Offer(login.path, warning.translated, _("Cover it"), covering))
     edits = [*_new_fields([*logins, scanners_preset()], saved), *_new_rules(logins, saved)]
     text = _("The presets have gained something that these rules lack: %s. Rates and modes stay.")
     names = ", ".join(edit.data["name"] for edit in edits)
@@ -87,6 +89,13 @@ def _cover(path: str, presets: list[Data], saved: Saved) -> Iterator[Edit]:
             yield _new(preset, [path], saved)
         elif path not in rule.paths:
             yield Edit(saved[rule], saved[rule].as_data() | {"paths": [*rule.paths, path]})
+
+
+def _spare_from_shedding(path: str, rules: Saved) -> Iterator[Edit]:
+    """A login is anonymous, so under overload nobody could sign in."""
+    for rule, row in rules.items():
+        if rule.shed_load and not rule.limits and "/**" in rule.paths and path not in rule.exclude:
+            yield Edit(row, row.as_data() | {"exclude": [*rule.exclude, path]})
 
 
 def _new_fields(presets: list[Data], saved: Saved) -> Iterator[Edit]:

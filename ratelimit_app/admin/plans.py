@@ -18,6 +18,10 @@ def warnings_for_rule(rule: Rule, ranks: Ranks, only: str = "") -> Iterator[str]
     order = {ANONYMOUS: -0.6, AUTHENTICATED: -0.5, **ranks}
     for high in (order.keys() & {only} if only else order) if rule.has_tiers else ():
         lower = sorted((low for low in order if order[low] < order[high]), key=order.__getitem__)
+        if high == ANONYMOUS:
+            # A tier by address with no rows gets the anonymous ones. Under a challenge, all
+            # anonymous callers share a rate that is meant to be the tightest.
+            lower = [low for low in lower if low in rule.tiers and not rule.challenge]
         cuts = ((low, row) for low in reversed(lower) for row in _cuts(rule, high, low))
         if cut := next(cuts, None):
             text = _(

@@ -206,8 +206,18 @@ KINDS = {kind.name: kind for kind in _ROWS}
 _SITES_OWN = KeyKind("", Need.USER, Owner.CREDENTIAL)
 
 
+# The fields that rules in force count by with `known_browsers`. Each names an account.
+_account_fields: frozenset[str] = frozenset()
+
+
+def note_account_fields(names: Iterable[str]) -> None:
+    global _account_fields
+    _account_fields = frozenset(names)
+
+
 def is_account_field(name: str) -> bool:
-    return bool(re.search(r"user_?name|e-?mail|login", name, re.IGNORECASE))
+    has_usual_name = re.search(r"user_?name|e-?mail|login", name, re.IGNORECASE)
+    return bool(has_usual_name) or name in _account_fields
 
 
 class KeyPart(NamedTuple):

@@ -138,3 +138,9 @@ def test_the_list_says_when_a_rule_last_matched(admin_client, client, rule):
     assert matched() == "Matched just now"
     with time_machine.travel(time.time() + 3.5 * 3600):
         assert matched() == "Last matched 3 hours ago"
+
+
+def test_the_presets_together_get_no_warning_of_a_lower_tier(admin_client):
+    for name in ("api", "crowds"):
+        save_preset(admin_client, name)
+    assert "which is less than" not in admin_client.get("/admin/ratelimit_app/rule/").text

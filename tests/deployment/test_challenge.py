@@ -106,14 +106,16 @@ def test_it_does_not_loop_if_the_cookie_never_reaches_the_site(browser, crowded)
         expect_usual_page(page, loads=2)
 
 
-@pytest.mark.skipif(django.VERSION < (6,), reason="Django has its own policy from 6.0.")
-def test_it_works_under_djangos_strict_policy(browser, crowded):
-    from django.utils.csp import CSP
+if django.VERSION >= (6,):  # Django has its own policy from then on.
 
-    policy = STRICT | {"script-src": [CSP.NONCE], "style-src": [CSP.NONCE]}
-    with Runserver(crowded.but(MIDDLEWARE=[OF_DJANGO, *MIDDLEWARE], SECURE_CSP=policy)) as server:
-        expect_served(page := open_page(browser, server))
-        assert page.violations == []
+    def test_it_works_under_djangos_strict_policy(browser, crowded):
+        from django.utils.csp import CSP
+
+        policy = STRICT | {"script-src": [CSP.NONCE], "style-src": [CSP.NONCE]}
+        site = crowded.but(MIDDLEWARE=[OF_DJANGO, *MIDDLEWARE], SECURE_CSP=policy)
+        with Runserver(site) as server:
+            expect_served(page := open_page(browser, server))
+            assert page.violations == []
 
 
 def test_it_works_under_django_csps_strict_policy(browser, crowded):

@@ -22,10 +22,11 @@ from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import Need, Owner, field_text
+from ratelimit_app.rules.keys import Need, Owner, field_text, note_account_fields
 from ratelimit_app.rules.meters import Kind, Meter, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
+from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.base import Call, Charge, Op, Reading
 from ratelimit_app.stores.steps import Steps
 
@@ -35,6 +36,10 @@ _current: ContextVar["LoginAttempt | None"] = ContextVar("ratelimit_attempt", de
 
 class Logins(SiteFeature):
     """Follows Django's login signals, on the routes that count failed logins."""
+
+    def follow(self, rulebook: Rulebook) -> None:
+        by_account = (rule for rule in rulebook.rules.values() if rule.known_browsers)
+        note_account_fields(part.name for rule in by_account for part in rule.body_parts)
 
     def attach(self, route: Route) -> None:
         if route.is_request and any(rule.count == FAILED_LOGINS for rule in route.rules):

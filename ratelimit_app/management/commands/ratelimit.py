@@ -78,6 +78,8 @@ class Command(BaseCommand):
                     self.stdout.write(line)
         except (ValueError, ImproperlyConfigured) as error:
             raise CommandError(" ".join(str(error).split())) from error
+        except BrokenPipeError:  # The reader has seen enough, as `head` does.
+            pass
         except KeyboardInterrupt:
             raise CommandError("Interrupted.", returncode=130) from None
         except Error as error:

@@ -2,9 +2,9 @@ import pytest
 from django.contrib.auth import authenticate
 
 from ratelimit_app.features.coverage.logins import seen_logins
-from ratelimit_app.models import Alert, Marker, Rule
+from ratelimit_app.models import Alert, Marker, Record, Rule
 from ratelimit_app.process import runtime
-from tests.helpers import basic, passed, save_preset
+from tests.helpers import basic, command, passed, save_preset
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls("tests.features.coverage.site")]
 JSON = "application/json"
@@ -67,3 +67,21 @@ def test_a_site_without_login_rules_gets_no_alert(client):
     guess(client, 3)
     assert seen()
     assert not Alert.objects.exists()
+
+
+def test_a_covered_login_names_its_accounts_and_is_not_shed(client, admin_client, member):
+    member("dee")
+    for name in ("login", "overload"):
+        save_preset(admin_client, name)
+    client.post("/enter/", {"identity": "bob", "password": "x"}, REMOTE_ADDR="203.0.113.9")
+    admin_client.post(f"{RULES}accept/", {"offer": "/enter/"})
+    assert "/enter/" in Rule.objects.get(name="overload").exclude
+
+    def status(n):
+        fields = {"identity": "dee", "password": "x"}
+        return client.post("/enter/", fields, REMOTE_ADDR=f"10.0.{n}.1").status_code
+
+    assert [status(n) == 429 for n in range(32)] == [False] * 30 + [True] * 2
+    command("reset", "--user", "dee")
+    assert set(Record.objects.filter(event="blocked").values_list("username")) == {("dee",)}
+    assert status(33) != 429

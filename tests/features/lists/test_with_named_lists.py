@@ -38,7 +38,7 @@ def test_a_short_denial_says_how_long_a_list_goes_on_denying():
 def test_the_client_page_names_the_list(admin_client):
     load("feed", ["5.5.5.0/24"], "deny")
     load("friends", ["5.5.5.5"], "allow")
-    assert "“Deny 5.5.5.0/24”.</b> on the list “feed”" in find(admin_client, "5.5.5.6").text
+    assert "“Deny 5.5.5.0/24”.</b> (on the list “feed”)" in find(admin_client, "5.5.5.6").text
     page = find(admin_client, "5.5.5.5").text
     assert ("The list “friends” decides" in page, "403" in page.split("rl-facts")[1][:400]) == (
         True,
