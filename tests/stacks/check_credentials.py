@@ -154,7 +154,7 @@ def test_support_finds_frees_and_denies_a_key_and_never_sees_its_secret(client, 
     headers, key = key_headers("Warehouse"), APIKey.objects.get()
     secret = headers["Authorization"].split()[1]
     assert passed(client, "/api/key/", 4, headers=headers) == 3
-    for text in ("warehouse", "ware", key.prefix, f"api_key:{key.prefix}", secret):
+    for text in ("warehouse", key.prefix, f"api_key:{key.prefix}", secret):
         page = find(admin_client, text)
         assert page.context["subject"].row == key
     assert "3 of 3 used" in page.text

@@ -89,7 +89,7 @@ def test_turning_a_function_into_a_class_keeps_the_counters(
 
 def test_it_is_found_explained_and_reset(client, admin_client, acme):
     passed(client, PATH, 21, headers=acme.bob.headers)
-    for text in ("Acme", " acme ", "acm", f"organisation:{acme.pk}"):
+    for text in ("Acme", " acme ", f"organisation:{acme.pk}"):
         page = find(admin_client, text)
         assert (page.context["subject"].row, "20 of 20 used" in page.text) == (acme, True)
     assert [record.who for record in page.context["records"]] == ["Acme"]

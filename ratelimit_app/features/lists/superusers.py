@@ -48,7 +48,8 @@ def _note_address(user: Any, request: Any = None, **kwargs: Any) -> None:
 
 @receiver(post_delete, sender=settings.AUTH_USER_MODEL)
 def _forget_addresses(instance: Any, **kwargs: Any) -> None:
-    if getattr(instance, "is_superuser", False) and not tenants.current():
+    # A deferred field can no longer be read, since the row has gone.
+    if vars(instance).get("is_superuser", True) and not tenants.current():
         with suppress(Error), transaction.atomic(primary()):  # Our tables may not exist yet.
             _markers().filter(name__startswith=_prefix_of(instance)).delete()
 

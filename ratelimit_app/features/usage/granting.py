@@ -89,7 +89,7 @@ def grant(
             if units < 0:
                 row.units = -_take_back(quota, -units, rolls_over)
             row.save(using=primary())
-            _announce(quota, runtime)
+            _announce(quota, runtime, client, rule_name)
     except IntegrityError:
         return None
     return row
@@ -113,7 +113,7 @@ def set_quota(runtime: Runtime, client: Any, rule_name: str, units: int | None) 
         else:
             _need_quota(quota, client, rule_name)
             rows.update_or_create(**account, defaults={"units": units})
-        _announce(quota, runtime)
+        _announce(quota, runtime, client, rule_name)
 
 
 def _need_quota(quota: Quota, client: Any, rule_name: str) -> None:
@@ -137,12 +137,16 @@ def _take_back(quota: Quota, units: int, rolls_over: bool) -> int:
     return taken
 
 
-def _announce(quota: Quota, runtime: Runtime) -> None:
+def _announce(quota: Quota, runtime: Runtime, client: Any, rule_name: str) -> None:
     """Have the client's counters ask the ledger again, once the change is committed."""
 
     def mark_counters() -> None:
         mark(runtime.engine.store, quota.counters)
         runtime.engine.refusal_cache.clear()
+
+    def check_counters() -> None:
+        mark_counters()
+        quota_for(runtime, client, rule_name)  # The next request may find the keeper slow.
 
     # The keeper marks them too, in case this process cannot, or a check is under way.
     stored_ledger.keep_marks(quota.counters)
@@ -150,4 +154,4 @@ def _announce(quota: Quota, runtime: Runtime) -> None:
         mark_counters()
     else:
         with suppress(TransactionManagementError):  # Commits are manual on this site.
-            transaction.on_commit(mark_counters, primary(), robust=True)
+            transaction.on_commit(check_counters, primary(), robust=True)
