@@ -231,9 +231,11 @@ def test_the_presets_form_says_what_an_asgi_site_lacks(send, admin_client, confi
     url = "/admin/ratelimit_app/rule/add/?preset=overload"
     headers = {"Cookie": f"sessionid={admin_client.cookies['sessionid'].value}"}
     assert "application = EarlyRefusals(" in send(url, headers=headers, is_wrapped=False).text
-    assert "EarlyRefusals" not in send(url, headers=headers).text + admin_client.get(url).text
+    assert "EarlyRefusals" not in send(url, headers=headers).text
     configure(TIER=lambda request: None)
     assert "EarlyRefusals refuses nothing" in send(url, headers=headers).text
+    # This comes last, since Django's client has later requests close the test's connection.
+    assert "EarlyRefusals" not in admin_client.get(url).text
 
 
 def test_it_can_be_imported_before_django_is_set_up():
