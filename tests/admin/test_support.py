@@ -89,7 +89,7 @@ def test_a_user_at_a_denied_address_is_told_why(admin_client, client, member):
     for where in ({}, FAR):
         client.get("/api/items/", headers=headers, **where)
     page = find(admin_client, "bob")
-    assert "Gets 403 because of the entry “Deny 192.0.2.0/24”. a botnet" in facts(page)
+    assert "Gets 403 because of the entry “Deny 192.0.2.0/24”. (a botnet)" in facts(page)
     assert "Still denied by the entry “Deny 192.0.2.0/24”" in act(admin_client, page, "reset").text
     assert "Still denied" in command("reset", "--user", "bob")
 
