@@ -12,8 +12,8 @@ from project import state
 from project.shop.models import Organisation, OrganisationKey, Product
 from ratelimit_app import api
 from ratelimit_app.admin import presets
-from ratelimit_app.management import transfer
 from ratelimit_app.rules import rulefile
+from ratelimit_app.transfer import files
 
 # Each customer's username, and the group that puts them in a tier.
 CUSTOMERS = {"free": "Free plan", "pro": "Pro plan", "enterprise": "Enterprise plan"}
@@ -52,7 +52,7 @@ def seed_once() -> None:
     API_KEY_FILE.write_text(key)
     # Import the rules of the admin's presets first, and then the shop's own rules.
     guards = [*presets.PRESETS["login"](), presets.PRESETS["scanners"]()[0] | {"mode": "enforce"}]
-    transfer.import_file(rulefile.write_file([], guards).encode())
+    files.import_file(rulefile.write_file([], guards).encode())
     rules = state.BASE_DIR / "project" / "rules.toml"
     call_command("ratelimit", "import", str(rules), stdout=io.StringIO())
     transaction.on_commit(lambda: api.grant(acme, "organisation", 1000))

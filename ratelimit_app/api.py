@@ -12,8 +12,8 @@ from django.db.models import Model
 
 from ratelimit_app import models
 from ratelimit_app.callers import subjects
-from ratelimit_app.features.lists import grants, listing, managing
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists import listing, managing, overriding
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.managing import End, Who
 from ratelimit_app.features.usage import granting, paying, settling
 from ratelimit_app.features.usage import reading as usage_reading
@@ -116,12 +116,12 @@ def allow(who: Who, *, ends: End | None = None, note: str = "", by: Model | None
 
     `by` is the user in whose name the admin's log records it.
     """
-    _enlist(Verdict.ALLOW, who, ends, note, by)
+    _enlist(ListAction.ALLOW, who, ends, note, by)
 
 
 def deny(who: Who, *, ends: End | None = None, note: str = "", by: Model | None = None) -> None:
     """The same for the deny list. A ban that lasts longer is not shortened."""
-    _enlist(Verdict.DENY, who, ends, note, by)
+    _enlist(ListAction.DENY, who, ends, note, by)
 
 
 def unlist(who: Who, *, by: Model | None = None) -> int:
@@ -147,7 +147,7 @@ def override(
     if not transaction.get_connection(primary()).in_atomic_block:
         active.refresh()
     address = subjects.of_address(client) if isinstance(client, str) else None
-    granted = grants.blank_for(address or managing.client_of(client))
+    granted = overriding.blank_for(address or managing.client_of(client))
     granted.multiplier, granted.tier, granted.note = multiplier, tier or "", note or ""
     granted.rules = [rules] if isinstance(rules, str) else list(rules)
     granted.ends = managing.moment_of(ends)
@@ -162,7 +162,7 @@ def set_tier(client: Model, tier: str | None, *, by: Model | None = None) -> Non
     managing.set_tier(managing.client_of(client), tier, by)
 
 
-def _enlist(action: Verdict, who: Who, ends: End | None, note: str, by: Model | None) -> None:
+def _enlist(action: ListAction, who: Who, ends: End | None, note: str, by: Model | None) -> None:
     moment = None if ends is None else managing.moment_of(ends)
     managing.enlist(listing.entries_for(action, managing.target_of(who), note or "", moment), by)
 
@@ -184,7 +184,7 @@ class Limiter:
         *,
         rule: str | None = None,
         name: str | None = None,
-        **options: Unpack[inline.Options],
+        **options: Unpack[inline.RuleOptions],
     ) -> None:
         if rule:
             self._rule: inline.Named | Rule = inline.named(rule, rate, name, options, ())

@@ -31,7 +31,7 @@ def limit(
     *,
     rule: str | None = None,
     name: str | None = None,
-    **options: Unpack[inline.Options],
+    **options: Unpack[inline.RuleOptions],
 ) -> Callable[[V], V]:
     """Limit a view by `rate`, or by the admin's rule of the name `rule`.
 

@@ -13,12 +13,12 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from rest_framework.authtoken.models import Token
 
-from ratelimit_app.management import transfer
 from ratelimit_app.models import Tier
 from ratelimit_app.process import runtime
 from ratelimit_app.request.engine import Clock
 from ratelimit_app.rules.rulefile import write_table
 from ratelimit_app.testing import StillClock
+from ratelimit_app.transfer import files
 from tests.servers import RedisServer
 
 hypothesis_settings.register_profile(
@@ -80,7 +80,7 @@ def configure(settings):
 @pytest.fixture
 def load(db):
     """Import a rule file's text."""
-    return lambda text, **options: transfer.import_file(textwrap.dedent(text).encode(), **options)
+    return lambda text, **options: files.import_file(textwrap.dedent(text).encode(), **options)
 
 
 @pytest.fixture

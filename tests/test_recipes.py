@@ -24,12 +24,12 @@ from strawberry.django.views import AsyncGraphQLView, GraphQLView
 from strawberry.schema.config import StrawberryConfig
 
 from ratelimit_app import api, features, models
-from ratelimit_app.management import transfer
 from ratelimit_app.process import runtime
 from ratelimit_app.request.decide import decide
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.testing.fixtures import limits  # noqa: F401
+from ratelimit_app.transfer import files as rule_files
 from tests.docs import DOCS, block, names_from
 from tests.helpers import NO, command, passed, rule_form
 from tests.site import urls, views
@@ -225,7 +225,7 @@ def test_text_messages(client, load, form_site):
 )
 def test_import_and_lint_question_2xx_on_a_form(load, form_site, fields, is_questioned):
     text = f'[[rules]]\nname = "a"\n{fields}\nlimits = [{{ rate = "1/hour" }}]'
-    for lines in (load(text), transfer.lint([("rules.toml", text.encode())])):
+    for lines in (load(text), rule_files.lint([("rules.toml", text.encode())])):
         assert ("count 302" in "".join(lines)) == is_questioned
 
 

@@ -14,16 +14,16 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import ConsoleAdmin
 from ratelimit_app.admin.client_quotas import GRANTS_LISTED, Quotas
 from ratelimit_app.admin.tiers import PlacingForm
+from ratelimit_app.admin_base.pages import ConsoleAdmin
 from ratelimit_app.callers import api_keys, membership, tenants
 from ratelimit_app.callers.members import is_site_user
 from ratelimit_app.callers.subjects import Subject, of_address
 from ratelimit_app.features.history import records, search, standing
 from ratelimit_app.features.history.standing import Standing
-from ratelimit_app.features.lists import grants, listing
-from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
+from ratelimit_app.features.lists import listing, overriding
+from ratelimit_app.features.lists.override_page import QuickEntryForm, QuickOverrideForm, in_words
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.usage.pages import charts
@@ -103,7 +103,7 @@ class ClientPage:
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
             "overrides": [
-                (each, effect := grants.effect(each, rulebook, granted), in_words(effect))
+                (each, effect := overriding.effect(each, rulebook, granted), in_words(effect))
                 for each in granted
             ],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
@@ -111,11 +111,11 @@ class ClientPage:
             "records": records.about(subject).exclude(event=NEAR)[:20],
             "totals": records.totals_of(subject),
             "charts": charts(subject, runtime),
-            "grant": GrantForm(),
+            "grant": QuickOverrideForm(),
             "grants": quotas.grants(),
             "grants_listed": GRANTS_LISTED,
             **(quotas.forms(last_rule) if quotas else {}),
-            "listing": ListingForm(auto_id="listing_%s"),
+            "listing": QuickEntryForm(auto_id="listing_%s"),
             **invalid,
         }
         return self.admin.page(request, "client", subject.label, context)
@@ -214,9 +214,9 @@ def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dic
 
 def _overrides_for(client: ClientId) -> QuerySet[models.Override]:
     own = {"user": client.id} if is_site_user(client) else {"client": str(client)}
-    return grants.unexpired().filter(**own)
+    return overriding.unexpired().filter(**own)
 
 
 def overrides_of(subject: Subject) -> list[models.Override]:
-    own = grants.unexpired().filter(user=subject.user, client=subject.other_client)
+    own = overriding.unexpired().filter(user=subject.user, client=subject.other_client)
     return [each for each in own if subject.clients & set(each.clients)]

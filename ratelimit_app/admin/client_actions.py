@@ -17,9 +17,9 @@ from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import membership, tenants
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import search, standing
-from ratelimit_app.features.lists import conflicts, grants, listing, managing
+from ratelimit_app.features.lists import conflicts, listing, managing, overriding
 from ratelimit_app.features.lists.entry_form import check_entries
-from ratelimit_app.features.lists.override_page import GrantForm, ListingForm, in_words
+from ratelimit_app.features.lists.override_page import QuickEntryForm, QuickOverrideForm, in_words
 from ratelimit_app.process.site import Runtime
 
 _PERMISSIONS = {
@@ -58,7 +58,9 @@ class ClientActions(ClientPage):
                 return self._change_quota(request, subject, action, runtime)
             elif action == "end":
                 self._end(request, subject)
-            elif (grant := GrantForm(request.POST, instance=grants.blank_for(subject))).is_valid():
+            elif (
+                grant := QuickOverrideForm(request.POST, instance=overriding.blank_for(subject))
+            ).is_valid():
                 self._grant(request, subject, grant, runtime)
             else:
                 return self._page(request, subject, runtime, grant=grant)
@@ -125,7 +127,7 @@ class ClientActions(ClientPage):
             self.admin.message_user(request, warning % counters, messages.WARNING)
 
     def _list(self, request: HttpRequest, subject: Subject, action: str) -> None:
-        form = ListingForm(request.POST)
+        form = QuickEntryForm(request.POST)
         if not form.is_valid() or not (subject.id or subject.origin.address):
             raise ValueError(
                 _("Only a known client or an address can be listed, for one of the durations.")
@@ -144,7 +146,7 @@ class ClientActions(ClientPage):
             self.admin.message_user(request, conflicts.in_words(found), messages.WARNING)
 
     def _grant(
-        self, request: HttpRequest, subject: Subject, form: GrantForm, runtime: Runtime
+        self, request: HttpRequest, subject: Subject, form: QuickOverrideForm, runtime: Runtime
     ) -> None:
         override, rulebook = form.instance, runtime.rulebook
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
@@ -153,10 +155,10 @@ class ClientActions(ClientPage):
         if not is_new:
             return
         granted = overrides_of(subject)
-        if not (own := grants.effect(override, rulebook, granted)).changes:
+        if not (own := overriding.effect(override, rulebook, granted)).changes:
             self.admin.message_user(request, in_words(own), messages.WARNING)
         for earlier in (each for each in granted if each != override):
-            if replaced_on := grants.effect(earlier, rulebook, [override]).replaced_on:
+            if replaced_on := overriding.effect(earlier, rulebook, [override]).replaced_on:
                 words = {"earlier": earlier, "rules": ", ".join(replaced_on)}
                 warning = _(
                     "On %(rules)s, this replaces “%(earlier)s”. Overrides do not add up; for both, "

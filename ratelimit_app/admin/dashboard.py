@@ -10,14 +10,14 @@ from django.utils.cache import patch_cache_control
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import ConsoleAdmin, has_other_clients
 from ratelimit_app.admin.client import ClientPage
 from ratelimit_app.admin.client_actions import ClientActions
+from ratelimit_app.admin_base.pages import ConsoleAdmin, has_other_clients
 from ratelimit_app.callers import tenants
 from ratelimit_app.callers.hidden_proxy import Arrival
+from ratelimit_app.explain.explanation import explain
+from ratelimit_app.explain.imagined import DescribedRequest
 from ratelimit_app.features.history.figures import PERIODS, Figures
-from ratelimit_app.management.explain import explain
-from ratelimit_app.management.imagined import Question
 from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.text import printable
 
@@ -79,7 +79,9 @@ class DashboardAdmin(ConsoleAdmin):
         sent = request.POST or request.GET  # The form posts, since a header may be secret.
         asked = {name: printable(sent.get(name, "").strip(), 2000) for name in names}
         asked |= {name: sent.get(name, "") for name in ("headers", "body")}
-        question = Question(*(asked | {"method": asked["method"] or "GET"}).values()).tidied()
+        question = DescribedRequest(
+            *(asked | {"method": asked["method"] or "GET"}).values()
+        ).tidied()
         context: dict[str, Any] = {
             "asked": question,
             "has_other_clients": has_other_clients(),

@@ -11,12 +11,12 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
 from ratelimit_app.admin import confirmation
-from ratelimit_app.admin.editing import VersionedForm
-from ratelimit_app.admin.fields import COMMAS, ConditionsField, ListField, PathsField
-from ratelimit_app.admin.sentences import tier_in_words
 from ratelimit_app.admin.versions import fields_of, version_asked_for
+from ratelimit_app.admin_base.editing import VersionedForm
+from ratelimit_app.admin_base.fields import COMMAS, ConditionsField, ListField, PathsField
+from ratelimit_app.admin_base.sentences import tier_in_words
 from ratelimit_app.conf import read_config
-from ratelimit_app.frameworks.django.path_warnings import Doubt
+from ratelimit_app.frameworks.django.path_warnings import LikelyMistake
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
 from ratelimit_app.rules.rule import ANONYMOUS, ROW_TIERS, VERIFIED_BROWSER, Rule
@@ -262,7 +262,7 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
     rule: Rule | None = None
     proxy_warning: str | None = None
-    doubts: Sequence[Doubt] = ()
+    doubts: Sequence[LikelyMistake] = ()
 
     def __init__(
         self,

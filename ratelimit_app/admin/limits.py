@@ -6,8 +6,8 @@ from django.http import HttpRequest
 
 from ratelimit_app import models
 from ratelimit_app.admin import presets, versions
-from ratelimit_app.admin.base import TabularInline
 from ratelimit_app.admin.forms import LimitForm, LimitFormSet
+from ratelimit_app.admin_base.pages import TabularInline
 from ratelimit_app.features.learning.pages import Filling
 
 
@@ -23,14 +23,14 @@ def preset_of(request: HttpRequest) -> dict[str, Any]:
     return first and first | {"name": presets.free_name(first["name"])}  # type: ignore[no-any-return]
 
 
-def rows_to_show(request: HttpRequest, row: models.Rule | None) -> versions.Rows:
+def rows_to_show(request: HttpRequest, row: models.Rule | None) -> versions.RestoredLimits:
     """What a preset, a version or a suggested rate puts in the form's limit rows."""
     if row is None or row.pk is None:
-        return versions.Rows({}, preset_of(request).get("limits", [{}]))
+        return versions.RestoredLimits({}, preset_of(request).get("limits", [{}]))
     if version := versions.version_asked_for(request, row):
         return versions.rows_of(version.data or {}, row.limits.count())
     filling = Filling(request, row)
-    return versions.Rows(filling.changed, filling.added)
+    return versions.RestoredLimits(filling.changed, filling.added)
 
 
 class LimitInline(TabularInline):

@@ -7,12 +7,12 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app import models
 from ratelimit_app.admin.presets import free_name
-from ratelimit_app.admin.summary import read
+from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.features.coverage.logins import unguarded_logins
 from ratelimit_app.features.logins.preset import login_rules
 from ratelimit_app.features.suspects.preset import scanners_preset
-from ratelimit_app.management.difference import Data, difference
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
+from ratelimit_app.transfer.difference import Data, difference
 
 # A rule that lacks one of these is as the site wants it.
 _CHOSEN = {"mode", "paths", "exclude", "methods", "only_with", "key", "lockout"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from django.utils.translation import gettext as _
 
-from ratelimit_app.admin.sentences import rate_of, tier_in_words
+from ratelimit_app.admin_base.sentences import rate_of, tier_in_words
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, Limit, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 

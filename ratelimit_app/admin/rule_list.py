@@ -21,20 +21,21 @@ from django.utils.translation import ngettext
 from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
-from ratelimit_app.admin import confirmation, plans, sentences
-from ratelimit_app.admin.notices import notices, proxy_advice
+from ratelimit_app.admin import confirmation, plans
 from ratelimit_app.admin.offers import Edit, Offer, offers
-from ratelimit_app.admin.summary import read
 from ratelimit_app.admin.versions import VersionsAdmin
+from ratelimit_app.admin_base import sentences
+from ratelimit_app.admin_base.formats import moment
+from ratelimit_app.admin_base.notices import notices, proxy_advice
+from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.features.coverage.pages import coverage_context
 from ratelimit_app.features.history import totals
 from ratelimit_app.frameworks.django.path_warnings import admin_login_warning
-from ratelimit_app.management.difference import difference
 from ratelimit_app.models.database import primary
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Mode, Rule
-from ratelimit_app.templatetags.ratelimit_admin import moment
+from ratelimit_app.transfer.difference import difference
 
 Rules = QuerySet[models.Rule]
 

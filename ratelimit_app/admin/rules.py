@@ -16,25 +16,27 @@ from django.utils.translation import ngettext
 from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
-from ratelimit_app.admin import presets, sentences
-from ratelimit_app.admin.editing import VERSION, with_current_rows
+from ratelimit_app.admin import presets
 from ratelimit_app.admin.forms import UNPICKED, LimitForm, LimitFormSet, RuleForm
 from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules, rows_to_show
-from ratelimit_app.admin.notices import notices, proxy_advice
 from ratelimit_app.admin.rule_list import RuleListAdmin
-from ratelimit_app.admin.summary import read, summary, warnings
+from ratelimit_app.admin.summary import summary, warnings
 from ratelimit_app.admin.versions import version_asked_for
+from ratelimit_app.admin_base import sentences
+from ratelimit_app.admin_base.editing import VERSION, with_current_rows
+from ratelimit_app.admin_base.notices import notices, proxy_advice
+from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
 from ratelimit_app.features.shedding.pages import early_refusals_advice
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.management.difference import difference
-from ratelimit_app.management.transfer import import_file
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.rulefile import write_file
+from ratelimit_app.transfer.difference import difference
+from ratelimit_app.transfer.files import import_file
 
 
 class RuleAdmin(RuleListAdmin):

@@ -7,33 +7,23 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import models
-from ratelimit_app.admin import plans, sentences
+from ratelimit_app.admin import plans
+from ratelimit_app.admin_base import sentences
 from ratelimit_app.features.logins.pages import field_warnings
 from ratelimit_app.features.shedding.advice import order_of_shedding, shedding_warnings
 from ratelimit_app.frameworks.django import routing
-from ratelimit_app.frameworks.django.coverage import Route, covered_routes
+from ratelimit_app.frameworks.django.coverage import UrlRoute, covered_routes
 from ratelimit_app.frameworks.django.path_warnings import admin_login_warning, coverage_warnings
 from ratelimit_app.process import runtime
-from ratelimit_app.process.publication import read_stored
 from ratelimit_app.process.snapshot import settings_of
 from ratelimit_app.rules.conflicts import prefetch_conflicts
 from ratelimit_app.rules.keys import GLOBAL
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
-from ratelimit_app.rules.validation import RuleError, Site
 from ratelimit_app.stores.shared import SharedStore
 
 _ROUTES_SHOWN = 12
 _ROUTES_COMPARED = 500
-
-
-def read(row: models.Rule | dict[str, Any]) -> Rule | str:
-    """The parsed rule, or an error message: code and SQL can store a rule that is not valid."""
-    try:
-        data = row if isinstance(row, dict) else row.as_data()
-        return read_stored(data, Site(keys=list(runtime.current().config.keys)))
-    except RuleError as error:
-        return str(error)
 
 
 def warnings(rule: Rule) -> list[str]:
@@ -78,7 +68,7 @@ def _prefetch_advice(rule: Rule) -> list[str]:
     ]
 
 
-def _others_on(routes: list[Route], rule: Rule, stored_name: str) -> list[str]:
+def _others_on(routes: list[UrlRoute], rule: Rule, stored_name: str) -> list[str]:
     """The names of the other rules in force that cover some of the same requests."""
     rulebook, found = runtime.current().rulebook, set()
     for route in routes[:_ROUTES_COMPARED]:

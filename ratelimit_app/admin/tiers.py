@@ -16,19 +16,19 @@ from django.utils.translation import ngettext
 
 from ratelimit_app import models
 from ratelimit_app.admin import plans
-from ratelimit_app.admin.base import has_other_clients
-from ratelimit_app.admin.editing import EditingAdmin, VersionedForm
 from ratelimit_app.admin.forms import check_name_is_new, show_problems
-from ratelimit_app.admin.sentences import rate_of
-from ratelimit_app.admin.summary import read
+from ratelimit_app.admin_base.editing import EditingAdmin, VersionedForm
+from ratelimit_app.admin_base.pages import has_other_clients
+from ratelimit_app.admin_base.parsing import read
+from ratelimit_app.admin_base.sentences import rate_of
 from ratelimit_app.callers.identity import username_of
 from ratelimit_app.callers.members import groups_field, memberships
-from ratelimit_app.features.lists import grants
-from ratelimit_app.management.difference import difference
+from ratelimit_app.features.lists import overriding
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.validation import RuleError, read_tier
+from ratelimit_app.transfer.difference import difference
 
 _MEMBERS_LISTED = 100
 
@@ -110,7 +110,7 @@ class TierAdmin(EditingAdmin):
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         _rows, _counts, lacking, protected = super().get_deleted_objects(objs, request)
         rules = models.Rule.objects.filter(limits__tier__in=[tier.name for tier in objs]).distinct()
-        granted = grants.unexpired().filter(tier__in=[tier.name for tier in objs])
+        granted = overriding.unexpired().filter(tier__in=[tier.name for tier in objs])
         using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
         using += [self._link(request, each, _("Override for %s") % each) for each in granted]
         lists = models.AddressList.objects.filter(tier__in=[tier.name for tier in objs])

@@ -12,9 +12,9 @@ from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.editing import EditingAdmin, Happening, logged
-from ratelimit_app.management.difference import Data, difference
+from ratelimit_app.admin_base.editing import EditingAdmin, HistoryLine, logged
 from ratelimit_app.models.database import primary
+from ratelimit_app.transfer.difference import Data, difference
 
 RESTORE = (
     "restore"  # In the query, and then in the form: the id of the version that fills in the form.
@@ -42,19 +42,19 @@ def fields_of(version: Data) -> Data:
     return {field.name: version.get(field.name, field.get_default()) for field in fields}
 
 
-class Rows(NamedTuple):
+class RestoredLimits(NamedTuple):
     """What to show in a form's limit rows, in place of the stored ones."""
 
     changed: dict[int, Data]  # By the row's number.
     added: list[Data]
 
 
-def rows_of(version: Data, stored: int) -> Rows:
+def rows_of(version: Data, stored: int) -> RestoredLimits:
     fields = (f for f in models.Limit._meta.fields if not (f.primary_key or f.is_relation))
     blank = {field.name: field.get_default() for field in fields}
     rows = [blank | row for row in version["limits"]]
     changed = [*rows, *[{"DELETE": True}] * stored][:stored]
-    return Rows(dict(enumerate(changed)), rows[stored:])
+    return RestoredLimits(dict(enumerate(changed)), rows[stored:])
 
 
 class VersionsAdmin(EditingAdmin):
@@ -105,7 +105,7 @@ class VersionsAdmin(EditingAdmin):
         title = _("History of the deleted rule %s") % row.name
         return self._page(request, self.object_history_template, title, context)
 
-    def happenings(self, request: HttpRequest, row: Any) -> list[Happening]:
+    def happenings(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
         is_deleted = row._state.adding
         page = self.url_of("rule_add") if is_deleted else self.url_of("rule_change", row.pk)
         now = None if is_deleted else row.as_data()
@@ -125,7 +125,7 @@ class VersionsAdmin(EditingAdmin):
                     if not change.text
                     else ""
                 )
-                others.append(Happening(change.at, change.command, change.text or whole, link))
+                others.append(HistoryLine(change.at, change.command, change.text or whole, link))
         return sorted([*by_entry.values(), *others], key=lambda each: each.at)[::-1]
 
     def deleted_view(self, request: HttpRequest) -> HttpResponse:

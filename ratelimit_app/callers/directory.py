@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from ratelimit_app.callers import tenants
-from ratelimit_app.callers.kinds import Kinds
+from ratelimit_app.callers.kinds import ClientKinds
 from ratelimit_app.callers.members import Members
 from ratelimit_app.callers.verified import Verified
 from ratelimit_app.conf import Config
@@ -19,7 +19,7 @@ class Directory:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.kinds = Kinds(config)
+        self.kinds = ClientKinds(config)
         self.members = Members()
         self.verified = Verified()
         self.ids: Cache[Hashable, tuple[ClientId | None, str | None]] = Cache(10_000)  # By row.

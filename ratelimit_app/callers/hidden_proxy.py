@@ -38,7 +38,7 @@ _LOCAL_HOSTS = ("localhost", "*.localhost", "*.test", "testserver", "0.0.0.0")
 logger = logging.getLogger("ratelimit_app")
 
 
-class Finding(NamedTuple):
+class SuspectedProxy(NamedTuple):
     """An address that seems to be a proxy's, and the setting that would trust it."""
 
     address: str
@@ -108,7 +108,7 @@ class Arrival:
         hosts += re.findall(r"^https?://([^/]+)", meta.get("HTTP_REFERER", ""))
         return meta.get("SERVER_PROTOCOL") != "HTTP/1.0" and all(map(_is_local, hosts))
 
-    def finding(self) -> Finding:
+    def finding(self) -> SuspectedProxy:
         proxies, address = self._proxies, self.origin.address
         telling = [name for name, own in self._named.items() if set(own) - {self.origin.name}]
         header = telling[0] if telling else proxies.header
@@ -126,10 +126,12 @@ class Arrival:
         is_trusted = trusted in (proxies.listed, proxies.hops) and not telling
         line = f"RATELIMIT = {json.dumps(setting)}"
         nginx = _UWSGI_PASS_LINE if self._is_from_uwsgi_pass else _PROXY_PASS_LINE
-        return Finding(self.origin.name, line, not telling, is_trusted, nginx, self._is_forgeable)
+        return SuspectedProxy(
+            self.origin.name, line, not telling, is_trusted, nginx, self._is_forgeable
+        )
 
 
-def advice(finding: Finding) -> str:
+def advice(finding: SuspectedProxy) -> str:
     """A sentence, and then each line to add on a line of its own."""
     if finding.is_forgeable:
         sentence = _(

@@ -19,7 +19,7 @@ from ratelimit_app.rules.keys import USER
 _BATCH = 500
 
 
-class Kinds:
+class ClientKinds:
     """Each model has one kind here, whose name is the first half of its clients' ids."""
 
     def __init__(self, config: Config) -> None:

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 
-class Listed(NamedTuple):
+class FeatureEntry(NamedTuple):
     """A feature's folder, and its `Feature` class for each kind of process that has it."""
 
     name: str
@@ -16,19 +16,19 @@ class Listed(NamedTuple):
 
 # Steps run in this order.
 FEATURES = (
-    Listed("address_lists", "publishing:SavedAddressLists", "following:AddressLists"),
-    Listed("lists", "saving:SavedLists", "steps:Lists"),
-    Listed("shedding", "site:SiteShedding", "steps:Shedding"),
-    Listed("challenge", "steps:Challenges"),
-    Listed("distinct", "steps:SiteDistinct", "steps:Distinct"),
-    Listed("coverage", "steps:Coverage"),
-    Listed("logins", "steps:Logins"),
-    Listed("suspects", "steps:SiteSuspects", "steps:Suspects"),
-    Listed("usage", "saving:SavedUsage", "steps:Metering"),
-    Listed("history", "saving:SavedHistory", "counting:History"),
-    Listed("learning", "saving:SavedLearning", "learner:Learning"),
-    Listed("tracing", "spans:Tracing", "spans:Tracing"),
-    Listed("replay"),
+    FeatureEntry("address_lists", "publishing:SavedAddressLists", "following:AddressLists"),
+    FeatureEntry("lists", "saving:SavedLists", "steps:Lists"),
+    FeatureEntry("shedding", "site:SiteShedding", "steps:Shedding"),
+    FeatureEntry("challenge", "steps:Challenges"),
+    FeatureEntry("distinct", "steps:SiteDistinct", "steps:Distinct"),
+    FeatureEntry("coverage", "steps:Coverage"),
+    FeatureEntry("logins", "steps:Logins"),
+    FeatureEntry("suspects", "steps:SiteSuspects", "steps:Suspects"),
+    FeatureEntry("usage", "saving:SavedUsage", "steps:Metering"),
+    FeatureEntry("history", "saving:SavedHistory", "counting:History"),
+    FeatureEntry("learning", "saving:SavedLearning", "learner:Learning"),
+    FeatureEntry("tracing", "spans:Tracing", "spans:Tracing"),
+    FeatureEntry("replay"),
 )
 
 

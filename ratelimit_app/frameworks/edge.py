@@ -11,7 +11,7 @@ from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import Terms, decide
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.meters import Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
@@ -112,7 +112,7 @@ class Edge(Gateway):
         def note_owed(charges: list[Charge]) -> list[Charge]:
             for meter, client in charges:
                 units = meter.countable(min(abs(hits) * meter.cost, MAX_AMOUNT))
-                if units and meter.kind is not Kind.LOCK:
+                if units and meter.kind is not MeterKind.LOCK:
                     owed.append((meter.but(cost=units, phase=Phase.SPEND), client))
             return []
 
@@ -164,5 +164,5 @@ def _times(hits: int, charges: list[Charge]) -> list[Charge]:
         cost = min(hits * meter.cost, MAX_AMOUNT + 1)
         return meter.but(cost=cost) if hits else meter.but(phase=Phase.TEST)
 
-    charges = [(m if m.kind is Kind.LOCK else changed(m), client) for m, client in charges]
+    charges = [(m if m.kind is MeterKind.LOCK else changed(m), client) for m, client in charges]
     return adjusted(charges, None, with_slots=False, may_lock=True) if hits else charges

@@ -16,8 +16,8 @@ from ratelimit_app.process.publication import (
     SETTINGS,
     Digests,
     Publication,
+    PublishedSettings,
     RulebookReader,
-    Settings,
     digests_of,
 )
 from ratelimit_app.request.engine import EVENTS_AT_ONCE, Engine
@@ -59,7 +59,7 @@ class Process:
     def __init__(
         self, engine: Engine, proxies: Proxies, uses_threads: bool = True, is_enabled: bool = True
     ) -> None:
-        self.engine, self.proxies, self.settings = engine, proxies, Settings()
+        self.engine, self.proxies, self.settings = engine, proxies, PublishedSettings()
         self.server_watch: ServerWatch | None = None  # A feature sets it, if it needs to know.
         self.exchange = (
             Exchange(engine.store.redis) if isinstance(engine.store, SharedStore) else None
@@ -219,8 +219,8 @@ class Process:
         except Exception as error:
             self.log_broken_rules(error)
 
-    def settings_for(self, publication: Publication) -> Settings:
-        return Settings(**publication[SETTINGS].data)
+    def settings_for(self, publication: Publication) -> PublishedSettings:
+        return PublishedSettings(**publication[SETTINGS].data)
 
     def follow(self, rulebook: Rulebook) -> None:
         """Put a rulebook in force. Its routes are compiled as requests come."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from ratelimit_app.callers.kinds import Kinds
+from ratelimit_app.callers.kinds import ClientKinds
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.rules import Member
@@ -14,7 +14,7 @@ _CHECK_SECONDS = 5
 _TIDY_SECONDS = 60
 
 
-def run(features: Sequence[SiteFeature], kinds: Kinds, markers: Mapping[str, str]) -> None:
+def run(features: Sequence[SiteFeature], kinds: ClientKinds, markers: Mapping[str, str]) -> None:
     """Do those that are due. The markers say when they were last done, by whichever keeper."""
     for feature in features:
         feature.watch()

@@ -14,12 +14,12 @@ from ratelimit_app.models.database import uncounted
 from ratelimit_app.models.own_connection import OwnConnection
 from ratelimit_app.process import chores, saving
 from ratelimit_app.process.base import PATIENCE_SECONDS
+from ratelimit_app.process.database_turns import DatabaseTurns
 from ratelimit_app.process.database_watch import DatabaseWatch
 from ratelimit_app.process.exchange import FAULTS, Exchange, News, Parcel, in_portions
 from ratelimit_app.process.lease import Lease
-from ratelimit_app.process.places import Places
 from ratelimit_app.process.publication import digests_of
-from ratelimit_app.process.visits import Visits
+from ratelimit_app.process.site_ids import SiteIds
 from ratelimit_app.stores.background import Job
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Keeper:
     """
 
     def __init__(self, process: "Runtime") -> None:
-        self.places, self.database, self.visits = Places(), DatabaseWatch(), Visits()
+        self.site_ids, self.database, self.turns = SiteIds(), DatabaseWatch(), DatabaseTurns()
         self.lease = Lease(process, self.database)
         self._process = process
         self._errands: deque[_Errand] = deque()
@@ -64,7 +64,7 @@ class Keeper:
     @property
     def site(self) -> str:
         """The site's id in Redis, once the database has told us."""
-        return self.places.site
+        return self.site_ids.site
 
     @property
     def is_reachable(self) -> bool:
@@ -86,17 +86,17 @@ class Keeper:
         elif should_try and not (process.in_tests or process.is_ending or self.chores_job.is_busy):
             self.publish()
         is_cut_off = not self.is_reachable or bool(process.engine.store.fault)
-        if process.exchange and process.is_awake and self.visits.is_due(is_cut_off):
+        if process.exchange and process.is_awake and self.turns.is_due(is_cut_off):
             self.do_all()
 
     def stand_in(self) -> None:
         """Without threads, a request does the keeper's work, unless another process is at it."""
         if not self.is_reachable:
-            if not self._process.exchange or self.visits.is_due(is_cut_off=True):
+            if not self._process.exchange or self.turns.is_due(is_cut_off=True):
                 self.do_all(PATIENCE_SECONDS)
         elif not self.saving_job.is_busy:
             with self.lease.borrowed() as is_held:
-                if self.visits.is_due(is_cut_off=False) or is_held:
+                if self.turns.is_due(is_cut_off=False) or is_held:
                     self.do_all(PATIENCE_SECONDS)
 
     def publish(self, timeout: float = 0) -> None:
@@ -164,7 +164,7 @@ class Keeper:
 
     def learn_site(self) -> None:
         with self.database.trying():
-            self.places.read()
+            self.site_ids.read()
         if self._process.exchange and self.site:
             self._process.exchange.site = self.site
 
@@ -246,7 +246,7 @@ class Keeper:
         is_new = digests_of(publication) != before
         if is_new and not exchange.publish(publication, before):
             return False
-        self.places.announce(exchange, has_published=is_new)
+        self.site_ids.announce(exchange, has_published=is_new)
         return True
 
     def _take_questions(self, waits: bool) -> dict[str, Any]:
@@ -266,9 +266,9 @@ class Keeper:
             process.outbox.confirm(parcels[-1].number)
         if process.exchange and self.is_reachable:
             with suppress(*FAULTS):
-                self.places.save_abandoned(process.exchange, self._save_portion)
+                self.site_ids.save_abandoned(process.exchange, self._save_portion)
                 for parcels in process.exchange.waiting():
-                    self._save_portion(self.places.not_saved_elsewhere(parcels))
+                    self._save_portion(self.site_ids.not_saved_elsewhere(parcels))
                     process.exchange.confirm(parcels)
         for feature in process.features:
             feature.after_saving()

@@ -38,7 +38,7 @@ class Part(NamedTuple):
 Publication = Mapping[str, Part]
 
 
-class Settings(NamedTuple):
+class PublishedSettings(NamedTuple):
     """What a service must know of the site's settings."""
 
     zone: str = "UTC"
@@ -67,6 +67,14 @@ def read_stored(data: dict[str, Any], site: Site) -> Rule:
     return read_rule(data, replace(site, tiers=named))
 
 
+def tidied(data: dict[str, Any], site: Site) -> dict[str, Any]:
+    """A stored rule in normalised form, so that the diff shows only changes of meaning."""
+    try:
+        return read_stored(data, site).as_data()
+    except RuleError:
+        return data
+
+
 class RulebookReader:
     """Reads one publication after another. `adapt` may change a rule, or leave it out.
 
@@ -77,11 +85,11 @@ class RulebookReader:
         self, adapt: Callable[[Rule], Rule | None] = lambda rule: rule, knows_members: bool = True
     ) -> None:
         self._adapt, self._knows_members = adapt, knows_members
-        self._source: tuple[str, Settings] | None = None
+        self._source: tuple[str, PublishedSettings] | None = None
         self._stored: dict[str, dict[str, Any]] = {}
         self._rulebook = Rulebook()
 
-    def read(self, publication: Publication, settings: Settings) -> Rulebook:
+    def read(self, publication: Publication, settings: PublishedSettings) -> Rulebook:
         if (source := (publication[RULES].digest, settings)) != self._source:
             self._rulebook = self._read_rules(publication[RULES].data, settings)
             self._source = source
@@ -89,7 +97,7 @@ class RulebookReader:
         lists = {name: publication[name].data for name in names}
         return self._rulebook.with_lists(lists | {QUOTA_WARNINGS: list(settings.quota_warnings)})
 
-    def _read_rules(self, part: dict[str, Any], settings: Settings) -> Rulebook:
+    def _read_rules(self, part: dict[str, Any], settings: PublishedSettings) -> Rulebook:
         stored = {data.get("name", ""): data for data in part["rules"]}
         rules = [rule for name in stored if (rule := self._rule(name, stored[name], settings))]
         self._stored = stored
@@ -102,7 +110,7 @@ class RulebookReader:
         rulebook.address_lists = part.get("address_lists", self._rulebook.address_lists)
         return rulebook
 
-    def _rule(self, name: str, data: dict[str, Any], settings: Settings) -> Rule | None:
+    def _rule(self, name: str, data: dict[str, Any], settings: PublishedSettings) -> Rule | None:
         last_good = self._rulebook.rules.get(name)
         if data == self._stored.get(name):
             return last_good

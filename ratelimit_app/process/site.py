@@ -20,7 +20,7 @@ from ratelimit_app.process.exchange import FAULTS, News
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.isolation import TestIsolation
 from ratelimit_app.process.keeper import Keeper
-from ratelimit_app.process.publication import CALLERS, Digests, Publication, Settings
+from ratelimit_app.process.publication import CALLERS, Digests, Publication, PublishedSettings
 from ratelimit_app.process.snapshot import Snapshot, settings_of
 from ratelimit_app.request.engine import Clock, Engine
 from ratelimit_app.request.log import LineBudget
@@ -125,7 +125,7 @@ class Runtime(Process, Directory):
         has_changed, self._published = published != self._published, published
         return super().is_newer(published) and (has_changed or not self._has_just_read)
 
-    def settings_for(self, publication: Publication) -> Settings:
+    def settings_for(self, publication: Publication) -> PublishedSettings:
         return settings_of(self.config)  # In a rolling restart, the published ones may be older.
 
     def take_up(self, publication: Publication) -> None:
@@ -192,7 +192,7 @@ class Runtime(Process, Directory):
             answer = super().ask(question, sends_first)
             if self.keeper.is_reachable:
                 return answer
-        if self.exchange and not self.keeper.visits.allows_question():
+        if self.exchange and not self.keeper.turns.allows_question():
             return None
         return self.keeper.visit(PATIENCE_SECONDS, question)
 
@@ -274,7 +274,9 @@ class Runtime(Process, Directory):
         self.check_in()
         if self.exchange and self.send():
             with suppress(*FAULTS):
-                if not (self.exchange.has_waiting() or self.keeper.places.abandoned(self.exchange)):
+                if not (
+                    self.exchange.has_waiting() or self.keeper.site_ids.abandoned(self.exchange)
+                ):
                     return
             has_keeper, is_hurried = self.news and self.news.keeper, timeout <= PATIENCE_SECONDS
             if has_keeper and (super().ask(None) or is_hurried):

@@ -22,7 +22,7 @@ from ratelimit_app.process.publication import (
     Digests,
     Part,
     Publication,
-    Settings,
+    PublishedSettings,
 )
 from ratelimit_app.rules.validation import Site
 
@@ -38,8 +38,8 @@ def site_of(config: Config, tiers: Iterable[str] | None = None) -> Site:
     return Site(list(tiers), list(config.keys), has_middleware, functions)
 
 
-def settings_of(config: Config) -> Settings:
-    return Settings(
+def settings_of(config: Config) -> PublishedSettings:
+    return PublishedSettings(
         settings.TIME_ZONE,
         sorted(language_prefixes()),
         sorted(config.keys),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Rejection
 from ratelimit_app.request.incoming import Incoming
-from ratelimit_app.rules.meters import Kind, Meter
+from ratelimit_app.rules.meters import Meter, MeterKind
 from ratelimit_app.rules.rule import REQUESTS, Rule
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
@@ -70,7 +70,11 @@ def _calls_by_client(caller: Caller, rule: Rule) -> Counter[str]:
 
 
 def _times(meter: Meter, calls: int) -> Meter:
-    is_once = calls == 1 or meter.kind in (Kind.SLOTS, Kind.LOCK) or not _pays_by_call(meter.rule)
+    is_once = (
+        calls == 1
+        or meter.kind in (MeterKind.SLOTS, MeterKind.LOCK)
+        or not _pays_by_call(meter.rule)
+    )
     return meter if is_once else meter.but(cost=meter.cost * calls)
 
 

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import REQUESTS
 from ratelimit_app.stores.base import Reading
@@ -57,8 +57,10 @@ class Decision:
         return shown
 
     def _sort_out(self) -> None:
-        limits = [reading for reading in self.everything if reading.meter.kind is not Kind.LOCK]
-        self.locks = tuple(r for r in self.everything if r.short and r.meter.kind is Kind.LOCK)
+        limits = [
+            reading for reading in self.everything if reading.meter.kind is not MeterKind.LOCK
+        ]
+        self.locks = tuple(r for r in self.everything if r.short and r.meter.kind is MeterKind.LOCK)
         for lock in self.locks:
             _lock_out(
                 lock, [reading for reading in limits if reading.meter.rule is lock.meter.rule]

@@ -12,7 +12,7 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 
 from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.events import Event
-from ratelimit_app.request.leases import Leases
+from ratelimit_app.request.held_slots import HeldSlots
 from ratelimit_app.request.refusal_cache import RefusalCache
 from ratelimit_app.request.route import Routes
 from ratelimit_app.rules.meters import MICROSECONDS
@@ -73,7 +73,7 @@ class Engine:
         self.on_request: Callable[[Any], None] | None = None  # Gets a ticket that is final.
         self.refusal_cache = RefusalCache(clock.monotonic)
         self.prefetcher = Prefetcher(store, self.ask, self.background, clock.monotonic)
-        self.leases = Leases(store, self.background)
+        self.held_slots = HeldSlots(store, self.background)
         # For threads that wait their turn in a leaky bucket's queue.
         self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
         self.waiters: set[str] = set()  # The calls of a `Limiter` that wait in a line.

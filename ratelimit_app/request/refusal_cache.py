@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ratelimit_app.request.decision import Decision
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind
 from ratelimit_app.rules.rule import FAILED_LOGINS, REQUESTS
 from ratelimit_app.stores.base import Charge, Reading, Reply
 from ratelimit_app.stores.cache import Cache
@@ -100,7 +100,7 @@ class RefusalCache:
 def _is_often_refunded(meter: Meter) -> bool:
     rule = meter.rule
     return (
-        meter.kind is Kind.SLOTS
+        meter.kind is MeterKind.SLOTS
         or meter.queues
         or rule.count == FAILED_LOGINS
         or rule.unit != REQUESTS

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.state import RequestState
-from ratelimit_app.rules.meters import Kind, Phase
+from ratelimit_app.rules.meters import MeterKind, Phase
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.steps import Steps
 
@@ -47,7 +47,7 @@ class StatusCount(RequestState):
         charges = [
             (meter.but(phase=Phase.SPEND), reading.client)
             for reading in ticket.readings
-            if (meter := reading.meter).rule in rules and meter.kind is not Kind.LOCK
+            if (meter := reading.meter).rule in rules and meter.kind is not MeterKind.LOCK
         ]
         if charges:
             yield from ticket.charge(charges)

@@ -15,7 +15,7 @@ from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, Rule
 from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply, Turn
 from ratelimit_app.stores.steps import Steps
@@ -189,7 +189,7 @@ class Ticket:
 
     def refund(self, rules: Collection[Rule] | None = None) -> Steps[None]:
         """Refund what was spent from these rules. With None, refund all, and release the slots."""
-        calls = self.engine.leases.stop_renewing(self.slot_id) if rules is None else []
+        calls = self.engine.held_slots.stop_renewing(self.slot_id) if rules is None else []
         due = set(self.rules if rules is None else rules).difference(self.kept)
         for rule in due:
             self.note_paid(rule, 0, self.now)
@@ -205,7 +205,7 @@ class Ticket:
             for reading in receipt.spent():
                 meter, key = reading.meter, (reading.client, reading.meter.counter)
                 part = int(min(owed.get(key, 0), meter.cost - reading.refunded))
-                if part and meter.kind is not Kind.SLOTS:
+                if part and meter.kind is not MeterKind.SLOTS:
                     charges.append((meter if part == meter.cost else meter.but(cost=part), key[0]))
                     owed[key] -= part
                     reading.remaining += part
@@ -305,7 +305,7 @@ class Ticket:
         for state in self.states.values():
             state.closed()
         if self.slot_id:
-            releases = self.engine.leases.stop_renewing(self.slot_id)
+            releases = self.engine.held_slots.stop_renewing(self.slot_id)
             if calls := [call for call in releases if call.charges]:
                 yield calls
 
@@ -313,7 +313,7 @@ class Ticket:
         """The same without blocking, for an event loop or a finalizer."""
         for state in self.states.values():
             state.closed()
-        self.engine.leases.release_soon(self.slot_id)
+        self.engine.held_slots.release_soon(self.slot_id)
 
     def _refund_if_owed(self) -> Steps[None] | tuple[()]:
         """The request has been refused."""
@@ -326,15 +326,15 @@ class Ticket:
 
     def _hold_slots(self, charges: Sequence[Charge]) -> Call | None:
         """Note how to release slots before asking for them, in case the request is cancelled."""
-        slots = [charge for charge in charges if charge[0].kind is Kind.SLOTS]
+        slots = [charge for charge in charges if charge[0].kind is MeterKind.SLOTS]
         if not slots:
             return None
         if not self.slot_id:
             self.slot_id = secrets.token_urlsafe(9)
             # However the request ends, its slots must not be renewed for longer than it exists.
-            weakref.finalize(self, self.engine.leases.release_soon, self.slot_id)
+            weakref.finalize(self, self.engine.held_slots.release_soon, self.slot_id)
         release = Call(Op.REFUND, slots, slot_id=self.slot_id)
-        self.engine.leases.hold(release)
+        self.engine.held_slots.hold(release)
         return release
 
 

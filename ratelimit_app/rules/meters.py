@@ -28,7 +28,7 @@ LEASE = Period(45, "second")  # How long a concurrency slot outlives a worker th
 _QUIET = Period(1, "day")  # How long after a lock its step is remembered.
 
 
-class Kind(IntEnum):
+class MeterKind(IntEnum):
     """How a store counts. The numbers, like `Phase`'s, are shared with the Lua script."""
 
     CLOSED = 0  # An amount of zero: there is nothing to count.
@@ -57,7 +57,7 @@ class Meter:
     rule: Rule
     name: str  # The limit's name in headers.
     counter: str  # The last part of the counter's key.
-    kind: Kind
+    kind: MeterKind
     amount: int
     burst: int
     period: Period
@@ -76,14 +76,14 @@ class Meter:
     extra: int = 0
 
     def __post_init__(self) -> None:
-        is_leaky = self.kind is Kind.LEAKY_BUCKET
+        is_leaky = self.kind is MeterKind.LEAKY_BUCKET
         self.shadow = self.rule.mode is Mode.SHADOW
-        self.is_hidden = self.shadow or self.kind is Kind.LOCK  # Headers leave it out.
+        self.is_hidden = self.shadow or self.kind is MeterKind.LOCK  # Headers leave it out.
         self.spends = self.phase in (Phase.BOTH, Phase.SPEND)
         self.queues = is_leaky and self.burst > 0 and not self.shadow
         # A number for the rule, whose meters spend together or not at all.
         self.group = zlib.crc32(self.rule.name.encode())
-        self.largest_cost = self.burst if self.kind is Kind.TOKEN_BUCKET else self.amount
+        self.largest_cost = self.burst if self.kind is MeterKind.TOKEN_BUCKET else self.amount
         self.admits_overage = self.overage and bool(self.ledger)  # Only what can be billed.
         self.can_never_fit = self.cost > self.largest_cost and not self.admits_overage
         # The most that one client can send at once.
@@ -91,7 +91,7 @@ class Meter:
         # The most use of a token bucket that counts. What a larger row has admitted must be paid
         # off before this row writes over it, but that may take one period at most.
         self.ceiling = self.burst + (max(0, self.amount - self.cost) if self.spans_tiers else 0)
-        self.follows_calendar = self.kind is Kind.FIXED_WINDOW and self.period.follows_calendar
+        self.follows_calendar = self.kind is MeterKind.FIXED_WINDOW and self.period.follows_calendar
         self.plan_amount = self.amount if self.plan is None else self.plan
         self.renewed_amount = self.amount - self.extra
         self.needs_ledger = bool(self.ledger or self.calendar)
@@ -109,12 +109,15 @@ class Meter:
     def _prefetches(self) -> bool:
         if not self.rule.prefetch or self.rule.is_guard or self.shadow or self.can_never_fit:
             return False
-        return self.phase is Phase.BOTH and self.kind in (Kind.TOKEN_BUCKET, Kind.FIXED_WINDOW)
+        return self.phase is Phase.BOTH and self.kind in (
+            MeterKind.TOKEN_BUCKET,
+            MeterKind.FIXED_WINDOW,
+        )
 
     def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""
         item = f'"{self.name}";q={self.amount}'
-        if self.kind is Kind.SLOTS:
+        if self.kind is MeterKind.SLOTS:
             return f'{item};qu="concurrent-requests"'
         item += f";w={self.period.seconds}"
         if self.rule.unit != REQUESTS:
@@ -123,7 +126,7 @@ class Meter:
 
     @property
     def rate(self) -> str:
-        if self.kind is Kind.SLOTS:
+        if self.kind is MeterKind.SLOTS:
             return _("%d at once") % self.amount
         unit = "" if self.rule.unit == REQUESTS else f" {self.rule.unit}"
         return f"{self.amount}{unit}/{self.period}"
@@ -131,7 +134,7 @@ class Meter:
     @property
     def steps(self) -> tuple[int, ...]:
         """For a lock: the length of each step, in microseconds."""
-        lockout = self.rule.lockout if self.kind is Kind.LOCK else ()
+        lockout = self.rule.lockout if self.kind is MeterKind.LOCK else ()
         return tuple(step.seconds * MICROSECONDS for step in lockout)
 
     def edges(self, moment: float) -> tuple[int, ...]:
@@ -158,7 +161,7 @@ class Meter:
 
     def countable(self, units: int) -> int:
         """A log stores each unit. More than it could ever admit would change no wait."""
-        is_log = self.kind is Kind.SLIDING_LOG
+        is_log = self.kind is MeterKind.SLIDING_LOG
         return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
 
     def for_client(self, ledger: str, anchor: date | None, takes_grants: bool = False) -> "Meter":
@@ -177,14 +180,14 @@ class Meter:
 
     def scaled(self, factor: float) -> "Meter":
         """This meter with its amounts multiplied. One request always still fits."""
-        if factor == 1 or not self.amount or self.kind is Kind.LOCK:
+        if factor == 1 or not self.amount or self.kind is MeterKind.LOCK:
             return self
 
         def scale(size: int, least: int) -> int:
-            most = MAX_AMOUNT if self.kind is Kind.FIXED_WINDOW else MAX_WHOLE
+            most = MAX_AMOUNT if self.kind is MeterKind.FIXED_WINDOW else MAX_WHOLE
             return max(min(size, least), min(int(size * factor + 1e-6), most))
 
-        least_burst = 0 if self.kind is Kind.LEAKY_BUCKET else self.cost
+        least_burst = 0 if self.kind is MeterKind.LEAKY_BUCKET else self.cost
         return self.but(amount=scale(self.amount, self.cost), burst=scale(self.burst, least_burst))
 
     def but(self, **changes: Any) -> "Meter":
@@ -206,28 +209,30 @@ def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[M
         # Attempts in flight can fill a login rule, so only a failure starts its lock.
         phase = Phase.WATCH if rule.count == FAILED_LOGINS else Phase.TEST
         sizes = (1, 1, _QUIET, zone)
-        yield Meter(rule, rule.name, counter, Kind.LOCK, *sizes, phase=phase, suspects=suspects)
+        yield Meter(
+            rule, rule.name, counter, MeterKind.LOCK, *sizes, phase=phase, suspects=suspects
+        )
     is_billed = tier != ANONYMOUS and naming.in_ledger(rule) is not None
     for limit in limits:
         if limit.unlimited:
             continue
         rate = limit.rate or Rate(limit.concurrent or 0, LEASE)
-        kind = Kind[limit.algorithm.name] if limit.algorithm else Kind.SLOTS
-        usual_burst = 0 if kind is Kind.LEAKY_BUCKET else rate.amount
+        kind = MeterKind[limit.algorithm.name] if limit.algorithm else MeterKind.SLOTS
+        usual_burst = 0 if kind is MeterKind.LEAKY_BUCKET else rate.amount
         # A quota of zero counts all the same if the client can be granted units.
         is_counted = rate.amount or (
-            is_billed and kind is Kind.FIXED_WINDOW and rate.period.follows_calendar
+            is_billed and kind is MeterKind.FIXED_WINDOW and rate.period.follows_calendar
         )
         yield Meter(
             rule=rule,
             name=_policy_name(rule, limit, limits),
             counter=naming.counter(rule, limit),
-            kind=kind if is_counted else Kind.CLOSED,
+            kind=kind if is_counted else MeterKind.CLOSED,
             amount=rate.amount,
             burst=usual_burst if limit.burst is None else limit.burst,
             period=rate.period,
             zone=zone,
-            cost=1 if kind is Kind.SLOTS else rule.cost,
+            cost=1 if kind is MeterKind.SLOTS else rule.cost,
             phase=Phase.BOTH if rule.spends_on_admission else Phase.TEST,
             spans_tiers=len(naming.sharing_rows(rule, limit)) > 1,
             overage=limit.overage,

@@ -15,6 +15,7 @@ AUTHENTICATED = "authenticated"
 BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 # The rows for a pass, in a rule with a challenge. Code and overrides cannot put a caller in it.
 VERIFIED_BROWSER = "verified-browser"
+CHALLENGED = "(challenged)"  # Stands in for a tier in the totals. No tier can be called this.
 ROW_TIERS = (*BUILT_IN_TIERS, VERIFIED_BROWSER)  # Those that a row can name on every site.
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple
 
-from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.stores.base import (
     NO_ALLOWANCE,
     STARTS_LOCK,
@@ -23,7 +23,7 @@ KEEPS_EXPIRY = -1  # In place of an entry's expiry.
 _UNCHECKED = (0, 0, -1, 0, NO_ALLOWANCE)
 
 
-class Spent(NamedTuple):
+class KnownSpent(NamedTuple):
     """A counter that had too little left for another request, as Redis reported it."""
 
     meter: Meter
@@ -84,7 +84,7 @@ class Counter(ABC):
     def refund(self) -> Entry | None: ...
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry | None:
+    def entry_for(spent: KnownSpent) -> Entry | None:
         """A state that refuses for as long as Redis would have. None if there is none to keep."""
         return None
 
@@ -134,7 +134,7 @@ class TokenBucket(Counter):
         return (self.level, self.at, self.opened, max(0, overdraft)), self.at + lifetime
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         level = (spent.meter.burst - spent.wanted) * spent.period + spent.wait * spent.meter.amount
         overdraft = max(0, level - spent.meter.burst * spent.period)
         state = (level, spent.seen_at, spent.seen_at, overdraft)
@@ -256,7 +256,7 @@ class FixedWindow(Counter):
         return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         meter, (*checks, allowance) = spent.meter, _UNCHECKED
         if meter.plan is not None:
             allowance = Allowance(meter.plan, meter.renewed_amount, meter.amount)
@@ -296,7 +296,7 @@ class SlidingWindow(Counter):
         return (self.current, self.previous, self.start), self.start + 2 * self.period
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         # Redis does not say how the use is split between two windows; this errs on the safe side.
         start = spent.seen_at - spent.seen_at % spent.period
         return (spent.used, 0, start), start + 2 * spent.period
@@ -327,7 +327,7 @@ class SlidingLog(Counter):
         del self.times[max(first, last - self.meter.cost) : last]
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         return [spent.free_at - spent.period] * spent.used, spent.free_at
 
 
@@ -366,7 +366,7 @@ class LeakyBucket(Counter):
         return (max(0, left), start, self.booked), self.start + self.period + self.last
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         return (0, spent.free_at, spent.free_at), spent.free_at
 
 
@@ -414,18 +414,18 @@ class Lock(Closed):
         return self.meter.steps[: self.step][-1]
 
     @staticmethod
-    def entry_for(spent: Spent) -> Entry:
+    def entry_for(spent: KnownSpent) -> Entry:
         since = spent.free_at - spent.meter.steps[0]
         return (1, since, spent.free_at), spent.free_at + spent.period
 
 
-COUNTERS: dict[Kind, type[Counter]] = {
-    Kind.CLOSED: Closed,
-    Kind.TOKEN_BUCKET: TokenBucket,
-    Kind.FIXED_WINDOW: FixedWindow,
-    Kind.SLIDING_WINDOW: SlidingWindow,
-    Kind.SLIDING_LOG: SlidingLog,
-    Kind.LEAKY_BUCKET: LeakyBucket,
-    Kind.SLOTS: Slots,
-    Kind.LOCK: Lock,
+COUNTERS: dict[MeterKind, type[Counter]] = {
+    MeterKind.CLOSED: Closed,
+    MeterKind.TOKEN_BUCKET: TokenBucket,
+    MeterKind.FIXED_WINDOW: FixedWindow,
+    MeterKind.SLIDING_WINDOW: SlidingWindow,
+    MeterKind.SLIDING_LOG: SlidingLog,
+    MeterKind.LEAKY_BUCKET: LeakyBucket,
+    MeterKind.SLOTS: Slots,
+    MeterKind.LOCK: Lock,
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind
 
 Charge = tuple[Meter, str]  # A meter, and the client whose counter it reads.
 Key = tuple[str, str]  # A client, and the name of a counter.
@@ -171,4 +171,4 @@ def known_wait(meter: Meter, wait: int) -> float:
     """How long a meter that refuses is sure to go on refusing. A slot's second is only a guess."""
     if meter.can_never_fit:
         return math.inf
-    return 0 if meter.kind is Kind.SLOTS and wait <= MICROSECONDS else wait
+    return 0 if meter.kind is MeterKind.SLOTS and wait <= MICROSECONDS else wait

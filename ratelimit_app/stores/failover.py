@@ -11,7 +11,7 @@ from datetime import UTC
 
 from redis.exceptions import ClusterCrossSlotError, TryAgainError
 
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT, Period
 from ratelimit_app.rules.rule import OnOutage, Rule
 from ratelimit_app.stores.background import Background
@@ -32,7 +32,7 @@ _MAX_MISSED = 100_000
 _MAX_PIPELINE = 1000  # A longer one could take Redis more than the timeout to read.
 # The probe writes, because a full or read-only Redis still answers PING.
 PROBE = Meter(
-    Rule(""), "", "probe", Kind.FIXED_WINDOW, MAX_AMOUNT, MAX_AMOUNT, Period(1, "second"), UTC
+    Rule(""), "", "probe", MeterKind.FIXED_WINDOW, MAX_AMOUNT, MAX_AMOUNT, Period(1, "second"), UTC
 )
 
 
@@ -146,7 +146,9 @@ class Failover:
         if isinstance(error, TryAgainError | ClusterCrossSlotError):
             return Reply(0, [], must_split=True)
         # Redis may have run the call. Releasing a slot is safe either way; a refund is not.
-        slots = [c for c in call.charges if c[0].kind is Kind.SLOTS and c[0].phase is Phase.BOTH]
+        slots = [
+            c for c in call.charges if c[0].kind is MeterKind.SLOTS and c[0].phase is Phase.BOTH
+        ]
         if slots and call.slot_id:
             self._pending.append(Call(Op.REFUND, slots, slot_id=call.slot_id))
         if call.op in (Op.SPEND, Op.REFUND):  # A quota may now hold these units wrongly.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.stores.algorithms import Closed, Counter, Entry
 from ratelimit_app.stores.base import Op, Turn, known_wait
 
@@ -43,7 +43,7 @@ class Line:
         ahead = self._ahead_of(turn, now)
         for counter in counters:
             if not (isinstance(counter, Closed) or counter.meter.can_never_fit):
-                is_slot = counter.meter.kind is Kind.SLOTS
+                is_slot = counter.meter.kind is MeterKind.SLOTS
                 self._hold_up(counter, math.ceil(ahead / turn.cost) if is_slot else ahead, now)
         wait = max((known_wait(c.meter, c.wait) for c in counters if c.short), default=math.inf)
         if turn.waiter and op is Op.SPEND and turn.patience > 0 and wait <= turn.patience:
@@ -81,9 +81,9 @@ class Line:
 def _wait_behind(counter: Counter, units: int) -> int:
     """The least time in which so many units can be spent, though not all fit at once."""
     meter = counter.meter
-    at_once = min(units, meter.cost if meter.kind is Kind.LEAKY_BUCKET else meter.capacity)
+    at_once = min(units, meter.cost if meter.kind is MeterKind.LEAKY_BUCKET else meter.capacity)
     wait, later = counter.wait_for(at_once) if counter.free < at_once else 0, units - at_once
-    if meter.kind in (Kind.TOKEN_BUCKET, Kind.LEAKY_BUCKET):
+    if meter.kind in (MeterKind.TOKEN_BUCKET, MeterKind.LEAKY_BUCKET):
         return wait + later * counter.period // meter.amount
     periods = max(0, later - max(0, counter.free)) // meter.amount
-    return wait if meter.kind is Kind.SLOTS else wait + periods * counter.period
+    return wait if meter.kind is MeterKind.SLOTS else wait + periods * counter.period

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_WHOLE, Period
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply, Store
@@ -37,7 +37,7 @@ class _Stock:
     def reading(self, meter: Meter, now: float) -> Reading:
         """What the store would say, if no other process had spent since."""
         taken, wait = self.taken, self.taken.wait
-        if meter.kind is Kind.FIXED_WINDOW:
+        if meter.kind is MeterKind.FIXED_WINDOW:
             wait -= int((now - self.asked_at) * MICROSECONDS)
         if meter.needs_ledger:  # The answer knows the client's billing month and allowance.
             meter = taken.meter.but(cost=meter.cost)
@@ -45,7 +45,7 @@ class _Stock:
 
 
 @dataclass(slots=True, eq=False)
-class _Counter:
+class _Demand:
     """What this process knows of one counter."""
 
     stock: _Stock | None = None
@@ -84,7 +84,7 @@ class Prefetcher:
         # False where no job would give the units back.
         self.may_take: Callable[[], bool] = lambda: True
         self._store, self._ask_store, self._clock = store, ask_store, clock
-        self._counters: Cache[tuple[Hashable, str], _Counter] = Cache(_MAX_COUNTERS)
+        self._counters: Cache[tuple[Hashable, str], _Demand] = Cache(_MAX_COUNTERS)
         self._stocks: set[_Stock] = set()
         self._lock = threading.RLock()  # The garbage collector may close a stream, which charges.
         self._job = background.add(
@@ -181,7 +181,7 @@ class Prefetcher:
         return reply
 
     def _allow_for_returns(
-        self, short: dict[Key, Reading], counters: dict[Key, _Counter]
+        self, short: dict[Key, Reading], counters: dict[Key, _Demand]
     ) -> Steps[None]:
         """While another process may hold units, the wait is only until they are back."""
         long = {(r.client, _log_of(r.meter).counter): r for r in short.values()}
@@ -196,17 +196,17 @@ class Prefetcher:
             if log.meter.amount - log.remaining > own_stocks:
                 reading.wait = MICROSECONDS
 
-    def _counter(self, meter: Meter, client: str) -> _Counter:
+    def _counter(self, meter: Meter, client: str) -> _Demand:
         key = meter.stock_terms, client
-        self._counters[key] = counter = self._counters.get(key) or _Counter()
+        self._counters[key] = counter = self._counters.get(key) or _Demand()
         return counter
 
     def _keep(
-        self, counter: _Counter, taken: Reading, receipt: Reply, units: int, asked_at: float
+        self, counter: _Demand, taken: Reading, receipt: Reply, units: int, asked_at: float
     ) -> None:
         # Counted from before the call, so that a stock never outlasts its window.
         seconds = STOCK_SECONDS
-        if taken.meter.kind is Kind.FIXED_WINDOW:
+        if taken.meter.kind is MeterKind.FIXED_WINDOW:
             seconds = min(seconds, taken.wait / MICROSECONDS)
         if units * SHARE > 2 * taken.remaining:  # Others have spent much since the last answer.
             seconds = 0
@@ -255,4 +255,6 @@ def _with_stocks(call: Call, extra: dict[Key, int]) -> Call:
 def _log_of(meter: Meter) -> Meter:
     """Counts the stocks that any process has taken from the meter's counter in the last second."""
     sizes = (MAX_WHOLE, MAX_WHOLE, Period(1, "second"), meter.zone)
-    return Meter(meter.rule, "", f"{meter.counter}+", Kind.SLIDING_LOG, *sizes, phase=Phase.SPEND)
+    return Meter(
+        meter.rule, "", f"{meter.counter}+", MeterKind.SLIDING_LOG, *sizes, phase=Phase.SPEND
+    )

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from ratelimit_app.stores.algorithms import COUNTERS, Spent
+from ratelimit_app.stores.algorithms import COUNTERS, KnownSpent
 from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Charge, Key, Op, Reading, Reply
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.memory import MemoryStore
@@ -16,7 +16,7 @@ class SpentCounters:
 
     def __init__(self, clock: Callable[[], int]) -> None:
         self._clock = clock
-        self._seen: Cache[Key, Spent] = Cache(MAX_REMEMBERED)
+        self._seen: Cache[Key, KnownSpent] = Cache(MAX_REMEMBERED)
         self._copied: Cache[Key, bool] = Cache(MAX_REMEMBERED)  # To the store of an outage.
         self._copying = threading.RLock()  # The garbage collector may cause a refund.
 
@@ -31,7 +31,7 @@ class SpentCounters:
                 if meter.can_never_fit or call.now is not None:
                     continue  # Its wait says nothing of real time.
                 wanted = meter.cost if reading.short else reading.remaining + 1
-                spent = Spent(meter, reading.remaining, wanted, self._clock(), reading.wait)
+                spent = KnownSpent(meter, reading.remaining, wanted, self._clock(), reading.wait)
                 self._seen[reading.client, meter.counter] = spent
 
     def copy_to(self, store: MemoryStore, charges: Sequence[Charge]) -> None:

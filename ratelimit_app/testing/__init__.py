@@ -11,10 +11,10 @@ from django.conf import settings
 from django.test import override_settings
 
 from ratelimit_app.features.usage.models import DailyUsage
-from ratelimit_app.management import transfer
 from ratelimit_app.process import runtime
 from ratelimit_app.request.engine import Clock
 from ratelimit_app.rules.meters import MICROSECONDS
+from ratelimit_app.transfer import files
 
 
 class StillClock(Clock):
@@ -67,7 +67,7 @@ class Limits:
         """Add or change tiers and rules in the test database, as `ratelimit import` does."""
         self._before_applying()
         self._set(ENABLED=True)
-        transfer.import_file(textwrap.dedent(toml).encode())
+        files.import_file(textwrap.dedent(toml).encode())
 
     def advance(self, time: float | timedelta) -> None:
         """Move the limits' clock forward, by seconds or a `timedelta`."""

@@ -1,7 +1,7 @@
 import pytest
 from django.contrib.auth.models import Permission
 
-from ratelimit_app.admin.sentences import limit_in_words
+from ratelimit_app.admin_base.sentences import limit_in_words
 from ratelimit_app.frameworks.django.coverage import covered_routes
 from ratelimit_app.models import Limit, Rule, Tier
 from ratelimit_app.rules.validation import Site, read_rule

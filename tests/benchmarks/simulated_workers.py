@@ -27,13 +27,15 @@ class OneWorker(Gunicorn):
 
 
 def batch_of(chance, clients):
-    from ratelimit_app.features.history.journal import Entry as BlockEntry
-    from ratelimit_app.features.usage.ledger import Account, Customer, Entry
+    from ratelimit_app.features.history.journal import RepeatedBlock as BlockEntry
+    from ratelimit_app.features.usage.ledger import Account, Customer, RepeatedBlock
     from ratelimit_app.request.blocks import BLOCKED, Block
 
     def usage(pk):
         customer = Customer(f"user:{pk}", "pro", quota=(1_000_000, 0))
-        return Entry(Account(f"u{pk}", "api", "requests"), date.today(), customer, 1, 1).as_data()
+        return RepeatedBlock(
+            Account(f"u{pk}", "api", "requests"), date.today(), customer, 1, 1
+        ).as_data()
 
     minute, who = int(time.time()) // 60 * 60, f"10.0.0.{chance.randrange(100)}"
     texts = dict.fromkeys(Block._fields, "") | {"client": who, "who": who, "address": who}

@@ -54,12 +54,12 @@ def rule(*rates, **fields):
 
 def use_rules(*rules, others=1000, tiers=()):
     """Put these rules in force, among `others` that cover neighbouring paths."""
-    from ratelimit_app.management import transfer
     from ratelimit_app.process import runtime
     from ratelimit_app.rules.rulefile import write_file
+    from ratelimit_app.transfer import files
 
     rest = [rule("9/s", name=f"r{n}", paths=[f"/api/other{n}/*/"]) for n in range(others)]
-    transfer.import_file(write_file(tiers, [*rules, *rest]).encode(), prune=True)
+    files.import_file(write_file(tiers, [*rules, *rest]).encode(), prune=True)
     time.sleep(0.1)
     return runtime.up_to_date().rulebook
 

@@ -29,7 +29,7 @@ def test_a_crowd_gets_in_under_the_preset_and_parallel_guesses_do_not(site):
     site = site.but(ROOT_URLCONF="tests.deployment.site.logins")
     site.shell("""
         from ratelimit_app.admin.presets import PRESETS
-        from ratelimit_app.management.transfer import import_file
+        from ratelimit_app.transfer.files import import_file
         from ratelimit_app.rules.rulefile import write_file
         import_file(write_file([], PRESETS["login"]()).encode())
     """)

@@ -103,7 +103,8 @@ def test_a_global_rule_beside_one_by_address_on_a_cluster(site):
         everyone = rule("100000/month", key=["global"])
         site.import_rules(everyone, rule("100/month", name="each", key=["ip"]))
         advice = """
-            from ratelimit_app.admin.summary import read, summary
+            from ratelimit_app.admin.summary import summary
+            from ratelimit_app.admin_base.parsing import read
             print("tick “Prefetch”" in summary(read(Rule.objects.get(name="api"))))
         """
         assert site.manage("shell", "-v0", "-c", textwrap.dedent(advice)).strip() == "True"

@@ -262,7 +262,7 @@ def test_the_slot_of_a_response_that_nobody_closes_is_released(rf):
     assert view(rf.get("/")).status_code == NO
     del response
     gc.collect()  # Errors that redis-py handles as it connects leave tracebacks that refer to it.
-    assert runtime.current().engine.leases.job.run_and_wait(5)
+    assert runtime.current().engine.held_slots.job.run_and_wait(5)
     assert view(rf.get("/")).status_code == OK
 
 

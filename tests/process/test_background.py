@@ -18,7 +18,7 @@ from ratelimit_app.api import Limiter
 from ratelimit_app.features.history.counting import History
 from ratelimit_app.models import Alert, Count, Marker, Record, Rule, Tier
 from ratelimit_app.process import edits, runtime
-from ratelimit_app.request import leases
+from ratelimit_app.request import held_slots
 from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
@@ -110,14 +110,14 @@ def test_an_endless_timeout_during_an_outage(settings):
 
 
 def test_slots_are_renewed_after_a_renewal_has_failed(on_redis, db, monkeypatch):
-    monkeypatch.setattr(leases, "RENEW_SECONDS", 0)
+    monkeypatch.setattr(held_slots, "RENEW_SECONDS", 0)
     with Limiter(concurrent=1, name="one").hold():
         engine, (key,) = runtime.current().engine, on_redis.client.keys()
         with monkeypatch.context() as patch:
             patch.setattr(engine.store, "run", None)
-            assert not engine.leases.job.run_and_wait(5)
+            assert not engine.held_slots.job.run_and_wait(5)
         on_redis.client.expire(key, 10)
-        assert engine.leases.job.run_and_wait(5)
+        assert engine.held_slots.job.run_and_wait(5)
         assert on_redis.client.ttl(key) > 10
 
 

@@ -16,7 +16,7 @@ from ratelimit_app.features.usage import ledger
 from ratelimit_app.features.usage.ledger import Account, Customer
 from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.models import DailyUsage, LedgerWriter, Rule
-from ratelimit_app.process import exchange, outbox, places, runtime, snapshot
+from ratelimit_app.process import exchange, outbox, runtime, site_ids, snapshot
 from ratelimit_app.process.exchange import Exchange, Rank
 from ratelimit_app.process.publication import RulebookReader
 from ratelimit_app.process.service import Service
@@ -229,7 +229,7 @@ def test_the_lease_goes_to_a_higher_rank_and_otherwise_stays(service):
 
 
 def reach_database_at(address, monkeypatch):
-    monkeypatch.setattr(places, "address_of_database", lambda: address)
+    monkeypatch.setattr(site_ids, "address_of_database", lambda: address)
     runtime.reset()
     publish()
 
@@ -237,7 +237,7 @@ def reach_database_at(address, monkeypatch):
 def test_batches_left_at_another_address_count_once_even_when_it_returns_much_later(
     service, on_redis, monkeypatch
 ):
-    first_address = places.address_of_database()
+    first_address = site_ids.address_of_database()
     use(service, 7)
     service.send()
     (stream,) = on_redis.client.keys("*:batches")

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.process import runtime
-from ratelimit_app.request import leases
+from ratelimit_app.request import held_slots
 from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.rules.rulefile import RuleFileError
 from tests.deployment.sites import redis_caches
@@ -119,7 +119,7 @@ def test_a_streamed_body_keeps_its_slot_to_the_end(client, rule):
 
 @pytest.mark.real_clock
 def test_a_long_request_has_its_lease_renewed(client, rule, on_redis, monkeypatch):
-    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(held_slots, "RENEW_SECONDS", 0.05)
     rule({"concurrent": 1})
     streaming = client.get("/stream/")
     (key,) = on_redis.client.keys()
@@ -167,7 +167,7 @@ def test_a_cost_that_can_never_fit_starts_no_lockout(client, rule):
 def test_a_held_slot_comes_back_after_redis_has_lost_it(
     db, settings, monkeypatch, is_taken_in_outage
 ):
-    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(held_slots, "RENEW_SECONDS", 0.1)
     pool = Limiter(concurrent=1, name="pool")
     with RedisServer() as server:
         settings.CACHES, settings.RATELIMIT = redis_caches(server.url), {}
@@ -185,7 +185,7 @@ def test_a_held_slot_comes_back_after_redis_has_lost_it(
 
 
 def test_a_slot_that_is_released_during_its_renewal_stays_released(on_redis, db, monkeypatch):
-    monkeypatch.setattr(leases, "RENEW_SECONDS", 0)
+    monkeypatch.setattr(held_slots, "RENEW_SECONDS", 0)
     pool, holding = Limiter(concurrent=1, name="pool"), ExitStack()
     holding.enter_context(pool.hold())
     engine = runtime.current().engine
@@ -197,5 +197,5 @@ def test_a_slot_that_is_released_during_its_renewal_stays_released(on_redis, db,
         return run(calls)
 
     monkeypatch.setattr(engine.store, "run", release_first)
-    assert engine.leases.job.run_and_wait(5)
+    assert engine.held_slots.job.run_and_wait(5)
     assert pool.peek()

@@ -7,10 +7,10 @@ from django.utils import timezone
 
 from ratelimit_app.features.address_lists import files, loading
 from ratelimit_app.features.address_lists.models import MAX_LIST_NAME, AddressList
-from ratelimit_app.management.common import AddCommand, Options, opened
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.subcommands import AddCommand, Options, opened
 
 
 def add_commands(add: AddCommand) -> None:

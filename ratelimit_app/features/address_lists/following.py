@@ -21,7 +21,7 @@ from ratelimit_app.stores.shared import SharedStore
 _REMEMBERED_ADDRESSES = 4096
 
 
-class Listing(NamedTuple):
+class AddressMatch(NamedTuple):
     """A single entry or a named list that has an address."""
 
     action: str  # "allow", "deny" or "tier".
@@ -30,18 +30,18 @@ class Listing(NamedTuple):
     tier: str = ""
 
 
-class Loaded:
+class LoadedLists:
     """One version of the lists, with their networks."""
 
     def __init__(self, version: str = "", lists: Sequence[Any] = (), table: bytes = b"") -> None:
         self.version, self.lists, self.table = version, lists, table
         self._matches = lru_cache(_REMEMBERED_ADDRESSES)(lambda each: tuple(matches(table, each)))
 
-    def listings(self, address: Address, now: float) -> Iterator[Listing]:
+    def listings(self, address: Address, now: float) -> Iterator[AddressMatch]:
         for prefix_length, number in self._matches(address):
             name, action, tier, ends = self.lists[number]
             if ends is None or ends > now:
-                yield Listing(action, prefix_length, name, tier)
+                yield AddressMatch(action, prefix_length, name, tier)
 
 
 class AddressLists(Feature):
@@ -49,7 +49,7 @@ class AddressLists(Feature):
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self.loaded = Loaded()
+        self.loaded = LoadedLists()
         self.published: Mapping[str, Any] = {}  # The `version` and the `lists`, if there are any.
         store = process.engine.store
         # As the exchange's keys do, ours keeps this prefix while a site's tests change the store's.
@@ -68,16 +68,16 @@ class AddressLists(Feature):
         published = self.published
         if published.get("version", "") == self.loaded.version:
             return True
-        found = self.fetch(**published) if published else Loaded()
+        found = self.fetch(**published) if published else LoadedLists()
         if found and published is self.published:  # Another thread may have followed an edit.
             self.loaded = found
         return bool(found)
 
-    def fetch(self, version: str, lists: Sequence[Any]) -> Loaded | None:
+    def fetch(self, version: str, lists: Sequence[Any]) -> LoadedLists | None:
         if self.is_in_redis(version):
             stored = self.ask_redis("GET")
             if isinstance(stored, bytes) and stored.startswith(version.encode()):
-                return Loaded(version, lists, zlib.decompress(stored[len(version) :]))
+                return LoadedLists(version, lists, zlib.decompress(stored[len(version) :]))
         return None
 
     def is_in_redis(self, version: str) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin.editing import VersionedForm
-from ratelimit_app.admin.fields import LengthField, end_of, say_zone
+from ratelimit_app.admin_base.editing import VersionedForm
+from ratelimit_app.admin_base.fields import LengthField, end_of, say_zone
 from ratelimit_app.features.address_lists import files, loading
 from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.lists.entry_form import SHUTS_OUT_SUPERUSER

@@ -7,7 +7,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin.editing import EditingAdmin
+from ratelimit_app.admin_base.editing import EditingAdmin
 from ratelimit_app.features.address_lists import loading
 from ratelimit_app.features.address_lists.form import ListForm
 from ratelimit_app.features.address_lists.models import AddressList

@@ -8,7 +8,7 @@ from django.dispatch import Signal
 
 from ratelimit_app.clients import ClientKind
 from ratelimit_app.conf import Config
-from ratelimit_app.features.address_lists.following import AddressLists, Loaded
+from ratelimit_app.features.address_lists.following import AddressLists, LoadedLists
 from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.address_lists.table import pack
 from ratelimit_app.models.database import primary
@@ -53,7 +53,9 @@ class SavedAddressLists(SiteFeature, AddressLists):
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
-        self._packed = Loaded()  # What this process has packed itself, and does not follow yet.
+        self._packed = (
+            LoadedLists()
+        )  # What this process has packed itself, and does not follow yet.
         _read.connect(self._on_read)
 
     def _on_read(self, config: Config, version: str, lists: Sequence[Any], **kwargs: Any) -> None:
@@ -71,12 +73,12 @@ class SavedAddressLists(SiteFeature, AddressLists):
         if own is None:
             rows = AddressList.objects.using(primary()).values_list("networks", flat=True)
             texts = (rows.filter(name=name).first() or "" for name, *_ in lists)
-            own = self._packed = Loaded(version, lists, pack(texts))
+            own = self._packed = LoadedLists(version, lists, pack(texts))
         if process.exchange and not process.engine.store.fault:
             self.ask_redis("SET", version.encode() + zlib.compress(own.table, 1), "EX", 90 * DAY)
 
-    def fetch(self, version: str, lists: Sequence[Any]) -> Loaded | None:
-        packed, self._packed = self._packed, Loaded()
+    def fetch(self, version: str, lists: Sequence[Any]) -> LoadedLists | None:
+        packed, self._packed = self._packed, LoadedLists()
         return packed if packed.version == version else super().fetch(version, lists)
 
     def check(self) -> None:

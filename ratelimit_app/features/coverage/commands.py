@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 
 from ratelimit_app.features.coverage.report import coverage
-from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
+from ratelimit_app.subcommands import AddCommand, Options
 
 
 def add_commands(add: AddCommand) -> None:

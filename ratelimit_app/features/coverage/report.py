@@ -13,7 +13,7 @@ from ratelimit_app.features.coverage.logins import seen_logins
 from ratelimit_app.features.logins.login_routes import login_routes
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.django import routing
-from ratelimit_app.frameworks.django.coverage import Route, covered_routes, site_routes
+from ratelimit_app.frameworks.django.coverage import UrlRoute, covered_routes, site_routes
 from ratelimit_app.rules.rule import BUILT_IN_TIERS, FAILED_LOGINS, REQUESTS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 
@@ -26,7 +26,7 @@ class Level(IntEnum):
     PROTECTED = 2
 
 
-class Cover(NamedTuple):
+class Protection(NamedTuple):
     """What one rule does for one route."""
 
     rule: Rule
@@ -38,12 +38,12 @@ class Cover(NamedTuple):
 
 
 @dataclass
-class Row:
+class RouteReport:
     """One route, with every rule that covers some of its requests or would if it were on."""
 
-    route: Route
+    route: UrlRoute
     is_login: bool
-    covers: list[Cover] = field(default_factory=list)
+    covers: list[Protection] = field(default_factory=list)
 
     @property
     def rules(self) -> list[str]:
@@ -61,17 +61,17 @@ class Row:
 
     def add(self, rule: Rule, *gaps: tuple[Level, str]) -> None:
         found = [*gaps, *_gaps(rule, self)]
-        self.covers.append(Cover(rule, *min(found, key=lambda gap: gap[0], default=())))
+        self.covers.append(Protection(rule, *min(found, key=lambda gap: gap[0], default=())))
 
 
-def coverage(rulebook: Rulebook) -> list[Row]:
+def coverage(rulebook: Rulebook) -> list[RouteReport]:
     """The least protected first. Among equals, logins come first and the admin's pages last."""
-    by_pattern: dict[str, Route] = {}
+    by_pattern: dict[str, UrlRoute] = {}
     for route in site_routes():
         by_pattern.setdefault(route.pattern, route)  # Django serves the first that fits.
     routes = list(by_pattern.values())
     logins = {login.path for login in [*login_routes(), *seen_logins()]}
-    rows = {id(route): Row(route, path in logins) for path, route in by_pattern.items()}
+    rows = {id(route): RouteReport(route, path in logins) for path, route in by_pattern.items()}
     for rule in rulebook.rules.values():
         for route in covered_routes(rule, routes):
             rows[id(route)].add(rule, *_gaps_in_reach(rule, route, rulebook))
@@ -81,11 +81,11 @@ def coverage(rulebook: Rulebook) -> list[Row]:
     return sorted(rows.values(), key=_urgency)
 
 
-def _urgency(row: Row) -> tuple[int, ...]:
+def _urgency(row: RouteReport) -> tuple[int, ...]:
     return row.level, bool(row.rules), not row.is_login, "admin" in row.route.match.app_names
 
 
-def _gaps_in_reach(rule: Rule, route: Route, rulebook: Rulebook) -> Iterator[tuple[Level, str]]:
+def _gaps_in_reach(rule: Rule, route: UrlRoute, rulebook: Rulebook) -> Iterator[tuple[Level, str]]:
     if rule.mode is Mode.OFF:
         return
     any_path = route.pattern.replace("**", "*/*")
@@ -98,7 +98,7 @@ def _gaps_in_reach(rule: Rule, route: Route, rulebook: Rulebook) -> Iterator[tup
         yield Level.UNPROTECTED, _("needs the middleware")
 
 
-def _gaps(rule: Rule, row: Row) -> Iterator[tuple[Level, str]]:
+def _gaps(rule: Rule, row: RouteReport) -> Iterator[tuple[Level, str]]:
     only, guards_login = _("only %s"), row.is_login and rule.count == FAILED_LOGINS
     if rule.mode is Mode.OFF:
         yield Level.UNPROTECTED, _("off")

@@ -10,7 +10,7 @@ from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Need, key_part
-from ratelimit_app.rules.meters import Kind, Meter
+from ratelimit_app.rules.meters import Meter, MeterKind
 from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
 from ratelimit_app.stores.base import Call, Charge, Op
 from ratelimit_app.stores.steps import Steps
@@ -71,7 +71,11 @@ class Repeats(RequestState):
 
     def _marker(self, ticket: Ticket, request: Incoming, rule: Rule) -> Steps[Charge | None]:
         """A counter of this client and these values. None if the outcome counts in any case."""
-        own = [r for r in ticket.readings if r.meter.rule is rule and r.meter.kind is not Kind.LOCK]
+        own = [
+            r
+            for r in ticket.readings
+            if r.meter.rule is rule and r.meter.kind is not MeterKind.LOCK
+        ]
         if len({reading.client for reading in own}) != 1:
             return None
         found = self.fields.get(rule) or (yield from _read(ticket, request, rule))
@@ -88,7 +92,7 @@ class Repeats(RequestState):
 
 @lru_cache(maxsize=1024)  # The stores' own caches go by a meter's identity.
 def _once_per_period(limit: Meter) -> Meter:
-    kind = Kind.FIXED_WINDOW if limit.kind is Kind.FIXED_WINDOW else Kind.SLIDING_LOG
+    kind = MeterKind.FIXED_WINDOW if limit.kind is MeterKind.FIXED_WINDOW else MeterKind.SLIDING_LOG
     return Meter(limit.rule, limit.name, "seen", kind, 1, 1, limit.period, limit.zone)
 
 

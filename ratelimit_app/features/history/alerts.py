@@ -22,7 +22,7 @@ from ratelimit_app.features.history.models import Alert, Record
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.request.blocks import BLOCKED, NEAR
 from ratelimit_app.request.decision import DENY_LIST
-from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.meters import MeterKind
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS
 from ratelimit_app.rules.text import printable
@@ -38,7 +38,7 @@ _WEBHOOK_TIMEOUT = 5
 _NAMED = 3  # How many networks, and how many routes, the alert of a flood names.
 
 
-class Finding(NamedTuple):
+class Observation(NamedTuple):
     """What a process has noticed. It opens an incident, or ends one if `lasts` is 0."""
 
     kind: str
@@ -47,12 +47,12 @@ class Finding(NamedTuple):
     lasts: float = 0
 
 
-def outage(fault: str) -> Finding:
+def outage(fault: str) -> Observation:
     message = gettext_noop("Redis failed, so rules follow their outage setting. %(fault)s")
-    return Finding("redis_down", "redis", Sentence.of(message, fault=fault), _REDIS_CALM)
+    return Observation("redis_down", "redis", Sentence.of(message, fault=fault), _REDIS_CALM)
 
 
-def act_on(finding: Finding, options: AlertSettings) -> None:
+def act_on(finding: Observation, options: AlertSettings) -> None:
     if finding.lasts:
         open_incident(*finding, options)
     elif (found := Alert.objects.using(primary()).filter(incident=finding.incident)).exists():
@@ -136,7 +136,7 @@ def _check_quotas(now: float, options: AlertSettings) -> None:
     for record in near[:2000]:
         (meter,) = records.meters_of(record)
         incident = f"quota {meter.counter} {record.client}"
-        is_window = meter.kind is Kind.FIXED_WINDOW
+        is_window = meter.kind is MeterKind.FIXED_WINDOW
         lasts = record.until - now if is_window else meter.period.seconds
         if meter.period.seconds >= DAY and lasts > 0 and incident not in known:
             known.add(incident)

@@ -6,10 +6,10 @@ from typing import Any
 from django.db.models import QuerySet
 from django.utils.formats import date_format
 
+from ratelimit_app.admin_base.formats import moment
 from ratelimit_app.features.history import totals
 from ratelimit_app.features.history.models import Count
 from ratelimit_app.rules.rates import DAY
-from ratelimit_app.templatetags.ratelimit_admin import moment
 
 _HEIGHT = 100
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from django.core.management.base import CommandError
 
-from ratelimit_app.callers import tenants
+from ratelimit_app.callers import lookup, tenants
 from ratelimit_app.conf import in_tests
 from ratelimit_app.features.history import erasing, search, standing, totals
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.conflicts import described
-from ratelimit_app.management.common import CLIENT_HELP, AddCommand, Options, table
 from ratelimit_app.models.database import writing
 from ratelimit_app.process import runtime, snapshot
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.subcommands import CLIENT_HELP, AddCommand, Options, table
 
 
 def add_commands(add: AddCommand) -> None:
@@ -49,7 +49,7 @@ def _reset(options: Options) -> Iterable[str]:
     if active.config.store == "memory" and not in_tests():
         raise CommandError("Counters are in the server's own memory; reset them in the admin.")
     if options["client"]:
-        subject = search.one_client(options["client"], active)
+        subject = lookup.one_client(options["client"], active)
     else:
         subject = search.named(options["user"], options["ip"], active)
     standings = standing.of_subject(subject, active)

@@ -9,10 +9,9 @@ from ratelimit_app.features.history.journal import Journal, near, tier_of_reques
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Batch, Feature
 from ratelimit_app.request.events import Event
-from ratelimit_app.rules.rule import VERIFIED_BROWSER
+from ratelimit_app.rules.rule import CHALLENGED, VERIFIED_BROWSER
 
 MAX_OUTCOMES = 20_000
-CHALLENGED = "(challenged)"  # Stands in for a tier in the totals. No tier can be called this.
 
 
 class Outcome(NamedTuple):

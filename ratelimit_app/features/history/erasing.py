@@ -15,7 +15,7 @@ from django.db.models import QuerySet
 
 from ratelimit_app.callers import identity, tenants
 from ratelimit_app.callers.addresses import origin_of
-from ratelimit_app.callers.kinds import Kinds
+from ratelimit_app.callers.kinds import ClientKinds
 from ratelimit_app.features.history import records
 from ratelimit_app.features.history.models import Alert, Record
 from ratelimit_app.features.learning import traffic
@@ -58,7 +58,7 @@ def keep_recent(notes: list[Any]) -> None:
     put_aside(NOTES, [each for each in notes if each[0] > time.time() - _NOTE_SECONDS])
 
 
-def note_missing_clients(kinds: Kinds) -> None:
+def note_missing_clients(kinds: ClientKinds) -> None:
     """Asks for the clients that the history names, except users: `deletions` hears of those."""
     named = Record.objects.using(primary()).exclude(owner__startswith=f"{USER}:").order_by()
     owners = set(named.values_list("owner", flat=True).distinct())

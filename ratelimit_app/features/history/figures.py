@@ -13,17 +13,16 @@ from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
+from ratelimit_app.admin_base.formats import moment, tier_name
 from ratelimit_app.features.history import records, standing, totals
 from ratelimit_app.features.history.chart import chart
-from ratelimit_app.features.history.counting import CHALLENGED
-from ratelimit_app.management.spreadsheet import as_text
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
 from ratelimit_app.request.caller import Caller, Origin, user_client
 from ratelimit_app.rules.rates import parse_period
-from ratelimit_app.rules.rule import VERIFIED_BROWSER
+from ratelimit_app.rules.rule import CHALLENGED, VERIFIED_BROWSER
 from ratelimit_app.rules.text import printable
-from ratelimit_app.templatetags.ratelimit_admin import moment, tier_name
+from ratelimit_app.spreadsheet import as_text
 
 PERIODS = {"1h": _("Hour"), "1d": _("Day"), "1w": _("Week"), "30d": _("Month")}
 _LISTED = 10

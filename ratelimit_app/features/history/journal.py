@@ -23,7 +23,7 @@ from ratelimit_app.request.decision import DENY_LIST, Decision
 from ratelimit_app.request.events import Event
 from ratelimit_app.request.log import LineBudget
 from ratelimit_app.rules.keys import USER
-from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.meters import MeterKind
 from ratelimit_app.rules.text import printable
 from ratelimit_app.stores.base import Reading
 
@@ -33,11 +33,11 @@ _MAX_PENDING = 500  # For each kind of event, between two saves.
 _MAX_MERGED = 1000  # Rows in one save, however many workers there are.
 _SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}
 _MAX_SOURCES = 5
-_ALWAYS_NEAR = (Kind.LEAKY_BUCKET, Kind.SLOTS)
+_ALWAYS_NEAR = (MeterKind.LEAKY_BUCKET, MeterKind.SLOTS)
 
 
 @dataclass(slots=True)
-class Entry:
+class RepeatedBlock:
     """A block, and how often it has recurred since the last save."""
 
     block: Block
@@ -53,7 +53,7 @@ class Entry:
         return [getattr(self, field.name) for field in fields(self)]
 
 
-class Sources:
+class RecordSplitter:
     """Tells a client's records apart by address and method, until it has too many of those."""
 
     def __init__(self) -> None:
@@ -81,8 +81,10 @@ class Journal:
     def __init__(self) -> None:
         # One for each kind of event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
-        self._pending: dict[str, dict[tuple[str, ...], Entry]] = {event: {} for event in _SAVED}
-        self._sources = Sources()
+        self._pending: dict[str, dict[tuple[str, ...], RepeatedBlock]] = {
+            event: {} for event in _SAVED
+        }
+        self._sources = RecordSplitter()
         self._lock = threading.Lock()
 
     def note_refusals(self, event: Event, times: int) -> None:
@@ -96,11 +98,11 @@ class Journal:
     def note_near(self, event: Event, reading: Reading) -> None:
         self._note(NEAR, reading, event.decision, event, 1, 0)
 
-    def take(self) -> list[Entry]:
+    def take(self) -> list[RepeatedBlock]:
         """The entries worth saving: known accounts first, then the most frequent."""
         with self._lock:
             pending, self._pending = self._pending, {event: {} for event in _SAVED}
-            self._sources = Sources()
+            self._sources = RecordSplitter()
         taken = []
         for event, entries in pending.items():
             ranked = sorted(entries.values(), key=_importance, reverse=True)
@@ -152,7 +154,7 @@ class Journal:
                 meters = _meters(event, reading, decision)
                 counted_as = "" if subject[1] == block.client else subject[1]
                 block = block._replace(address=source[0], method=source[1])
-                own[key] = Entry(
+                own[key] = RepeatedBlock(
                     block, meters, time.time(), times, counted_as, repeats, tier, asked
                 )
         if event != NEAR and (left_out := self._budgets[event].take(subject, times)) is not None:
@@ -165,11 +167,11 @@ class Journal:
             )
 
 
-def merged(items: Iterable[list[Any]]) -> list[Entry]:
+def merged(items: Iterable[list[Any]]) -> list[RepeatedBlock]:
     """Many processes' entries, given as data, with those of the same subject added up."""
-    entries: dict[tuple[str, ...], Entry] = {}
-    sources = Sources()
-    for entry in (Entry(Block(*block), *rest) for block, *rest in items):
+    entries: dict[tuple[str, ...], RepeatedBlock] = {}
+    sources = RecordSplitter()
+    for entry in (RepeatedBlock(Block(*block), *rest) for block, *rest in items):
         block = entry.block
         subject: tuple[str, ...] = (
             entry.meters[0][0] if block.event == NEAR else block.rule,
@@ -210,7 +212,7 @@ def _meters(event: str, reading: Reading | None, decision: Decision) -> list[lis
     source = reading.meter.rule.source and "code"
     counted = (r.meter for r in decision.everything if not r.overload)
     # A login rule's count of attempts in flight is no limit.
-    counted = (m for m in counted if not m.is_hidden or m.shadow or m.kind is Kind.LOCK)
+    counted = (m for m in counted if not m.is_hidden or m.shadow or m.kind is MeterKind.LOCK)
     own = {m.counter: m for m in counted if m.rule is reading.meter.rule}.values()
     return [
         [m.name, m.counter, int(m.kind), m.amount, m.burst, m.period.count, m.period.unit, source]
@@ -218,5 +220,5 @@ def _meters(event: str, reading: Reading | None, decision: Decision) -> list[lis
     ]
 
 
-def _importance(entry: Entry) -> tuple[bool, int]:
+def _importance(entry: RepeatedBlock) -> tuple[bool, int]:
     return entry.count > 10 or bool(entry.block.user), entry.count

@@ -19,7 +19,7 @@ from ratelimit_app.rules.words import Sentence
 MAX_ROUTE = 200
 
 
-class Stretch(models.Model):
+class HistoryRow(models.Model):
     """The base of history rows, which each describe a stretch of time.
 
     Several rows may describe the same stretch. Add them up to get its totals.
@@ -35,7 +35,7 @@ class Stretch(models.Model):
         abstract = True
 
 
-class Count(Stretch):
+class Count(HistoryRow):
     """The numbers of requests allowed and blocked in a stretch of time.
 
     A row with a rule holds that rule's counts. Rows with an empty rule hold the site's totals by
@@ -54,7 +54,7 @@ class Count(Stretch):
         return f"{self.rule} at {self.start}"
 
 
-class Record(Stretch):
+class Record(HistoryRow):
     """One client's repeated event, such as a block: the latest `Block`, and a count."""
 
     event = models.CharField(

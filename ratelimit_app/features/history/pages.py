@@ -9,14 +9,15 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin_base.formats import moment
+from ratelimit_app.admin_base.pages import ConsoleAdmin
 from ratelimit_app.features.history import links, records, search, totals
 from ratelimit_app.features.history.figures import PERIODS
 from ratelimit_app.features.history.saving import SavedHistory
+from ratelimit_app.features.history.search import client_query
 from ratelimit_app.process import runtime
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import parse_period
-from ratelimit_app.templatetags.ratelimit_admin import client_query, moment
 
 
 class _TimedList(ConsoleAdmin):

@@ -10,13 +10,13 @@ from django.db.models import F, Max, Q, QuerySet, Sum
 from ratelimit_app.callers import identity
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history.journal import Entry, Sources
+from ratelimit_app.features.history.journal import RecordSplitter, RepeatedBlock
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import BLOCKED, LOCKED_OUT, NEAR
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.keys import field_text
-from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.meters import Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import DAY, Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.text import printable
@@ -27,11 +27,11 @@ _KEPT = {60: 100, 3600: 300, DAY: 1000}
 _KEPT_LOCKS = 2000
 
 
-def save(entries: Iterable[Entry]) -> None:
+def save(entries: Iterable[RepeatedBlock]) -> None:
     Record.objects.using(primary()).bulk_create(map(_record, entries), batch_size=500)
 
 
-def _record(entry: Entry) -> Record:
+def _record(entry: RepeatedBlock) -> Record:
     texts = entry.block._asdict()
     until = entry.at + texts.pop("retry_after")
     texts["network"] = origin_of(texts["address"]).name if texts["address"] else ""
@@ -54,7 +54,9 @@ def meters_of(record: Record) -> list[Meter]:
     source = record.meters[0][-1] if record.meters else ""
     rule = Rule(record.rule, lockout=(Period(1, "second"),), source=source)
     return [
-        Meter(rule, name, counter, Kind(kind), amount, burst, Period(*period), UTC, 1, Phase.TEST)
+        Meter(
+            rule, name, counter, MeterKind(kind), amount, burst, Period(*period), UTC, 1, Phase.TEST
+        )
         for name, counter, kind, amount, burst, *period, _ in record.meters
     ]
 
@@ -62,7 +64,7 @@ def meters_of(record: Record) -> list[Meter]:
 def merged(records: Iterable[Record], span: int, now: float) -> list[Record]:
     """One row for each event, client, route and source in a span; of those, the top rows."""
     stretches: dict[tuple[int, str], dict[tuple[str, ...], Record]] = defaultdict(dict)
-    sources = Sources()
+    sources = RecordSplitter()
     for record in sorted(records, key=lambda record: -record.at):
         limit = record.meters[0][0] if record.event == NEAR else record.rule
         own = stretches[record.start, record.event]

@@ -9,7 +9,7 @@ from django.db.models import Q
 
 from ratelimit_app import signals
 from ratelimit_app.features.history import alerts, erasing, journal, records, totals
-from ratelimit_app.features.history.alerts import Finding
+from ratelimit_app.features.history.alerts import Observation
 from ratelimit_app.features.history.counting import History
 from ratelimit_app.features.history.models import Alert, follow_rename
 from ratelimit_app.features.history.setup_watch import SetupWatch
@@ -62,7 +62,7 @@ class SavedHistory(SiteFeature, History):
     def watch(self) -> None:
         waiting = (self._findings.popleft() for _ in range(len(self._findings)))
         findings = (
-            Finding(kind, name, Sentence(*text), lasts) for kind, name, text, lasts in waiting
+            Observation(kind, name, Sentence(*text), lasts) for kind, name, text, lasts in waiting
         )
         for finding in {each.incident: each for each in findings}.values():
             alerts.act_on(finding, self.process.config.alerts)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from django.db.models import QuerySet
 
 from ratelimit_app.conf import Config
-from ratelimit_app.features.history.alerts import Finding
+from ratelimit_app.features.history.alerts import Observation
 from ratelimit_app.features.history.models import Alert
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.caller import Caller
@@ -121,30 +121,34 @@ class SetupWatch:
             if rule.count == FAILED_LOGINS and rule.body_parts:
                 self._login_fields[rule.name, rule.body_parts[0].text, event.route, field] += 1
 
-    def take(self) -> list[Finding]:
+    def take(self) -> list[Observation]:
         findings = list(self._take_missing_rules())
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
             text = Sentence.of(_COUNT_AS_ANONYMOUS, route=printable(route, 80))
-            findings.append(Finding("anonymous", incident, text, _EVIDENT_SECONDS))
+            findings.append(Observation("anonymous", incident, text, _EVIDENT_SECONDS))
         for rule, part, route, field in _with_evidence(self._login_fields):
             shown = printable(route, 80)
             text = Sentence.of(_WRONG_LOGIN_FIELD, route=shown, field=field, rule=rule, part=part)
-            findings.append(Finding("field", _login_incident(rule, part), text, _EVIDENT_SECONDS))
+            findings.append(
+                Observation("field", _login_incident(rule, part), text, _EVIDENT_SECONDS)
+            )
         for rule, part in set(_with_evidence(self._missing)) - self._seen:
             text = Sentence.of(_MISSING_FIELD, rule=rule, part=part)
-            findings.append(Finding("field", _field_incident(rule, part), text, _EVIDENT_SECONDS))
+            findings.append(
+                Observation("field", _field_incident(rule, part), text, _EVIDENT_SECONDS)
+            )
         seen, self._newly_seen = self._newly_seen, set()
-        return findings + [Finding("field", _field_incident(*each)) for each in list(seen)]
+        return findings + [Observation("field", _field_incident(*each)) for each in list(seen)]
 
-    def _take_missing_rules(self) -> Iterator[Finding]:
+    def _take_missing_rules(self) -> Iterator[Observation]:
         for name in list(self._missing_rules):
             has_fallback, now = self._missing_rules.pop(name, False), time.monotonic()
             if now >= self._reported_at.get(name, -math.inf) + _REPORT_SECONDS:
                 self._reported_at[name] = now
                 message = _FALLS_BACK if has_fallback else _LIMITS_NOTHING
                 text = Sentence.of(message, rule=printable(name, 80))
-                yield Finding("missing", _missing_incident(name), text, DAY)
+                yield Observation("missing", _missing_incident(name), text, DAY)
 
     def warnings(self, rulebook: Rulebook) -> list[str]:
         """The findings that still stand, whichever worker has made them."""

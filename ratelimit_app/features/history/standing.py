@@ -12,7 +12,7 @@ from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import records
 from ratelimit_app.features.history.journal import near
 from ratelimit_app.features.history.models import Record
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.usage.statements import Statement
 from ratelimit_app.models.database import primary
@@ -22,7 +22,7 @@ from ratelimit_app.request.caller import EVERYONE, Caller
 from ratelimit_app.request.clients import Client, ClientId
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.keys import BY_ADDRESS, GLOBAL, ROUTE, USER, Owner
-from ratelimit_app.rules.meters import Kind, Meter
+from ratelimit_app.rules.meters import Meter, MeterKind
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.stores.base import Op, Reading
 from ratelimit_app.stores.steps import together
@@ -121,7 +121,7 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
         earlier = found.get(key := (record.rule, record.client + record.counted_as))
         if record.meters and (earlier is None or (not subject.id and earlier.record is None)):
             found[key] = of_record(record, runtime)
-    is_allowed = verdict_on(caller, runtime) is Verdict.ALLOW
+    is_allowed = verdict_on(caller, runtime) is ListAction.ALLOW
     for standing in found.values():
         stored = runtime.rulebook.rules.get(standing.rule)
         standing.is_shared = not _is_own(standing, stored, subject)
@@ -140,7 +140,9 @@ def with_last_costs(standings: list[Standing]) -> list[Standing]:
     rows = refusals.order_by("-at").values_list("rule", "client", "asked")[:_MAX_RECORDS]
     costs = {(rule, client): asked for rule, client, asked in reversed(rows)}
     for each in standings:
-        rates = [meter for meter in each.meters if meter.kind not in (Kind.LOCK, Kind.SLOTS)]
+        rates = [
+            meter for meter in each.meters if meter.kind not in (MeterKind.LOCK, MeterKind.SLOTS)
+        ]
         asked = costs.get((each.rule, each.client), 0)
         # Only the store knows how much a quota with grants admits.
         fixed = (meter for meter in rates if not (meter.admits_overage or meter.takes_grants))
@@ -151,13 +153,13 @@ def with_last_costs(standings: list[Standing]) -> list[Standing]:
     return standings
 
 
-def verdict_on(caller: Caller, runtime: Runtime) -> Verdict | None:
+def verdict_on(caller: Caller, runtime: Runtime) -> ListAction | None:
     listed, now = runtime.feature(Lists).access, runtime.engine.clock.time()
     verdicts = {
         listed.of_clients(caller.listed_as(), now),
         listed.of_address(caller.origin.address, now),
     }
-    return Verdict.DENY if Verdict.DENY in verdicts else next(filter(None, verdicts), None)
+    return ListAction.DENY if ListAction.DENY in verdicts else next(filter(None, verdicts), None)
 
 
 def _is_own(standing: Standing, rule: Rule | None, subject: Subject) -> bool:
@@ -212,9 +214,9 @@ def reset(
             (each, reading)
             for each in listed
             for reading in each.decision.everything
-            if (reading.meter.kind is Kind.LOCK) == is_lock and chosen(reading)
+            if (reading.meter.kind is MeterKind.LOCK) == is_lock and chosen(reading)
             # Slots stand for requests that really are in flight, so they stay.
-            if reading.meter.kind is not Kind.SLOTS
+            if reading.meter.kind is not MeterKind.SLOTS
         ]
         # The stored meters, since those of a shadow rule were read as if it were enforced.
         looks = [
@@ -246,7 +248,9 @@ def lift_lockouts(rule: str, runtime: Runtime) -> int:
     """End all of a rule's lockouts, and leave what the clients have used."""
     locked = [each for each in lockouts(locked_out(rule=rule), runtime) if each.is_locked]
     _require_redis(runtime)
-    locks = [[(m, each.counted_as) for m in each.meters if m.kind is Kind.LOCK] for each in locked]
+    locks = [
+        [(m, each.counted_as) for m in each.meters if m.kind is MeterKind.LOCK] for each in locked
+    ]
     runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in locks]))
     _mark_lifted(locked)
     return len(locked)

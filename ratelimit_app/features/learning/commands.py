@@ -7,10 +7,10 @@ from django.core.management.base import CommandError
 
 from ratelimit_app.features.learning import suggestions
 from ratelimit_app.features.learning.suggestions import ENOUGH_CLIENTS, Suggestion
-from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
 from ratelimit_app.rules import values
 from ratelimit_app.rules.rates import UNTOUCHED
+from ratelimit_app.subcommands import AddCommand, Options
 
 
 def add_commands(add: AddCommand) -> None:

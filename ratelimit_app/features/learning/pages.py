@@ -6,8 +6,8 @@ from typing import Any
 from django.http import HttpRequest
 
 from ratelimit_app import models
-from ratelimit_app.admin.sentences import length, tier_in_words
-from ratelimit_app.admin.summary import read
+from ratelimit_app.admin_base.parsing import read
+from ratelimit_app.admin_base.sentences import length, tier_in_words
 from ratelimit_app.features.learning import suggestions
 from ratelimit_app.features.learning.suggestions import Suggestion
 from ratelimit_app.features.learning.traffic import DAYS

@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
+from ratelimit_app.callers import lookup
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.history import standing
 from ratelimit_app.features.lists import conflicts, listing, managing
-from ratelimit_app.features.lists.entries import Verdict
-from ratelimit_app.management.common import AddCommand, Options
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
+from ratelimit_app.subcommands import AddCommand, Options
 
 _NAMED = 20
 
@@ -27,17 +28,17 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _allow(options: Options) -> Iterator[str]:
-    return _enlist(Verdict.ALLOW, options)
+    return _enlist(ListAction.ALLOW, options)
 
 
 def _deny(options: Options) -> Iterator[str]:
-    return _enlist(Verdict.DENY, options)
+    return _enlist(ListAction.DENY, options)
 
 
-def _enlist(action: Verdict, options: Options) -> Iterator[str]:
+def _enlist(action: ListAction, options: Options) -> Iterator[str]:
     active = runtime.up_to_date()
     networks = managing.networks_in(options["who"])
-    client = None if networks else search.one_client(options["who"], active)
+    client = None if networks else lookup.one_client(options["who"], active)
     period = options["length"] and parse_period(options["length"])
     ends = managing.moment_of(timedelta(seconds=period.seconds)) if period else None
     entries = listing.entries_for(action, client or networks, f"ratelimit {action}", ends)
@@ -49,7 +50,7 @@ def _enlist(action: Verdict, options: Options) -> Iterator[str]:
     )
     found = conflicts.conflicts_of(entries)
     contrary = [each.winner for each in found if each.winner.action != action]
-    if client and action is Verdict.ALLOW:
+    if client and action is ListAction.ALLOW:
         contrary = listing.denying_lately(client, active)
     longer = listing.outlasting(entries, ends)
     if contrary:
@@ -57,9 +58,9 @@ def _enlist(action: Verdict, options: Options) -> Iterator[str]:
         verb = contrary[0].action
         yield f"{who} is on the {action} list {lasting}, but these entries still {verb}: {named}."
     elif not longer:
-        yield f"{who} is {'allowed' if action is Verdict.ALLOW else 'denied'} {lasting}."
+        yield f"{who} is {'allowed' if action is ListAction.ALLOW else 'denied'} {lasting}."
     yield from longer
-    if client and action is Verdict.ALLOW:
+    if client and action is ListAction.ALLOW:
         yield from _locked_logins(client)
 
 

@@ -13,7 +13,7 @@ from django.utils.translation import ngettext
 
 from ratelimit_app.features.address_lists.following import AddressLists
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import Network, containing, numbers_of
 from ratelimit_app.models.database import primary
@@ -23,7 +23,7 @@ _NAMED = 5
 _ON_A_LIST = 0  # A primary key older than any other: for one network, a single entry wins.
 
 
-class Conflict(NamedTuple):
+class EntryConflict(NamedTuple):
     """The narrower entry wins, and of two for the same target, the newer."""
 
     winner: AccessEntry
@@ -44,7 +44,7 @@ def described(entry: AccessEntry) -> str:
     return f"“{entry}” ({entry.note})" if entry.note else f"“{entry}”"
 
 
-def conflicts_of(entries: Sequence[AccessEntry]) -> list[Conflict]:
+def conflicts_of(entries: Sequence[AccessEntry]) -> list[EntryConflict]:
     """Between these, which have one action and may not be saved yet, and what is stored."""
     first = entries[0]
     others = in_force().exclude(action=first.action).exclude(pk=first.pk).order_by("pk")
@@ -53,7 +53,9 @@ def conflicts_of(entries: Sequence[AccessEntry]) -> list[Conflict]:
         return [_between(first, old) for old in own]
     stored = [*_on_lists(entries), *others.exclude(network="")]
     found = [_between(new, old) for new, old in _inside(entries, stored)]
-    return found + [Conflict(a, b) for a, b in _inside(stored, entries) if a.network != b.network]
+    return found + [
+        EntryConflict(a, b) for a, b in _inside(stored, entries) if a.network != b.network
+    ]
 
 
 def stand_in(action: str, network: str, name: str) -> AccessEntry:
@@ -70,7 +72,7 @@ def around(network: str) -> list[str]:
 
 def _on_lists(entries: Sequence[AccessEntry]) -> Iterator[AccessEntry]:
     """Networks of named lists that say the opposite, and that may overlap these entries."""
-    opposite = Verdict.DENY if entries[0].action == Verdict.ALLOW else Verdict.ALLOW
+    opposite = ListAction.DENY if entries[0].action == ListAction.ALLOW else ListAction.ALLOW
     loaded, beginnings = runtime.current().feature(AddressLists).loaded, set()
     for entry in entries:
         network, wider = ip_network(entry.network), around(entry.network)
@@ -94,13 +96,13 @@ def _beginning(network: Network) -> str:
     return str(network).partition(":")[0] if network.prefixlen >= 16 else ""
 
 
-def _between(new: AccessEntry, old: AccessEntry) -> Conflict:
+def _between(new: AccessEntry, old: AccessEntry) -> EntryConflict:
     """For an entry whose target is the other's, or a part of it."""
     is_older = new.network == old.network and new.pk and new.pk < old.pk
-    return Conflict(old, new) if is_older else Conflict(new, old)
+    return EntryConflict(old, new) if is_older else EntryConflict(new, old)
 
 
-def in_words(conflicts: Sequence[Conflict]) -> str:
+def in_words(conflicts: Sequence[EntryConflict]) -> str:
     sentences = list(map(str, conflicts[:_NAMED]))
     if more := len(conflicts[_NAMED:]):
         message = ngettext("There is %d more conflict.", "There are %d more conflicts.", more)

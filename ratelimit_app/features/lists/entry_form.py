@@ -6,13 +6,13 @@ from django import forms
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin.editing import VersionedForm
-from ratelimit_app.admin.fields import ClientField, LengthField, end_of, say_zone
+from ratelimit_app.admin_base.editing import VersionedForm
+from ratelimit_app.admin_base.fields import ClientField, LengthField, end_of, say_zone
 from ratelimit_app.callers import subjects
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.conflicts import conflicts_of
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import (
     MAX_BAD_LINES,
@@ -39,15 +39,15 @@ def check_entries(request: HttpRequest, entries: list[AccessEntry], removing: Ro
         own = ", ".join(entry.target for entry in entries if shuts_out(request, [entry]))
         cause = _("%s includes you.") % own if own else ""
         raise ValueError(f"{cause} {advice}".strip())
-    denies_superuser = entries[0].action == Verdict.DENY and _is_superuser(entries[0].user)
+    denies_superuser = entries[0].action == ListAction.DENY and _is_superuser(entries[0].user)
     if denies_superuser and not _is_superuser(request.user):
         raise ValueError(_("Only a superuser can deny a superuser."))
     if not _is_superuser(request.user) and shuts_out_superuser(entries, removing):
         raise ValueError(SHUTS_OUT_SUPERUSER)
     may_lift = any(request.user.has_perm(f"ratelimit_app.{v}_accessentry") for v in _MAY_LIFT)
-    if entries[0].action == Verdict.ALLOW and not may_lift:
+    if entries[0].action == ListAction.ALLOW and not may_lift:
         for ban in (each.loser for each in conflicts_of(entries)):
-            if ban.action == Verdict.DENY:
+            if ban.action == ListAction.DENY:
                 message = _("%s is denied. Lifting that needs the permission to change entries.")
                 raise ValueError(message % ban.target)
 
@@ -131,7 +131,7 @@ class AccessForm(VersionedForm):
         if sum(map(bool, (data["addresses"], user, data["other_client"]))) != 1:
             raise forms.ValidationError(_("Give either addresses, a user or another client."))
         client = user or data["other_client"] or None
-        if data["action"] == Verdict.DENY:
+        if data["action"] == ListAction.DENY:
             data["addresses"] = self._without_own(data["addresses"])
         self.entries = listing.entries_for(
             data["action"], client or data["addresses"], data["note"], data["ends"]

@@ -9,8 +9,8 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.admin.base import has_other_clients
-from ratelimit_app.admin.editing import ClientRowsAdmin
+from ratelimit_app.admin_base.editing import ClientRowsAdmin
+from ratelimit_app.admin_base.pages import has_other_clients
 from ratelimit_app.features.lists import conflicts, listing
 from ratelimit_app.features.lists.entry_form import SHUTS_OUT_SUPERUSER, AccessForm
 from ratelimit_app.features.lists.models import AccessEntry

@@ -17,7 +17,7 @@ from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.address_lists.following import AddressLists
 from ratelimit_app.features.history import records
 from ratelimit_app.features.lists.conflicts import around, in_force, stand_in
-from ratelimit_app.features.lists.entries import AccessList, Verdict
+from ratelimit_app.features.lists.entries import AccessList, ListAction
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
 from ratelimit_app.models.database import primary
@@ -94,7 +94,7 @@ def denying_lately(subject: Subject, active: Runtime) -> list[AccessEntry]:
         network = networks[deciding.prefix_length]
         on_list = deciding.name and stand_in(deciding.action, network, deciding.name)
         found.insert(0, on_list or newest[network, None])
-    return [entry for entry in found if entry.action == Verdict.DENY]
+    return [entry for entry in found if entry.action == ListAction.DENY]
 
 
 def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[str]:
@@ -106,7 +106,7 @@ def outlasting(entries: Sequence[AccessEntry], asked: datetime | None) -> list[s
         if (until := _holds_until(entry, asked.timestamp())) <= asked.timestamp():
             continue
         words = {"who": entry.target, "how": _how_long(until)}
-        if entry.action == Verdict.DENY:
+        if entry.action == ListAction.DENY:
             sentences.append(_("%(who)s stays denied %(how)s, as it was already.") % words)
         else:
             sentences.append(_("%(who)s stays allowed %(how)s, as it was already.") % words)

@@ -20,7 +20,7 @@ from django.utils.translation import gettext as _
 from ratelimit_app import models
 from ratelimit_app.callers import membership, subjects
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.lists import grants, listing
+from ratelimit_app.features.lists import listing, overriding
 from ratelimit_app.features.lists.models import AccessEntry, Override
 from ratelimit_app.features.lists.networks import TooMany, read_networks
 from ratelimit_app.models.database import primary
@@ -97,10 +97,10 @@ def unlist(target: Target, by: Any = None) -> int:
 def override(granted: Override, by: Any = None) -> bool:
     """False if the same has just been granted."""
     _check_note(granted.note)
-    if problems := grants.problems_of(granted, runtime.current().rulebook):
+    if problems := overriding.problems_of(granted, runtime.current().rulebook):
         raise ValueError(" ".join(message for _field, message in problems))
     with transaction.atomic(primary()):
-        if is_new := grants.grant(granted):
+        if is_new := overriding.grant(granted):
             log(granted.who, f"{granted}{_terms(granted)}", by, granted)
     return is_new
 
@@ -108,7 +108,7 @@ def override(granted: Override, by: Any = None) -> bool:
 def set_tier(subject: Subject, name: str | None, by: Any = None) -> None:
     tiers = {tier.name: tier for tier in models.Tier.objects.using(primary())}
     if name is not None and name not in tiers:
-        raise ValueError(grants.no_tier(name, tiers))
+        raise ValueError(overriding.no_tier(name, tiers))
     with transaction.atomic(primary()):
         membership.assign(subject, tiers[name] if name else None)
         log(subject.label, _("Member of: %s") % (name or _("(none)")), by)

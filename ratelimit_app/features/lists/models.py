@@ -9,7 +9,7 @@ from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.callers import tenants
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.models.markers import Marker, Watched
 from ratelimit_app.models.names import renamed
 from ratelimit_app.models.requirements import NEEDS_JSON
@@ -28,8 +28,8 @@ class AccessEntry(Watched):
     action = models.CharField(
         _("action"),
         max_length=8,
-        default=Verdict.DENY.value,
-        choices=[(Verdict.DENY.value, _("Deny")), (Verdict.ALLOW.value, _("Allow"))],
+        default=ListAction.DENY.value,
+        choices=[(ListAction.DENY.value, _("Deny")), (ListAction.ALLOW.value, _("Allow"))],
     )
     network = models.CharField(_("address or network"), max_length=49, blank=True, db_index=True)
     user = models.ForeignKey(

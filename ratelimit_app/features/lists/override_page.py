@@ -11,9 +11,9 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.editing import ClientRowsAdmin, VersionedForm
-from ratelimit_app.admin.fields import LengthField, end_of, say_zone
-from ratelimit_app.features.lists import grants
+from ratelimit_app.admin_base.editing import ClientRowsAdmin, VersionedForm
+from ratelimit_app.admin_base.fields import LengthField, end_of, say_zone
+from ratelimit_app.features.lists import overriding
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import BUILT_IN_TIERS
@@ -58,11 +58,11 @@ class OverrideForm(VersionedForm):
         override = copy(self.instance)
         override.multiplier, override.tier = data["multiplier"], data["tier"]
         override.rules = data["rules"]
-        for field, message in grants.problems_of(override, runtime.up_to_date().rulebook):
+        for field, message in overriding.problems_of(override, runtime.up_to_date().rulebook):
             self.add_error(field, message)
 
 
-class EditForm(OverrideForm):
+class EditOverrideForm(OverrideForm):
     """The same, with its end."""
 
     length = LengthField(label=_("Or extend by"))
@@ -78,14 +78,14 @@ class EditForm(OverrideForm):
             self.cleaned_data["ends"] = ends
 
 
-class GrantForm(OverrideForm):
+class QuickOverrideForm(OverrideForm):
     """The form on the client page that grants an override for a chosen duration."""
 
     seconds = forms.TypedChoiceField(label=_("Duration"), choices=_LENGTHS, coerce=int, initial=DAY)
     field_order = ["multiplier", "tier", "seconds"]
 
 
-class ListingForm(forms.Form):
+class QuickEntryForm(forms.Form):
     """The form on the client page that adds the client to the allow or deny list."""
 
     seconds = forms.TypedChoiceField(
@@ -97,7 +97,7 @@ class ListingForm(forms.Form):
 class OverrideAdmin(ClientRowsAdmin):
     """The admin pages that list and edit overrides. Adding one redirects to the client search."""
 
-    form = EditForm
+    form = EditOverrideForm
     readonly_fields = ["who", "on_rules"]
     list_display = ["who", "multiplier", "tier", "on_rules", "ends", "in_force", "note"]
     search_fields = ["who", "note"]
@@ -113,9 +113,9 @@ class OverrideAdmin(ClientRowsAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         listing = super().get_changelist_instance(request)
-        rulebook, others = runtime.up_to_date().rulebook, list(grants.unexpired())
+        rulebook, others = runtime.up_to_date().rulebook, list(overriding.unexpired())
         for each in listing.result_list:
-            each.effect = grants.effect(each, rulebook, others)
+            each.effect = overriding.effect(each, rulebook, others)
         return listing
 
     def get_form(self, request: HttpRequest, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ class OverrideAdmin(ClientRowsAdmin):
         )
 
 
-def in_words(effect: grants.Effect) -> Any:
+def in_words(effect: overriding.Effect) -> Any:
     if not effect.replaced_on:
         return _("Yes.") if effect.changes else _("It changes none of the admin’s rules.")
     if not effect.changes:

@@ -7,8 +7,8 @@ from django.utils import timezone
 
 from ratelimit_app.features.lists import superusers
 from ratelimit_app.features.lists.entries import is_valid
-from ratelimit_app.features.lists.grants import unexpired
 from ratelimit_app.features.lists.models import AccessEntry, Override
+from ratelimit_app.features.lists.overriding import unexpired
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.models.database import delete_old, primary
 from ratelimit_app.models.markers import Marker

@@ -11,12 +11,12 @@ from django.http import HttpRequest
 
 from ratelimit_app.callers import identity
 from ratelimit_app.callers.addresses import origin_of
-from ratelimit_app.features.address_lists.following import AddressLists, Loaded
+from ratelimit_app.features.address_lists.following import AddressLists, LoadedLists
 from ratelimit_app.features.address_lists.models import AddressList
 from ratelimit_app.features.address_lists.table import matches, pack
 from ratelimit_app.features.lists import superusers
 from ratelimit_app.features.lists.conflicts import in_force
-from ratelimit_app.features.lists.entries import Verdict
+from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.listing import access_of, client_of, moments_from
 from ratelimit_app.features.lists.models import AccessEntry
 from ratelimit_app.features.lists.networks import containing
@@ -56,7 +56,7 @@ def _denies(address: Address | None, names: set[str | None], adding: Rows, remov
     ends = [row.ends for row in (*before, *adding)]
     for at in moments_from(now, ends, named):
         was, will_be = (
-            Verdict.DENY in (each.of_address(address, at), each.of_clients(names, at))
+            ListAction.DENY in (each.of_address(address, at), each.of_clients(names, at))
             for each in (old, new)
         )
         if will_be and not was:
@@ -84,5 +84,5 @@ def _changed(
             )
             networks.append("\n".join(row.among(own)))
     changed = copy(named)
-    changed.published, changed.loaded = {"lists": lists}, Loaded("", lists, pack(networks))
+    changed.published, changed.loaded = {"lists": lists}, LoadedLists("", lists, pack(networks))
     return changed

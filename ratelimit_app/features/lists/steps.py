@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ratelimit_app.features.address_lists.following import AddressLists, Listing
-from ratelimit_app.features.lists.entries import AccessList, Verdict
+from ratelimit_app.features.address_lists.following import AddressLists, AddressMatch
+from ratelimit_app.features.lists.entries import AccessList, ListAction
 from ratelimit_app.features.lists.overrides import Override, Overrides
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
@@ -53,15 +53,15 @@ class Lists(Feature):
             route.after_identifying.append(self._check_clients)
             # An allowed client must be recognised before any rule refuses it. A denied one need
             # not be, so a ban never gets a request authenticated that the rules would refuse.
-            if self._lists_clients(Verdict.ALLOW):
+            if self._lists_clients(ListAction.ALLOW):
                 limits = [rule for rule in route.rules if not rule.is_guard]
                 route.postponers.append(
-                    lambda _: limits if self._lists_clients(Verdict.ALLOW) else ()
+                    lambda _: limits if self._lists_clients(ListAction.ALLOW) else ()
                 )
-            if route.rules or self._lists_clients(Verdict.DENY):
+            if route.rules or self._lists_clients(ListAction.DENY):
                 route.caller_checks.append(partial(self._may_be_listed, route))
 
-    def deciding(self, address: Address | None) -> Listing | None:
+    def deciding(self, address: Address | None) -> AddressMatch | None:
         """The entry or named list that decides an address now, if any does."""
         return self.access.deciding(address, self._now())
 
@@ -73,27 +73,27 @@ class Lists(Feature):
     def _tier_by_address(self, caller: Caller) -> str:
         return _tier_in(self.deciding(caller.origin.address))
 
-    def _lists_clients(self, verdict: Verdict) -> bool:
+    def _lists_clients(self, verdict: ListAction) -> bool:
         return self.access.clients_listed_until[verdict] > self._now()
 
     def _may_be_listed(self, route: Route, ticket: Ticket, request: Incoming) -> bool:
-        if route.rules and self._lists_clients(Verdict.ALLOW):
+        if route.rules and self._lists_clients(ListAction.ALLOW):
             return True
         is_worth_asking = bool(route.enforced) or request.has_credentials()
-        return is_worth_asking and self._lists_clients(Verdict.DENY)
+        return is_worth_asking and self._lists_clients(ListAction.DENY)
 
     def _check_address(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
         listing = self.access.deciding(ticket.caller.origin.address, self._now())
         ticket.caller.address_tier = _tier_in(listing)
-        if listing and listing.action == Verdict.DENY:
+        if listing and listing.action == ListAction.DENY:
             return ticket.reject(Denial())
-        return ticket.exempt() if listing and listing.action == Verdict.ALLOW else None
+        return ticket.exempt() if listing and listing.action == ListAction.ALLOW else None
 
     def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
         verdict = self.access.of_clients(ticket.caller.listed_as(), self._now())
-        if verdict is Verdict.DENY and not request.signs_out():
+        if verdict is ListAction.DENY and not request.signs_out():
             return reject_caller(ticket, route, request, Denial(is_of_client=True))
-        return ticket.exempt() if verdict is Verdict.ALLOW else None
+        return ticket.exempt() if verdict is ListAction.ALLOW else None
 
     def _apply_overrides(self, route: Route, caller: Caller, charges: list[Charge]) -> list[Charge]:
         if not (granted := self.overrides.of(route, caller, self._now())):
@@ -106,7 +106,7 @@ class Lists(Feature):
         return changed
 
 
-def _tier_in(listing: Listing | None) -> str:
+def _tier_in(listing: AddressMatch | None) -> str:
     return listing.tier if listing and listing.action == "tier" else ""
 
 

@@ -7,7 +7,7 @@ from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_LOG_AMOUNT, Period
 from ratelimit_app.rules.rule import FAILED_LOGINS, MAX_SYNC_WAIT_SECONDS, REQUESTS, Rule
 from ratelimit_app.stores.base import Charge, Op, Reading
@@ -59,7 +59,9 @@ def wait_for_room(ticket: Ticket, route: Route, request: Incoming) -> Steps[None
 def _in_flight(meter: Meter) -> InFlight:
     counter, most = f"{meter.counter}.flight", MAX_LOG_AMOUNT
     sizes = (most, most, _LONGEST_LOGIN, meter.zone)
-    return InFlight(meter.rule, meter.name, counter, Kind.SLIDING_LOG, *sizes, phase=Phase.SPEND)
+    return InFlight(
+        meter.rule, meter.name, counter, MeterKind.SLIDING_LOG, *sizes, phase=Phase.SPEND
+    )
 
 
 def _is_crowded_out(ticket: Ticket) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.contrib.auth import get_user_model
 
 from ratelimit_app.callers import allauth
-from ratelimit_app.frameworks.django.coverage import Route, covered_routes, site_routes
+from ratelimit_app.frameworks.django.coverage import UrlRoute, covered_routes, site_routes
 from ratelimit_app.rules.keys import is_account_field
 from ratelimit_app.rules.rule import FAILED_LOGINS, Rule
 
@@ -28,9 +28,9 @@ class LoginRoute(NamedTuple):
         return self.is_sure and len(self.fields) == 1
 
 
-def login_routes(routes: list[Route] | None = None) -> list[LoginRoute]:
+def login_routes(routes: list[UrlRoute] | None = None) -> list[LoginRoute]:
     """Of routes with the same path, only the first is ever reached, so its form is the one read."""
-    first: dict[str, Route] = {}
+    first: dict[str, UrlRoute] = {}
     found: dict[str, LoginRoute] = {}
     for route in site_routes() if routes is None else routes:
         serving = first.setdefault(route.template, route)
@@ -50,7 +50,7 @@ def wrong_fields(rule: Rule) -> list[LoginRoute]:
     return [route for route in covered if route.is_sure and names.isdisjoint(route.fields)]
 
 
-def _as_login(route: Route, takes_logins: bool = False) -> LoginRoute | None:
+def _as_login(route: UrlRoute, takes_logins: bool = False) -> LoginRoute | None:
     view = route.match.func
     view_class = getattr(view, "view_class", object)
     ancestors = view_class.__mro__

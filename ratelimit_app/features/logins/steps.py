@@ -23,7 +23,7 @@ from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Need, Owner, field_text, note_account_fields
-from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.meters import Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
@@ -166,7 +166,7 @@ def _end_failed_attempt(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
     looks = [Call(Op.LOOK, _tests(own)) for own in may_lock]
     replies = (yield ends + looks) if ends or looks else []
     for seen in replies[len(ends) :]:
-        limits = [reading for reading in seen.readings if reading.meter.kind is not Kind.LOCK]
+        limits = [reading for reading in seen.readings if reading.meter.kind is not MeterKind.LOCK]
         # An attempt that is still in flight may be refunded. If it fails, it starts the lockout.
         if any(reading.short for reading in limits) and not crowds.has_in_flight(limits):
             reply = yield Call(Op.SPEND, _tests(seen.readings))
@@ -175,12 +175,14 @@ def _end_failed_attempt(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
 
 def _tests(readings: list[Reading]) -> list[Charge]:
     """Charges that ask whether one more attempt fits these counters, and spend nothing."""
-    ordered = sorted(readings, key=lambda reading: reading.meter.kind is not Kind.LOCK)
+    ordered = sorted(readings, key=lambda reading: reading.meter.kind is not MeterKind.LOCK)
     return [(r.meter.but(phase=Phase.TEST, cost=_one_use(r.meter)), r.client) for r in ordered]
 
 
 def _one_use(meter: Meter) -> int:
-    return 1 if meter.kind is Kind.LOCK or isinstance(meter, crowds.InFlight) else meter.rule.cost
+    return (
+        1 if meter.kind is MeterKind.LOCK or isinstance(meter, crowds.InFlight) else meter.rule.cost
+    )
 
 
 def _used_before(ticket: Ticket, rule: Rule) -> list[Charge]:

@@ -12,13 +12,13 @@ from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.conf import Config, read_config
 from ratelimit_app.features.replay.logfile import LogFile
 from ratelimit_app.features.replay.replay import Replay
-from ratelimit_app.management.common import AddCommand, Options, opened, rule_file, table
 from ratelimit_app.process import snapshot
 from ratelimit_app.process.publication import RulebookReader
 from ratelimit_app.rules import rulefile
 from ratelimit_app.rules.rates import UNTOUCHED
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.validation import Site
+from ratelimit_app.subcommands import AddCommand, Options, opened, rule_file, table
 
 
 def add_commands(add: AddCommand) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from ratelimit_app.features.logins.login_routes import login_routes
-from ratelimit_app.frameworks.django.coverage import Route, covered_routes, site_routes
+from ratelimit_app.frameworks.django.coverage import UrlRoute, covered_routes, site_routes
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, Rule
 
@@ -17,7 +17,7 @@ _HEALTH_CHECK = re.compile(
 _MOST_NAMED = 5
 
 
-def health_checks(routes: list[Route] | None = None) -> list[str]:
+def health_checks(routes: list[UrlRoute] | None = None) -> list[str]:
     """A guess, by the routes' last segments and names. Metrics count as one."""
     return [
         route.pattern

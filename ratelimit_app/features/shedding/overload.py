@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from statistics import median_high
 
-from ratelimit_app.features.shedding.symptoms import LATE_SECONDS, Symptom, Watch, Window
+from ratelimit_app.features.shedding.symptoms import LATE_SECONDS, OverloadDetector, Symptom, Window
 from ratelimit_app.features.shedding.usual_times import UsualTimes
 
 _WINDOW_SECONDS = 0.1
@@ -48,7 +48,7 @@ class Overload:
         # Not yet summed up: each request, when it ended, and how many were in flight then.
         self.served: list[tuple[RequestInFlight, float, int]] = []
         self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
-        self._watch, self._times = Watch(), UsualTimes()
+        self._watch, self._times = OverloadDetector(), UsualTimes()
         self._usual = 0.0  # The mean usual time of recent requests.
         self._width = 1.0  # How many requests the process really works on at once.
         # These describe the present overload.
@@ -178,7 +178,7 @@ class Overload:
         # Only the overloaded windows show how much the process can serve.
         evidence = list(self._windows)[-_WINDOWS_OF_EVIDENCE:]
         self._windows = deque(evidence, maxlen=_WINDOWS_REMEMBERED)
-        self._watch, self._slow_rules = Watch(), set()
+        self._watch, self._slow_rules = OverloadDetector(), set()
         self.symptom, self._capacity, self._began = symptom, 0, self._window.start
         self._last_relief = evidence[-1]
         self._weigh_demand(evidence, self._measure(evidence))

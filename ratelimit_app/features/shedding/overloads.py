@@ -4,13 +4,13 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from ratelimit_app.admin_base.formats import tier_name
 from ratelimit_app.features.history.models import Record
 from ratelimit_app.features.shedding.symptoms import Symptom
 from ratelimit_app.models.database import primary
 from ratelimit_app.request.blocks import BLOCKED, WOULD_BLOCK
 from ratelimit_app.rules.rule import ANONYMOUS
 from ratelimit_app.rules.words import Sentence, gettext_noop
-from ratelimit_app.templatetags.ratelimit_admin import tier_name
 
 _RECENT_SECONDS = 10
 # By the symptom, and whether the rule is a shadow rule.

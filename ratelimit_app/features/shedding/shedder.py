@@ -9,7 +9,7 @@ from datetime import UTC
 from functools import lru_cache
 
 from ratelimit_app.features.shedding.overload import InFlight, Overload, RequestInFlight
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
@@ -75,4 +75,4 @@ class Shedder:
 def _meter(rule: Rule) -> Meter:
     """It has no counter, and no store ever sees it."""
     counter, period = f"shed {rule.name}", Period(1, "second")
-    return Meter(rule, rule.name, counter, Kind.CLOSED, 1, 1, period, UTC, phase=Phase.TEST)
+    return Meter(rule, rule.name, counter, MeterKind.CLOSED, 1, 1, period, UTC, phase=Phase.TEST)

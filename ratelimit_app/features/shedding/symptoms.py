@@ -150,7 +150,7 @@ class _Pile(_Queue):
         self._rate_before += (window.served - expected) / max(window.seconds, _USUAL_AFTER_SECONDS)
 
 
-class Watch:
+class OverloadDetector:
     """Looks at each window for the start of an overload."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ _ALIKE = 1.5  # Crowds that differ by less than this factor count as the same.
 
 
 @dataclass(slots=True)
-class _Route:
+class _UsualTime:
     """The mean time of a route's requests that had the fewest others in flight with them."""
 
     mean: float
@@ -38,7 +38,7 @@ class UsualTimes:
     """The usual time of each route, learnt as its requests are served."""
 
     def __init__(self) -> None:
-        self._routes: Cache[str, _Route] = Cache(_MAX_ROUTES)
+        self._routes: Cache[str, _UsualTime] = Cache(_MAX_ROUTES)
 
     def of(self, route: str) -> float:
         """Endless, for a route that has not been served yet."""
@@ -51,8 +51,10 @@ class UsualTimes:
         is_unsure = own.requests <= 2 and own.crowd > _ALIKE * overall.crowd
         return min(own.mean, overall.mean) if is_unsure else own.mean
 
-    def _learn(self, name: str, seconds: float, crowd: int, now: float, is_calm: bool) -> _Route:
+    def _learn(
+        self, name: str, seconds: float, crowd: int, now: float, is_calm: bool
+    ) -> _UsualTime:
         if route := self._routes.get(name):
             route.learn(seconds, crowd, now, is_calm)
-        self._routes[name] = route = route or _Route(seconds, crowd, now)
+        self._routes[name] = route = route or _UsualTime(seconds, crowd, now)
         return route

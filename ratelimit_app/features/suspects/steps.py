@@ -8,7 +8,7 @@ from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import Exchange
 from ratelimit_app.process.feature import Feature, SiteFeature
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.meters import MeterKind
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.base import Call, Charge, Reading, Reply
 from ratelimit_app.stores.shared import SharedStore
@@ -101,7 +101,7 @@ class Suspects(Feature):
             suspect, period = meter.suspects + reading.client, meter.period.seconds
             ends = now + reading.seconds
             others = meter.capacity - reading.remaining - 1  # Failures that still count then.
-            if meter.kind is Kind.TOKEN_BUCKET:
+            if meter.kind is MeterKind.TOKEN_BUCKET:
                 self._remember(suspect, ends + others * period / meter.amount)
             else:
                 self._remember(suspect, ends + 2 * period if others else ends)
@@ -109,7 +109,7 @@ class Suspects(Feature):
             is_known = self._shared.until.get(suspect, 0) >= ends - 1 and not is_new
             is_reached = reading.short or reading.remaining < meter.rule.cost
             if is_reached and not is_known:
-                probation = 0 if meter.kind is Kind.LOCK else min(period, _LONGEST_PROBATION)
+                probation = 0 if meter.kind is MeterKind.LOCK else min(period, _LONGEST_PROBATION)
                 self._shared.add(suspect, ends + probation + 2)
                 has_news = has_news or is_new or now > self._shared.incomplete_until
         return has_news

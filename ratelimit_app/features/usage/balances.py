@@ -7,9 +7,9 @@ from datetime import date
 from typing import Any
 
 from ratelimit_app.features.usage.billing_months import BATCH, of_clients
-from ratelimit_app.features.usage.ledger import Account, Entry
+from ratelimit_app.features.usage.ledger import Account, LedgerEntry
 from ratelimit_app.features.usage.models import AccountRow, Draw, Grant, OwnQuota
-from ratelimit_app.features.usage.restore import Balance, Question
+from ratelimit_app.features.usage.restore import Balance, LedgerQuestion
 from ratelimit_app.models.database import primary
 
 # Usage is saved in the order that it arrives. Only a backlog is known to be older than a grant.
@@ -30,7 +30,7 @@ class Purse:
         own = (draw for draw in self.draws if first <= draw.day.toordinal() < end)
         return sum(draw.units for draw in own if draw.grant_id)
 
-    def pay(self, entry: Entry, room: int) -> int:
+    def pay(self, entry: LedgerEntry, room: int) -> int:
         """Pay from the quota's `room`, and then from grants. Returns how much grants have paid."""
         if not self.grants:
             return 0
@@ -45,7 +45,7 @@ class Purse:
         self._draw(entry, None, owed)
         return past_quota - owed
 
-    def refund(self, entry: Entry, first: int) -> int:
+    def refund(self, entry: LedgerEntry, first: int) -> int:
         """Undo the latest draws since the day `first`. Returns what has gone back to grants."""
         owed, returned = -entry.counted, 0
         for draw in reversed(self.draws):
@@ -56,7 +56,7 @@ class Purse:
                 returned += units if draw.grant_id else 0
         return returned
 
-    def _draw(self, entry: Entry, grant: Grant | None, units: int) -> None:
+    def _draw(self, entry: LedgerEntry, grant: Grant | None, units: int) -> None:
         if not units:
             return
         last = self.draws[-1] if self.draws else None
@@ -101,7 +101,7 @@ def save(changed: Collection[Purse]) -> None:
     Draw.objects.using(primary()).bulk_create([each for each in draws if not each.pk], BATCH)
 
 
-def of_questions(questions: Collection[Question], today: date) -> dict[Account, Balance]:
+def of_questions(questions: Collection[LedgerQuestion], today: date) -> dict[Account, Balance]:
     accounts = {account for question in questions for account in question.accounts}
     since = date.fromordinal(min(question.since for question in questions))
     return {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from django.db.models import F, QuerySet, Sum
 
-from ratelimit_app.features.usage.ledger import Account, Entry
+from ratelimit_app.features.usage.ledger import Account, LedgerEntry
 from ratelimit_app.features.usage.models import AccountRow, DailyUsage, Grant, Usage
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.upsert import upsert
@@ -21,7 +21,7 @@ BILLED = ("used", "overage", "granted")  # The columns that a month sums up from
 MONTH_KEY = (*Account._fields, "start")
 
 
-class Place(NamedTuple):
+class BillingMonth(NamedTuple):
     """The billing month that an entry belongs to."""
 
     month: Month
@@ -50,7 +50,7 @@ def anchor_after(last: Month | None) -> date:
     return THE_FIRST.replace(day=day)
 
 
-def place(entries: Sequence[Entry]) -> list[Place]:
+def place(entries: Sequence[LedgerEntry]) -> list[BillingMonth]:
     """Find each entry's month. Earlier months are made to fit any new one."""
     days = {(entry.account.client, entry.day) for entry in entries}
     known = _months_of({client for client, _ in days}, min(day for _, day in days))
@@ -77,7 +77,7 @@ def place(entries: Sequence[Entry]) -> list[Place]:
     for entry in entries:
         client = entry.account.client
         is_assumed = client not in seen_before and not entry.customer.has_anchor
-        places.append(Place(*_months_around(entry, known[client])[1:], is_assumed))
+        places.append(BillingMonth(*_months_around(entry, known[client])[1:], is_assumed))
     return places
 
 
@@ -89,7 +89,7 @@ def in_batches(items: list[T]) -> Iterator[list[T]]:
     return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
 
 
-def _months_around(entry: Entry, known: set[Month]) -> tuple[Month | None, Month, Month]:
+def _months_around(entry: LedgerEntry, known: set[Month]) -> tuple[Month | None, Month, Month]:
     last = max((month for month in known if month.start <= entry.day), default=None)
     return last, *_month_and_next(entry.customer.anchor, last, entry.day)
 

@@ -21,7 +21,7 @@ from ratelimit_app.models.markers import Marker
 from ratelimit_app.process.exchange import FAULTS
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.rules.rates import MAX_SECONDS
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
@@ -217,5 +217,5 @@ def _moves(variants: Sequence[Rule], rulebook: Rulebook) -> Iterator[tuple[str, 
     for row in rule.limits:
         if row.rate and row.algorithm and (former := naming.former_counter(rule, row)):
             counters = tuple(naming.counter(each, row) for each in variants)
-            kind, period = Kind[row.algorithm.name], row.rate.period.seconds * MICROSECONDS
+            kind, period = MeterKind[row.algorithm.name], row.rate.period.seconds * MICROSECONDS
             yield former, Move(counters, int(kind), row.rate.amount, period)

@@ -9,8 +9,8 @@ from django.core.management.base import CommandError
 from django.utils.dateparse import parse_date
 
 from ratelimit_app.features.usage import reading
-from ratelimit_app.management.common import AddCommand, Options
 from ratelimit_app.process import runtime
+from ratelimit_app.subcommands import AddCommand, Options
 
 
 def add_commands(add: AddCommand) -> None:

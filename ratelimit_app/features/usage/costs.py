@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from ratelimit_app.features.usage.record import UsageRecord
+from ratelimit_app.features.usage.record import UsageRecorder
 from ratelimit_app.features.usage.steps import spare_quotas
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.meters import Kind, Meter, Phase
+from ratelimit_app.rules.meters import Meter, MeterKind, Phase
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Call, Charge, Op, Reading, Reply
@@ -78,7 +78,7 @@ def pay_difference(
     left, now = as_served(replies[-1].readings), replies[-1].now
     if ticket.decision.allowed:
         ticket.take_up(left, now)
-    if record := ticket.states.get(UsageRecord):
+    if record := ticket.states.get(UsageRecorder):
         record.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
     return Decision(left, now)
 
@@ -95,7 +95,7 @@ def _rates(ticket: Ticket, rules: Sequence[Rule]) -> list[Reading]:
         for reading in ticket.readings
         if (meter := reading.meter).rule in rules
         and meter.rule not in timed
-        and meter.kind not in (Kind.SLOTS, Kind.LOCK)
+        and meter.kind not in (MeterKind.SLOTS, MeterKind.LOCK)
     ]
 
 
@@ -107,12 +107,12 @@ def _still_to_pay(ticket: Ticket, whole: Sequence[Charge]) -> list[Charge]:
             rest.append((meter, client))
         elif meter.cost > paid:
             # In a leaky bucket, a request that has paid has its turn; the rest delays those behind.
-            phase = Phase.SPEND if meter.kind is Kind.LEAKY_BUCKET and paid else Phase.BOTH
+            phase = Phase.SPEND if meter.kind is MeterKind.LEAKY_BUCKET and paid else Phase.BOTH
             rest.append((meter.but(cost=meter.cost - paid, phase=phase), client))
     if not rest or any(meter.can_never_fit for meter, _ in rest):  # Such a cost starts no lockout.
         return rest
     rules = {meter.rule for meter, _ in rest}
-    locks = (r for r in ticket.readings if r.meter.kind is Kind.LOCK and r.meter.rule in rules)
+    locks = (r for r in ticket.readings if r.meter.kind is MeterKind.LOCK and r.meter.rule in rules)
     return [(lock.meter, lock.client) for lock in locks] + rest
 
 

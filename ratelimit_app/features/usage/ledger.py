@@ -70,7 +70,7 @@ class Customer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class LedgerEntry:
     """A change to one account on one day. An estimate counts at once, and may be refunded."""
 
     account: Account
@@ -90,7 +90,7 @@ class Entry:
         return [self.account, self.day.toordinal(), self.customer, *amounts]
 
     @classmethod
-    def from_data(cls, data: list[Any]) -> "Entry":
+    def from_data(cls, data: list[Any]) -> "LedgerEntry":
         account, day, customer, *amounts = data
         customer = Customer.from_data(customer, day)
         return cls(Account(*account), date.fromordinal(day), customer, *amounts)
@@ -105,10 +105,12 @@ class Unsettled(NamedTuple):
     anchor: int
     by_tier: dict[str, tuple[Any, int]]  # What each tier makes of it: a `quota`, and the overage.
 
-    def on_tier(self, tier: str) -> Entry:
+    def on_tier(self, tier: str) -> LedgerEntry:
         quota, overage = self.by_tier.get(tier) or self.by_tier[AUTHENTICATED]
         customer = Customer(self.owner, tier, self.anchor, quota)
-        return Entry(Account(*self.account), date.fromordinal(self.day), customer, overage=overage)
+        return LedgerEntry(
+            Account(*self.account), date.fromordinal(self.day), customer, overage=overage
+        )
 
 
 class Milestone(NamedTuple):
@@ -128,7 +130,7 @@ class Ledger:
     """This process's part of the ledger, since its last batch."""
 
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
-        self.entries: dict[Hashable, Entry] = {}
+        self.entries: dict[Hashable, LedgerEntry] = {}
         self.resets: dict[Account, tuple[float, int]] = {}  # When, and since which day.
         self.marks: Cache[Key, bool] = Cache(MAX_ENTRIES)  # Counters that disagree with the usage.
         self.has_more = False  # The last batch could not take all.
@@ -146,13 +148,13 @@ class Ledger:
         with self._lock:
             is_first = not self.entries
             if (entry := self.entries.get(key := (account, day, customer))) is None:
-                entry = self.entries[key] = Entry(account, day, customer)
+                entry = self.entries[key] = LedgerEntry(account, day, customer)
             entry.used += units
             entry.counted += units
         if is_first:
             self._on_first_entry()
 
-    def add_apart(self, entry: Entry) -> None:
+    def add_apart(self, entry: LedgerEntry) -> None:
         """An entry that is not added up with others."""
         with self._lock:
             self.entries[object()] = entry
@@ -191,7 +193,7 @@ class Ledger:
                 batch["milestones"], self._milestones = self._milestones, []
         return batch | {"usage": [entry.as_data() for entry in entries]}
 
-    def take_excess(self) -> list[Entry]:
+    def take_excess(self) -> list[LedgerEntry]:
         """The oldest entries, where there are too many."""
         with self._lock:
             excess = self._take_entries(max(0, len(self.entries) - MAX_ENTRIES))
@@ -203,7 +205,7 @@ class Ledger:
         self.marks.clear()
         self._passed.clear()
 
-    def _take_entries(self, most: int) -> list[Entry]:
+    def _take_entries(self, most: int) -> list[LedgerEntry]:
         return [self.entries.pop(key) for key in list(islice(self.entries, most))]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ratelimit_app import signals
 from ratelimit_app.callers import tenants
-from ratelimit_app.callers.kinds import Kinds
+from ratelimit_app.callers.kinds import ClientKinds
 from ratelimit_app.features.usage.models import Milestone
 from ratelimit_app.models.database import as_the_sites, primary, writing
 from ratelimit_app.request.clients import ClientId
@@ -13,7 +13,7 @@ from ratelimit_app.request.clients import ClientId
 _AT_A_TIME = 100
 
 
-class Quota(NamedTuple):
+class ReachedQuota(NamedTuple):
     """What `quota_reached` tells of."""
 
     owner: str  # The client's id.
@@ -24,14 +24,14 @@ class Quota(NamedTuple):
     renews_at: datetime | None  # None unless the quota is a fixed window.
 
 
-def announce(kinds: Kinds) -> bool:
+def announce(kinds: ClientKinds) -> bool:
     """Send the signals that no worker has sent yet. Returns whether more are waiting."""
     waiting = Milestone.objects.using(primary()).filter(is_announced=False)
     rows = list(waiting.order_by("key")[:_AT_A_TIME])
     for row in rows:
-        details = {name: row.details[name] for name in Quota._fields}
+        details = {name: row.details[name] for name in ReachedQuota._fields}
         renews_at = details["renews_at"] and datetime.fromtimestamp(details["renews_at"], UTC)
-        quota = Quota(**details)._replace(renews_at=renews_at)
+        quota = ReachedQuota(**details)._replace(renews_at=renews_at)
         client_id = ClientId.parse(quota.owner)
         client = _row(client_id, kinds)
         with writing():
@@ -42,6 +42,6 @@ def announce(kinds: Kinds) -> bool:
     return len(rows) == _AT_A_TIME
 
 
-def _row(client: ClientId, kinds: Kinds) -> Any:
+def _row(client: ClientId, kinds: ClientKinds) -> Any:
     row = kinds.fetch_all([client]).get(client)
     return row and as_the_sites(row)

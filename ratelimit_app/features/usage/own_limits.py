@@ -24,7 +24,7 @@ from ratelimit_app.rules.calendar import (
     day_of,
     midnight,
 )
-from ratelimit_app.rules.meters import MICROSECONDS, Kind
+from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
 
@@ -70,7 +70,7 @@ def _limit(reading: Reading, now: int) -> OwnLimit:
     seconds, renews_at = meter.period.seconds, None
     if edges := meter.edges(now / MICROSECONDS):
         renews_at = edges[1] // MICROSECONDS
-    elif meter.kind is Kind.FIXED_WINDOW:
+    elif meter.kind is MeterKind.FIXED_WINDOW:
         renews_at = (now // MICROSECONDS // seconds + 1) * seconds
     return OwnLimit(
         name=meter.name,
@@ -78,7 +78,7 @@ def _limit(reading: Reading, now: int) -> OwnLimit:
         used=statement.used,
         renews_at=_moment(renews_at),
         limit=meter.amount,
-        period=None if meter.kind is Kind.SLOTS else seconds,
+        period=None if meter.kind is MeterKind.SLOTS else seconds,
         burst=meter.capacity,
         remaining=reading.remaining,
         more_in=reading.seconds,

@@ -16,7 +16,7 @@ from django.utils.http import urlencode
 from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin.base import ConsoleAdmin
+from ratelimit_app.admin_base.pages import ConsoleAdmin
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.usage import reading
 from ratelimit_app.features.usage.models import DailyUsage, Usage

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypedDict
 from django.db.models import Max, Min, QuerySet, Sum
 from django.utils import timezone
 
+from ratelimit_app import spreadsheet
 from ratelimit_app.callers import identity, tenants
 from ratelimit_app.features.usage.models import DailyUsage, Usage
-from ratelimit_app.management import spreadsheet
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.clients import ClientId, scoped

@@ -6,14 +6,14 @@ from datetime import date, tzinfo
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, Milestone
+from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, LedgerEntry, Milestone
 from ratelimit_app.features.usage.receipts import Receipt
 from ratelimit_app.process.publication import QUOTA_WARNINGS
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.calendar import THE_FIRST, day_of, midnight
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind
 from ratelimit_app.rules.rates import DAY, MONTH
 from ratelimit_app.rules.rule import AUTHENTICATED, Rule
 from ratelimit_app.stores.base import Op, Reading
@@ -22,7 +22,7 @@ _QUARTER_HOUR = 900  # In every time zone, a day starts on one.
 
 
 @dataclass(slots=True)
-class _Line:
+class _Payment:
     """What the request has paid to one rule."""
 
     account: Account
@@ -40,11 +40,11 @@ class InLedger(NamedTuple):
     counters: frozenset[str]  # Those of the rule's calendar quotas, in any tier.
 
 
-class UsageRecord(RequestState):
+class UsageRecorder(RequestState):
     """Passes each of a request's payments to the ledger."""
 
     def __init__(self, ledger: Ledger, zone: tzinfo) -> None:
-        self.lines: dict[Rule, _Line] = {}
+        self.lines: dict[Rule, _Payment] = {}
         self._ledger = ledger
         self._zone = zone
         self._shares: Sequence[float] = ()  # Of a quota: those that the site is told of.
@@ -64,10 +64,10 @@ class UsageRecord(RequestState):
             if (owner := caller.billed_as(rule.key)) is None:
                 continue
             own = (r.meter for r in ticket.readings if r.meter.rule is rule)
-            meters = tuple(meter for meter in own if meter.kind is not Kind.LOCK)
+            meters = tuple(meter for meter in own if meter.kind is not MeterKind.LOCK)
             client = caller.clients.get(rule.key[0])
             anchor = (client and client.anchor) or THE_FIRST
-            self.lines[rule] = _Line(
+            self.lines[rule] = _Payment(
                 Account(caller.client(rule.key), kept.name, rule.unit),
                 Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal()),
                 kept.counters - {meter.counter for meter in meters},
@@ -107,7 +107,7 @@ class UsageRecord(RequestState):
             customer, then = _on(day, line), receipt.overage
             if then and then[1] <= day.toordinal() < then[2] and (is_dated or not customer.overage):
                 customer = customer._replace(overage=then)
-            entry = Entry(line.account, day, customer, units, units, once=once)
+            entry = LedgerEntry(line.account, day, customer, units, units, once=once)
             own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
             if is_dated:
                 entry.counted_since = paid_at
@@ -137,7 +137,7 @@ class UsageRecord(RequestState):
             self._is_closed = True
             self._conclude()
 
-    def _add(self, line: _Line, day: date, units: int) -> None:
+    def _add(self, line: _Payment, day: date, units: int) -> None:
         line.by_day[day] = line.by_day.get(day, 0) + units
         self._ledger.add(line.account, day, _on(day, line), units)
 
@@ -162,7 +162,7 @@ class UsageRecord(RequestState):
         seconds = meter.period.seconds
         edges = meter.edges(self._now)
         ends = edges[1] / MICROSECONDS if edges else (self._now // seconds + 1) * seconds
-        renews_at = ends if meter.kind is Kind.FIXED_WINDOW else None
+        renews_at = ends if meter.kind is MeterKind.FIXED_WINDOW else None
         size = "" if rule.adaptive else meter.capacity  # A larger plan has milestones of its own.
         for share in shares:
             key = f"{reading.client} {meter.counter} {size} {round(share, 3)} {ends:.0f}"
@@ -173,7 +173,10 @@ class UsageRecord(RequestState):
 
 
 def is_quota(meter: Meter) -> bool:
-    return meter.period.seconds >= DAY and meter.kind not in (Kind.LOCK, Kind.LEAKY_BUCKET)
+    return meter.period.seconds >= DAY and meter.kind not in (
+        MeterKind.LOCK,
+        MeterKind.LEAKY_BUCKET,
+    )
 
 
 def quota_of(meters: Iterable[Meter]) -> Meter | None:
@@ -197,7 +200,7 @@ def _window(meter: Meter | None, day: date) -> tuple[int, int, int] | None:
     return (meter.plan_amount, *meter.days(midnight(day, meter.zone))) if meter else None
 
 
-def _on(day: date, line: _Line) -> Customer:
+def _on(day: date, line: _Payment) -> Customer:
     """The line's customer, with the terms that its limits give it on this day."""
     owner, tier, anchor, *_ = line.customer
     if not line.plans:
@@ -216,7 +219,7 @@ def _meters_by_tier(route: Route, ticket: Ticket) -> dict[str, list[Meter]]:
         tier: [
             meter
             for meter, _ in route.charges(replace(caller, chosen_tier=tier, is_tier_unknown=False))
-            if meter.kind is not Kind.LOCK
+            if meter.kind is not MeterKind.LOCK
         ]
         for tier in sorted(tiers)
     }

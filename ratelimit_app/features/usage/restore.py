@@ -42,7 +42,7 @@ _FOLLOW_SECONDS, _FOLLOW_PAUSE_SECONDS = 60, 1
 Totals = Mapping[Key, LedgerTotal] | None
 
 
-class Question(NamedTuple):
+class LedgerQuestion(NamedTuple):
     """What is asked of the ledger. It travels as JSON, so days are ordinals."""
 
     accounts: list[Account]
@@ -51,7 +51,7 @@ class Question(NamedTuple):
     months_of: dict[str, str]
 
     @classmethod
-    def joined(cls, questions: Sequence["Question"]) -> "Question":
+    def joined(cls, questions: Sequence["LedgerQuestion"]) -> "LedgerQuestion":
         return cls(
             [account for each in questions for account in each.accounts],
             min(each.since for each in questions),
@@ -77,7 +77,7 @@ class Balance(NamedTuple):
         return Allowance(plan, quota, min(limit, 3 * MAX_AMOUNT))
 
 
-class Answer(NamedTuple):
+class LedgerAnswer(NamedTuple):
     """What the ledger says."""
 
     counted: list[list[tuple[int, int]]]  # For each account: days, and their units.
@@ -93,8 +93,10 @@ class _Billing(NamedTuple):
     month: Month
 
 
-LookUp = Callable[[Question], Answer | None]  # It may block. None if the keeper is slow or down.
-AnswerAll = Callable[[list[Question]], list[Answer | None]]
+LookUp = Callable[
+    [LedgerQuestion], LedgerAnswer | None
+]  # It may block. None if the keeper is slow or down.
+AnswerAll = Callable[[list[LedgerQuestion]], list[LedgerAnswer | None]]
 
 
 class Restorer:
@@ -110,7 +112,7 @@ class Restorer:
         self.forget()
 
     def forget(self) -> None:
-        self.owners: Cache[str, str] = Cache(_MAX_REMEMBERED)  # See `Question.months_of`.
+        self.owners: Cache[str, str] = Cache(_MAX_REMEMBERED)  # See `LedgerQuestion.months_of`.
         self._billing: Cache[str, _Billing] = Cache(_MAX_REMEMBERED)  # By client.
         self._used_in_outage: Cache[Key, tuple[Charge, float]] = Cache(_MAX_FOLLOWED)
         self._followed_at = float("-inf")
@@ -182,7 +184,9 @@ class Restorer:
         }
         accounts = list({_account(meter, client) for meter, client in charges if meter.ledger})
         since = min(_earliest_day(meter, now) for meter, _ in charges)
-        answer: Answer | None = yield Inquiry(answer_all, Question(accounts, since, months_of))
+        answer: LedgerAnswer | None = yield Inquiry(
+            answer_all, LedgerQuestion(accounts, since, months_of)
+        )
         if answer is None:
             return None
 
@@ -209,7 +213,7 @@ class Restorer:
                 )
         return totals
 
-    def _note_month(self, meter: Meter, client: str, answer: Answer, now: float) -> date:
+    def _note_month(self, meter: Meter, client: str, answer: LedgerAnswer, now: float) -> date:
         """Returns the client's anchor."""
         assert meter.calendar
         told, days = answer.details.get(client), answer.last_months.get(client)
@@ -253,12 +257,12 @@ def mark(store: Store, keys: Sequence[Key]) -> None:
     store.run([Call(Op.MARK, [(PROBE.but(counter=name, cost=0), client)]) for client, name in keys])
 
 
-def _answer_all(look_up: LookUp, questions: list[Question]) -> list[Answer | None]:
+def _answer_all(look_up: LookUp, questions: list[LedgerQuestion]) -> list[LedgerAnswer | None]:
     """Many clients' questions go to the keeper as one, since each costs it a turn."""
-    answers: list[Answer | None] = []
+    answers: list[LedgerAnswer | None] = []
     for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
         some = questions[start : start + _QUESTIONS_AT_ONCE]
-        answer = look_up(Question.joined(some))
+        answer = look_up(LedgerQuestion.joined(some))
         days = iter(answer.counted if answer else ())
         for question in some:
             own = list(islice(days, len(question.accounts)))

@@ -15,8 +15,8 @@ from ratelimit_app.features.usage import (
 )
 from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.carry_over import CarryOver
-from ratelimit_app.features.usage.ledger import Account, Entry, Unsettled
-from ratelimit_app.features.usage.restore import Answer, Question, counters_of, mark
+from ratelimit_app.features.usage.ledger import Account, LedgerEntry, Unsettled
+from ratelimit_app.features.usage.restore import LedgerAnswer, LedgerQuestion, counters_of, mark
 from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.process import saving
 from ratelimit_app.process.feature import SiteFeature
@@ -83,7 +83,7 @@ class SavedUsage(SiteFeature, Metering):
         self.restorer.forget()
 
     def _save_usage(self, items: list[Any]) -> None:
-        entries = [Entry.from_data(item) for item in items]
+        entries = [LedgerEntry.from_data(item) for item in items]
         unknowns.fill_in(entries, self.process)
         saving.put_aside("unsettled", stored_ledger.add(entries))
         # A counter cannot tell when usage of an earlier day, or past the quota, changes a balance.
@@ -101,8 +101,10 @@ class SavedUsage(SiteFeature, Metering):
         stored_ledger.keep_milestones(items)
         self._has_milestones = True
 
-    def _answer(self, items: list[Any], is_whole: bool) -> list[Answer]:
-        questions = [Question([Account(*a) for a in accounts], *rest) for accounts, *rest in items]
+    def _answer(self, items: list[Any], is_whole: bool) -> list[LedgerAnswer]:
+        questions = [
+            LedgerQuestion([Account(*a) for a in accounts], *rest) for accounts, *rest in items
+        ]
         counted = stored_ledger.counted(questions)
         found = balances.of_questions(questions, self._today())
         last = billing_months.last_months({client for q in questions for client in q.months_of})
@@ -113,7 +115,7 @@ class SavedUsage(SiteFeature, Metering):
             last.pop(row.client, None)
         months = {c: (start.toordinal(), end.toordinal()) for c, (start, end) in last.items()}
         return [
-            Answer(
+            LedgerAnswer(
                 [counted.get(account, []) for account in question.accounts],
                 {client: months[client] for client in question.months_of if client in months},
                 {

@@ -6,19 +6,19 @@ from functools import partial
 
 from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.features.usage.costs import as_served, pay_difference
-from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Ledger, once_key
+from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, LedgerEntry, once_key
 from ratelimit_app.features.usage.receipts import Receipt
-from ratelimit_app.features.usage.record import UsageRecord
+from ratelimit_app.features.usage.record import UsageRecorder
 from ratelimit_app.frameworks.code.check import Check
 from ratelimit_app.request.decision import NO_LIMITS, Decision
-from ratelimit_app.rules.meters import Kind, Meter
+from ratelimit_app.rules.meters import Meter, MeterKind
 from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Call, Op, Reply
 from ratelimit_app.stores.steps import Steps
 
-_ONCE = Meter(Rule(""), "", "", Kind.SLIDING_LOG, 1, 1, Period(1, "day"), UTC)
+_ONCE = Meter(Rule(""), "", "", MeterKind.SLIDING_LOG, 1, 1, Period(1, "day"), UTC)
 
 
 def settle_later(
@@ -40,16 +40,18 @@ def settle_later(
         return as_it_is
 
     # A repeat that gets this far goes to the keeper, in case the first was lost with its process.
-    if (record := ticket.states.get(UsageRecord)) and record.lines:
+    if (record := ticket.states.get(UsageRecorder)) and record.lines:
         record.correct(cost - paid, looked.readings, ticket.now, receipt, once)
     elif once:
-        ledger.add_apart(Entry(Account("", "", ""), date.min, Customer(""), once=once))
+        ledger.add_apart(LedgerEntry(Account("", "", ""), date.min, Customer(""), once=once))
     ticket.decision, ticket.readings = NO_LIMITS, ()
     try:
         if once and (yield from _is_repeat(once, client)):
             return as_it_is
         ticket.correct_asked(rule, cost - paid)
-        charges = [(r.meter, r.client) for r in looked.everything if r.meter.kind is not Kind.LOCK]
+        charges = [
+            (r.meter, r.client) for r in looked.everything if r.meter.kind is not MeterKind.LOCK
+        ]
         changes = [((m, c), m.countable(cost) - m.countable(paid)) for m, c in charges]
         less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
         ticket.engine.refusal_cache.bypass_for(less)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from ratelimit_app.features.usage.ledger import Entry, Ledger
-from ratelimit_app.features.usage.record import InLedger, UsageRecord, is_quota, quota_of
-from ratelimit_app.features.usage.restore import Answer, Question, Restorer
+from ratelimit_app.features.usage.ledger import Ledger, LedgerEntry
+from ratelimit_app.features.usage.record import InLedger, UsageRecorder, is_quota, quota_of
+from ratelimit_app.features.usage.restore import LedgerAnswer, LedgerQuestion, Restorer
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import Exchange
 from ratelimit_app.process.feature import Batch, Feature
@@ -87,16 +87,16 @@ class Metering(Feature):
 
     def log_lost(self, batch: Batch) -> None:
         with suppress(ValueError, TypeError):  # What is not even an entry has no amounts to log.
-            _log_lost(map(Entry.from_data, batch.get("usage", ())))
+            _log_lost(map(LedgerEntry.from_data, batch.get("usage", ())))
 
-    def _look_up(self, question: Question) -> Answer | None:
+    def _look_up(self, question: LedgerQuestion) -> LedgerAnswer | None:
         clients = {*question.months_of, *(account.client for account in question.accounts)}
         held = (entry.account.client for entry in list(self.ledger.entries.values()))
         sends_first = (
             self.ledger.resets or self.process.outbox.has_unsent or not clients.isdisjoint(held)
         )
         answer = self.process.ask(question, bool(sends_first))
-        return answer and Answer(*answer)
+        return answer and LedgerAnswer(*answer)
 
     def _for_clients(
         self, rules_with_ledger: Mapping[Rule, InLedger], caller: Caller, charges: list[Charge]
@@ -127,9 +127,9 @@ class Metering(Feature):
         """A caller on the allow list is not limited, but is billed."""
         is_known = ticket.caller.user is not None or ticket.caller.clients
         if is_known and (ticket.decision.allowed or ticket.op is Op.LOOK):
-            if UsageRecord not in ticket.states:
-                ticket.states[UsageRecord] = UsageRecord(self.ledger, route.rulebook.zone)
-            ticket.states[UsageRecord].open(rules_with_ledger, ticket, route)
+            if UsageRecorder not in ticket.states:
+                ticket.states[UsageRecorder] = UsageRecorder(self.ledger, route.rulebook.zone)
+            ticket.states[UsageRecorder].open(rules_with_ledger, ticket, route)
 
 
 def spare_quotas(caller: Caller, charges: list[Charge]) -> list[Charge]:
@@ -154,7 +154,7 @@ def _calendar_counters(route: Route, rule: Rule) -> list[str]:
     return [meter.counter for meter in _meters(route, rule) if meter.follows_calendar]
 
 
-def _log_lost(entries: Iterable[Entry]) -> None:
+def _log_lost(entries: Iterable[LedgerEntry]) -> None:
     """The log is then the only record of this usage."""
     for entry in entries:
         if entry.used:

@@ -15,11 +15,11 @@ from ratelimit_app.features.usage.billing_months import (
     BATCH,
     BILLED,
     MONTH_KEY,
-    Place,
+    BillingMonth,
     in_batches,
     of_clients,
 )
-from ratelimit_app.features.usage.ledger import Account, Customer, Entry, Unsettled
+from ratelimit_app.features.usage.ledger import Account, Customer, LedgerEntry, Unsettled
 from ratelimit_app.features.usage.models import (
     DailyUsage,
     Doubt,
@@ -29,7 +29,7 @@ from ratelimit_app.features.usage.models import (
     Usage,
     UsageReset,
 )
-from ratelimit_app.features.usage.restore import Question
+from ratelimit_app.features.usage.restore import LedgerQuestion
 from ratelimit_app.models.database import in_request, primary, writing
 from ratelimit_app.models.upsert import upsert
 from ratelimit_app.request.clients import MAX_CLIENT_ID
@@ -45,7 +45,7 @@ _MAX_PRUNED = 50_000  # Rows a minute, so that no transaction is long.
 _MEMORY_SECONDS = 7 * DAY  # For resets and milestones. No batch is expected to wait for longer.
 
 
-def add(entries: Sequence[Entry]) -> list[Unsettled]:
+def add(entries: Sequence[LedgerEntry]) -> list[Unsettled]:
     """Save the entries. Returns what is left to do for those of unknown tier."""
     entries = [entry for entry in _without_repeats(entries) if entry.account.client]
     if not entries:
@@ -90,7 +90,7 @@ def keep_milestones(items: Iterable[Any]) -> None:
     )
 
 
-def counted(questions: Collection[Question]) -> dict[Account, list[Any]]:
+def counted(questions: Collection[LedgerQuestion]) -> dict[Account, list[Any]]:
     """For each account that is asked about: its days, with what a counter is restored to."""
     accounts = {account for question in questions for account in question.accounts}
     return _days_of(accounts, min(question.since for question in questions), "counted")
@@ -137,7 +137,7 @@ def prune(days: int, today: date) -> None:
                 old.using(primary()).filter(pk__in=some).delete()
 
 
-def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
+def _without_repeats(entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
     if not (keys := {entry.once for entry in entries if entry.once}):
         return list(entries)
     # A row has this time only if this save has made it, even if two saves run at once.
@@ -152,7 +152,7 @@ def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
     return kept
 
 
-def _take_out_of_assumed_months(entries: Sequence[Entry]) -> list[Entry]:
+def _take_out_of_assumed_months(entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
     """Delete the assumed months of clients whose anchor is known now. Returns their days."""
     anchors = {e.account.client: e.customer.anchor for e in entries if e.customer.has_anchor}
     saved = []
@@ -163,12 +163,12 @@ def _take_out_of_assumed_months(entries: Sequence[Entry]) -> list[Entry]:
         days = _days_of({account}, row.start.toordinal(), *BILLED)
         for day, *sums in days[account]:
             billed = dict(zip(BILLED, sums, strict=True))
-            saved.append(Entry(account, date.fromordinal(day), customer, **billed))
+            saved.append(LedgerEntry(account, date.fromordinal(day), customer, **billed))
         Usage.objects.using(primary()).filter(pk=row.pk).delete()
     return saved
 
 
-def _forgive_what_was_reset(entries: Sequence[Entry]) -> None:
+def _forgive_what_was_reset(entries: Sequence[LedgerEntry]) -> None:
     since = min(entry.counted_since for entry in entries)
     resets = UsageReset.objects.using(primary()).filter(at__gt=since).order_by("at")
     reset_at = {Account(row.client, row.rule, row.unit): row.at for row in resets}
@@ -177,7 +177,7 @@ def _forgive_what_was_reset(entries: Sequence[Entry]) -> None:
             entry.counted = 0
 
 
-def _add_to_days(entries: Sequence[Entry]) -> None:
+def _add_to_days(entries: Sequence[LedgerEntry]) -> None:
     rows = _day_rows(entries)
     for entry in entries:
         row = rows[*entry.account, entry.day]
@@ -187,12 +187,12 @@ def _add_to_days(entries: Sequence[Entry]) -> None:
         upsert(DailyUsage, _DAY_KEY, rows, adds=(*BILLED, "counted"))
 
 
-def _day_rows(entries: Iterable[Entry]) -> dict[tuple[Any, ...], dict[str, Any]]:
+def _day_rows(entries: Iterable[LedgerEntry]) -> dict[tuple[Any, ...], dict[str, Any]]:
     zeros = dict.fromkeys((*BILLED, "counted"), 0)
     return {(*e.account, e.day): {"owner": _owner(e.customer), **zeros} for e in entries}
 
 
-def _work_out_sources(billed: Sequence[tuple[Entry, Month]]) -> list[Unsettled]:
+def _work_out_sources(billed: Sequence[tuple[LedgerEntry, Month]]) -> list[Unsettled]:
     """Give each entry the part of it that grants pay, and the part that is overage."""
     if not (starts := [start for entry, month in billed for start in _window_starts(entry, month)]):
         return []
@@ -222,7 +222,7 @@ def _work_out_sources(billed: Sequence[tuple[Entry, Month]]) -> list[Unsettled]:
     return unsettled
 
 
-def _split(entry: Entry, month: Month, purse: Purse, days: Sequence[Any]) -> None:
+def _split(entry: LedgerEntry, month: Month, purse: Purse, days: Sequence[Any]) -> None:
     """Use comes from the quota first, then from grants, and only then is it overage."""
     customer = entry.customer
     overage = _window(customer.quota, customer.overage, month)
@@ -247,7 +247,7 @@ def _split(entry: Entry, month: Month, purse: Purse, days: Sequence[Any]) -> Non
         entry.overage = max(least, _part_over(entry.counted - entry.granted, overage, days))
 
 
-def _window_starts(entry: Entry, month: Month) -> list[int]:
+def _window_starts(entry: LedgerEntry, month: Month) -> list[int]:
     customer = entry.customer
     windows = [customer.overage, customer.window, *(plan[2] for plan in customer.plans)]
     return [month.start.toordinal(), *(window[1] for window in windows if window)]
@@ -272,7 +272,7 @@ def _counted_in(days: Sequence[Any], first: int, end: int) -> int:
     return sum(units for day, units, _ in days if first <= day < end)
 
 
-def _add_to_months(entries: Sequence[Entry], places: Sequence[Place]) -> None:
+def _add_to_months(entries: Sequence[LedgerEntry], places: Sequence[BillingMonth]) -> None:
     rows: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry, (month, after, is_assumed) in zip(entries, places, strict=True):
         customer = entry.customer

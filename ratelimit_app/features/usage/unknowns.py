@@ -12,7 +12,7 @@ from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.callers.directory import Directory
 from ratelimit_app.callers.members import best_tiers
 from ratelimit_app.features.usage import stored_ledger
-from ratelimit_app.features.usage.ledger import Entry, Unsettled
+from ratelimit_app.features.usage.ledger import LedgerEntry, Unsettled
 from ratelimit_app.models.database import as_the_sites, primary
 from ratelimit_app.process import saving
 from ratelimit_app.request.caller import Caller
@@ -20,7 +20,7 @@ from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR
 
 
-def fill_in(entries: Sequence[Entry], directory: Directory) -> None:
+def fill_in(entries: Sequence[LedgerEntry], directory: Directory) -> None:
     """Give the entries the tiers and the anchors that can be looked up now."""
     tiers = _tiers({entry.customer.owner for entry in entries if entry.customer.plans}, directory)
     for entry in entries:

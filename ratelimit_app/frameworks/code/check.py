@@ -12,7 +12,7 @@ from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import KeyPart
-from ratelimit_app.rules.meters import MICROSECONDS, Kind, Meter, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.rules.rates import MAX_AMOUNT, MAX_SECONDS
 from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Charge, Op, Turn, known_wait
@@ -156,16 +156,18 @@ def adjusted(
     charges = [
         (_spending_now(meter, cost), client)
         for meter, client in charges
-        if with_slots or meter.kind is not Kind.SLOTS
+        if with_slots or meter.kind is not MeterKind.SLOTS
     ]
     # A cost that can never fit must not start a lockout.
     if may_lock and not any(meter.can_never_fit for meter, _ in charges):
         return charges
-    return [(m.but(phase=Phase.WATCH) if m.kind is Kind.LOCK else m, c) for m, c in charges]
+    return [(m.but(phase=Phase.WATCH) if m.kind is MeterKind.LOCK else m, c) for m, c in charges]
 
 
 def _spending_now(meter: Meter, cost: int | None) -> Meter:
     """There is no response to wait for, so even a rule that counts statuses spends at once."""
-    if meter.kind in (Kind.SLOTS, Kind.LOCK) or (cost is None and meter.phase is Phase.BOTH):
+    if meter.kind in (MeterKind.SLOTS, MeterKind.LOCK) or (
+        cost is None and meter.phase is Phase.BOTH
+    ):
         return meter
     return meter.but(cost=cost or meter.cost, phase=Phase.BOTH)

@@ -17,7 +17,7 @@ from ratelimit_app.rules.words import in_english
 _ROW_FIELDS = ("algorithm", "burst", "concurrent")
 
 
-class Options(TypedDict, total=False):
+class RuleOptions(TypedDict, total=False):
     """The fields of a rule and of its one limit row."""
 
     algorithm: Literal[
@@ -38,7 +38,7 @@ class Options(TypedDict, total=False):
     unit: str
 
 
-def inline_rule(name: str, rate: str | None, options: Options, keys: Iterable[str]) -> Rule:
+def inline_rule(name: str, rate: str | None, options: RuleOptions, keys: Iterable[str]) -> Rule:
     fields = {field: value for field, value in options.items() if field not in _ROW_FIELDS}
     row = {field: value for field, value in options.items() if field in _ROW_FIELDS}
     data = {"name": name, **fields, "limits": [row if rate is None else {**row, "rate": rate}]}
@@ -58,7 +58,7 @@ class Named(NamedTuple):
 
 
 def named(
-    rule: str, rate: str | None, name: str | None, options: Options, keys: Iterable[str]
+    rule: str, rate: str | None, name: str | None, options: RuleOptions, keys: Iterable[str]
 ) -> Named:
     has_fallback = rate is not None or "concurrent" in options
     if name or (options and not has_fallback):

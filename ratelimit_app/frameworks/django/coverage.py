@@ -21,7 +21,7 @@ _NAMED_GROUP = re.compile(r"\(\?P<(\w+)>((?:\\.|\[[^\]]+\]|[^()\[\\])*)\)")
 
 
 @dataclass
-class Route:
+class UrlRoute:
     """One URL pattern of the site, in a form that can be compared with a rule's paths."""
 
     template: str  # With variables as %(name)s.
@@ -67,17 +67,17 @@ class Route:
         )
 
 
-def site_routes() -> list[Route]:
+def site_routes() -> list[UrlRoute]:
     has_urls = getattr(settings, "ROOT_URLCONF", None)
     entries = get_resolver().url_patterns if has_urls else ()
     return list(_routes([*entries, *socket_urls.of_site()[0]], ()))
 
 
-def unlimited_socket_routes() -> list[Route]:
+def unlimited_socket_routes() -> list[UrlRoute]:
     return list(_routes(socket_urls.of_site()[1], ()))
 
 
-def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]:
+def covered_routes(rule: Rule, routes: list[UrlRoute] | None = None) -> list[UrlRoute]:
     languages = language_prefixes()
     patterns = [pattern_segments(pattern, languages) for pattern in rule.paths]
     excluded: PathTree[str] = PathTree()
@@ -91,7 +91,7 @@ def covered_routes(rule: Rule, routes: list[Route] | None = None) -> list[Route]
     ]
 
 
-def _is_named(route: Route, rule: Rule) -> bool:
+def _is_named(route: UrlRoute, rule: Rule) -> bool:
     if not rule.views and not rule.scopes:
         return False
     methods = rule.methods or ("GET", "POST", "PUT", "PATCH", "DELETE")
@@ -101,7 +101,7 @@ def _is_named(route: Route, rule: Rule) -> bool:
 
 def _routes(
     entries: Iterable[URLPattern | URLResolver], parents: tuple[URLResolver, ...]
-) -> Iterator[Route]:
+) -> Iterator[UrlRoute]:
     for entry in entries:
         if isinstance(entry, URLResolver):
             yield from _routes(entry.url_patterns, (*parents, entry))
@@ -112,10 +112,10 @@ def _routes(
                 yield route
 
 
-def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> Route:
+def _route(entry: URLPattern, parents: tuple[URLResolver, ...]) -> UrlRoute:
     patterns: list[Any] = [*(parent.pattern for parent in parents), entry.pattern]
     patterns = [pattern for pattern in patterns if not isinstance(pattern, LocalePrefixPattern)]
-    return Route(
+    return UrlRoute(
         "".join(_template(pattern.regex.pattern) for pattern in patterns),
         dict(variable for pattern in patterns for variable in _variables(pattern.regex)),
         ResolverMatch(

@@ -12,7 +12,7 @@ from django.conf import settings
 from django.utils.translation import gettext as _
 
 from ratelimit_app.frameworks.django.coverage import (
-    Route,
+    UrlRoute,
     covered_routes,
     site_routes,
     unlimited_socket_routes,
@@ -29,7 +29,7 @@ _COMMA = r"[,\uff0c\u3001\uff1b](?![^(]*\))"  # A user agent has commas of its o
 _AGENT_TEXT = r"[\w ./;:,+@=()*-]*"  # What user agents are made of, and stars.
 
 
-class Doubt(NamedTuple):
+class LikelyMistake(NamedTuple):
     """A path or a condition that is valid, but probably not what its author means."""
 
     path: str
@@ -43,11 +43,11 @@ class Doubt(NamedTuple):
         )
 
 
-def doubts(paths: Iterable[str], routes: list[Route]) -> list[Doubt]:
+def doubts(paths: Iterable[str], routes: list[UrlRoute]) -> list[LikelyMistake]:
     return [doubt for path in islice(paths, _MOST_CHECKED) if (doubt := _doubt(path, routes))]
 
 
-def entry_doubts(rule: Rule, routes: list[Route]) -> list[Doubt]:
+def entry_doubts(rule: Rule, routes: list[UrlRoute]) -> list[LikelyMistake]:
     """The doubts about single entries of `paths`, `exclude` and `only_with`."""
     found = [doubt for entry in rule.only_with if (doubt := _condition_doubt(entry))]
     if rule.edge:  # Its paths may be another service's.
@@ -57,7 +57,7 @@ def entry_doubts(rule: Rule, routes: list[Route]) -> list[Doubt]:
     return doubts(rule.paths, routes) + excluded + found
 
 
-def form_doubts(rule: Rule, routes: list[Route] | None = None) -> list[Doubt]:
+def form_doubts(rule: Rule, routes: list[UrlRoute] | None = None) -> list[LikelyMistake]:
     """A doubt if the rule seems to count a form's successes, and would count its errors."""
     if not rule.counts_status(200) or rule.counts_status(302) or not rule.covers_method("POST"):
         return []
@@ -71,10 +71,10 @@ def form_doubts(rule: Rule, routes: list[Route] | None = None) -> list[Doubt]:
         "seems to be a form, which answers 200 to an error and 302 to a success. "
         "To count successes, count 302."
     )
-    return [Doubt(forms[0].pattern, reason)]
+    return [LikelyMistake(forms[0].pattern, reason)]
 
 
-def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str]:
+def coverage_warnings(rule: Rule, routes: list[UrlRoute] | None = None) -> list[str]:
     routes = routes or site_routes()
     found = entry_doubts(rule, routes)
     if rule.edge:
@@ -88,21 +88,23 @@ def coverage_warnings(rule: Rule, routes: list[Route] | None = None) -> list[str
     alone = {view: replace(bare, views=(view,)) for view in rule.views}
     alone |= {scope: replace(bare, scopes=(scope,)) for scope in rule.scopes}
     found += [
-        Doubt(name, _no_route())
+        LikelyMistake(name, _no_route())
         for name, each in islice(alone.items(), _MOST_CHECKED)
         if not covered_routes(each, routes)
     ]
     found += form_doubts(rule, routes)
     if rule.unit == MESSAGES and rule.reads_body:
-        found.append(Doubt("field:", _("reads a request’s body, and never a socket’s message.")))
+        found.append(
+            LikelyMistake("field:", _("reads a request’s body, and never a socket’s message."))
+        )
     if rule.unit == MESSAGES.removesuffix("s"):
-        found.append(Doubt(rule.unit, _("is not the unit that sockets spend."), MESSAGES))
+        found.append(LikelyMistake(rule.unit, _("is not the unit that sockets spend."), MESSAGES))
     if not found and not covered_routes(rule, routes):
         return [_("Rule “%s” covers none of this site’s routes: it excludes them all.") % rule.name]
     return _in_words(rule, found)
 
 
-def _in_words(rule: Rule, found: list[Doubt]) -> list[str]:
+def _in_words(rule: Rule, found: list[LikelyMistake]) -> list[str]:
     return [_("In rule “%(rule)s”, %(doubt)s") % {"rule": rule.name, "doubt": d} for d in found]
 
 
@@ -110,7 +112,7 @@ def unlimited_sockets() -> str:
     return _("This WebSocket route is not behind ratelimit_app.channels.RateLimitMiddleware.")
 
 
-def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
+def admin_login_warning(rule: Rule, routes: list[UrlRoute] | None = None) -> str:
     logins = [
         r
         for r in routes or site_routes()
@@ -124,12 +126,12 @@ def admin_login_warning(rule: Rule, routes: list[Route] | None = None) -> str:
     ) % {"rule": rule.name}
 
 
-def _condition_doubt(entry: str) -> Doubt | None:
+def _condition_doubt(entry: str) -> LikelyMistake | None:
     """A value should be one alternative. For a user agent, it should be a name between stars."""
     part, _equals, value = entry.partition(EQUALS)
     if re.match(r"(?i)not[\s*]|!", value):
         reason = _("is matched as plain text: there is no “not”. Name the values to limit.")
-        return Doubt(entry, reason, field="only_with")
+        return LikelyMistake(entry, reason, field="only_with")
     is_agent = part.lower() == "header:user-agent" and bool(value.strip("*"))
     meant = re.split(f"(?i){_OR}|{_COMMA}" if is_agent else f"(?i){_OR}", value)
     if len(meant) > 1:
@@ -142,7 +144,7 @@ def _condition_doubt(entry: str) -> Doubt | None:
         names = (re.search(rf"\w({_AGENT_TEXT}[\w/])?", each.replace("\\", "")) for each in meant)
         meant = [f"*{name[0]}*" for name in names if name]
     fix = "\n".join(part + EQUALS + each.strip() for each in meant if each.strip())
-    return Doubt(entry, reason, fix, "only_with")
+    return LikelyMistake(entry, reason, fix, "only_with")
 
 
 def _needs_no_route(path: str) -> bool:
@@ -151,7 +153,7 @@ def _needs_no_route(path: str) -> bool:
     return "." in path.rpartition("/")[2] or path.split("/")[1] in folders.split("/")
 
 
-def _is_section(typed: list[str], routes: list[Route]) -> bool:
+def _is_section(typed: list[str], routes: list[UrlRoute]) -> bool:
     """Whether a path heads named routes, as /api/ does. A list or a form is meant by itself."""
     below = []
     for route in routes:
@@ -168,24 +170,26 @@ def _no_route() -> str:
     return _("covers none of this site’s routes.")
 
 
-def _doubt(path: str, routes: list[Route]) -> Doubt | None:
+def _doubt(path: str, routes: list[UrlRoute]) -> LikelyMistake | None:
     typed = pattern_segments(path, language_prefixes())
     covered = [segments_of(route.pattern) for route in routes if route.overlaps(typed)]
     if typed and typed[-1] not in _WILDCARDS and _is_section(typed, routes):
-        return Doubt(path, _("covers none of the routes below it."), "/".join(["", *typed, "**"]))
+        return LikelyMistake(
+            path, _("covers none of the routes below it."), "/".join(["", *typed, "**"])
+        )
     if not covered:
         if path.strip("/").upper() in HTTPMethod.__members__:
-            return Doubt(path, _no_route() + _(" A method belongs under “Methods”."))
+            return LikelyMistake(path, _no_route() + _(" A method belongs under “Methods”."))
         if any(route.overlaps(typed) for route in unlimited_socket_routes()):
-            return Doubt(path, _("limits nothing. %s") % unlimited_sockets())
-        return Doubt(path, _no_route(), next(_fixes(path, typed, routes), ""))
+            return LikelyMistake(path, _("limits nothing. %s") % unlimited_sockets())
+        return LikelyMistake(path, _no_route(), next(_fixes(path, typed, routes), ""))
     if not any(_has_no_fixed_parameter(typed, own) for own in covered):
         reason = _("has fixed text where the route has a parameter, so it covers only that value.")
         if not all(_is_in_the_rest(typed, own) for own in covered):
-            return Doubt(path, reason, next(_fixes(path, typed, routes), ""))
+            return LikelyMistake(path, reason, next(_fixes(path, typed, routes), ""))
         # It names a page of a CMS, or a file, unless it is nearly another route.
         fix = next(_fixes(path, typed, [each for each in routes if not each.overlaps(typed)]), "")
-        return Doubt(path, reason, fix) if fix else None
+        return LikelyMistake(path, reason, fix) if fix else None
     if typed[-1:] == ["*"] and (
         len(typed) == 1 or not any(own[-1] in _WILDCARDS for own in covered)
     ):
@@ -194,7 +198,7 @@ def _doubt(path: str, routes: list[Route]) -> Doubt | None:
             route.overlaps(deeper) and len(segments_of(route.template)) > len(typed)
             for route in routes
         ):
-            return Doubt(
+            return LikelyMistake(
                 path, _("covers only one level: * is one segment."), "/".join(["", *deeper])
             )
     return None
@@ -209,7 +213,7 @@ def _is_in_the_rest(typed: list[str], own: list[str]) -> bool:
     return own[-1:] == ["**"] and _has_no_fixed_parameter(typed, own[:-1])
 
 
-def _fixes(path: str, typed: list[str], routes: list[Route]) -> Iterator[str]:
+def _fixes(path: str, typed: list[str], routes: list[UrlRoute]) -> Iterator[str]:
     """Likely meanings, the likeliest first. Each covers a route."""
     # A route with no text of its own, such as a CMS's, would fit anything.
     known = [route.pattern for route in routes if route.pattern.strip("/*")]

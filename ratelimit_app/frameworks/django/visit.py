@@ -24,7 +24,7 @@ from ratelimit_app.request.decide import ASYNC, SYNC, Terms, decide, run_steps
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import ROUTE, Need
-from ratelimit_app.rules.meters import Kind
+from ratelimit_app.rules.meters import MeterKind
 from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, Rule
 from ratelimit_app.stores.base import Charge
 from ratelimit_app.stores.steps import Steps
@@ -302,4 +302,4 @@ class Visit(DjangoRequest):
 
 
 def _without_slots(charges: list[Charge]) -> list[Charge]:
-    return [charge for charge in charges if charge[0].kind is not Kind.SLOTS]
+    return [charge for charge in charges if charge[0].kind is not MeterKind.SLOTS]

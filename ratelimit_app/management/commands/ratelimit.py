@@ -9,14 +9,14 @@ from django.db import Error
 from django.utils import translation
 
 from ratelimit_app import features
-from ratelimit_app.management import transfer
-from ratelimit_app.management.common import CLIENT_HELP, Options, rule_file
-from ratelimit_app.management.explain import Explanation, explain
-from ratelimit_app.management.imagined import Question
-from ratelimit_app.management.merge import Conflict
+from ratelimit_app.admin_base.formats import duration
+from ratelimit_app.explain.explanation import Explanation, explain
+from ratelimit_app.explain.imagined import DescribedRequest
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.text import printable
-from ratelimit_app.templatetags.ratelimit_admin import duration
+from ratelimit_app.subcommands import CLIENT_HELP, Options, rule_file
+from ratelimit_app.transfer import files
+from ratelimit_app.transfer.merge import MergeConflict
 
 
 class Command(BaseCommand):
@@ -89,14 +89,14 @@ class Command(BaseCommand):
 def _import(options: Options) -> Iterator[str]:
     path, is_check = options["file"], options["check"]
     try:
-        lines = transfer.import_file(
+        lines = files.import_file(
             rule_file(path),
             file_name="standard input" if path == "-" else printable(Path(path).name),
             prune=options["prune"],
             force=options["force"] or is_check,
             dry_run=options["dry_run"] or is_check,
         )
-    except Conflict as conflict:
+    except MergeConflict as conflict:
         yield from conflict.lines
         raise
     yield from lines or ["Nothing to change."]
@@ -107,26 +107,28 @@ def _import(options: Options) -> Iterator[str]:
 
 
 def _lint(options: Options) -> Iterator[str]:
-    return transfer.lint((path, rule_file(path)) for path in options["file"])
+    return files.lint((path, rule_file(path)) for path in options["file"])
 
 
 def _export(options: Options) -> Iterable[str]:
-    return filter(None, [transfer.export()])
+    return filter(None, [files.export()])
 
 
 def _explain(options: Options) -> Iterable[str]:
     given = (options[name] for name in ("method", "path", "user", "ip", "client"))
-    asked = Question(*given)._replace(headers="\n".join(options["header"]), body=options["body"])
+    asked = DescribedRequest(*given)._replace(
+        headers="\n".join(options["header"]), body=options["body"]
+    )
     return _in_words(explain(asked, runtime.up_to_date()))
 
 
 def _disable(options: Options) -> Iterable[str]:
-    transfer.switch(options["name"], is_on=False)
+    files.switch(options["name"], is_on=False)
     return [f"Rule {options['name']} is off."]
 
 
 def _enable(options: Options) -> Iterable[str]:
-    mode = transfer.switch(options["name"], is_on=True)
+    mode = files.switch(options["name"], is_on=True)
     return [f"Rule {options['name']} is on, in {mode} mode."]
 
 

@@ -14,7 +14,7 @@ from ratelimit_app.api import Limiter
 from ratelimit_app.conf import SettingsError, read_config
 from ratelimit_app.models import Grant, Rule, Tier
 from ratelimit_app.process import runtime
-from ratelimit_app.process.publication import SETTINGS, Settings
+from ratelimit_app.process.publication import SETTINGS, PublishedSettings
 from ratelimit_app.process.snapshot import Snapshot
 from ratelimit_app.rules.validation import RuleError, Site, read_rule
 from ratelimit_app.views import LimitsView
@@ -139,7 +139,7 @@ def test_services_learn_only_of_warnings_that_are_not_the_default(configure, sha
     configure(QUOTA_WARNINGS=shares)
     published = json.loads(json.dumps(Snapshot(read_config()).read()[SETTINGS].data))
     assert ("quota_warnings" in published) == (shares == [0.5])
-    assert list(Settings(**published).quota_warnings) == sorted(shares)
+    assert list(PublishedSettings(**published).quota_warnings) == sorted(shares)
 
 
 def test_overage_is_admitted_reported_and_not_carried_over(client, use, rule, ada, go_to):

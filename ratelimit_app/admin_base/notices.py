@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from django.conf import settings
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.html import format_html, format_html_join
@@ -9,9 +10,9 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import features
-from ratelimit_app.admin.confirmation import advice_on_proxy
-from ratelimit_app.admin.evictions import recent_evictions
+from ratelimit_app.admin_base.evictions import recent_evictions
 from ratelimit_app.callers import tenants
+from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
 from ratelimit_app.process import runtime
 from ratelimit_app.process.health import idle_edge_rules
@@ -47,14 +48,23 @@ def notices(request: HttpRequest) -> Iterator[str]:
         yield proxy_advice(warning, request)
 
 
+def advice_on_proxy(request: HttpRequest) -> str | None:
+    """The admin's own request comes through the same proxies as those of the site's clients."""
+    config = runtime.current().config
+    version = getattr(request, "scope", {}).get("http_version")  # ASGI keeps it out of META.
+    arrival = Arrival({"SERVER_PROTOCOL": f"HTTP/{version}"} | request.META, config.proxies)
+    is_hidden = config.enabled and arrival.shows_proxy(is_development=settings.DEBUG)
+    return advice(arrival.finding()) if is_hidden else None
+
+
 def proxy_advice(warning: str, request: HttpRequest) -> SafeString:
     """The proxy warning as HTML: the settings to add, and what to set if there is no proxy."""
     sentence, *lines = warning.split("\n")
     code = format_html_join("", '<code class="rl-line">{}</code>', ((line,) for line in lines))
     otherwise = _("If there is no proxy, set TRUSTED_PROXIES to 0.")
-    advice = format_html("{} {} {}", sentence, code, otherwise)
+    text = format_html("{} {} {}", sentence, code, otherwise)
     match = request.resolver_match
     if not match or not request.user.has_perm("ratelimit_app.view_dashboard"):
-        return advice
+        return text
     page = reverse("admin:ratelimit_app_dashboard_address", current_app=match.namespace)
-    return format_html('{} <a href="{}">{}</a>', advice, page, _("See how your request arrived."))
+    return format_html('{} <a href="{}">{}</a>', text, page, _("See how your request arrived."))

@@ -11,7 +11,7 @@ from ratelimit_app.stores.base import Call, Op, Reply, Store
 RENEW_SECONDS = LEASE.seconds / 4
 
 
-class Leases:
+class HeldSlots:
     """The slots that this process's requests hold."""
 
     def __init__(self, store: Store, background: Background) -> None:

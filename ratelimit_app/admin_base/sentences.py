@@ -6,7 +6,6 @@ from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext, pgettext
 
-from ratelimit_app.management.verdict import condition_in_words
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, USER, Need
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import Period, Rate
@@ -235,3 +234,7 @@ def unlimited_tiers(rule: Rule, tiers: Iterable[str]) -> list[str]:
     return [
         tier for tier in (*BUILT_IN_TIERS, *tiers) if rule.limits and rule.is_unlimited_for(tier)
     ]
+
+
+def condition_in_words(condition: str) -> str:
+    return condition.replace("\n", _(" or "))

@@ -14,11 +14,11 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin.base import BaseAdmin
+from ratelimit_app.admin_base.pages import BaseAdmin
 from ratelimit_app.callers import tenants
 from ratelimit_app.conf import read_config
-from ratelimit_app.management.transfer import tidied
 from ratelimit_app.models.names import Renamable
+from ratelimit_app.process.publication import tidied
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.request.clients import scoped
 from ratelimit_app.rules.rule import MAX_LIMITS
@@ -37,7 +37,7 @@ def version_of(row: Any) -> str:
     return digest(str([stored, row.as_data() if isinstance(row, models.Rule) else None]))
 
 
-class Happening(NamedTuple):
+class HistoryLine(NamedTuple):
     """One line of a history."""
 
     at: datetime
@@ -46,12 +46,12 @@ class Happening(NamedTuple):
     restore: str = ""  # The page that restores the version which it made.
 
 
-def logged(row: Any, more: Any = ()) -> dict[int | None, Happening]:
+def logged(row: Any, more: Any = ()) -> dict[int | None, HistoryLine]:
     """The row's entries in the admin's log, and those whose ids are in `more`. Oldest first."""
     about_row = Q(content_type=ContentType.objects.get_for_model(row), object_id=str(row.pk))
     own = LogEntry.objects.filter(about_row | Q(pk__in=more))
     return {
-        entry.pk: Happening(
+        entry.pk: HistoryLine(
             entry.action_time,
             entry.user,
             entry.get_change_message() or entry.get_action_flag_display(),
@@ -120,7 +120,7 @@ class EditingAdmin(BaseAdmin):
             context["changes"] = self.happenings(request, context["object"])
         return response
 
-    def happenings(self, request: HttpRequest, row: Any) -> list[Happening]:
+    def happenings(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
         """The row's history, newest first."""
         return list(logged(row).values())[::-1]
 

@@ -8,7 +8,7 @@ _QUESTIONS_A_PAUSE = 5
 _BRIEF_SECONDS = 1
 
 
-class Visits:
+class DatabaseTurns:
     """One visit every few seconds, and a few more for requests that have a question."""
 
     def __init__(self) -> None:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from django.utils.translation import gettext as _
 
+from ratelimit_app.admin_base.formats import duration
+from ratelimit_app.admin_base.sentences import condition_in_words
+from ratelimit_app.explain.imagined import ImaginedRequest
 from ratelimit_app.features.challenge import passes
 from ratelimit_app.features.history.standing import Standing
 from ratelimit_app.features.lists.steps import Lists
@@ -12,26 +15,20 @@ from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.shedding.steps import Shedding
 from ratelimit_app.frameworks.django import routing, socket_urls
 from ratelimit_app.frameworks.django.path_warnings import unlimited_sockets
-from ratelimit_app.management.imagined import Imagined
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision, Denial, Rejection
 from ratelimit_app.rules.keys import BY_ADDRESS, USER, key_part
 from ratelimit_app.rules.rule import MESSAGES, REQUESTS, Rule
-from ratelimit_app.templatetags.ratelimit_admin import duration
 
-Foresee = Callable[..., tuple[Imagined, Decision]]  # Takes `account` and `assumed`.
+Foresee = Callable[..., tuple[ImaginedRequest, Decision]]  # Takes `account` and `assumed`.
 _MOST_TRIED = 20
-
-
-def condition_in_words(condition: str) -> str:
-    return condition.replace("\n", _(" or "))
 
 
 @dataclass
 class Verdict:
     """The decision on a request as it was described, with the counters of the rules that apply."""
 
-    request: Imagined
+    request: ImaginedRequest
     decision: Decision
     caller: Caller
     standings: Mapping[Rule, Standing]

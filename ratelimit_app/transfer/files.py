@@ -9,17 +9,16 @@ from django.db import transaction
 from ratelimit_app import models
 from ratelimit_app.callers import tenants
 from ratelimit_app.conf import read_config
-from ratelimit_app.features.lists.grants import unexpired
+from ratelimit_app.features.lists.overriding import unexpired
 from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.frameworks.django.path_warnings import coverage_warnings
-from ratelimit_app.management.difference import Data, difference
-from ratelimit_app.management.merge import Versions, merge
 from ratelimit_app.models.database import primary
-from ratelimit_app.process.publication import read_stored
+from ratelimit_app.process.publication import read_stored, tidied
 from ratelimit_app.process.snapshot import site_of, stored_rules
 from ratelimit_app.rules import rulefile
 from ratelimit_app.rules.rule import Mode, Rule
-from ratelimit_app.rules.validation import RuleError, Site
+from ratelimit_app.transfer.difference import Data, difference
+from ratelimit_app.transfer.merge import Versions, merge
 
 ByName = dict[tuple[str, str], Data]  # By kind, "tier" or "rule", and name.
 Imports = dict[tuple[str, str], tuple[Data, str]]  # Likewise, each with the name of its file.
@@ -110,14 +109,6 @@ def switch(name: str, is_on: bool) -> str:
         command = "ratelimit enable" if is_on else "ratelimit disable"
         models.Change.keep(row, command=command, text=text)
     return row.mode
-
-
-def tidied(data: Data, site: Site) -> Data:
-    """A stored rule in normalised form, so that the diff shows only changes of meaning."""
-    try:
-        return read_stored(data, site).as_data()
-    except RuleError:
-        return data
 
 
 def _check_spelling(in_file: ByName, on_site: ByName) -> None:

@@ -12,7 +12,7 @@ from django.http import HttpRequest, QueryDict
 from django.utils import translation
 from django.utils.translation import gettext as _
 
-from ratelimit_app.callers import identity, signs
+from ratelimit_app.callers import identity, lookup, signs
 from ratelimit_app.callers.addresses import header_name, meta_key
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import search
@@ -34,7 +34,7 @@ from ratelimit_app.stores.base import Op
 from ratelimit_app.stores.steps import Steps
 
 
-class Question(NamedTuple):
+class DescribedRequest(NamedTuple):
     """A request, as a person describes it."""
 
     method: str
@@ -45,13 +45,13 @@ class Question(NamedTuple):
     headers: str = ""  # `Name: value`, one to a line.
     body: str = ""  # JSON or a form.
 
-    def tidied(self) -> "Question":
+    def tidied(self) -> "DescribedRequest":
         """A request line that was typed whole, such as `GET /api/`, is split into its parts."""
         line = re.fullmatch(r"(?i)([a-z]+)\s+(\S+)(\s+HTTP/[\d.]+)?", self.url.strip())
         return self._replace(method=line[1].upper(), url=line[2]) if line else self
 
 
-class Destination(NamedTuple):
+class MatchedUrl(NamedTuple):
     """What a request is for, as rules match it."""
 
     method: str
@@ -60,7 +60,7 @@ class Destination(NamedTuple):
     host: str
 
 
-class Imagined(Visit):
+class ImaginedRequest(Visit):
     """A request that nobody has sent. With no body, it has a login form with `account` in it.
 
     It is taken to meet the conditions in `assumed`.
@@ -133,7 +133,7 @@ class Imagined(Visit):
         self.note_user(self._subject.row)
 
 
-def request_for(sender: Subject, asked: Question) -> tuple[HttpRequest, Destination]:
+def request_for(sender: Subject, asked: DescribedRequest) -> tuple[HttpRequest, MatchedUrl]:
     bare, parts, method = (
         sender.request(),
         urlsplit(asked.url.strip()),
@@ -151,10 +151,10 @@ def request_for(sender: Subject, asked: Question) -> tuple[HttpRequest, Destinat
             vars(request)["urlconf"] = socket_urls.of_site()[0] or None
         request.resolver_match = match = routing.resolved(request)
     view, host = routing.view_of(match, method), host_name(request.META["HTTP_HOST"])
-    return request, Destination(method, routing.spellings(request), view, host)
+    return request, MatchedUrl(method, routing.spellings(request), view, host)
 
 
-def proved_by_headers(asked: Question, runtime: Runtime) -> Subject | None:
+def proved_by_headers(asked: DescribedRequest, runtime: Runtime) -> Subject | None:
     """Whose token or key the headers have. A password is not tried, or staff could guess here."""
     request, _destination = request_for(search.named(None, "127.0.0.1", runtime), asked)
     if not signs.tokens(request) or request.headers.get("Authorization", "").lower().startswith(
@@ -164,12 +164,12 @@ def proved_by_headers(asked: Question, runtime: Runtime) -> Subject | None:
     del vars(request)["auth"]
     identity.identify(request, runtime, (), caller := identity.unidentified(request, runtime))
     if owner := caller.clients.get(USER):
-        return search.of_id(str(owner.id), runtime)
-    holders = (search.holder_of(token, runtime) for token in signs.tokens(request))
+        return lookup.of_id(str(owner.id), runtime)
+    holders = (lookup.holder_of(token, runtime) for token in signs.tokens(request))
     return next((each for each in holders if each and each.why_rejected), None)
 
 
-def environ_of(asked: Question) -> dict[str, Any]:
+def environ_of(asked: DescribedRequest) -> dict[str, Any]:
     environ: dict[str, Any] = {}
     for line in filter(str.strip, asked.headers.splitlines()):
         name, colon, value = line.partition(":")

@@ -10,9 +10,8 @@ from django.utils import timezone
 from django.utils.formats import date_format
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.callers import identity
+from ratelimit_app.callers import identity, lookup
 from ratelimit_app.callers.kinds import valid_pk
-from ratelimit_app.features.history import search
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
 
@@ -93,7 +92,7 @@ class ClientField(forms.CharField):
 
     def clean(self, value: Any) -> Any:
         try:
-            return (text := super().clean(value)) and search.one_client(text, runtime.up_to_date())
+            return (text := super().clean(value)) and lookup.one_client(text, runtime.up_to_date())
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 
@@ -176,13 +175,12 @@ def _local_time() -> str:
 
 
 def _user_named(name: str) -> Any:
+    problem = _("There is no user “%s”.") % name
     try:
-        if user := search.named(name, None, runtime.current()).row:
-            return user
+        if (found := lookup.one_user(name, runtime.current())) and found.is_visible:
+            return found.row
     except ValueError as error:
         problem = str(error)
-    else:
-        problem = _("There is no user “%s”.") % name
     model = get_user_model()
     pk = valid_pk(model, name) if name.isprintable() else None
     if pk is None or (user := model._default_manager.filter(pk=pk).first()) is None:

@@ -14,9 +14,9 @@ from django.urls import reverse
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin import unfold
-from ratelimit_app.admin.fields import UsersField
-from ratelimit_app.admin.notices import notices
+from ratelimit_app.admin_base import unfold
+from ratelimit_app.admin_base.fields import UsersField
+from ratelimit_app.admin_base.notices import notices
 from ratelimit_app.callers import tenants
 from ratelimit_app.process import runtime
 from ratelimit_app.process.site import Runtime

@@ -24,7 +24,7 @@ _GONE_SECONDS = 5  # A site that is called for this long, and has no keeper, has
 _ANNOUNCE_SECONDS = 1
 
 
-class Places:
+class SiteIds:
     """Nothing here takes anything from another id, since this database may be the copy."""
 
     def __init__(self) -> None:

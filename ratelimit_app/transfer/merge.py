@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ratelimit_app.management.difference import Data, difference
+from ratelimit_app.transfer.difference import Data, difference
 
 
-class Conflict(ValueError):
+class MergeConflict(ValueError):
     """Both the site and the file have changed something. `lines` show how."""
 
     def __init__(self, lines: list[str]) -> None:
@@ -64,7 +64,7 @@ class Versions:
 
 
 def merge(everything: list[Versions]) -> tuple[list[Versions], list[str]]:
-    """Those in which the file wins, and a warning for each of the others. Raises `Conflict`."""
+    """Those in which the file wins, and a warning for each other one. Raises `MergeConflict`."""
     edited = [each for each in everything if each.is_edited]
     conflicts = [line for e in edited if e.is_changed_in_file for line in e.both_changes()]
     warnings = [line for each in edited for line in each.why_it_stays()]
@@ -86,7 +86,7 @@ def merge(everything: list[Versions]) -> tuple[list[Versions], list[str]]:
                     "which was deleted or renamed on the site"
                 )
     if conflicts:
-        raise Conflict(conflicts)
+        raise MergeConflict(conflicts)
     return list(taken.values()), warnings
 
 

@@ -6,21 +6,23 @@ from urllib.parse import quote
 
 from django.utils.translation import gettext as _
 
-from ratelimit_app.callers import api_keys, credentials, membership
+from ratelimit_app.admin_base.formats import tier_name
+from ratelimit_app.admin_base.sentences import condition_in_words
+from ratelimit_app.callers import api_keys, credentials, lookup, membership
 from ratelimit_app.callers.addresses import Proxies, header_name
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history import records, search, standing
-from ratelimit_app.features.lists.steps import Lists
-from ratelimit_app.frameworks.django import routing
-from ratelimit_app.management.imagined import (
-    Destination,
-    Imagined,
-    Question,
+from ratelimit_app.explain.imagined import (
+    DescribedRequest,
+    ImaginedRequest,
+    MatchedUrl,
     environ_of,
     proved_by_headers,
     request_for,
 )
-from ratelimit_app.management.verdict import Verdict, condition_in_words
+from ratelimit_app.explain.verdict import Verdict
+from ratelimit_app.features.history import records, search, standing
+from ratelimit_app.features.lists.steps import Lists
+from ratelimit_app.frameworks.django import routing
 from ratelimit_app.process.health import idle_edge_rules
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
@@ -29,11 +31,10 @@ from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.paths import PathTree, pattern_segments, readings_of
 from ratelimit_app.rules.rule import MESSAGES, REQUESTS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
-from ratelimit_app.templatetags.ratelimit_admin import tier_name
 
 
 @dataclass
-class Finding:
+class RuleMatch:
     """One rule, and why it applies to the request or does not."""
 
     rule: Rule
@@ -51,15 +52,15 @@ class Explanation:
     tier_reason: str
     outcome: str
     decision: Decision
-    applying: list[Finding]
-    others: list[Finding]
+    applying: list[RuleMatch]
+    others: list[RuleMatch]
 
 
-def explain(asked: Question, runtime: Runtime) -> Explanation:
+def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
     """Raises ValueError for an unknown user or client, or a bad address or header."""
     asked = asked.tidied()
     rulebook = runtime.rulebook
-    other = search.one_client(asked.client, runtime) if asked.client else None
+    other = lookup.one_client(asked.client, runtime) if asked.client else None
     named = search.named(asked.user, None, runtime) if asked.user else None
     named = named or (other if other and other.holds_credentials else None)
     named = named or (None if other else proved_by_headers(asked, runtime))
@@ -84,8 +85,10 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     unasked = [r for r in rules if other and caller.user is None and r.key == (USER,)]
     usual = _key_header(named)
 
-    def foresee(account: str = "", assumed: Collection[str] = ()) -> tuple[Imagined, Decision]:
-        own = Imagined(request, runtime, sender, caller, account, [*usual, *assumed])
+    def foresee(
+        account: str = "", assumed: Collection[str] = ()
+    ) -> tuple[ImaginedRequest, Decision]:
+        own = ImaginedRequest(request, runtime, sender, caller, account, [*usual, *assumed])
         return own, runtime.engine.drive(own.foresee(() if idle else at_edge, unasked))
 
     caller.test(p for r in rules for p in r.needed_parts if p.patterns and not p.kind.read)
@@ -97,7 +100,7 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     # As much of the caller as is known when each rule is applied.
     callers = {r: unknown if r.acts_before_authentication else caller for r in rules}
     applying = [
-        Finding(
+        RuleMatch(
             rule,
             _why(rule, target, as_known, rulebook) + _remarks(rule, as_known, caller, runtime),
             standing.of_caller(rule, as_known, runtime),
@@ -111,7 +114,9 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     for rule in at_edge if idle else ():
         reasons[rule] = _("It is for the edge, and no Envoy service has reported for a minute.")
     others = [
-        Finding(rule, reasons.get(rule) or _why(rule, target, callers.get(rule, caller), rulebook))
+        RuleMatch(
+            rule, reasons.get(rule) or _why(rule, target, callers.get(rule, caller), rulebook)
+        )
         for rule in rulebook.rules.values()
         if rule not in standings
     ]
@@ -142,7 +147,7 @@ def explain(asked: Question, runtime: Runtime) -> Explanation:
     )
 
 
-def _given_address(asked: Question, proxies: Proxies) -> tuple[str, str]:
+def _given_address(asked: DescribedRequest, proxies: Proxies) -> tuple[str, str]:
     """The client's address, and a remark. With only a header, a trusted proxy has sent that."""
     if not (forwarded := environ_of(asked).get(proxies.meta_key)):
         return asked.address, ""
@@ -166,7 +171,7 @@ def _key_header(subject: Subject | None) -> list[str]:
     return [f"header:{header_name(header or 'Authorization').title()}"]
 
 
-def _why(rule: Rule, target: Destination, caller: Caller, rulebook: Rulebook) -> str:
+def _why(rule: Rule, target: MatchedUrl, caller: Caller, rulebook: Rulebook) -> str:
     def fitting(patterns: tuple[str, ...]) -> list[str]:
         tree: PathTree[str] = PathTree()
         for pattern in patterns:

@@ -1,0 +1,1 @@
+"""Moves rules between files and the database. The admin and the command both use it."""
