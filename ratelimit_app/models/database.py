@@ -14,11 +14,14 @@ from ratelimit_app.rules.text import digest
 
 own_alias: ContextVar[str | None] = ContextVar("ratelimit_alias", default=None)  # Of a job.
 # A job waits only briefly for a lock, and the server ends its transaction if its process freezes.
+LOCK_WAIT_SECONDS = 1
+IDLE_TRANSACTION_SECONDS = 10
 # On PostgreSQL the settings last for one transaction, since a pooler may share the session.
 _TIME_LIMITS = {
-    "postgresql": "SELECT set_config('lock_timeout', '1s', true), "
-    "set_config('idle_in_transaction_session_timeout', '10s', true)",
-    "mysql": "SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, wait_timeout = 10",
+    "postgresql": f"SELECT set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true), "
+    f"set_config('idle_in_transaction_session_timeout', '{IDLE_TRANSACTION_SECONDS}s', true)",
+    "mysql": f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}, "
+    f"lock_wait_timeout = {LOCK_WAIT_SECONDS}, wait_timeout = {IDLE_TRANSACTION_SECONDS}",
 }
 
 

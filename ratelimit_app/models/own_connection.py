@@ -12,9 +12,10 @@ from django.db import connections, router
 from ratelimit_app.models.database import own_alias, writing
 from ratelimit_app.models.rules import Rule
 
+CONNECT_SECONDS = 5
 _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
-    "postgresql": {"connect_timeout": 5, "application_name": "ratelimit"},
-    "mysql": {"connect_timeout": 5, "read_timeout": 30},
+    "postgresql": {"connect_timeout": CONNECT_SECONDS, "application_name": "ratelimit"},
+    "mysql": {"connect_timeout": CONNECT_SECONDS, "read_timeout": 30},
 }
 
 

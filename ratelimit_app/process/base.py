@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from ratelimit_app import features
 from ratelimit_app.callers.addresses import Proxies
+from ratelimit_app.process import timing
 from ratelimit_app.process.exchange import FAULTS, Exchange, News
 from ratelimit_app.process.feature import Batch, Feature
 from ratelimit_app.process.outbox import Outbox
@@ -31,12 +32,6 @@ from ratelimit_app.stores.steps import Steps
 logger = logging.getLogger("ratelimit_app")
 
 F = TypeVar("F", bound=Feature)
-IDLE_SECONDS = 25
-PATIENCE_SECONDS = 1  # The longest that a request waits for a job, or for the keeper.
-_TURN_SECONDS = 0.3
-_BATCH_SECONDS = 0.5
-_FRESH_SECONDS = 2  # After this long without a check-in, a request has one made first.
-_SLOW_SECONDS = 10
 _MAX_WARNINGS = 1000
 
 
@@ -75,12 +70,14 @@ class Process:
         self._said: set[str] = set()
         self._reader = RulebookReader(self.adapt, knows_members=self.has_django)
         self._reading, self._taking, self._following = (threading.Lock() for _ in range(3))
-        self.events_job = self.add_job("events", self.read_events, _TURN_SECONDS)
-        self.exchange_job = self.add_job("exchange", self._take_turn, _TURN_SECONDS)
+        self.events_job = self.add_job("events", self.read_events, timing.EVENTS_SECONDS)
+        self.exchange_job = self.add_job("exchange", self._take_turn, timing.CHECK_IN_SECONDS)
         self.regular_jobs = {self.events_job, self.exchange_job}  # They run while requests come.
         engine.on_many_events = self._on_many_events
         if isinstance(engine.store, SharedStore):
-            engine.store.failover.has_requests = lambda: time.time() - self.used_at < IDLE_SECONDS
+            engine.store.failover.has_requests = lambda: (
+                time.time() - self.used_at < timing.IDLE_SECONDS
+            )
         engine.prefetcher.may_take = lambda: self.has_threads and not self.is_ending
         self.features: list[Any] = [cls(self) for cls in features.classes(self.has_django)]
         self.follow(Rulebook())
@@ -115,7 +112,7 @@ class Process:
 
     @property
     def is_awake(self) -> bool:
-        is_in_use = time.time() - self.used_at < IDLE_SECONDS or bool(self.outbox)
+        is_in_use = time.time() - self.used_at < timing.IDLE_SECONDS or bool(self.outbox)
         return is_in_use and self.has_threads and not self.is_ending
 
     def add_job(self, name: str, work: Callable[[], None], pause: float) -> Job:
@@ -130,13 +127,17 @@ class Process:
                 if not job.is_busy:
                     job.run()
             self.engine.background.run_jobs_without_threads()
-        elif not self.exchange_job.run_and_wait(PATIENCE_SECONDS):
+        elif not self.exchange_job.run_and_wait(timing.PATIENCE_SECONDS):
             self.checked_at = time.time()  # A job that hangs must not hold up every request.
-        self.fresh_seconds = _FRESH_SECONDS if self.has_threads else 1
+        self.fresh_seconds = (
+            timing.NEWS_FRESH_SECONDS
+            if self.has_threads
+            else timing.NEWS_FRESH_WITHOUT_THREADS_SECONDS
+        )
 
     def wake(self, share: float = 1) -> None:
         """Keep the jobs running, for this share of the usual time. It is safe in a finalizer."""
-        self.used_at = max(self.used_at, time.time() - IDLE_SECONDS * (1 - share))
+        self.used_at = max(self.used_at, time.time() - timing.IDLE_SECONDS * (1 - share))
         for job in list(self.regular_jobs) if self.has_threads else ():
             job.start()
 
@@ -155,7 +156,7 @@ class Process:
             self.wake()
         try:
             self.check_in()
-            if self.news and time.monotonic() - self._batched_at >= _BATCH_SECONDS:
+            if self.news and time.monotonic() - self._batched_at >= timing.BATCH_SECONDS:
                 self.send()
             if self.outbox.has_unsent or not self.outbox.has_room or not self.news:
                 for feature in self.features:
@@ -289,14 +290,14 @@ class Process:
         try:
             answer = self.wait_for_answer(self.exchange.ask(question))
             if answer is None:  # The next requests do not wait, unless a batch is saved.
-                self._keeper_is_slow_until = time.monotonic() + _SLOW_SECONDS
+                self._keeper_is_slow_until = time.monotonic() + timing.SLOW_KEEPER_SECONDS
         except FAULTS:
             self.news = None
         return answer
 
     def wait_for_answer(self, question_id: str) -> Any:
         assert self.exchange
-        return self.exchange.answer_to(question_id, PATIENCE_SECONDS)
+        return self.exchange.answer_to(question_id, timing.PATIENCE_SECONDS)
 
     def save_if_need_be(self) -> Steps[None]:
         """After a request: where no job will, have what it has used leave the process."""

@@ -7,21 +7,18 @@ from ratelimit_app.callers.kinds import ClientKinds
 from ratelimit_app.models.database import primary, writing
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.models.rules import Member
-from ratelimit_app.process import saving
+from ratelimit_app.process import saving, timing
 from ratelimit_app.process.feature import SiteFeature
-
-_CHECK_SECONDS = 5
-_TIDY_SECONDS = 60
 
 
 def run(features: Sequence[SiteFeature], kinds: ClientKinds, markers: Mapping[str, str]) -> None:
     """Do those that are due. The markers say when they were last done, by whichever keeper."""
     for feature in features:
         feature.watch()
-    if claim(Marker.ALERTS, markers.get(Marker.ALERTS), _CHECK_SECONDS):
+    if claim(Marker.ALERTS, markers.get(Marker.ALERTS), timing.ALERTS_SECONDS):
         for feature in features:
             feature.check()
-    if claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), _TIDY_SECONDS):
+    if claim(Marker.ROLL_UP, markers.get(Marker.ROLL_UP), timing.TIDY_SECONDS):
         for feature in features:
             feature.tidy()
         kinds.forget_deleted(Member)
@@ -37,7 +34,7 @@ def claim(name: str, last: str | None, seconds: int) -> bool:
     """
     turn = int(time.time()) // seconds
     # A marker slightly in the future was set by a host with a fast clock. Leave the job to it.
-    if last is not None and 0 <= (int(last) - turn) * seconds < 600:
+    if last is not None and 0 <= (int(last) - turn) * seconds < timing.FAST_CLOCK_SECONDS:
         return False
     markers = Marker.objects.using(primary())
     with writing():

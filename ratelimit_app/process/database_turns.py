@@ -3,9 +3,9 @@
 import random
 import time
 
-_PAUSE_SECONDS = (3, 5)  # At random in this range, so that the processes do not all come together.
+from ratelimit_app.process import timing
+
 _QUESTIONS_A_PAUSE = 5
-_BRIEF_SECONDS = 1
 
 
 class DatabaseTurns:
@@ -20,15 +20,18 @@ class DatabaseTurns:
         """Call it after each check-in."""
         now = time.monotonic()
         if is_cut_off and self._cut_off_at is None:
-            self._cut_off_at, self._due_at = now, now + random.uniform(0, _PAUSE_SECONDS[1])
+            self._cut_off_at, self._due_at = (
+                now,
+                now + random.uniform(0, timing.TRIP_PAUSE_SECONDS[1]),
+            )
         elif not is_cut_off and self._cut_off_at is not None:
             # One more tells Redis what it has missed, even if the keeper has not survived.
-            is_brief, self._cut_off_at = now - self._cut_off_at < _BRIEF_SECONDS, None
-            self._due_at = None if is_brief else now + random.uniform(0, _BRIEF_SECONDS)
+            is_brief, self._cut_off_at = now - self._cut_off_at < timing.BRIEF_CUT_SECONDS, None
+            self._due_at = None if is_brief else now + random.uniform(0, timing.BRIEF_CUT_SECONDS)
             self._questions_left = _QUESTIONS_A_PAUSE
         if self._due_at is None or now < self._due_at:
             return False
-        self._due_at = now + random.uniform(*_PAUSE_SECONDS) if is_cut_off else None
+        self._due_at = now + random.uniform(*timing.TRIP_PAUSE_SECONDS) if is_cut_off else None
         self._questions_left = _QUESTIONS_A_PAUSE
         return True
 

@@ -3,12 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ratelimit_app.process import timing
 from ratelimit_app.process.exchange import DatabaseState
-
-_DOWN_SECONDS = 3  # A database that has not answered for this long is taken to be down.
-_DOUBTED_SECONDS = 0.9  # The same, if the keeper says that it has no answer either.
-_RETRY_SECONDS = 2
-_FRESH_SECONDS = 1
 
 
 class DatabaseWatch:
@@ -25,12 +21,12 @@ class DatabaseWatch:
 
     @property
     def is_down(self) -> bool:
-        patience = _DOUBTED_SECONDS if self.is_doubted else _DOWN_SECONDS
+        patience = timing.DOUBTED_SECONDS if self.is_doubted else timing.DATABASE_DOWN_SECONDS
         return self._unanswered_since is not None and self._now - self._unanswered_since > patience
 
     @property
     def is_fresh(self) -> bool:
-        return self._now - self._answered_at <= _FRESH_SECONDS
+        return self._now - self._answered_at <= timing.DATABASE_FRESH_SECONDS
 
     @property
     def state(self) -> DatabaseState:
@@ -43,7 +39,9 @@ class DatabaseWatch:
         is_waiting = self._unanswered_since is not None
         keeper_disagrees = is_doubted != self.is_doubted and is_doubted != is_waiting
         self._now, self.is_doubted = now, is_doubted
-        return keeper_disagrees or (is_waiting and now - self._tried_at >= _RETRY_SECONDS)
+        return keeper_disagrees or (
+            is_waiting and now - self._tried_at >= timing.DATABASE_RETRY_SECONDS
+        )
 
     @contextmanager
     def trying(self) -> Iterator[None]:

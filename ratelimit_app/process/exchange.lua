@@ -2,9 +2,10 @@
 -- The steps of the exchange between a site's processes that must be atomic. See exchange.py.
 -- A script, not MULTI: an ACL that refused MULTI would still run the commands after it.
 --
--- ARGV[1] names the step. Each step's comment lists its keys, and then its other arguments.
+-- ARGV[1] names the step, and ARGV[2] is the seconds for which keys are kept. The step gets the other
+-- arguments. Each step's comment begins with its keys.
 
-local LIFETIME, SAVED_LIFETIME = 90 * 86400, 3600
+local LIFETIME = tonumber(ARGV[2])
 local steps = {}
 
 -- A sender's batch is lost if it is neither saved nor waiting, as after a flush or a failover.
@@ -14,14 +15,14 @@ local function is_lost(batches, saved, number, id)
 end
 
 -- publication, lease, doubt, batches, saved. The lease holds the keeper's rank, a digit, and name.
-function steps.check_in(sender, rank, lease_ms, database, number, id)
+function steps.check_in(sender, rank, database, lease_seconds, doubt_seconds, number, id)
   local lease, is_doubted, saved = unpack(redis.call('MGET', KEYS[2], KEYS[3], KEYS[5]))
   local keeper = lease and lease:sub(2)
   if rank ~= '' and (not lease or keeper == sender or rank > lease:sub(1, 1)) then
     keeper = sender
-    redis.call('SET', KEYS[2], rank .. sender, 'PX', lease_ms)
+    redis.call('SET', KEYS[2], rank .. sender, 'EX', lease_seconds)
     if database == 'down' then
-      is_doubted = redis.call('SET', KEYS[3], 1, 'PX', 3 * lease_ms)
+      is_doubted = redis.call('SET', KEYS[3], 1, 'EX', doubt_seconds)
     elseif database == 'up' and is_doubted then
       is_doubted = false
       redis.call('DEL', KEYS[3])
@@ -90,13 +91,13 @@ function steps.leave(sender, number, body, max_bytes, previous_number, previous_
   return id
 end
 
--- batches, size, and each batch's `saved`. The arguments are each batch's id, number and size.
-function steps.confirm(...)
+-- batches, size, and each batch's `saved`. The further arguments are each batch's id, number and size.
+function steps.confirm(saved_seconds, ...)
   local given, freed = { ... }, 0
   for place = 1, #given / 3 do
     local id, number, size = unpack(given, 3 * place - 2, 3 * place)
     freed = freed + redis.call('XDEL', KEYS[1], id) * size
-    redis.call('SET', KEYS[2 + place], number, 'EX', SAVED_LIFETIME)
+    redis.call('SET', KEYS[2 + place], number, 'EX', saved_seconds)
   end
   local left = (tonumber(redis.call('GET', KEYS[2])) or 0) - freed
   redis.call('SET', KEYS[2], math.max(0, left), 'EX', LIFETIME)
@@ -104,10 +105,10 @@ function steps.confirm(...)
 end
 
 -- Any stream of short-lived messages.
-function steps.post(most, text)
+function steps.post(most, seconds, text)
   local id = redis.call('XADD', KEYS[1], 'MAXLEN', most, '*', 'text', text)
-  redis.call('EXPIRE', KEYS[1], 60)
+  redis.call('EXPIRE', KEYS[1], seconds)
   return id
 end
 
-return steps[ARGV[1]](unpack(ARGV, 2))
+return steps[ARGV[1]](unpack(ARGV, 3))

@@ -19,20 +19,18 @@ from typing import Any, Literal, NamedTuple
 import redis
 from redis.exceptions import InvalidResponse, NoScriptError
 
+from ratelimit_app.process import timing
 from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
-from ratelimit_app.rules.rates import DAY
 from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
 
 FAULTS = (redis.RedisError, OSError)
 # Raise it only for a change that older readers would misread: services then keep their last rules.
 VERSION = 2
-_LEASE_SECONDS = 5
 MAX_WAITING_BYTES = 64 * 2**20
 FULL, LOST = "full", "lost"
 _SCRIPT = files(__package__).joinpath("exchange.lua").read_bytes()
 _SHA = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
-_EDGE_SECONDS = 60
 _MAX_QUESTIONS = 2000
 _BATCHES_AT_ONCE = 500
 _BYTES_AT_ONCE = 2 * 2**20
@@ -86,7 +84,8 @@ class Exchange:
         """Without a rank, a process does not want the lease, and gives it up."""
         keys = self._own("rules", "lease", "database-down", "batches", f"saved:{name}")
         bid = "" if rank is None else rank.value
-        arguments = (name, bid, _LEASE_SECONDS * 1000, database, *_place(last_sent))
+        lifetimes = (timing.LEASE_SECONDS, timing.DOUBT_KEPT_SECONDS)
+        arguments = (name, bid, database, *lifetimes, *_place(last_sent))
         digests, keeper, doubts, saved, is_lost = self._run(list, "check_in", keys, *arguments)
         return News(json.loads(digests), keeper.decode(), doubts > 0, saved, is_lost > 0)
 
@@ -109,7 +108,14 @@ class Exchange:
 
     def note_database(self, database: str) -> None:
         """For processes that will start while the database at this address is down."""
-        self._send(object, "SET", f"{self._prefix}place:{database}", self.site, "EX", 90 * DAY)
+        self._send(
+            object,
+            "SET",
+            f"{self._prefix}place:{database}",
+            self.site,
+            "EX",
+            timing.KEYS_KEPT_SECONDS,
+        )
 
     def site_at(self, database: str) -> str:
         """The site that was last found at this address, if any was."""
@@ -196,14 +202,14 @@ class Exchange:
         """These are in the database."""
         keys = self._own("batches", "size", *(f"saved:{parcel.sender}" for parcel in parcels))
         each = ((parcel.id, parcel.number, len(parcel.body)) for parcel in parcels)
-        self._run(int, "confirm", keys, *chain.from_iterable(each))
+        self._run(int, "confirm", keys, timing.SAVED_KEPT_SECONDS, *chain.from_iterable(each))
 
     # Questions for the keeper.
 
     def ask(self, question: Any) -> str:
         """Returns the question's id."""
         text = json.dumps([its_id := secrets.token_hex(8), question])
-        self._run(bytes, "post", self._own("questions"), _MAX_QUESTIONS, text)
+        self._post(*self._own("questions"), text, most=_MAX_QUESTIONS)
         return its_id
 
     def answer_to(self, its_id: str, seconds: float) -> Any:
@@ -220,11 +226,11 @@ class Exchange:
 
     def answer(self, answers: Mapping[str, Any]) -> None:
         for its_id, answer in answers.items():
-            self._run(bytes, "post", self._own(f"answer:{its_id}"), 1, json.dumps(answer))
+            self._post(*self._own(f"answer:{its_id}"), json.dumps(answer))
 
     def call_keeper(self) -> None:
         """For a service: wake an idle Django process."""
-        self._run(bytes, "post", [f"{self._prefix}calls"], 1, "")
+        self._post(f"{self._prefix}calls", "")
 
     def wait_for_call(self, goes_on: Callable[[], bool]) -> bool:
         """It sends one command, however long it waits."""
@@ -235,7 +241,7 @@ class Exchange:
     # For the admin's notices.
 
     def report_edge(self) -> None:
-        self._send(object, "SET", f"{self._prefix}edge", 1, "EX", _EDGE_SECONDS)
+        self._send(object, "SET", f"{self._prefix}edge", 1, "EX", timing.EDGE_KEPT_SECONDS)
 
     def has_edge(self) -> bool:
         """Whether an Envoy service has reported in the last minute."""
@@ -254,10 +260,16 @@ class Exchange:
     def _key(self, site: str, name: str) -> str:
         return f"{self._prefix}{site}:{name}"
 
+    def _post(self, key: str, text: str, most: int = 1) -> None:
+        self._run(bytes, "post", [key], most, timing.MESSAGE_KEPT_SECONDS, text)
+
     def _read(self, key: str, seconds: float) -> dict[bytes, Any]:
         """A stream's messages. Redis ends a wait a little late, and a frozen one never does."""
         block = ("BLOCK", int(seconds * 1000)) if seconds >= 0.001 else ()
-        command, deadline = ("XREAD", *block, "STREAMS", key, 0), time.monotonic() + seconds + 0.2
+        command, deadline = (
+            ("XREAD", *block, "STREAMS", key, 0),
+            time.monotonic() + seconds + timing.LATE_REPLY_SECONDS,
+        )
         with self._starting_over_on_faults():
             streams = self._connections.wait_for(
                 "site", command, lambda: time.monotonic() < deadline
@@ -267,7 +279,7 @@ class Exchange:
         }
 
     def _run(self, expected: Any, step: str, keys: list[str], *arguments: Any) -> Any:
-        rest: Command = (len(keys), *keys, step, *arguments)
+        rest: Command = (len(keys), *keys, step, timing.KEYS_KEPT_SECONDS, *arguments)
         try:
             return self._send(expected, "EVALSHA", _SHA, *rest)
         except NoScriptError:

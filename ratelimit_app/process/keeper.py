@@ -12,8 +12,7 @@ from django.db import Error
 
 from ratelimit_app.models.database import uncounted
 from ratelimit_app.models.own_connection import OwnConnection
-from ratelimit_app.process import chores, saving
-from ratelimit_app.process.base import PATIENCE_SECONDS
+from ratelimit_app.process import chores, saving, timing
 from ratelimit_app.process.database_turns import DatabaseTurns
 from ratelimit_app.process.database_watch import DatabaseWatch
 from ratelimit_app.process.exchange import FAULTS, Exchange, News, Parcel, in_portions
@@ -24,12 +23,6 @@ from ratelimit_app.stores.background import Job
 
 if TYPE_CHECKING:
     from ratelimit_app.process.site import Runtime
-
-_PAUSE_SECONDS = 0.4
-_SLOW_SECONDS = 5
-_SILENT_SECONDS = 7
-_SILENT_CHORE_SECONDS = 60  # A chore's query may be slow.
-_SILENT_AT_EXIT_SECONDS = 1
 
 
 @dataclass
@@ -93,11 +86,11 @@ class Keeper:
         """Without threads, a request does the keeper's work, unless another process is at it."""
         if not self.is_reachable:
             if not self._process.exchange or self.turns.is_due(is_cut_off=True):
-                self.do_all(PATIENCE_SECONDS)
+                self.do_all(timing.PATIENCE_SECONDS)
         elif not self.saving_job.is_busy:
             with self.lease.borrowed() as is_held:
                 if self.turns.is_due(is_cut_off=False) or is_held:
-                    self.do_all(PATIENCE_SECONDS)
+                    self.do_all(timing.PATIENCE_SECONDS)
 
     def publish(self, timeout: float = 0) -> None:
         """Have the rules read from the database, and published."""
@@ -117,7 +110,7 @@ class Keeper:
         self._have_turn(self.saving_job, 0)
         errand.is_done.wait(timeout)
         if errand.answer is None:  # The next callers do not wait, unless a turn succeeds.
-            self._slow_until = time.monotonic() + _SLOW_SECONDS
+            self._slow_until = time.monotonic() + timing.SLOW_TRIP_SECONDS
         return errand.answer
 
     def visit_unless_silent(self, timeout: float) -> None:
@@ -125,8 +118,8 @@ class Keeper:
         self._errands.append(errand := _Errand())
         self._have_turn(self.saving_job, 0)
         for_saving, deadline = self._connections[0], time.monotonic() + timeout
-        while not errand.is_done.wait(0.05) and time.monotonic() < deadline:
-            if for_saving.is_silent_for(_SILENT_AT_EXIT_SECONDS):
+        while not errand.is_done.wait(timing.EXIT_POLL_SECONDS) and time.monotonic() < deadline:
+            if for_saving.is_silent_for(timing.SILENT_AT_EXIT_SECONDS):
                 return
 
     def prepare_to_end(self) -> None:
@@ -138,8 +131,10 @@ class Keeper:
 
     def _cut_silent_connections(self) -> None:
         for_saving, for_chores = self._connections
-        chore_seconds = _SILENT_SECONDS if self.database.is_down else _SILENT_CHORE_SECONDS
-        if for_saving.is_silent_for(_SILENT_SECONDS):
+        chore_seconds = (
+            timing.SILENT_SECONDS if self.database.is_down else timing.SILENT_CHORE_SECONDS
+        )
+        if for_saving.is_silent_for(timing.SILENT_SECONDS):
             for_saving.cut()
             for_chores.cut()
         elif for_chores.is_silent_for(chore_seconds):
@@ -156,7 +151,7 @@ class Keeper:
             (self.saving_job, self.chores_job), self._connections, strict=True
         ):
             is_stuck = self.database.is_down or connection.is_silent_for(
-                _SILENT_AT_EXIT_SECONDS / 2
+                timing.STUCK_AT_EXIT_SECONDS
             )
             if is_stuck and job in jobs:
                 job.stop()
@@ -182,7 +177,9 @@ class Keeper:
             return has_worked
 
         background = self._process.engine.background
-        return background.add(name, turn, _PAUSE_SECONDS, (Error,), lambda: self.lease.is_on_duty)
+        return background.add(
+            name, turn, timing.KEEPER_PAUSE_SECONDS, (Error,), lambda: self.lease.is_on_duty
+        )
 
     def _have_turn(self, job: Job, timeout: float) -> None:
         if self._process.in_tests:  # Only the test's own thread sees the test's rows.
@@ -252,7 +249,7 @@ class Keeper:
     def _take_questions(self, waits: bool) -> dict[str, Any]:
         if self._process.exchange and self.is_reachable and self.lease.is_held:
             try:
-                return self._process.exchange.take_questions(_PAUSE_SECONDS * waits)
+                return self._process.exchange.take_questions(timing.KEEPER_PAUSE_SECONDS * waits)
             except FAULTS:
                 self._process.news = None
         return {}

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from ratelimit_app.process import exits
+from ratelimit_app.process import exits, timing
 from ratelimit_app.process.database_watch import DatabaseWatch
 from ratelimit_app.process.exchange import FAULTS, Exchange, News, Rank
 
 if TYPE_CHECKING:
     from ratelimit_app.process.site import Runtime
-
-_LISTEN_SECONDS = 0.5  # Between its tries, while Redis is down.
-_STALLED_SECONDS = 10  # A keeper that has not saved for this long is failing.
-_FAILING_SECONDS = 30  # It counts as failing for this long after it has lost the lease.
 
 
 class Lease:
@@ -27,7 +23,7 @@ class Lease:
         self.now = self._saved_at = self._failing_until = 0.0
         self._ticked_at = time.monotonic()
         self._listener = process.engine.background.add(
-            "listener", self._listen, _LISTEN_SECONDS, is_needed=self._should_listen
+            "listener", self._listen, timing.LISTEN_SECONDS, is_needed=self._should_listen
         )
 
     @property
@@ -65,15 +61,15 @@ class Lease:
     def note_news(self, news: News | None) -> None:
         """After each check-in, with None if that has failed."""
         before, self._ticked_at = self._ticked_at, time.monotonic()
-        self.now += min(1, self._ticked_at - before)
+        self.now += min(timing.LONGEST_TICK_SECONDS, self._ticked_at - before)
         was_held, self.is_held = (
             self.is_held,
             bool(news and news.keeper == self._process.outbox.name),
         )
         if self.is_held and not was_held:
             self._saved_at = self.now
-        elif self.is_held and self.now - self._saved_at > _STALLED_SECONDS:
-            self._failing_until = self.now + _FAILING_SECONDS
+        elif self.is_held and self.now - self._saved_at > timing.STALLED_SECONDS:
+            self._failing_until = self.now + timing.FAILING_SECONDS
         elif was_held and self._should_listen():
             self._listener.start()
 
@@ -90,4 +86,4 @@ class Lease:
         exchange = self._process.exchange
         with suppress(*FAULTS):
             if exchange and self._should_listen() and exchange.wait_for_call(self._should_listen):
-                self._process.wake(share=0.4)  # The service calls again if it needs more.
+                self._process.wake(timing.CALLED_SHARE)  # The service calls again if it needs more.

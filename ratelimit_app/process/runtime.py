@@ -8,11 +8,10 @@ from django.core.signals import setting_changed
 from django.dispatch import receiver
 
 from ratelimit_app.conf import in_tests
-from ratelimit_app.process import exits
+from ratelimit_app.process import exits, timing
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.engine import Clock
 
-_FORK_SECONDS = 2
 _runtime: Runtime | None = None
 _inherited: list[Runtime | None] = []
 _lock = threading.Lock()
@@ -69,7 +68,7 @@ def use_clock(clock: Clock) -> Clock:
 def _prepare_fork() -> None:
     """A site may edit rules as it loads. Its workers must not inherit our half-made query."""
     if _runtime and not _runtime.in_tests:
-        _runtime.keeper.finish_publishing(_FORK_SECONDS)
+        _runtime.keeper.finish_publishing(timing.FORK_SECONDS)
 
 
 def _forget_parent() -> None:

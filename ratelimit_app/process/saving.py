@@ -14,14 +14,13 @@ from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.models.markers import LedgerWriter
 from ratelimit_app.models.unsaved import Unsaved
 from ratelimit_app.models.upsert import upsert
+from ratelimit_app.process import timing
 from ratelimit_app.process.exchange import Parcel
 from ratelimit_app.process.feature import Batch, SiteFeature
 from ratelimit_app.request.log import LineBudget
-from ratelimit_app.rules.rates import DAY
 
 logger = logging.getLogger("ratelimit_app")
 
-_SENDER_SECONDS = 7 * DAY  # A batch that is sent again after this long would count twice.
 _RETRIED_AT_ONCE = 900  # SQLite's limit of parameters is 999.
 _MYSQL_BAD_TEXT = (1267, 1270, 1271, 1366, 3988)
 _warnings = LineBudget()
@@ -63,7 +62,7 @@ def save_unsaved(features: Sequence[SiteFeature]) -> None:
 
 
 def forget_old_senders() -> None:
-    delete_old(LedgerWriter.objects.filter(at__lt=time.time() - _SENDER_SECONDS))
+    delete_old(LedgerWriter.objects.filter(at__lt=time.time() - timing.SENDER_KEPT_SECONDS))
 
 
 def _not_saved_before(parcels: Sequence[Parcel]) -> list[Parcel]:

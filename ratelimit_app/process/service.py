@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ratelimit_app.callers.addresses import Proxies
-from ratelimit_app.process import exits
+from ratelimit_app.process import exits, timing
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import FAULTS, News
 from ratelimit_app.request.engine import Engine
@@ -14,8 +14,6 @@ from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.redis import RedisStore
 from ratelimit_app.stores.shared import SharedStore
 from ratelimit_app.stores.steps import Steps
-
-_REPORT_SECONDS = 20
 
 
 class Service(Process):
@@ -28,7 +26,7 @@ class Service(Process):
         background = Background()
         engine = Engine(SharedStore(redis, background), background=background)
         super().__init__(engine, proxies, threads)
-        self._report_job = background.add("edge", self._report_edge, _REPORT_SECONDS)
+        self._report_job = background.add("edge", self._report_edge, timing.EDGE_REPORT_SECONDS)
         exits.call_at_exit(self.close)
 
     def get_ready(self) -> None:

@@ -13,9 +13,9 @@ from ratelimit_app.conf import MEMORY_WARNING, read_config
 from ratelimit_app.models import database
 from ratelimit_app.models.database import address_of_database
 from ratelimit_app.models.markers import Marker
-from ratelimit_app.process import exits
+from ratelimit_app.process import exits, timing
 from ratelimit_app.process.backend import build_store
-from ratelimit_app.process.base import IDLE_SECONDS, PATIENCE_SECONDS, Process
+from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import FAULTS, News
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.isolation import TestIsolation
@@ -28,11 +28,7 @@ from ratelimit_app.stores.background import Background
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
-_FIRST_LOAD_SECONDS = 15  # Workers that start together may share very few cores.
-_LAST_SAVE_SECONDS = 5
 _MAX_MISSING_RULES = 100
-_COMMAND_SECONDS = 120  # A command may find a long backlog, and nobody else waits for it.
-_OWN_READING_SECONDS = 2  # For so long, what was read from the database may be ahead of Redis.
 
 
 class Runtime(Process, Directory):
@@ -78,7 +74,7 @@ class Runtime(Process, Directory):
         elif not self.config.enabled:
             self.checked_at, self.fresh_seconds = 0, float("inf")
         else:
-            if time.time() - self.checked_at > IDLE_SECONDS:
+            if time.time() - self.checked_at > timing.IDLE_SECONDS:
                 self.expire_callers()
                 self.snapshot.expire()
             self._load_first_rules()
@@ -89,10 +85,12 @@ class Runtime(Process, Directory):
                 self.keeper.stand_in()
             elif self.news and self.keeper.database.is_doubted == self.database_answers:
                 # The keeper disagrees about the database. Find out before a look-up is due.
-                self.keeper.publish(PATIENCE_SECONDS)
-                self.exchange_job.run_and_wait(PATIENCE_SECONDS)
+                self.keeper.publish(timing.PATIENCE_SECONDS)
+                self.exchange_job.run_and_wait(timing.PATIENCE_SECONDS)
             elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
-                self.keeper.publish(PATIENCE_SECONDS)  # Nobody has looked for edits meanwhile.
+                self.keeper.publish(
+                    timing.PATIENCE_SECONDS
+                )  # Nobody has looked for edits meanwhile.
                 self.database_answers = not self.keeper.database.is_down
 
     # The rules.
@@ -119,7 +117,7 @@ class Runtime(Process, Directory):
         """This process has committed an edit."""
         if self.config.enabled and self.exchange and not self.in_tests:
             self._has_edited = True
-            self.keeper.publish(0 if self.has_threads else _LAST_SAVE_SECONDS)
+            self.keeper.publish(0 if self.has_threads else timing.LAST_SAVE_SECONDS)
 
     def is_newer(self, published: Digests) -> bool:
         has_changed, self._published = published != self._published, published
@@ -139,18 +137,18 @@ class Runtime(Process, Directory):
 
     @property
     def _has_just_read(self) -> bool:
-        return time.monotonic() - self._read_at < _OWN_READING_SECONDS
+        return time.monotonic() - self._read_at < timing.OWN_READING_SECONDS
 
     def _load_first_rules(self) -> None:
         """From the database; or else from Redis; or else from the database, with more patience."""
         if self._load_by is None:
-            self._load_by = time.monotonic() + _FIRST_LOAD_SECONDS
+            self._load_by = time.monotonic() + timing.FIRST_LOAD_SECONDS
             if not self.exchange and not settings.DEBUG:
                 self.warn_once(MEMORY_WARNING)
         if not self.fresh_seconds:
-            self.keeper.publish(PATIENCE_SECONDS)
+            self.keeper.publish(timing.PATIENCE_SECONDS)
             if not self.publication:
-                self.exchange_job.run_and_wait(PATIENCE_SECONDS)
+                self.exchange_job.run_and_wait(timing.PATIENCE_SECONDS)
             if not self.publication:
                 self.keeper.publish(self._load_by - time.monotonic())
 
@@ -194,16 +192,16 @@ class Runtime(Process, Directory):
                 return answer
         if self.exchange and not self.keeper.turns.allows_question():
             return None
-        return self.keeper.visit(PATIENCE_SECONDS, question)
+        return self.keeper.visit(timing.PATIENCE_SECONDS, question)
 
     def wait_for_answer(self, question_id: str) -> Any:
         assert self.exchange
         if self.has_threads:
             return super().wait_for_answer(question_id)
-        answer, deadline = None, time.monotonic() + PATIENCE_SECONDS
+        answer, deadline = None, time.monotonic() + timing.PATIENCE_SECONDS
         while answer is None and time.monotonic() < deadline:
             self.keeper.stand_in()
-            answer = self.exchange.answer_to(question_id, 0.02)
+            answer = self.exchange.answer_to(question_id, timing.ANSWER_POLL_SECONDS)
         return answer
 
     def save_if_need_be(self) -> Steps[None]:
@@ -216,7 +214,9 @@ class Runtime(Process, Directory):
         if self.tests:
             self.tests.save()
         elif not self.send(self.is_last_chance):
-            self.keeper.visit(_LAST_SAVE_SECONDS if self.is_last_chance else PATIENCE_SECONDS)
+            self.keeper.visit(
+                timing.LAST_SAVE_SECONDS if self.is_last_chance else timing.PATIENCE_SECONDS
+            )
             if self.is_ending:
                 self.log_lost()
 
@@ -231,7 +231,9 @@ class Runtime(Process, Directory):
         elif self.config.enabled and not blocks_jobs:
             if self.exchange and not self.keeper.site:
                 self.keeper.learn_site()
-            self._save_all(PATIENCE_SECONDS if exits.is_serving() else _COMMAND_SECONDS)
+            self._save_all(
+                timing.PATIENCE_SECONDS if exits.is_serving() else timing.COMMAND_SECONDS
+            )
 
     def leave(self) -> None:
         """The process is ending. Later callers' counts leave at once."""
@@ -241,7 +243,7 @@ class Runtime(Process, Directory):
         self.engine.prefetcher.give_back(everything=True)
         self.keeper.prepare_to_end()
         if self._has_edited and self.database_answers:
-            self.keeper.finish_publishing(2 * _LAST_SAVE_SECONDS)
+            self.keeper.finish_publishing(timing.LAST_PUBLISH_SECONDS)
         if self.used_at > 0:
             self.save_now()
             if self.outbox:
@@ -267,7 +269,7 @@ class Runtime(Process, Directory):
                 super().ask(None)
                 self.check_in()  # That keeper may have been ending too.
             if self.outbox and not (self.news and self.news.keeper):
-                self.keeper.visit_unless_silent(_LAST_SAVE_SECONDS)
+                self.keeper.visit_unless_silent(timing.LAST_SAVE_SECONDS)
 
     def _save_all(self, timeout: float) -> None:
         self.read_events()
@@ -278,7 +280,10 @@ class Runtime(Process, Directory):
                     self.exchange.has_waiting() or self.keeper.site_ids.abandoned(self.exchange)
                 ):
                     return
-            has_keeper, is_hurried = self.news and self.news.keeper, timeout <= PATIENCE_SECONDS
+            has_keeper, is_hurried = (
+                self.news and self.news.keeper,
+                timeout <= timing.PATIENCE_SECONDS,
+            )
             if has_keeper and (super().ask(None) or is_hurried):
                 return
         self.keeper.visit(timeout)

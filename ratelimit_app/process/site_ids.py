@@ -13,15 +13,12 @@ from django.db import Error, connections
 
 from ratelimit_app.models.database import address_of_database, identity_of_server, primary, writing
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.process import timing
 from ratelimit_app.process.exchange import VERSION, Exchange, Parcel, position_of
-from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.text import digest
 
 _ROW = f"{Marker.SITE}:"  # With an id, the name of a row. Its value is a position in the stream.
 _START = "0-0"
-_ABANDONED_SECONDS = 2  # A site that is in use has found a keeper for a batch by then.
-_GONE_SECONDS = 5  # A site that is called for this long, and has no keeper, has stopped.
-_ANNOUNCE_SECONDS = 1
 
 
 class SiteIds:
@@ -55,12 +52,12 @@ class SiteIds:
     def abandoned(self, exchange: Exchange) -> list[str]:
         """The other ids that have no keeper, and have batches that this database may lack."""
         others = {site: start for site, start in self._saved_up_to.items() if site != self.site}
-        return exchange.without_keeper(others, _seconds_ago(_ABANDONED_SECONDS))
+        return exchange.without_keeper(others, _seconds_ago(timing.ABANDONED_SECONDS))
 
     def save_abandoned(self, exchange: Exchange, save: Callable[[Sequence[Parcel]], None]) -> None:
         """They stay in Redis, for the database that they may really be meant for."""
         for site in self.abandoned(exchange):
-            end = _seconds_ago(_ABANDONED_SECONDS)
+            end = _seconds_ago(timing.ABANDONED_SECONDS)
             for parcels in exchange.batches_of(site, self._saved_up_to[site], end):
                 save(parcels)
                 with writing():
@@ -70,14 +67,14 @@ class SiteIds:
     def not_saved_elsewhere(self, parcels: Sequence[Parcel]) -> list[Parcel]:
         """Leaves out what was saved as abandoned so long ago that its numbers may be forgotten."""
         saved_up_to = position_of(self._saved_up_to.get(self.site, _START))
-        first = min(saved_up_to, position_of(_seconds_ago(DAY)))
+        first = min(saved_up_to, position_of(_seconds_ago(timing.SAVED_ELSEWHERE_SECONDS)))
         return [parcel for parcel in parcels if position_of(parcel.id) >= first]
 
     # Processes that cannot ask the database.
 
     def announce(self, exchange: Exchange, has_published: bool) -> None:
         """Lead them to this id: workers that start while the database is down, and services."""
-        if not has_published and time.monotonic() - self._announced_at < _ANNOUNCE_SECONDS:
+        if not has_published and time.monotonic() - self._announced_at < timing.ANNOUNCE_SECONDS:
             return
         self._announced_at = time.monotonic()
         noted = exchange.site_at(address := address_of_database())
@@ -102,7 +99,7 @@ class SiteIds:
             return False
         exchange.call_keeper()  # It may only be idle.
         self._calling_since = since or time.monotonic()
-        return time.monotonic() - self._calling_since >= _GONE_SECONDS
+        return time.monotonic() - self._calling_since >= timing.GONE_SECONDS
 
 
 def _record(name: str, value: str) -> str | None:

@@ -14,6 +14,7 @@ from ratelimit_app.clients import ClientKind
 from ratelimit_app.conf import MIDDLEWARE, Config, middleware_position
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
+from ratelimit_app.process import timing
 from ratelimit_app.process.publication import (
     CALLERS,
     DEFAULT_WARNINGS,
@@ -25,8 +26,6 @@ from ratelimit_app.process.publication import (
     PublishedSettings,
 )
 from ratelimit_app.rules.validation import Site
-
-_REREAD_SECONDS = 55  # Raw SQL and data migrations leave no marker.
 
 
 def site_of(config: Config, tiers: Iterable[str] | None = None) -> Site:
@@ -88,7 +87,7 @@ class Snapshot:
         """A part that differs from the `published` one is read too, as that may be the newer."""
         markers, (parts, markers_before) = _markers(), self._last
         parts = dict(parts)
-        if is_old := not 0 <= time.time() - self._read_at < _REREAD_SECONDS:
+        if is_old := not 0 <= time.time() - self._read_at < timing.REREAD_SECONDS:
             parts[SETTINGS] = Part.of(settings_of(self._config).as_data())
         for name, read in self._readers.items():
             watched = _markers_of(name, parts.get(name))

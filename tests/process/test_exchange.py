@@ -16,7 +16,7 @@ from ratelimit_app.features.usage import ledger
 from ratelimit_app.features.usage.ledger import Account, Customer
 from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.models import DailyUsage, LedgerWriter, Rule
-from ratelimit_app.process import exchange, outbox, runtime, site_ids, snapshot
+from ratelimit_app.process import exchange, outbox, runtime, site_ids, snapshot, timing
 from ratelimit_app.process.exchange import Exchange, Rank
 from ratelimit_app.process.publication import RulebookReader
 from ratelimit_app.process.service import Service
@@ -78,7 +78,7 @@ def test_an_edit_by_sql_is_published_at_the_next_whole_reading(service, monkeypa
     connection.cursor().execute("UPDATE ratelimit_app_limit SET rate = '3/hour'")
     publish()
     assert rate_in(service) == "2/hour"
-    monkeypatch.setattr(snapshot, "_REREAD_SECONDS", 0)
+    monkeypatch.setattr(timing, "REREAD_SECONDS", 0)
     publish()
     assert rate_in(service) == "3/hour"
 

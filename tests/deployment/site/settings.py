@@ -62,9 +62,9 @@ if CLOCK_OFFSET:
 
 
 if IDLE_SECONDS:
-    from ratelimit_app.process import base
+    from ratelimit_app.process import timing
 
-    base.IDLE_SECONDS = IDLE_SECONDS
+    timing.IDLE_SECONDS = IDLE_SECONDS
 
 if WITHOUT_APP:
     del INSTALLED_APPS[-1], MIDDLEWARE[-1]
