@@ -39,7 +39,7 @@ _NAMED = 3  # How many networks, and how many routes, the alert of a flood names
 
 
 class Observation(NamedTuple):
-    """What a process has noticed. It opens an incident, or ends one if `lasts` is 0."""
+    """A finding of one process. It opens an incident for `lasts` seconds, or ends it if 0."""
 
     kind: str
     incident: str
@@ -75,8 +75,7 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
             text = Sentence.of(gettext_noop("Redis is back, and limits are shared again."))
             open_incident("redis_up", None, text, 0, options)
     # An overload has an alert of its own, which explains a high block rate too.
-    overloads = Alert.objects.using(primary()).filter(kind="overload", incident__isnull=False)
-    shedding = {str(text).split()[1] for text in overloads.values_list("incident", flat=True)}
+    shedding = {incident.split()[1] for incident in _open_incidents("overload")}
     for rule, figures in totals.by_rule(totals.since(_BLOCKS_WINDOW)).items():
         total = figures["allowed"] + figures["blocked"]
         is_high = total >= options.min_requests and figures["blocked"] > options.block_share * total
@@ -86,12 +85,17 @@ def check(options: AlertSettings, redis_answers: Callable[[], bool] = lambda: Tr
     _check_quotas(now, options)
 
 
+def _open_incidents(kind: str) -> set[str]:
+    alerts = Alert.objects.using(primary()).filter(kind=kind, incident__isnull=False)
+    return set(map(str, alerts.values_list("incident", flat=True)))
+
+
 def _flood(rule: str, share: float, total: int) -> Sentence:
     message = gettext_noop(
         "Rule %(rule)s blocked %(share)s of its %(total)s requests in the last five minutes."
     )
     values = {"rule": rule, "share": f"{share:.0%}", "total": f"{total:,}"}
-    if Alert.objects.using(primary()).filter(incident=f"blocks {rule}").exists():
+    if f"blocks {rule}" in _open_incidents("blocks"):
         return Sentence(message, values)  # It only extends the incident, so spare the queries.
     blocks = totals.since(_BLOCKS_WINDOW, Record).filter(event=BLOCKED, rule=rule).order_by()
     if networks := _top_networks(blocks):
@@ -118,7 +122,7 @@ def _top_networks(blocks: QuerySet[Record]) -> list[str]:
 def check_accounts(rules: list[str], options: AlertSettings) -> None:
     """Raise an alert for each of these login rules by account that is refusing guesses."""
     refusals = Record.objects.using(primary()).filter(event=BLOCKED, at__gt=time.time() - 60)
-    # A shorter wait is only for other logins that were in flight.
+    # A shorter wait means only that other logins were in flight.
     refusals = refusals.filter(rule__in=rules, until__gt=F("at") + MAX_SYNC_WAIT_SECONDS)
     message = gettext_noop(
         "Passwords are being guessed: rule %(rule)s is refusing logins to an account. "
@@ -131,8 +135,7 @@ def check_accounts(rules: list[str], options: AlertSettings) -> None:
 
 def _check_quotas(now: float, options: AlertSettings) -> None:
     near = Record.objects.using(primary()).filter(event=NEAR, at__gt=now - 60)
-    incidents = Alert.objects.using(primary()).filter(kind="quota", incident__isnull=False)
-    known = set(incidents.values_list("incident", flat=True))
+    known = _open_incidents("quota")
     for record in near[:2000]:
         (meter,) = records.meters_of(record)
         incident = f"quota {meter.counter} {record.client}"
@@ -143,7 +146,8 @@ def _check_quotas(now: float, options: AlertSettings) -> None:
             message = gettext_noop(
                 "%(who)s has used at least %(share)s of %(quota)s in rule %(rule)s."
             )
-            quota, share = f"{meter.amount:,}/{meter.period}", f"{options.quota_share:.0%}"
+            quota = f"{meter.amount:,}/{meter.period}"
+            share = f"{options.quota_share:.0%}"
             text = Sentence.of(message, who=record.who, share=share, quota=quota, rule=record.rule)
             text.values.update(owner=record.owner, at=str(record.at))  # For `erasing`.
             if not open_incident("quota", incident, text, lasts, options):
@@ -154,7 +158,8 @@ def open_incident(
     kind: str, incident: str | None, text: Sentence, lasts: float, options: AlertSettings
 ) -> bool:
     """Open an incident, or extend it. Returns False if this kind has reached its hourly maximum."""
-    alerts, now = Alert.objects.using(primary()), time.time()
+    alerts = Alert.objects.using(primary())
+    now = time.time()
     with writing():
         if incident and alerts.filter(incident=incident).update(until=now + lasts):
             return True

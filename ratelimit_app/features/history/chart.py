@@ -20,7 +20,8 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
     `are_totals` says that `counts` are the site's totals. In those, a request that a shadow rule
     would block is also counted as allowed, so the allowed part is drawn without it.
     """
-    span, now = totals.span_for(seconds), time.time()
+    span = totals.span_for(seconds)
+    now = time.time()
     # Step by half a span, so that a 23-hour day is not skipped.
     moments = [*range(int(now) - seconds, int(now), span // 2), now]
     bars = {totals.start_of(at, span): dict.fromkeys(totals.FIGURES, 0) for at in moments}
@@ -48,7 +49,8 @@ def chart(counts: QuerySet[Count], seconds: int, are_totals: bool) -> dict[str, 
 
 def _stacked(bar: dict[str, int], peak: int) -> list[tuple[str, str, str]]:
     """The name, top and height of each part of a bar, as text so that it is not localised."""
-    parts, top = [], float(_HEIGHT)
+    parts = []
+    top = float(_HEIGHT)
     for name in ("allowed", "would_block", "blocked"):
         if bar[name] > 0:
             height = _HEIGHT * bar[name] / peak

@@ -38,14 +38,15 @@ def add_commands(add: AddCommand) -> None:
 
 def _stats(options: Options) -> Iterable[str]:
     runtime.catch_up()
-    counted = totals.by_rule(totals.since(parse_period(options["since"]).seconds))
-    names = {*(data["name"] for data in snapshot.stored_rules()), *counted}
-    rules = {name: counted.get(name, dict.fromkeys(totals.FIGURES, 0)) for name in sorted(names)}
+    counts = totals.since(parse_period(options["since"]).seconds)
+    names = [data["name"] for data in snapshot.stored_rules()]
+    rules = dict(sorted(totals.by_rule(counts, also=names).items()))
     return [json.dumps({"rules": rules})] if options["json"] else table(rules)
 
 
 def _reset(options: Options) -> Iterable[str]:
-    active, rule = runtime.up_to_date(), options["rule"]
+    active = runtime.up_to_date()
+    rule = options["rule"]
     if active.config.store == "memory" and not in_tests():
         raise CommandError("Counters are in the server's own memory; reset them in the admin.")
     if options["client"]:

@@ -1,4 +1,4 @@
-"""Counts what has become of requests, until it goes into a batch."""
+"""Counts the outcomes of this process's requests, and hands them over in batches."""
 
 import threading
 from collections import Counter, defaultdict
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ratelimit_app.features.history.journal import Journal, near, tier_of_request
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Batch, Feature
+from ratelimit_app.request.blocks import NEAR
 from ratelimit_app.request.events import Event
 from ratelimit_app.rules.rule import CHALLENGED, VERIFIED_BROWSER
 
@@ -42,7 +43,7 @@ class Tally:
             self._counts[outcome] += requests
 
     def trim(self) -> None:
-        """Keep the totals, and give up the routes and the minutes."""
+        """If there are too many outcomes, keep their totals and drop the routes and minutes."""
         with self._lock:
             if len(self._counts) > MAX_OUTCOMES:
                 counts, self._counts = self._counts, defaultdict(int)
@@ -56,7 +57,8 @@ class History(Feature):
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self.tally, self.journal = Tally(), Journal()
+        self.tally = Tally()
+        self.journal = Journal()
 
     def read(self, events: Sequence[Event]) -> None:
         # A flood's requests are alike, so each kind is counted first, and then described once.
@@ -64,19 +66,20 @@ class History(Feature):
         refusals: dict[Hashable, list[Event]] = {}
         near_share = self.process.engine.near_share
         for event in events:
-            decision, caller = event.decision, event.caller
+            decision = event.decision
             if not event.is_request or not (event.rules or decision.blocked_by):
                 continue
             tier = _counted_tier(event)
             names = (event.rules, decision.blocked_by, decision.shadowed_by)
             outcomes[int(event.at) // 60 * 60, tier, event.route, names] += 1
             if decision.shadowed or event.lockouts or not decision.allowed:
+                caller = event.caller
                 who = (caller.origin, caller.user, caller.tier, *caller.values.values())
                 alike = (decision, event.lockouts, who, event.method, event.route)
                 refusals.setdefault(alike, []).append(event)
             if decision.allowed and decision.readings:
                 for reading in near(decision.readings, near_share):
-                    self.journal.note_near(event, reading)
+                    self.journal.note(NEAR, reading, decision, event)
         for (minute, tier, route, (rules, blocked, would_block)), requests in outcomes.items():
             allowed = () if blocked else tuple(r.name for r in rules if r.name not in would_block)
             self.tally.add(Outcome(minute, tier, route, allowed, blocked, would_block), requests)

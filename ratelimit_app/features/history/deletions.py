@@ -19,7 +19,10 @@ _MARKS = "ratelimit_marks"
 
 
 def watch() -> None:
-    """Only models that Django never deletes fast. A receiver would slow the deletes of others."""
+    """Listen for the deletion of users, API keys and OAuth clients.
+
+    Django never uses its fast delete for these. A receiver would slow the deletes of other models.
+    """
     watched = (get_user_model(), *api_keys.models(), *(k.model for k in oauth.kinds().values()))
     for model in apps.get_models():
         if issubclass(model, watched):  # A proxy model sends signals in its own name.
@@ -28,7 +31,7 @@ def watch() -> None:
 
 
 def _gather(instance: Any, origin: Any, **kwargs: Any) -> None:
-    """The marks are kept on what the delete began with, so that many rows make one note."""
+    """Keep the row's marks on the origin of the delete, so that many rows make one note."""
     holder = instance if origin is None else origin
     vars(holder).setdefault(_MARKS, []).extend(erasing.marks_of(instance))
 
@@ -42,7 +45,7 @@ def _note(instance: Any, origin: Any, using: str, **kwargs: Any) -> None:
 
 @cache
 def _erase_at_exit_of(pid: int) -> None:
-    """A script erases for itself, because a site without requests has no keeper."""
+    """Have a script erase as it exits, because a site without requests has no keeper."""
 
     def erase() -> None:
         with suppress(Error):

@@ -1,7 +1,7 @@
 """Erases people from block records, alerts, learnt traffic and the notes on grants.
 
-A mark is the digest of an id, a name or an address. A note says which marks to erase. It waits
-among the unsaved items for some minutes, and so also catches what was still on its way in batches.
+A mark is the digest of an id, a name or an address. A note says which marks to erase. It stays
+among the unsaved items for some minutes, and so also erases what arrives late in a batch.
 """
 
 import json
@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db.models import QuerySet
 
 from ratelimit_app.callers import identity, tenants
 from ratelimit_app.callers.addresses import origin_of
@@ -40,7 +39,7 @@ def mark(sort: str, text: str) -> str:
 
 
 def marks_of(row: Any) -> list[str]:
-    """For a user, or another holder of credentials, in the current tenant."""
+    """The marks of a user, or of another holder of credentials, in the current tenant."""
     as_user = ClientId(USER, str(row.pk), tenants.owning(row.__class__))
     names = filter(None, (identity.username_of(row), records.email_of(row)))
     marks = [mark("name", scoped(as_user.tenant, name)) for name in names]
@@ -55,16 +54,17 @@ def note(marks: Iterable[str]) -> None:
 
 
 def keep_recent(notes: list[Any]) -> None:
+    """The saver of notes: it puts them aside again, until they expire."""
     put_aside(NOTES, [each for each in notes if each[0] > time.time() - _NOTE_SECONDS])
 
 
 def note_missing_clients(kinds: ClientKinds) -> None:
-    """Asks for the clients that the history names, except users: `deletions` hears of those."""
+    """Note the history's clients that no longer exist. `deletions` does that for users."""
     named = Record.objects.using(primary()).exclude(owner__startswith=f"{USER}:").order_by()
     owners = set(named.values_list("owner", flat=True).distinct())
     owners |= {name.get("owner", "") for _, name in traffic.names()}
     owners |= {name.get("owner", "") for name in _names_in_alerts()}
-    owners |= set(_grants_with_notes().values_list("owner", flat=True).distinct())
+    owners |= _owners_of_notes()
     if gone := kinds.missing(each for each in owners if not each.startswith(f"{USER}:")):
         note(mark("owner", each) for each in gone)
 
@@ -74,18 +74,19 @@ class Eraser:
 
     def __init__(self) -> None:
         self._until: dict[str, float] = {}  # For each mark, the time up to which it is erased.
-        self._addresses: set[str] = set()  # The marks of where erased clients were recorded.
+        self._addresses: set[str] = set()  # The marks of the erased clients' addresses.
         self._last_read = 0
 
     def run(self) -> Counter[str]:
-        """Returns how many things of each sort it has erased."""
+        """Erase what the notes name. Returns how many things of each sort were erased."""
         items = Unsaved.objects.using(primary()).filter(name=NOTES).values_list("item", flat=True)
         until = {each: at for at, marks in sorted(map(json.loads, items)) for each in marks}
         erased = Counter[str]()
         if not until.items() <= self._until.items():
             self._last_read = 0
             erased["notes on grants"] = _erase_notes_on_grants(until)
-        self._until, self._addresses = until, set()
+        self._until = until
+        self._addresses = set()
         if until:
             erased["block records"] = self._erase_records()
             erased["alerts"] = self._delete(Alert, _names_in_alerts())
@@ -96,7 +97,8 @@ class Eraser:
         return erased
 
     def _erase_records(self) -> int:
-        rows, erased = Record.objects.using(primary()).order_by("pk").values(*_NAMING), 0
+        rows = Record.objects.using(primary()).order_by("pk").values(*_NAMING)
+        erased = 0
         while page := list(rows.filter(pk__gt=self._last_read)[:_AT_ONCE]):
             erased += self._delete(Record, page)
             self._last_read = page[-1]["pk"]
@@ -116,17 +118,18 @@ class Eraser:
         return is_erased
 
 
-def _grants_with_notes() -> QuerySet[Grant]:
-    return Grant.objects.using(primary()).exclude(note="")
+def _owners_of_notes() -> set[str]:
+    grants = Grant.objects.using(primary()).exclude(note="")
+    return set(grants.values_list("owner", flat=True).distinct())
 
 
 def _erase_notes_on_grants(marks: Collection[str]) -> int:
-    """The amounts stay, as in the rest of the ledger."""
-    owners = set(_grants_with_notes().values_list("owner", flat=True).distinct())
-    if not (found := [owner for owner in owners if mark("owner", owner) in marks]):
+    """Empty the notes on these owners' grants. The amounts stay, as in the rest of the ledger."""
+    if not (found := [owner for owner in _owners_of_notes() if mark("owner", owner) in marks]):
         return 0
     with writing():
-        return sum(_grants_with_notes().filter(owner=owner).update(note="") for owner in found)
+        grants = Grant.objects.using(primary()).exclude(note="")
+        return sum(grants.filter(owner=owner).update(note="") for owner in found)
 
 
 def _marks_in(name: Name) -> Iterator[str]:

@@ -1,20 +1,19 @@
 """The figures of the dashboard, for a period and optionally for one rule, tier or route."""
 
-import csv
 import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Max, QuerySet, Sum
+from django.db.models import F, Max, QuerySet, Sum
 from django.http import HttpResponse
 from django.utils.http import urlencode
 from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app import models
+from ratelimit_app import models, spreadsheet
 from ratelimit_app.admin_base.formats import moment, tier_name
-from ratelimit_app.features.history import records, standing, totals
+from ratelimit_app.features.history import standing, totals
 from ratelimit_app.features.history.chart import chart
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.blocks import BLOCKED, NEAR, WOULD_BLOCK
@@ -22,7 +21,6 @@ from ratelimit_app.request.caller import Caller, Origin, user_client
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.rules.rule import CHALLENGED, VERIFIED_BROWSER
 from ratelimit_app.rules.text import printable
-from ratelimit_app.spreadsheet import as_text
 
 PERIODS = {"1h": _("Hour"), "1d": _("Day"), "1w": _("Week"), "30d": _("Month")}
 _LISTED = 10
@@ -54,7 +52,7 @@ class Figures:
     @cached_property
     def total(self) -> Row:
         sums = {name: sum(row[name] for row in self.tiers) for name in totals.FIGURES}
-        return self._row("", sums, are_totals=self._all_rules)
+        return _row("", sums, are_totals=self._all_rules)
 
     @cached_property
     def chart(self) -> dict[str, Any]:
@@ -63,9 +61,8 @@ class Figures:
     @cached_property
     def rules(self) -> list[Row]:
         keys = dict(models.Rule.objects.values_list("name", "pk"))
-        counted, idle = totals.by_rule(self._counts), dict.fromkeys(totals.FIGURES, 0)
-        names = counted if self.only else {*keys, *counted}
-        return _ranked([self._row(n, counted.get(n, idle)) | {"pk": keys.get(n)} for n in names])
+        counted = totals.by_rule(self._counts, also=() if self.only else keys)
+        return _ranked([_row(name, own) | {"pk": keys.get(name)} for name, own in counted.items()])
 
     @cached_property
     def tiers(self) -> list[Row]:
@@ -102,7 +99,7 @@ class Figures:
     @cached_property
     def near(self) -> list[standing.Standing]:
         # Check long-period quotas first, because they stay near their limit the longest.
-        near = self._current(NEAR)
+        near = models.Record.objects.filter(event=NEAR, **self.only)
         candidates = [*near.order_by("-until")[:_CHECKED], *near[:_CHECKED]]
         return standing.near_limits(candidates, self._runtime)
 
@@ -112,74 +109,81 @@ class Figures:
     def as_csv(self) -> HttpResponse:
         until = f"{moment(time.time()):%Y-%m-%d-%H%M}"
         name = slugify(" ".join(["rate-limits", self.period, "until", until, *self.only.values()]))
-        disposition = f'attachment; filename="{name}.csv"'
-        response = HttpResponse("\ufeff", "text/csv; charset=utf-8")  # Excel needs the BOM.
-        response["Content-Disposition"] = disposition
-        writer = csv.writer(response)
-        writer.writerow(["by", "name", *totals.FIGURES])
         tables = {
             "total": [self.total],
             "rule": self.rules,
             "tier": self.tiers,
             "route": self.routes,
         }
-        for kind, rows in tables.items():
-            for row in rows:
-                writer.writerow([kind, as_text(row["name"]), *map(row.get, totals.FIGURES)])
+        rows: list[list[Any]] = [["by", "name", *totals.FIGURES]]
+        for kind, table in tables.items():
+            rows += ([kind, row["name"], *map(row.get, totals.FIGURES)] for row in table)
         top = self.ranking(BLOCKED)
         kind = "client (at least)" if top["is_approximate"] else "client"
-        writer.writerows([kind, as_text(r.who), "", r.count, ""] for r in top["clients"])
-        return response
+        rows += ([kind, record.who, "", record.count, ""] for record in top["clients"])
+        text = "\ufeff" + "\r\n".join(spreadsheet.lines(rows)) + "\r\n"  # Excel needs the BOM.
+        headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
+        return HttpResponse(text, "text/csv; charset=utf-8", headers=headers)
 
     def _by(self, label: str) -> list[Row]:
-        rows = totals.summed(self._requests, label).items()
-        are_totals = self._all_rules
-        return _ranked([self._row(name, f, are_totals) for (name,), f in rows if any(f.values())])
-
-    def _row(self, name: str, figures: dict[str, int], are_totals: bool = False) -> Row:
-        requests = sum(figures.values()) - (figures["would_block"] if are_totals else 0)
-        share = 100 * figures["blocked"] / requests if requests else 0
-        return {"name": name, "requests": requests, "share": share, **figures}
+        sums = totals.summed(self._requests, label).items()
+        return _ranked([_row(name, f, self._all_rules) for (name,), f in sums if any(f.values())])
 
     def _top(self, event: str, limit: int) -> Row:
+        """The clients to whom the event has happened most often."""
         own = self._records.filter(event=event)
         recorded = own.aggregate(total=Sum("count"))["total"] or 0
         rows = [self.total] if self.only.keys() & {"rule", "route"} else self.rules
         is_approximate = recorded < sum(row[event] for row in rows)
         shared = own.filter(client=_EVERYONE)
-        named = records.top_clients(own.exclude(client=_EVERYONE), limit + 1, not self._all_rules)
-        found = sorted([*named, *_senders(shared, limit + 1)], key=lambda record: -record.count)
+        found = self._most_frequent(own.exclude(client=_EVERYONE), "client", limit + 1)
+        found += self._senders(shared, limit + 1)
         # Two rules may have refused the same request, so a client keeps its higher count.
-        top = list({record.client: record for record in reversed(found)}.values())
-        top.sort(key=lambda record: -record.count)
-        is_approximate |= len(top) < len(found) or shared.filter(user="", network="").exists()
+        highest: dict[str, models.Record] = {}
+        for record in sorted(found, key=lambda record: -record.count):
+            highest.setdefault(record.client, record)
+        is_approximate |= len(highest) < len(found) or shared.filter(user="", network="").exists()
         return {
             "event": event,
-            "clients": top[:limit],
-            "has_more": len(top) > limit,
+            "clients": list(highest.values())[:limit],
+            "has_more": len(highest) > limit,
             "is_approximate": is_approximate,
         }
 
-    def _current(self, event: str) -> QuerySet[models.Record]:
-        return models.Record.objects.filter(event=event, **self.only)
-
-
-def _senders(shared: QuerySet[models.Record], limit: int) -> list[models.Record]:
-    """The users, and else the addresses, behind the records of a counter that everyone shares."""
-    rows: Any = shared.order_by()
-    sums = {"total": Sum("count"), "by": Max("rule"), "source": Max("address")}
-    users = rows.exclude(user="").values("user", "username")
-    others = rows.filter(user="").exclude(network="").values("network")
-    senders = []
-    for grouped in (users, others):
-        for row in grouped.annotate(**sums).order_by("-total")[:limit]:
-            record = models.Record(count=int(row["total"]), rule=row["by"], address=row["source"])
-            if "user" in row:
-                record.user, record.username = row["user"], row["username"]
-            record.client = user_client(record.user) if record.user else row["network"]
+    def _senders(self, shared: QuerySet[models.Record], limit: int) -> list[models.Record]:
+        """The users and the anonymous addresses behind a counter that everyone shares."""
+        users = self._most_frequent(shared.exclude(user=""), "user", limit)
+        for record in users:
+            record.client = user_client(record.user)
             record.who = record.username or record.client
-            senders.append(record)
-    return senders
+        addresses = self._most_frequent(
+            shared.filter(user="").exclude(network=""), "network", limit
+        )
+        for record in addresses:
+            record.client = record.who = record.network
+            record.username = ""
+        return users + addresses
+
+    def _most_frequent(self, records: Any, field: str, limit: int) -> list[models.Record]:
+        """The latest record for each top value of the field, with all its requests as `count`."""
+        requests = F("count") - F("repeats") if self._all_rules else F("count")
+        groups = records.order_by().values_list(field).annotate(total=Sum(requests), last=Max("at"))
+        top = list(groups.order_by("-total")[:limit])
+        wanted = {f"{field}__in": [row[0] for row in top], "at__in": [row[2] for row in top]}
+        latest = {getattr(record, field): record for record in records.filter(**wanted)}
+        found = []
+        for value, total, _last in top:
+            if record := latest.get(value):  # It may have been merged or erased meanwhile.
+                record.count = int(total)
+                found.append(record)
+        return found
+
+
+def _row(name: str, figures: dict[str, int], are_totals: bool = False) -> Row:
+    """A table's row. In the site's totals, a request that would be blocked is also allowed."""
+    requests = sum(figures.values()) - (figures["would_block"] if are_totals else 0)
+    share = 100 * figures["blocked"] / requests if requests else 0
+    return {"name": name, "requests": requests, "share": share, **figures}
 
 
 def _ranked(rows: list[Row]) -> list[Row]:

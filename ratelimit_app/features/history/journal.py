@@ -1,12 +1,11 @@
-"""Who was blocked and why, in amounts that stay bounded under a flood."""
+"""Collects and logs who was blocked and why. What it holds stays bounded under a flood."""
 
 import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import islice
 from typing import Any
 
 from ratelimit_app.request.blocks import (
@@ -30,9 +29,8 @@ from ratelimit_app.stores.base import Reading
 logger = logging.getLogger("ratelimit_app.blocks")
 
 _MAX_PENDING = 500  # For each kind of event, between two saves.
-_MAX_MERGED = 1000  # Rows in one save, however many workers there are.
-_SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}
-_MAX_SOURCES = 5
+_SAVED = {BLOCKED: 30, WOULD_BLOCK: 10, NEAR: 20, LOCKED_OUT: 100}  # Entries in one batch.
+_FEW = 5
 _ALWAYS_NEAR = (MeterKind.LEAKY_BUCKET, MeterKind.SLOTS)
 
 
@@ -45,30 +43,32 @@ class RepeatedBlock:
     at: float
     count: int = 1
     counted_as: str = ""  # The client's part of the counters' keys, if `block` has another.
-    repeats: int = 0  # Of `count`, the requests that another rule's entry has for this client too.
-    tier: str = ""  # The request's. `block` has that of the client whom the rule counts.
-    asked: int = 0
+    repeats: int = 0  # The part of `count` that another rule's entry also counts for this client.
+    tier: str = ""  # The request's tier. `block` has the tier of the client that the rule counts.
+    asked: int = 0  # The cost, if the view has named one.
 
     def as_data(self) -> list[Any]:
         return [getattr(self, field.name) for field in fields(self)]
 
 
-class RecordSplitter:
-    """Tells a client's records apart by address and method, until it has too many of those."""
+class FirstFew:
+    """Admits the first few different values of each subject, such as a client's addresses.
+
+    Each of those gets a record of its own. All later values share one record.
+    """
 
     def __init__(self) -> None:
-        self._seen: defaultdict[Hashable, set[tuple[str, str]]] = defaultdict(set)
+        self._seen: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
 
-    def of(self, subject: Hashable, address: str, method: str) -> tuple[str, str]:
-        """The address and method to record. Both are empty for the record of all the rest."""
+    def admits(self, subject: Hashable, value: Hashable) -> bool:
         seen = self._seen[subject]
-        if len(seen) < _MAX_SOURCES:
-            seen.add((address, method))
-        return (address, method) if (address, method) in seen else ("", "")
+        if len(seen) < _FEW:
+            seen.add(value)
+        return value in seen
 
 
 def tier_of_request(caller: Caller) -> str:
-    """A request with no user may still have a client with a plan, such as an organisation."""
+    """The caller's tier. Without a user, it is that of another client, such as an organisation."""
     own = caller.tier_by_address or caller.tier
     if caller.user or not caller.clients:
         return own
@@ -81,124 +81,93 @@ class Journal:
     def __init__(self) -> None:
         # One for each kind of event, so that a flood of blocks cannot crowd out the lockouts.
         self._budgets = {event: LineBudget() for event in (BLOCKED, WOULD_BLOCK, LOCKED_OUT)}
-        self._pending: dict[str, dict[tuple[str, ...], RepeatedBlock]] = {
-            event: {} for event in _SAVED
-        }
-        self._sources = RecordSplitter()
+        self._pending: dict[str, dict[Hashable, RepeatedBlock]] = defaultdict(dict)  # By event.
+        self._first_few = FirstFew()
         self._lock = threading.Lock()
 
-    def note_refusals(self, event: Event, times: int) -> None:
-        """For so many requests with this outcome, that rules have refused or would have."""
+    def note_refusals(self, request: Event, times: int) -> None:
+        """Note `times` requests like this one, which rules have refused or would have refused."""
         seen = set()
-        for kind, reading, decision in refusals_in(event.decision, event.lockouts):
-            is_repeat = (own := (kind, reading and reading.client)) in seen
-            self._note(kind, reading, decision, event, times, times * is_repeat)
+        for event, reading, decision in refusals_in(request.decision, request.lockouts):
+            own = (event, reading and reading.client)
+            self.note(event, reading, decision, request, times, repeats=times if own in seen else 0)
             seen.add(own)
 
-    def note_near(self, event: Event, reading: Reading) -> None:
-        self._note(NEAR, reading, event.decision, event, 1, 0)
-
     def take(self) -> list[RepeatedBlock]:
-        """The entries worth saving: known accounts first, then the most frequent."""
+        """Empty the journal, and return its most important entries."""
         with self._lock:
-            pending, self._pending = self._pending, {event: {} for event in _SAVED}
-            self._sources = RecordSplitter()
+            pending, self._pending = self._pending, defaultdict(dict)
+            self._first_few = FirstFew()
         taken = []
         for event, entries in pending.items():
-            ranked = sorted(entries.values(), key=_importance, reverse=True)
+            ranked = sorted(entries.values(), key=lambda e: rank(e.count, e.block.user))
             # Pages and alerts know of an overload only from these, and a shed client is seldom top.
             others = (entry for entry in ranked[_SAVED[event] :] if entry.block.overload)
             shed = {(e.block.rule, e.block.tier, e.block.overload): e for e in others}
             taken += [*ranked[: _SAVED[event]], *shed.values()]
         return taken
 
-    def _note(
+    def note(
         self,
         event: str,
         reading: Reading | None,
         decision: Decision,
         request: Event,
-        times: int,
-        repeats: int,
+        times: int = 1,
+        repeats: int = 0,
     ) -> None:
-        caller, method, route = request.caller, request.method, request.route
+        """Add to the entry for one rule's event. Without a reading, the deny list is the cause."""
+        caller = request.caller
         if reading is None:
             subject = (DENY_LIST, caller.client((USER,)))
+        elif event == NEAR:
+            subject = (reading.meter.name, reading.client)
         else:
-            subject = (
-                reading.meter.name if event == NEAR else reading.meter.rule.name,
-                reading.client,
-            )
-        tier, asked = (
-            tier_of_request(caller),
-            request.asked.get(reading.meter.rule, 0) if reading else 0,
-        )
+            subject = (reading.meter.rule.name, reading.client)
+        tier = tier_of_request(caller)
+        asked = request.asked.get(reading.meter.rule, 0) if reading else 0
+        source = (str(caller.origin.address or ""), printable(request.method)[:16])
         with self._lock:
             # An address that tries many names must not crowd out the other clients' records.
             name = caller.submitted_name
-            if name and event == BLOCKED and not any(self._sources.of(subject, name, "")):
+            if name and event == BLOCKED and not self._first_few.admits(subject, name):
                 caller = replace(caller, submitted_name="")
-            place = (*subject, route, tier, caller.account(), reading.overload if reading else "")
+            place = (subject, request.route, tier, caller.account(), reading and reading.overload)
             own = self._pending[event]
             # Twice the room for signed-in users, so that a flood of addresses leaves them some.
             has_room = len(own) < _MAX_PENDING * (2 if caller.user else 1)
-            source = str(caller.origin.address or ""), printable(method)[:16]
-            if (*place, *source) not in own:
-                source = self._sources.of((event, place), *source) if has_room else ("", "")
-            if entry := own.get(key := (*place, *source)):
+            is_new = (place, source) not in own
+            if is_new and not (has_room and self._first_few.admits((event, place), source)):
+                source = ("", "")
+            if entry := own.get((place, source)):
                 entry.count += times
                 entry.repeats += repeats
                 entry.asked = asked
             elif has_room:
-                block = block_of(event, reading, caller, method, route)
+                block = block_of(event, reading, caller, source[1], request.route)
+                block = block._replace(address=source[0])
                 meters = _meters(event, reading, decision)
                 counted_as = "" if subject[1] == block.client else subject[1]
-                block = block._replace(address=source[0], method=source[1])
-                own[key] = RepeatedBlock(
+                own[place, source] = RepeatedBlock(
                     block, meters, time.time(), times, counted_as, repeats, tier, asked
                 )
         if event != NEAR and (left_out := self._budgets[event].take(subject, times)) is not None:
-            block = block_of(event, reading, caller, method, route)
-            logger.log(
-                logging.INFO if event == WOULD_BLOCK else logging.WARNING,
-                "%s: rule=%r client=%r address=%s retry_after=%d left_out=%d",
-                *(event, block.rule, block.who, block.address, block.retry_after, left_out),
-                extra={"ratelimit": block._asdict() | {"left_out": left_out}},
-            )
+            _log(block_of(event, reading, caller, request.method, request.route), left_out)
 
 
-def merged(items: Iterable[list[Any]]) -> list[RepeatedBlock]:
-    """Many processes' entries, given as data, with those of the same subject added up."""
-    entries: dict[tuple[str, ...], RepeatedBlock] = {}
-    sources = RecordSplitter()
-    for entry in (RepeatedBlock(Block(*block), *rest) for block, *rest in items):
-        block = entry.block
-        subject: tuple[str, ...] = (
-            entry.meters[0][0] if block.event == NEAR else block.rule,
-            entry.counted_as or block.client,
-            *(block.event, block.route, entry.tier, block.username, block.overload),
-        )
-        address, method = sources.of(subject, block.address, block.method)
-        subject, entry.block = (
-            (*subject, address, method),
-            block._replace(address=address, method=method),
-        )
-        if earlier := entries.get(subject):
-            entry.count += earlier.count
-            entry.repeats += earlier.repeats
-        entries[subject] = entry
-    ranked = sorted(entries.values(), key=_importance, reverse=True)
-    notable = (
-        entry
-        for entry in ranked[_MAX_MERGED:]
-        if entry.block.event == LOCKED_OUT or entry.block.overload
+def _log(block: Block, left_out: int) -> None:
+    logger.log(
+        logging.INFO if block.event == WOULD_BLOCK else logging.WARNING,
+        "%s: rule=%r client=%r address=%s retry_after=%d left_out=%d",
+        *(block.event, block.rule, block.who, block.address, block.retry_after, left_out),
+        extra={"ratelimit": block._asdict() | {"left_out": left_out}},
     )
-    return [*ranked[:_MAX_MERGED], *islice(notable, _MAX_MERGED)]
 
 
 def near(readings: Sequence[Reading], share: float) -> list[Reading]:
     """The readings of limits of which at least this share is used."""
-    found, left = [], 1.0 - share + 1e-12  # 1 - 0.9 is slightly under 0.1.
+    found = []
+    left = 1.0 - share + 1e-12  # 1 - 0.9 is slightly under 0.1.
     for reading in readings:
         meter = reading.meter
         if reading.remaining <= meter.capacity * left and meter.kind not in _ALWAYS_NEAR:
@@ -207,6 +176,7 @@ def near(readings: Sequence[Reading], share: float) -> list[Reading]:
 
 
 def _meters(event: str, reading: Reading | None, decision: Decision) -> list[list[Any]]:
+    """The rule's meters as plain data, by which a page can find the client's counters."""
     if reading is None or reading.overload:
         return []
     source = reading.meter.rule.source and "code"
@@ -220,5 +190,6 @@ def _meters(event: str, reading: Reading | None, decision: Decision) -> list[lis
     ]
 
 
-def _importance(entry: RepeatedBlock) -> tuple[bool, int]:
-    return entry.count > 10 or bool(entry.block.user), entry.count
+def rank(count: int, user: str) -> tuple[bool, int]:
+    """A sort key. Known users and frequent entries come first, each group by its count."""
+    return count <= 10 and not user, -count

@@ -1,4 +1,4 @@
-"""Where the dashboard is, for code that has no request."""
+"""Links to the dashboard, for code that has no request."""
 
 from contextlib import suppress
 
@@ -16,7 +16,7 @@ def admin_sites() -> list[str]:
 
 
 def dashboard_path() -> str:
-    """On an admin site that has our pages, the default one first. Empty if none has."""
+    """The dashboard's path, on the default admin site if possible. Empty if no site has it."""
     for site in sorted(admin_sites(), key=lambda name: name != "admin"):
         with suppress(NoReverseMatch):
             return reverse("admin:ratelimit_app_dashboard_changelist", current_app=site)

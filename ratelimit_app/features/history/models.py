@@ -1,4 +1,4 @@
-"""What the limits did. Times are Unix times, so they mean the same whatever `USE_TZ` is."""
+"""The history's tables. Times are Unix times, so they mean the same whatever `USE_TZ` is."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ class Record(HistoryRow):
         ],
     )
     client = models.CharField(max_length=32, db_index=True)
-    counted_as = models.CharField(max_length=32, default="")  # See `journal.Entry`.
+    counted_as = models.CharField(max_length=32, default="")  # See `RepeatedBlock`.
     owner = models.CharField(max_length=MAX_CLIENT_ID, default="", db_index=True)
     who = models.CharField(_("client"), max_length=MAX_SHOWN)
     user = models.CharField(max_length=MAX_SHOWN, db_index=True)
@@ -77,11 +77,11 @@ class Record(HistoryRow):
     network = models.CharField(max_length=45, db_index=True)  # As it is counted: IPv6 by /64.
     method = models.CharField(_("method"), max_length=16)
     overload = models.CharField(max_length=16, default="")  # See `Block`.
-    # `tier` is the request's, as in `Count`. This is that of the client whom the rule counts.
+    # The tier of the client that the rule counts. `tier` is the request's, as in `Count`.
     rule_tier = models.CharField(max_length=MAX_NAME, default="", db_default="")
     asked = models.BigIntegerField(default=0, db_default=0)  # The cost, if the view has named one.
     count = models.BigIntegerField(_("times"))
-    repeats = models.BigIntegerField(default=0)  # See `journal.Entry`.
+    repeats = models.BigIntegerField(default=0)  # See `RepeatedBlock`.
     at = models.FloatField()
     until = models.FloatField()
     meters = models.JSONField()  # So that the counters of a rule written in code can be found.
@@ -153,10 +153,9 @@ class Dashboard(Count):
 @receiver(renamed)
 def follow_rename(row: Renamable, using: str, within: Q | None = None, **kwargs: Any) -> None:
     """Move the history that is saved under the row's last name to its present one."""
-    column = "rule" if isinstance(row, Rule) else "tier"
-    for model in (Count, Record):
-        rows = model.objects.using(using).filter(within or Q(), **{column: row.last_name})
+    columns = [(Count, "rule"), (Record, "rule")]
+    if not isinstance(row, Rule):
+        columns = [(Count, "tier"), (Record, "tier"), (Record, "rule_tier")]
+    for model, column in columns:
+        rows = model._default_manager.using(using).filter(within or Q(), **{column: row.last_name})
         rows.update(**{column: row.name})
-    if column == "tier":
-        rows = Record.objects.using(using).filter(within or Q(), rule_tier=row.last_name)
-        rows.update(rule_tier=row.name)

@@ -32,7 +32,7 @@ class _TimedList(ConsoleAdmin):
 
 
 class PeriodFilter(admin.SimpleListFilter):
-    """The dashboard's periods."""
+    """Filters the list by one of the dashboard's periods."""
 
     title = _("period")
     parameter_name = "period"
@@ -47,7 +47,7 @@ class PeriodFilter(admin.SimpleListFilter):
 
 
 class ClientFilter(admin.SimpleListFilter):
-    """One client's records. The value is the query string of that client's page."""
+    """Filters the list to one client. The value is the query string of that client's page."""
 
     title = _("client")
     parameter_name = "of"

@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import Q
 
 from ratelimit_app import signals
-from ratelimit_app.features.history import alerts, erasing, journal, records, totals
+from ratelimit_app.features.history import alerts, erasing, records, totals
 from ratelimit_app.features.history.alerts import Observation
 from ratelimit_app.features.history.counting import History
 from ratelimit_app.features.history.models import Alert, follow_rename
@@ -26,7 +26,7 @@ _MAX_FINDINGS = 1000
 
 
 class SavedHistory(SiteFeature, History):
-    """Each process also reports what should raise an alert, and the keeper raises it."""
+    """Saves the history. Each process reports its findings, and the keeper alerts on them."""
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
@@ -41,16 +41,16 @@ class SavedHistory(SiteFeature, History):
         self.setup_watch.read(events)
 
     def take(self, is_last: bool) -> Batch:
-        findings = self.setup_watch.take()
-        fault, self._outage = self.process.engine.store.fault or self._outage, None
-        if fault:
+        findings = list(self.setup_watch.take())
+        past_fault, self._outage = self._outage, None
+        if fault := self.process.engine.store.fault or past_fault:
             findings.append(alerts.outage(fault))
         return super().take(is_last) | {"findings": findings}
 
     def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
         return {
             "counts": totals.save,
-            "blocks": lambda items: records.save(journal.merged(items)),
+            "blocks": records.save,
             "findings": self._findings.extend,  # An alert is not sent from inside a transaction.
             erasing.NOTES: erasing.keep_recent,
         }
@@ -60,15 +60,16 @@ class SavedHistory(SiteFeature, History):
             self.watch()
 
     def watch(self) -> None:
-        waiting = (self._findings.popleft() for _ in range(len(self._findings)))
-        findings = (
-            Observation(kind, name, Sentence(*text), lasts) for kind, name, text, lasts in waiting
-        )
-        for finding in {each.incident: each for each in findings}.values():
+        latest = {}
+        for _ in range(len(self._findings)):
+            kind, incident, text, lasts = self._findings.popleft()
+            latest[incident] = Observation(kind, incident, Sentence(*text), lasts)
+        for finding in latest.values():
             alerts.act_on(finding, self.process.config.alerts)
 
     def check(self) -> None:
-        config, store = self.process.config, self.process.engine.store
+        config = self.process.config
+        store = self.process.engine.store
         follow_renames()
         self._eraser.run()
         alerts.check(config.alerts, lambda: store.latency() is not None or config.store == "memory")
@@ -88,7 +89,7 @@ class SavedHistory(SiteFeature, History):
 
 
 def follow_renames() -> None:
-    """Workers save a second or so of history under the last name of a renamed rule or tier."""
+    """Move the history that workers have saved under an old name just after a rename."""
     recent = Q(start__gte=time.time() - _RENAME_SECONDS, span__in=(0, totals.MINUTE))
     for model in (Rule, Tier):
         if renamed := list(model.objects.using(primary()).exclude(last_name="")):

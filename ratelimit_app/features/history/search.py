@@ -1,4 +1,4 @@
-"""Finding a client from what a person knows of it."""
+"""Finds a client by a name, an address, a key or a page's query string."""
 
 import re
 from typing import Any
@@ -46,44 +46,40 @@ def search(text: str, runtime: Runtime) -> tuple[list[Subject], list[Subject]]:
 
 
 def from_query(query: Any, runtime: Runtime) -> Subject | None:
+    """The subject that a client page's query string names, if the staff may see it."""
     subject = _from_query(query, runtime)
     return subject if subject and subject.is_visible else None
 
 
-def query_for(record: Record) -> dict[str, str]:
-    """The client page that a record's name leads to."""
+def client_query(record: Record) -> str:
+    """The query string of the client page that a record's name links to."""
     # The name, or the counter, serves if the client has been deleted.
     is_named = record.username and record.username in record.who
     otherwise = {"name": record.username} if is_named else {"client": record.client}
     if record.owner:
-        return {"id": record.owner, **otherwise}
+        return urlencode({"id": record.owner, **otherwise})
     if record.user.startswith("#"):  # A credential that stands for no row.
-        return {"client": record.client}
+        return urlencode({"client": record.client})
     if record.user and is_named:
-        return {"user": record.user, **otherwise}
+        return urlencode({"user": record.user, **otherwise})
     origin = origin_of(record.address)
     if not is_named and record.address and record.client in (origin.name, origin.network):
-        return {"address": record.address}
-    return otherwise
-
-
-def client_query(record: Record) -> str:
-    return urlencode(query_for(record))
+        return urlencode({"address": record.address})
+    return urlencode(otherwise)
 
 
 def _exact_matches(text: str, runtime: Runtime) -> list[Subject]:
-    rulebook = runtime.rulebook
     if address := of_address(text):
         return [address]
     secret = lookup.SCHEME.sub("", text)
-    if found := lookup.rows_matching(secret, runtime, "iexact") or lookup.owners_of_token(
-        secret, runtime
-    ):
+    if found := lookup.rows_matching(secret, runtime, "iexact"):
         return found
-    if records.about(by_name := of_name(text, rulebook)).filter(user="").exists():
+    if found := lookup.owners_of_token(secret, runtime):
+        return found
+    if records.about(by_name := of_name(text, runtime.rulebook)).filter(user="").exists():
         return [by_name]
 
-    # As the pages print it: a client in words, or only its fingerprint. Or code's opaque key.
+    # The text may be a client's name or fingerprint as pages print it, or a key that code gave.
     printed = Q(who=printable(text))
     printed |= Q(client=opaque_name(user_client(text)))
     if re.fullmatch(r"#[\w-]{4,16}", text, re.ASCII):
@@ -91,16 +87,15 @@ def _exact_matches(text: str, runtime: Runtime) -> list[Subject]:
     known = Record.objects.using(primary()).filter(printed).values_list("client", flat=True)
     if clients := set(known[: lookup.MOST_FOUND]):
         return [_of_clients(clients)]
-    by_value = of_value(text, runtime)
-    if by_value and any(
-        each.is_used for each in standing.read(standing.of_subject(by_value, runtime), runtime)
-    ):
-        return [by_value]
+    if by_value := of_value(text, runtime):
+        standings = standing.read(standing.of_subject(by_value, runtime), runtime)
+        if any(each.is_used for each in standings):
+            return [by_value]
     return []
 
 
 def of_value(text: str, runtime: Runtime) -> Subject | None:
-    """The text as the value of any of the rules' keys, whether or not a client has sent it."""
+    """The subject whose key has this value, under any rule, whether or not it was ever sent."""
     rulebook = runtime.rulebook
     parts = [p for p in key_parts(rulebook) if p.is_value and p.text not in rulebook.naming.kinds]
     values = {part.text: part.kind.normalise(text) for part in parts}
@@ -117,18 +112,16 @@ def _from_query(query: Any, runtime: Runtime) -> Subject | None:
     if name := query.get("name"):
         tenant, own = lookup.split_tenant(name)
         with tenants.entered(tenant):
-            users = [
-                of_row(u, runtime)
-                for u in lookup.users_matching(own)
-                if identity.username_of(u) == own
-            ]
-            return users[0] if users else of_name(scoped(tenants.current(), own), runtime.rulebook)
+            for user in lookup.users_matching(own):
+                if identity.username_of(user) == own:
+                    return of_row(user, runtime)
+            return of_name(scoped(tenants.current(), own), runtime.rulebook)
     clients = {client for client in query.getlist("client") if _CLIENT.fullmatch(client)}
     return _of_clients(clients) if clients else None
 
 
 def is_deleted_user(subject: Subject, runtime: Runtime) -> bool:
-    """For a subject that is known only by its counters."""
+    """Whether a subject that is known only by its counters is a user who has been deleted."""
     record = records.about(subject).filter(client__in=subject.clients).exclude(username="").first()
     if not record or record.client != user_client(record.user):
         return False

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from django.db.models import QuerySet
-
 from ratelimit_app.conf import Config
 from ratelimit_app.features.history.alerts import Observation
 from ratelimit_app.features.history.models import Alert
@@ -56,7 +54,7 @@ _LIMITS_NOTHING = gettext_noop(
 
 
 class SetupWatch:
-    """Gathers evidence from events. Its findings travel with the batches."""
+    """Finds mistakes in the set-up by reading events. The findings go to the keeper in batches."""
 
     def __init__(self, config: Config, missing_rules: dict[str, bool]) -> None:
         self._missing_rules = missing_rules
@@ -81,11 +79,15 @@ class SetupWatch:
                 self._note_login_field(event, field)
 
     def _note_anonymous(self, event: Event) -> None:
-        """A token proves nothing by being sent. It counts only on a route that refuses without."""
+        """Count a request that has succeeded with credentials, but was counted as anonymous.
+
+        Anyone can send a token, so an unchecked one counts only on a route that refuses without.
+        """
         wants_client = any(r.has_tiers or USER in r.key for r in event.rules)
         if not wants_client or any(event.caller.clients.values()):
             return
-        route, has_succeeded = event.route, 200 <= event.status < 300
+        route = event.route
+        has_succeeded = 200 <= event.status < 300
         if event.status == 401:
             self._checks_tokens.setdefault(route, True)
         elif has_succeeded and event.credentials is Credentials.NONE:
@@ -96,14 +98,13 @@ class SetupWatch:
                 self._anonymous[route] += 1
 
     def _note_fields(self, rules: tuple[Rule, ...], caller: Caller) -> None:
-        """For a request with a body, given the rules that cover it."""
+        """Note which of the fields that these rules read are in the body, and which are missing."""
         parts = [
             (r, p.text)
             for r in rules
             for p in r.needed_parts
-            if p.kind.reads_body and not p.patterns
+            if p.kind.reads_body and not p.patterns and p.text in caller.values
         ]
-        parts = [(rule, part) for rule, part in parts if part in caller.values]
         has_any = any(caller.values[part] for _, part in parts)
         for rule, part in parts:
             is_condition = any(key_part(each).plain == part for each in rule.conditions)
@@ -115,35 +116,33 @@ class SetupWatch:
                 self._missing[rule.name, part] += 1
 
     def _note_login_field(self, event: Event, field: str) -> None:
+        """Count a failed login that had the account's name in a field that no rule reads."""
         if not is_field_name(field) or len(self._login_fields) >= _MAX_LOGIN_FIELDS:
             return
         for rule in event.rules:
             if rule.count == FAILED_LOGINS and rule.body_parts:
                 self._login_fields[rule.name, rule.body_parts[0].text, event.route, field] += 1
 
-    def take(self) -> list[Observation]:
-        findings = list(self._take_missing_rules())
+    def take(self) -> Iterator[Observation]:
+        yield from self._take_missing_rules()
         for route in _with_evidence(self._anonymous):
             incident = f"anonymous {self._hooks} {digest(route)}"
             text = Sentence.of(_COUNT_AS_ANONYMOUS, route=printable(route, 80))
-            findings.append(Observation("anonymous", incident, text, _EVIDENT_SECONDS))
+            yield Observation("anonymous", incident, text, _EVIDENT_SECONDS)
         for rule, part, route, field in _with_evidence(self._login_fields):
             shown = printable(route, 80)
             text = Sentence.of(_WRONG_LOGIN_FIELD, route=shown, field=field, rule=rule, part=part)
-            findings.append(
-                Observation("field", _login_incident(rule, part), text, _EVIDENT_SECONDS)
-            )
+            yield Observation("field", _login_incident(rule, part), text, _EVIDENT_SECONDS)
         for rule, part in set(_with_evidence(self._missing)) - self._seen:
             text = Sentence.of(_MISSING_FIELD, rule=rule, part=part)
-            findings.append(
-                Observation("field", _field_incident(rule, part), text, _EVIDENT_SECONDS)
-            )
-        seen, self._newly_seen = self._newly_seen, set()
-        return findings + [Observation("field", _field_incident(*each)) for each in list(seen)]
+            yield Observation("field", _field_incident(rule, part), text, _EVIDENT_SECONDS)
+        while self._newly_seen:  # A field that has appeared ends its incident.
+            yield Observation("field", _field_incident(*self._newly_seen.pop()))
 
     def _take_missing_rules(self) -> Iterator[Observation]:
         for name in list(self._missing_rules):
-            has_fallback, now = self._missing_rules.pop(name, False), time.monotonic()
+            has_fallback = self._missing_rules.pop(name, False)
+            now = time.monotonic()
             if now >= self._reported_at.get(name, -math.inf) + _REPORT_SECONDS:
                 self._reported_at[name] = now
                 message = _FALLS_BACK if has_fallback else _LIMITS_NOTHING
@@ -153,15 +152,15 @@ class SetupWatch:
     def warnings(self, rulebook: Rulebook) -> list[str]:
         """The findings that still stand, whichever worker has made them."""
         rules = [rule for rule in rulebook.rules.values() if rule.mode is not Mode.OFF]
-        missing = _open().filter(kind="missing")
         present = set(map(_missing_incident, rulebook.rules))
         fields = {_field_incident(r.name, part.text) for r in rules for part in r.needed_parts}
         fields |= {_login_incident(r.name, part.text) for r in rules for part in r.body_parts}
-        found = _open().filter(kind__in=("anonymous", "field"))
-        return [alert.translated for alert in missing if alert.incident not in present] + [
+        alerts = Alert.objects.using(primary()).filter(until__gt=time.time()).exclude(incident=None)
+        return [
             alert.translated
-            for alert in found
-            if alert.incident in fields
+            for alert in alerts.filter(kind__in=("missing", "anonymous", "field"))
+            if (alert.kind == "missing" and alert.incident not in present)
+            or alert.incident in fields
             or str(alert.incident).startswith(f"anonymous {self._hooks} ")
         ]
 
@@ -172,15 +171,11 @@ def is_field_name(text: str) -> bool:
 
 
 def _with_evidence(counts: Counter[T]) -> list[T]:
-    """Takes them out of `counts`."""
+    """Remove and return the subjects that have been counted often enough."""
     enough = [subject for subject, times in list(counts.items()) if times >= _EVIDENCE]
     for subject in enough:
         del counts[subject]
     return enough
-
-
-def _open() -> QuerySet[Alert]:
-    return Alert.objects.using(primary()).filter(incident__isnull=False, until__gt=time.time())
 
 
 def _field_incident(rule: str, part: str) -> str:

@@ -1,4 +1,4 @@
-"""Where a client stands with each limit right now, and freeing it."""
+"""Finds a client's counters, reads how much of each is used right now, and resets them."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -39,11 +39,10 @@ class Standing:
     who: str
     meters: list[Meter]
     is_shared: bool = False  # Other clients use it too, so a reset leaves it alone.
-    is_anothers: bool = False  # It is the own counter of some other client.
+    is_anothers: bool = False  # It belongs to another client, who was seen at this address.
     is_waived: bool = False  # The client is on the allow list, so the counter does not hold it.
     record: Record | None = None
     owner: Client | None = None
-    tier: str = ""
     asked: int = 0  # If a call of this cost is still being refused, the meters test for it.
     never_fits: bool = False  # A refused call has cost more than the limit admits at once.
     decision: Decision = field(default_factory=lambda: Decision([]))
@@ -55,7 +54,7 @@ class Standing:
 
     @property
     def is_locked(self) -> bool:
-        """Otherwise, a lock in `decision` is one that the next request would start."""
+        """Whether a lockout is in force. `decision` also has one that a request would start."""
         return any(not lock.starts_lock for lock in self.decision.locks)
 
     @property
@@ -78,32 +77,36 @@ class Standing:
 def of_caller(rule: Rule, caller: Caller, runtime: Runtime) -> Standing:
     charges = runtime.engine.routes.of((rule,), is_request=False).charges(caller)
     meters = [meter for meter, _ in charges]
-    client, who = caller.client(rule.key), caller.describe(rule.key)
-    owner, tier = caller.owner(rule.key), caller.tier_under(rule.key)
-    return Standing(rule.name, client, who, meters, owner=owner, tier=tier)
+    who = caller.describe(rule.key)
+    return Standing(rule.name, caller.client(rule.key), who, meters, owner=caller.owner(rule.key))
 
 
 def of_record(record: Record, runtime: Runtime) -> Standing:
-    rule, meters = runtime.rulebook.rules.get(record.rule), records.meters_of(record)
-    if meters and not meters[0].rule.source:  # The admin's rule may have changed since, or gone.
-        tier = record.rule_tier or record.tier
-        caller = Caller(origin_of(record.address), record.user or None, tier=tier)
-        if rule and record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
-            caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", tier)
-        caller.known_clients = {rule.key: record.client} if rule else None
-        meters = (
-            of_caller(rule, caller, runtime).meters if rule and rule.mode is not Mode.OFF else []
-        )
+    rule = runtime.rulebook.rules.get(record.rule)
+    meters = records.meters_of(record)
+    if meters and not meters[0].rule.source:  # A stored rule may have changed since, or gone.
+        meters = []
+        if rule and rule.mode is not Mode.OFF:
+            tier = record.rule_tier or record.tier
+            caller = Caller(origin_of(record.address), record.user or None, tier=tier)
+            caller.known_clients = {rule.key: record.client}
+            if record.owner and len(rule.key) == 1:  # So that a reset reaches the ledger.
+                caller.clients[rule.key[0]] = Client(ClientId.parse(record.owner), "", tier)
+            meters = of_caller(rule, caller, runtime).meters
     is_browser = rule and rule.known_browsers and record.counted_as
     who = _("%s, in a known browser") % record.who if is_browser else record.who
     return Standing(record.rule, record.client, who, meters, record=record)
 
 
 def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
-    """The counters that can be worked out from the rules, and those that records name."""
-    caller, found = subject.caller(runtime), {}
+    """The subject's counters: those that follow from the rules, and those that records name."""
+    caller = subject.caller(runtime)
     known = {part for part, value in caller.values.items() if value}
-    known |= {USER} if subject.id else {*BY_ADDRESS, USER} if subject.origin.address else set()
+    if subject.id:
+        known.add(USER)
+    elif subject.origin.address:
+        known |= {*BY_ADDRESS, USER}
+    found = {}
     for rule in runtime.rulebook.rules.values():
         if rule.mode is not Mode.OFF and known.issuperset(rule.key):
             standing = of_caller(rule, caller, runtime)
@@ -111,9 +114,8 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
         elif rule.mode is not Mode.OFF and len(rule.key) == 1:
             for client in subject.clients_under(rule.parts[0]):
                 keyed = replace(caller, known_clients={rule.key: client})
-                found[rule.name, client] = replace(
-                    of_caller(rule, keyed, runtime), who=subject.label
-                )
+                found[rule.name, client] = of_caller(rule, keyed, runtime)
+                found[rule.name, client].who = subject.label
     own_id = caller.user if subject.id else None
     # A record in which the subject was verified says more than one that only has its name.
     for record in sorted(records.about(subject)[:_MAX_RECORDS], key=lambda r: r.user != own_id):
@@ -133,16 +135,14 @@ def of_subject(subject: Subject, runtime: Runtime) -> list[Standing]:
 
 
 def with_last_costs(standings: list[Standing]) -> list[Standing]:
-    """A client that has units left is still refused, if its calls cost more than those."""
+    """Make the meters test for the cost of the last refused call, which may exceed what is left."""
     refusals = Record.objects.using(primary()).filter(
         event=BLOCKED, asked__gt=1, until__gt=time.time(), client__in={s.client for s in standings}
     )
     rows = refusals.order_by("-at").values_list("rule", "client", "asked")[:_MAX_RECORDS]
     costs = {(rule, client): asked for rule, client, asked in reversed(rows)}
     for each in standings:
-        rates = [
-            meter for meter in each.meters if meter.kind not in (MeterKind.LOCK, MeterKind.SLOTS)
-        ]
+        rates = [m for m in each.meters if m.kind not in (MeterKind.LOCK, MeterKind.SLOTS)]
         asked = costs.get((each.rule, each.client), 0)
         # Only the store knows how much a quota with grants admits.
         fixed = (meter for meter in rates if not (meter.admits_overage or meter.takes_grants))
@@ -154,7 +154,9 @@ def with_last_costs(standings: list[Standing]) -> list[Standing]:
 
 
 def verdict_on(caller: Caller, runtime: Runtime) -> ListAction | None:
-    listed, now = runtime.feature(Lists).access, runtime.engine.clock.time()
+    """What the allow and deny lists say of the caller. A denial wins."""
+    listed = runtime.feature(Lists).access
+    now = runtime.engine.clock.time()
     verdicts = {
         listed.of_clients(caller.listed_as(), now),
         listed.of_address(caller.origin.address, now),
@@ -163,6 +165,7 @@ def verdict_on(caller: Caller, runtime: Runtime) -> ListAction | None:
 
 
 def _is_own(standing: Standing, rule: Rule | None, subject: Subject) -> bool:
+    """Whether the counter is the subject's alone, so that a reset frees nobody else."""
     record = standing.record
     owner = record.owner if record else standing.owner and str(standing.owner.id)
     if standing.client in subject.clients or (subject.id and owner == str(subject.id)):
@@ -181,7 +184,7 @@ def _is_own(standing: Standing, rule: Rule | None, subject: Subject) -> bool:
 
 
 def _is_anothers(rule: Rule | None, subject: Subject) -> bool:
-    """For an address: users, accounts and keys that were seen there, and that hold up only them."""
+    """Whether a counter on an address's page is that of a user, account or key seen there."""
     is_common = rule is None or set(rule.key) <= {GLOBAL, ROUTE}
     return bool(subject.origin.address) and not is_common
 
@@ -206,10 +209,12 @@ def reset(
     standings: Iterable[Standing], runtime: Runtime, chosen: Callable[[Reading], bool] = bool
 ) -> int:
     """Empty the chosen counters, or all. Returns how many of them held anything."""
+    standings = list(standings)
     count = 0
     for is_lock in (True, False):  # Under a lockout, every limit reads as used up.
-        listed = read(standings := list(standings), runtime, Op.LOOK)
-        _require_redis(runtime)
+        listed = read(standings, runtime, Op.LOOK)
+        if fault := runtime.engine.store.fault:
+            raise ValueError(_("Redis is not answering, so nothing was changed: %s") % fault)
         own = [
             (each, reading)
             for each in listed
@@ -226,8 +231,10 @@ def reset(
             for each, r in own
         ]
         runtime.engine.drive(together(looks))
-        _mark_lifted(each for each, _ in own if is_lock and each.is_locked)
-        count += sum(r.remaining < r.meter.capacity for _, r in own)
+        for each, reading in own:
+            count += reading.remaining < reading.meter.capacity
+            if is_lock and each.is_locked:
+                locked_out(rule=each.rule, client=each.client).update(until=0)
     return count
 
 
@@ -239,7 +246,7 @@ def unblock(standings: Iterable[Standing], runtime: Runtime) -> int:
 
 def _reset_would_help(reading: Reading) -> bool:
     meter = reading.meter
-    if meter.takes_grants and meter.cost > meter.renewed_amount:  # It helps only smaller calls.
+    if meter.takes_grants and meter.cost > meter.renewed_amount:  # A reset helps smaller calls.
         return bool(reading.short and meter.renewed_amount and not reading.remaining)
     return bool(reading.short)
 
@@ -247,28 +254,13 @@ def _reset_would_help(reading: Reading) -> bool:
 def lift_lockouts(rule: str, runtime: Runtime) -> int:
     """End all of a rule's lockouts, and leave what the clients have used."""
     locked = [each for each in lockouts(locked_out(rule=rule), runtime) if each.is_locked]
-    _require_redis(runtime)
-    locks = [
-        [(m, each.counted_as) for m in each.meters if m.kind is MeterKind.LOCK] for each in locked
-    ]
-    runtime.engine.drive(together([runtime.engine.look(own, Op.RESET) for own in locks]))
-    _mark_lifted(locked)
+    reset(locked, runtime, lambda reading: reading.meter.kind is MeterKind.LOCK)
     return len(locked)
 
 
 def locked_out(**only: str) -> QuerySet[Record]:
     """The records of lockouts that may still last."""
     return Record.objects.filter(event=LOCKED_OUT, until__gt=time.time(), **only)
-
-
-def _require_redis(runtime: Runtime) -> None:
-    if fault := runtime.engine.store.fault:
-        raise ValueError(_("Redis is not answering, so nothing was changed: %s") % fault)
-
-
-def _mark_lifted(standings: Iterable[Standing]) -> None:
-    for each in standings:
-        Record.objects.filter(event=LOCKED_OUT, rule=each.rule, client=each.client).update(until=0)
 
 
 def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Standing]:
@@ -278,14 +270,15 @@ def still_refusing(standings: Iterable[Standing], runtime: Runtime) -> list[Stan
 
 
 def lockouts(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
-    """Of these records, those whose client is still refused: by the lock, or by the limit."""
+    """The standings of these records' clients that are still refused, by a lock or a limit."""
     return [each for each in read(_distinct(scope, runtime), runtime) if each.refuses]
 
 
 def near_limits(scope: Iterable[Record], runtime: Runtime) -> list[Standing]:
-    share, found = runtime.config.alerts.quota_share, read(_distinct(scope, runtime), runtime)
+    """The standings of these records' clients, with only the limits that are nearly used up."""
+    found = read(_distinct(scope, runtime), runtime)
     for each in found:
-        each.decision.readings = near(each.decision.readings, share)
+        each.decision.readings = near(each.decision.readings, runtime.config.alerts.quota_share)
     return [each for each in found if each.decision.readings and not each.is_locked]
 
 

@@ -76,3 +76,11 @@ def test_a_site_with_its_own_admin_is_told_what_to_call(settings, is_registered)
     settings.ROOT_URLCONF = urls
     hints = [message.hint for message in checks.check_admin_site()]
     assert ["admin.register(site)" in hint for hint in hints] == ([] if is_registered else [True])
+
+
+def test_a_request_that_two_shared_counters_refuse_counts_once(client, admin_client, rule):
+    for name in ("hourly", "daily"):
+        rule("0/hour", name=name, key=["global"], paths=["/page/"])
+    flood(client)
+    top = admin_client.get(DASHBOARD).context["figures"].most_blocked["clients"]
+    assert [each.count for each in top] == [60, 30, 20]
