@@ -1,10 +1,9 @@
-"""What clients have asked of each rule in this process, until it goes into a batch."""
+"""Adds up what clients ask of each rule in this process, and hands that over in batches."""
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from ratelimit_app.features.learning.peaks import KEPT, Peaks, hash_of
 from ratelimit_app.process.base import Process
@@ -13,24 +12,13 @@ from ratelimit_app.request.blocks import name_of
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.events import Event
 from ratelimit_app.rules.keys import Need
-from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rule import Rule
 
 _SAVE_SECONDS = 10
 
 
-class Sample(NamedTuple):
-    """One process's summary of one rule and tier, as plain data."""
-
-    series: str  # See `Naming.series`.
-    tier: str  # Its first name.
-    period: int
-    at: int
-    peaks: dict[str, Any]
-
-
 class _Series:
-    """One rule and tier. Use is added up in `units`, and summarised when there is much of it."""
+    """The use of one rule by one tier. It gathers in `units`, and is summarised into `peaks`."""
 
     def __init__(self, rule: Rule, tier: str) -> None:
         self.key = rule.key
@@ -41,7 +29,8 @@ class _Series:
         self.at = 0.0
 
     def summarise(self) -> None:
-        peaks, hashes = self.peaks, {client: hash_of(client) for client in self.callers}
+        peaks = self.peaks
+        hashes = {client: hash_of(client) for client in self.callers}
         for (client, half), units in self.units.items():
             peaks.add(hashes[client], half, units)
         callers = {hashes[client]: caller for client, caller in self.callers.items()}
@@ -53,59 +42,48 @@ class _Series:
         self.callers.clear()
 
 
-class Learner:
+class Learning(Feature):
     """Adds up what clients have asked for, including what was refused."""
 
-    def __init__(self) -> None:
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
         self._series: dict[tuple[Rule, str], _Series] = {}
         self._taken_at = time.monotonic()
         self._lock = threading.Lock()
 
-    def add(self, events: Iterable[Event]) -> None:
+    def read(self, events: Sequence[Event]) -> None:
         with self._lock:
             for event in events:
                 caller = event.caller
                 for rule in event.rules:
                     if not rule.learns_rates:
                         continue
-                    # Under another rule the tier is known only sometimes, and would split clients.
+                    # Other rules know the tier only sometimes, which would split a client's use.
                     knows_tier = rule.need is Need.USER or rule.has_tiers
                     tier = caller.rows_under(rule) if knows_tier else ""
                     if (series := self._series.get((rule, tier))) is None:
                         series = self._series[rule, tier] = _Series(rule, tier)
-                    client, units = caller.client(rule.key), rule.cost_on_admission
+                    client = caller.client(rule.key)
+                    cost = rule.cost_on_admission
                     half = int(2 * event.at) // series.period
-                    series.units[client, half] += (
-                        event.asked.get(rule, units) if event.asked else units
-                    )
-                    series.callers[client], series.at = caller, event.at
+                    units = event.asked.get(rule, cost) if event.asked else cost
+                    series.units[client, half] += units
+                    series.callers[client] = caller
+                    series.at = event.at
                     if len(series.units) >= KEPT:
                         series.summarise()
 
-    def take(self, naming: Naming, at_once: bool = False) -> list[Sample]:
-        """Unless `at_once`, it gives nothing for a few seconds, so that few rows are written."""
-        if not at_once and time.monotonic() - self._taken_at < _SAVE_SECONDS:
-            return []
+    def take(self, is_last: bool) -> Batch:
+        """One sample for each rule and tier, every few seconds so that few rows are written."""
+        if not is_last and time.monotonic() - self._taken_at < _SAVE_SECONDS:
+            return {}
         self._taken_at = time.monotonic()
         with self._lock:
             taken, self._series = self._series, {}
+        naming = self.process.rulebook.naming
         samples = []
         for (rule, tier), series in taken.items():
             series.summarise()
-            subject = naming.series(rule), naming.tiers.get(tier, tier), series.period
-            samples.append(Sample(*subject, int(series.at), series.peaks.as_data()))
-        return samples
-
-
-class Learning(Feature):
-    """Reads events into the learner. It adds no step to a route."""
-
-    def __init__(self, process: Process) -> None:
-        super().__init__(process)
-        self.learner = Learner()
-
-    def read(self, events: Sequence[Event]) -> None:
-        self.learner.add(events)
-
-    def take(self, is_last: bool) -> Batch:
-        return {"samples": self.learner.take(self.process.rulebook.naming, is_last)}
+            subject = (naming.series(rule), naming.tiers.get(tier, tier), series.period)
+            samples.append((*subject, int(series.at), series.peaks.as_data()))
+        return {"samples": samples}

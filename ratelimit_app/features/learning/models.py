@@ -9,7 +9,7 @@ class Traffic(models.Model):
     """How busy the clients of one rule and tier have been: a `Peaks`, as JSON."""
 
     series = models.CharField(max_length=32)  # See `Naming.series`.
-    tier = models.CharField(max_length=MAX_NAME)
+    tier = models.CharField(max_length=MAX_NAME)  # The tier's first name.
     period = models.IntegerField()  # Seconds.
     at = models.BigIntegerField()
     is_closed = models.BooleanField(default=False)  # If so, it has the peaks of the day from `at`.

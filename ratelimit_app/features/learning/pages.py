@@ -9,15 +9,16 @@ from ratelimit_app import models
 from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.admin_base.sentences import length, tier_in_words
 from ratelimit_app.features.learning import suggestions
-from ratelimit_app.features.learning.suggestions import Suggestion
+from ratelimit_app.features.learning.suggestions import AMOUNTS, Suggestion
 from ratelimit_app.features.learning.traffic import DAYS
 from ratelimit_app.process import runtime
-from ratelimit_app.rules.rates import ROUND_AMOUNTS, UNLIMITED, Rate, parse_rate
+from ratelimit_app.rules.rates import UNLIMITED, Rate, parse_rate
 from ratelimit_app.rules.rule import AUTHENTICATED, Algorithm, Limit, Rule
 
 _BAR = 10  # Its width in the chart, which is 100 high.
 _FEWEST_BARS = 7
 _MOST_NAMED = 10
+_SUFFIXES = {10**9: "G", 10**6: "M", 1000: "k", 1: ""}
 
 
 def learnt(row: models.Rule) -> dict[str, Any] | None:
@@ -43,11 +44,11 @@ def _shown(found: Suggestion) -> dict[str, Any]:
 
 
 def _chart(found: Suggestion) -> dict[str, Any]:
-    """Both scales are logarithmic, or the few busy clients would not show beside the many."""
+    """A histogram of the peaks. Both scales are logarithmic, so that a few busy clients show."""
     marks = {"present": found.present, "suggested": found.rate and found.rate.amount}
     shown = [_place(amount) for amount in (*found.spread, *marks.values()) if amount]
     first = max(0, math.floor(min(shown)) - 1)
-    amounts = ROUND_AMOUNTS[first : max(math.ceil(max(shown)) + 1, first + _FEWEST_BARS)]
+    amounts = AMOUNTS[first : max(math.ceil(max(shown)) + 1, first + _FEWEST_BARS)]
     top = math.log1p(max(found.spread.values()))
     bars = []
     for index, amount in enumerate(amounts):
@@ -64,15 +65,15 @@ def _chart(found: Suggestion) -> dict[str, Any]:
 
 
 def _place(amount: int) -> float:
-    """In bars from the left. A round amount is at the right edge of its bar."""
-    index = next(n for n, upper in enumerate(ROUND_AMOUNTS) if amount <= upper)
-    lower = ROUND_AMOUNTS[index - 1] if index else 0
-    return index + (amount - lower) / (ROUND_AMOUNTS[index] - lower)
+    """The amount's position, in bars from the left. A round amount is at its bar's right edge."""
+    index = next(n for n, upper in enumerate(AMOUNTS) if amount <= upper)
+    lower = AMOUNTS[index - 1] if index else 0
+    return index + (amount - lower) / (AMOUNTS[index] - lower)
 
 
 def _short(amount: int) -> str:
-    size, suffix = next(pair for pair in ((10**6, "M"), (1000, "k"), (1, "")) if amount >= pair[0])
-    return f"{amount // size}{suffix}"
+    size = next(size for size in _SUFFIXES if amount >= size)
+    return f"{amount // size}{_SUFFIXES[size]}"
 
 
 class Filling:
@@ -93,15 +94,16 @@ class Filling:
 
     def _fill(self, rule: Rule, tier: str, rate: Rate) -> None:
         rows = rule.limits_for(tier)
-        replaced = next((row for row in rows if _gives_way(row, rate)), None)
+        replaced = next((row for row in rows if _is_replaced(row, rate)), None)
         filled = {"tier": tier, "rate": str(rate), "burst": None}
-        if rows and rows[0].tier == tier and replaced:
+        has_own_rows = bool(rows) and rows[0].tier == tier
+        if has_own_rows and replaced:
             self.changed[rule.limits.index(replaced)] = filled
             return
         self.added = [(replaced.as_data() if replaced else {}) | filled]
-        if rows and rows[0].tier != tier:  # With a row of its own, a tier loses those it shared.
+        if not has_own_rows:  # With a row of its own, a tier loses those it shared.
             self.added += [row.as_data() | {"tier": tier} for row in rows if row is not replaced]
-        if tier == AUTHENTICATED and not (rows and rows[0].tier == tier):
+        if tier == AUTHENTICATED and not has_own_rows:
             # Tiers without rows would now get the new ones, which were not learnt from them.
             own = {row.tier for row in rule.limits}
             kept = [row.as_data() for row in rows] or [{"rate": UNLIMITED}]
@@ -109,7 +111,7 @@ class Filling:
             self.added += [row | {"tier": other} for other in others for row in kept]
 
 
-def _gives_way(row: Limit, rate: Rate) -> bool:
-    """A leaky bucket spaces requests, which is not what a learnt rate describes."""
+def _is_replaced(row: Limit, rate: Rate) -> bool:
+    """Whether the rate replaces this row. Never a leaky bucket, whose job is to space requests."""
     is_alike = row.rate is not None and row.rate.period == rate.period
     return row.unlimited or (is_alike and row.algorithm is not Algorithm.LEAKY_BUCKET)

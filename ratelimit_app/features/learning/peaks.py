@@ -1,8 +1,8 @@
 """How busy clients get in their busiest period, in a summary of bounded size.
 
 Use is counted in halves of the period, and a client's peak is its highest sum of two halves in a
-row. Summaries from any workers can be merged. Of many clients, a summary keeps the busiest, and a
-sample of all. The sample is chosen by hash, so every worker chooses the same clients.
+row. Summaries from any workers can be merged. When there are many clients, a summary keeps the
+busiest and a sample of all. The sample is chosen by hash, so every worker chooses the same clients.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from hashlib import blake2b
 from heapq import nlargest, nsmallest
 from typing import Any
 
-KEPT = 2000  # Of the busiest clients, and as many again in the sample.
+KEPT = 2000  # A summary keeps this many of the busiest clients, and as many in its sample.
 _NAMED = 30
 _HASH_BYTES = 6
 _EVERYONE = 1 << 8 * _HASH_BYTES
@@ -23,9 +23,9 @@ def hash_of(client: str) -> int:
 
 @dataclass
 class Peaks:
-    """The clients of one rule and tier. Each is known by its hash."""
+    """A summary of the use of one rule and tier. It knows each client by a hash."""
 
-    closed: dict[int, int] = field(default_factory=dict)  # For each client, its peak of the past.
+    closed: dict[int, int] = field(default_factory=dict)  # Each client's highest past peak.
     halves: dict[int, dict[int, int]] = field(default_factory=dict)  # Use that may still change.
     names: dict[int, Name] = field(default_factory=dict)  # Only the very busiest have one.
     sampled_below: int = _EVERYONE  # No client with a lower hash has been dropped.

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ratelimit_app.features.learning import traffic
-from ratelimit_app.features.learning.learner import Learning, Sample
+from ratelimit_app.features.learning.learner import Learning
 from ratelimit_app.process.feature import SiteFeature
 
 
 class SavedLearning(SiteFeature, Learning):
-    """The keeper inserts the samples, and merges them once a minute."""
+    """Saves what is learnt. The keeper inserts the samples, and merges them once a minute."""
 
     def savers(self) -> Mapping[str, Callable[[list[Any]], None]]:
-        return {"samples": lambda items: traffic.save(Sample(*item) for item in items)}
+        return {"samples": traffic.save}
 
     def tidy(self) -> None:
         traffic.roll_up(self.process.config.history_days, time.time())

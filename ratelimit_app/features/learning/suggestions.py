@@ -12,9 +12,11 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import ROUND_AMOUNTS, UNTOUCHED, Period, Rate
 from ratelimit_app.rules.rule import Rule
 
+# A fixed window, such as a quota of tokens, may be up to a thousand times as large as other rates.
+AMOUNTS = sorted({*ROUND_AMOUNTS, *(1000 * amount for amount in ROUND_AMOUNTS)})
 ENOUGH_CLIENTS = 100
-_FAR = 4  # A client this many times as busy as another is far above it,
-_TOO_FEW_UNITS = 10  # unless its peak is this or less.
+_FAR = 4  # A client this many times as busy as another is far above it.
+_TOO_FEW_UNITS = 10  # A peak of this or less is never far above another.
 _MOST_FAR_ABOVE = 0.05  # A larger share of the clients is a kind of customer, not an exception.
 
 
@@ -28,7 +30,7 @@ class Suggestion:
     rate: Rate | None  # None if there are too few clients.
     present: int | None  # The amount of the tier's limit for this period.
     busiest: int
-    spread: dict[int, float]  # For each round amount: how many clients need it, and no more.
+    spread: dict[int, float]  # For each round amount: the clients whose peak rounds up to it.
     far_above: list[tuple[Name, int]]  # Each with its peak.
 
 
@@ -46,7 +48,8 @@ def for_rule(rule: Rule, runtime: Runtime) -> list[Suggestion]:
 
 
 def _suggestion(rule: Rule, tier: str, peaks: Peaks) -> Suggestion:
-    ranked, period = peaks.weighted(), rule.learnt_period(tier)
+    ranked = peaks.weighted()
+    period = rule.learnt_period(tier)
     counts = list(accumulate(weight for _, weight in ranked))
     clients = round(counts[-1])
     may_be_touched = int(clients * (1 - UNTOUCHED) + 1e-9)
@@ -74,8 +77,9 @@ def _suggestion(rule: Rule, tier: str, peaks: Peaks) -> Suggestion:
 
 
 def _needed_by_sample(sample: list[int], share_set_aside: float) -> int:
-    """A slow, steady client may be dropped before it ranks among the busiest; a sampled one never.
+    """The peak that the sample says must be admitted.
 
+    A slow, steady client may be dropped before it ranks among the busiest, but a sampled one stays.
     A sample is coarse, so it counts only where it shows more busy clients than chance would.
     """
     expected = len(sample) * max(share_set_aside, 1 - UNTOUCHED)
@@ -95,4 +99,4 @@ def _is_far(peak: int, lower_peak: int, times: int = _FAR) -> bool:
 
 
 def _rounded_up(units: int) -> int:
-    return ROUND_AMOUNTS[min(bisect_left(ROUND_AMOUNTS, units), len(ROUND_AMOUNTS) - 1)]
+    return AMOUNTS[min(bisect_left(AMOUNTS, units), len(AMOUNTS) - 1)]

@@ -3,23 +3,26 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from django.db.models import Value
 from django.db.models.functions import StrIndex, Substr
 
-from ratelimit_app.features.learning.learner import Sample
 from ratelimit_app.features.learning.models import Traffic
 from ratelimit_app.features.learning.peaks import Name, Peaks
 from ratelimit_app.models.database import delete_old, primary, writing
 from ratelimit_app.rules.rates import DAY
 
 DAYS = 7
-_LATEST_SAVE_SECONDS = 120  # After this long, every worker's part of a moment is taken to be in.
+_LATEST_SAVE_SECONDS = 120  # Every worker is assumed to have saved its samples after this long.
 _ROWS_AT_ONCE = 500
 
 
-def save(samples: Iterable[Sample]) -> None:
-    rows = [Traffic(**each._asdict() | {"peaks": json.dumps(each.peaks)}) for each in samples]
+def save(samples: Iterable[Any]) -> None:
+    rows = [
+        Traffic(series=series, tier=tier, period=period, at=at, peaks=json.dumps(peaks))
+        for series, tier, period, at, peaks in samples
+    ]
     Traffic.objects.using(primary()).bulk_create(rows, _ROWS_AT_ONCE)
 
 
@@ -40,7 +43,7 @@ def names() -> Iterator[tuple[int, Name]]:
 
 
 def erase_names(is_erased: Callable[[Name], bool]) -> int:
-    """The clients' peaks stay. Returns the number of names that were erased."""
+    """Erase the chosen names, and keep their peaks. Returns how many were erased."""
     rows = Traffic.objects.using(primary())
     found = [pk for pk, name in names() if is_erased(name)]
     for pk in set(found):
@@ -58,25 +61,26 @@ def roll_up(history_days: int, now: float) -> None:
     subjects = rows.filter(is_closed=False).values("series", "tier", "period").distinct()
     for subject in list(subjects):
         with writing():
-            _merge(dict(subject), now)
+            _merge(subject, now)
     # Rows name a few clients, so they are kept no longer than the history.
     delete_old(rows.filter(at__lt=_first_day(now, min(DAYS, history_days))))
 
 
-def _merge(subject: dict[str, object], now: float) -> None:
+def _merge(subject: Any, now: float) -> None:
     rows = Traffic.objects.using(primary()).filter(**subject)
-    peaks, merged, at, period = Peaks(), [], 0, 1
+    peaks = Peaks()
+    times = {}  # By row.
     # Locked, in case a slow merge is still running when another worker has the next turn.
     for row in rows.filter(is_closed=False).select_for_update().iterator(chunk_size=20):
         peaks.merge(_peaks_of(row))
-        merged.append(row.pk)
-        at, period = max(at, row.at), row.period
-    if not merged:
+        times[row.pk] = row.at
+    if not (merged := list(times)):
         return
+    at = max(times.values())
     for start in range(0, len(merged), _ROWS_AT_ONCE):
         rows.filter(pk__in=merged[start : start + _ROWS_AT_ONCE]).delete()
     peaks.trim()
-    rest = peaks.close(int(2 * (now - _LATEST_SAVE_SECONDS)) // period)
+    rest = peaks.close(int(2 * (now - _LATEST_SAVE_SECONDS)) // subject["period"])
     if rest.halves:
         rows.create(**subject, at=at, peaks=json.dumps(rest.as_data()))
 

@@ -10,7 +10,7 @@ from django.core.management import CommandError
 from ratelimit_app.api import Limiter
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.learning import traffic
-from ratelimit_app.features.learning.learner import Learner
+from ratelimit_app.features.learning.learner import Learning
 from ratelimit_app.features.learning.peaks import KEPT
 from ratelimit_app.models import Rule, Tier, Traffic
 from ratelimit_app.process import runtime
@@ -33,20 +33,16 @@ def learn(requests, workers=3):
     """Deal (seconds, client) to workers, which save every 10 s, with a merge each minute."""
     active, chance = runtime.up_to_date(), random.Random(0)
     rule, start = active.rulebook.rules["api"], active.engine.clock.time() - DAY
-    learners, saved_at = [Learner() for _ in range(workers)], 0
+    learners, saved_at = [Learning(active) for _ in range(workers)], 0
     for at, client in [*sorted(requests), (10**9, None)]:
         if at // 10 > saved_at // 10:
-            traffic.save(
-                sample
-                for each in learners
-                for sample in each.take(active.rulebook.naming, at_once=True)
-            )
+            traffic.save(sample for each in learners for sample in each.take(True)["samples"])
             if client is not None and at // 60 > saved_at // 60:
                 traffic.roll_up(30, start + at)
             saved_at = at
         if client is not None:
             caller = Caller(origin_of(address(client)), tier="anonymous")
-            chance.choice(learners).add([Event(start + at, (rule,), caller, NO_LIMITS, {})])
+            chance.choice(learners).read([Event(start + at, (rule,), caller, NO_LIMITS, {})])
 
 
 def bursts(*groups):
@@ -141,12 +137,12 @@ def test_slow_and_steady_clients_count_among_many(rule):
 def test_a_worker_that_cannot_save_keeps_level_memory(rule):
     rule("1/second")
     active = runtime.up_to_date()
-    learner, callers = Learner(), [Caller(origin_of(address(n))) for n in range(50)]
+    learner, callers = Learning(active), [Caller(origin_of(address(n))) for n in range(50)]
     for second in range(1000):
         for caller in callers:
-            learner.add([Event(second, (active.rulebook.rules["api"],), caller, NO_LIMITS, {})])
-    [sample] = learner.take(active.rulebook.naming, at_once=True)
-    assert len(sample.peaks["halves"]) <= 50 * 32
+            learner.read([Event(second, (active.rulebook.rules["api"],), caller, NO_LIMITS, {})])
+    [(*_, peaks)] = learner.take(is_last=True)["samples"]
+    assert len(peaks["halves"]) <= 50 * 32
 
 
 def test_filling_in_for_the_signed_in_leaves_other_tiers_as_they_are(rule, admin_client):
@@ -215,3 +211,14 @@ def test_a_click_fills_in_the_form_and_saves_nothing(rows, filled, rule, admin_c
     assert not any(form["burst"].value() for form in forms)
     assert command("export") == before
     assert admin_client.get(url, {"tier": "<", "fill": "nonsense"}).status_code == 200
+
+
+def test_a_quota_of_billions_is_charted_and_suggested(rule, admin_client):
+    quota = {"rate": "50000000000/day", "algorithm": "fixed_window"}
+    rule(quota, name="tokens", unit="tokens", paths=[])
+    limiter = Limiter(rule="tokens")
+    for number in range(100):
+        limiter.spend(number, cost=3 * 10**9)
+    assert suggested("tokens")["authenticated"]["rate"] == "5000000000/day"
+    page = admin_client.get(f"/admin/ratelimit_app/rule/{Rule.objects.get().pk}/change/").text
+    assert "≤5G" in page
