@@ -1,4 +1,4 @@
-"""Whom a rule that sheds load would refuse, for its author to check."""
+"""For the author of a rule that sheds load: warnings, the order of shedding, and the preset."""
 
 import re
 from itertools import groupby
@@ -17,11 +17,11 @@ _HEALTH_CHECK = re.compile(
 _MOST_NAMED = 5
 
 
-def health_checks(routes: list[UrlRoute] | None = None) -> list[str]:
-    """A guess, by the routes' last segments and names. Metrics count as one."""
+def _health_checks(routes: list[UrlRoute]) -> list[str]:
+    """The routes that look like health checks or metrics, by their last segment or their name."""
     return [
         route.pattern
-        for route in (site_routes() if routes is None else routes)
+        for route in routes
         if _HEALTH_CHECK.fullmatch(route.pattern.rstrip("/").rpartition("/")[2])
         or getattr(route.match.func, "__module__", "") == "ratelimit_app.metrics"
         or _HEALTH_CHECK.fullmatch(route.name.rpartition(":")[2])
@@ -29,17 +29,18 @@ def health_checks(routes: list[UrlRoute] | None = None) -> list[str]:
 
 
 def shedding_warnings(rule: Rule) -> list[str]:
-    """Logins and health checks are anonymous, and so are shed first."""
+    """Warn of logins and health checks that the rule covers. Being anonymous, they go first."""
     if not rule.shed_load:
         return []
-    routes, warnings = covered_routes(rule), []
+    routes = covered_routes(rule)
+    warnings = []
     if logins := [route.path for route in login_routes(routes)]:
         text = _(
             "Rule “%(rule)s” sheds load, and covers a login: %(paths)s. A login is anonymous, so "
             "under overload customers cannot sign in. Add it to “Except paths”."
         )
         warnings.append(text % {"rule": rule.name, "paths": ", ".join(logins[:_MOST_NAMED])})
-    if checks := health_checks(routes):
+    if checks := _health_checks(routes):
         text = _(
             "Rule “%(rule)s” sheds load, and covers what looks like a health check: %(paths)s. "
             "If that is shed, the server seems to be down. Add it to “Except paths”."
@@ -63,4 +64,5 @@ def order_of_shedding() -> list[list[str]]:
 
 def shedding_preset() -> dict[str, Any]:
     rule = {"name": "overload", "paths": ["/**"], "shed_load": True, "limits": []}
-    return rule | {"exclude": [route.path for route in login_routes()] + health_checks()}
+    logins = [route.path for route in login_routes()]
+    return rule | {"exclude": logins + _health_checks(site_routes())}

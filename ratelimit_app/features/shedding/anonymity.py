@@ -38,8 +38,8 @@ _AUTHENTICATING_METHODS = ("initialize_request", "get_authenticators", "perform_
 
 def unknown_code(config: Config, ignoring: Collection[str]) -> list[str]:
     """The names of the site's own hooks and middleware, which could recognise any caller."""
-    found = [path for path in settings.MIDDLEWARE if path not in _KNOWN_MIDDLEWARE]
-    found = [path for path in found if path not in ignoring]
+    trusted = {*_KNOWN_MIDDLEWARE, *ignoring}
+    found = [path for path in settings.MIDDLEWARE if path not in trusted]
     if config.tier:
         found.append('RATELIMIT["TIER"]')
     if config.users:
@@ -48,7 +48,7 @@ def unknown_code(config: Config, ignoring: Collection[str]) -> list[str]:
 
 
 def shows_credentials(request: HttpRequest) -> bool:
-    """In any place where Django, DRF or the packages that we know would look."""
+    """Whether it has credentials anywhere that Django, DRF or a known package would look."""
     jwt_header = getattr(settings, "SIMPLE_JWT", {}).get("AUTH_HEADER_NAME")
     if signs.key(request, "") is not None or jwt_header in request.META:
         return True
@@ -75,5 +75,5 @@ def may_know_caller(view: drf.ViewFunction) -> bool:
     if any(getattr(cls, name) is not getattr(APIView, name) for name in _AUTHENTICATING_METHODS):
         return True
     if api_keys.models() and not drf.has_only_known(view, "permission_classes"):
-        return True  # A permission says where its key is.
+        return True  # A permission class could read an API key from anywhere.
     return not drf.has_only_known(view, "authentication_classes")

@@ -34,7 +34,7 @@ from ratelimit_app.rules.rule import ANONYMOUS
 from ratelimit_app.stores.steps import Steps
 
 IGNORING = "ratelimit_app.ignoring"  # In each scope that has come through `EarlyRefusals`.
-_LONGEST_APPROACH_SECONDS = 2  # One that takes longer was answered without our being told.
+_LONGEST_APPROACH_SECONDS = 2  # A request that takes longer was answered on its way in.
 _LOCALE = "django.middleware.locale.LocaleMiddleware"
 
 
@@ -54,7 +54,7 @@ class EarlyShedder:
             return await self.application(scope, receive, send)
         scope[BEGAN] = time.monotonic()  # A busy loop is late even with `request_started`.
         shedding = runtime.feature(Shedding)
-        if not shedding.shedder.is_overloaded:
+        if shedding.shedder.symptom is None:
             return await self.application(scope, receive, send)
         if not runtime.ready:
             await runtime.engine.adrive(_get_ready(runtime))
@@ -68,10 +68,10 @@ class EarlyShedder:
             response = await runtime.engine.adrive(_shed(request, destination, runtime))
             if response is not None:
                 return await _send(response, request, send)
-            scope[WAITED] = 0.0  # It has been given room. Its way in must not get it shed.
+            scope[WAITED] = 0.0  # It has room, so the time in other middleware must not count.
 
         # It is ahead of later requests from now on, and not only once it reaches the middleware.
-        scope[APPROACH] = key = object()
+        key = scope[APPROACH] = object()
         shedding.approaching[key] = scope[BEGAN]
         try:
             return await self.application(scope, receive, send)
@@ -83,7 +83,8 @@ class EarlyShedder:
     ) -> bool:
         if request.method not in ("GET", "HEAD") or destination.func is None:
             return False
-        if self.ignoring and "HTTP_ORIGIN" in request.META and not _has_cors_package():
+        has_cors_package = anonymity.CORS in settings.MIDDLEWARE
+        if self.ignoring and "HTTP_ORIGIN" in request.META and not has_cors_package:
             return False  # The site's own middleware may be what lets a script read the answer.
         return MIDDLEWARE in settings.MIDDLEWARE and not (
             anonymity.shows_credentials(request)
@@ -110,14 +111,17 @@ def _shed(
     request: HttpRequest, destination: Destination, runtime: Runtime
 ) -> Steps[HttpResponse | None]:
     """The refusal, if there is no room. The lists and conditions are read by their usual steps."""
-    shedding, route = runtime.feature(Shedding), destination.route
+    shedding = runtime.feature(Shedding)
+    route = destination.route
     ticket = Ticket(runtime.engine, identity.unidentified(request, runtime))
     yield from run_steps(ticket, route, _AnonymousRequest(request), Need.USER)
     rules = tuple(rule for rule in route.stage(ticket, Need.USER).due.rules if rule.shed_load)
     names = enforced_names(rules)
     if not names or ticket.is_exempt or ticket.is_rejected:
         return None
-    level, ahead = shedding.level(rules, route, ticket.caller), _count_approaching(shedding)
+    level = shedding.level(rules, route, ticket.caller)
+    since = time.monotonic() - _LONGEST_APPROACH_SECONDS
+    ahead = sum(began > since for began in list(shedding.approaching.values()))
     if shedding.shedder.has_room(level, names, ahead):
         return None
     if not (symptom := shedding.shedder.arrive(0, level, True, names, ahead)):
@@ -134,15 +138,11 @@ def _answer(request: HttpRequest, ticket: Ticket, destination: Destination) -> S
     with _language_of(request):
         response = yield from refuse(request, ticket.decision)
     headers.add_to(response, ticket.decision)
-    if _has_cors_package():
+    if anonymity.CORS in settings.MIDDLEWARE:
         import_string(anonymity.CORS)(lambda _: response)(request)
     if responses.has_receivers():
         yield partial(responses.send_signals, request, ticket, destination.name)
     return response
-
-
-def _has_cors_package() -> bool:
-    return anonymity.CORS in settings.MIDDLEWARE
 
 
 def _language_of(request: HttpRequest) -> Any:
@@ -151,13 +151,8 @@ def _language_of(request: HttpRequest) -> Any:
     return translation.override(translation.get_language_from_request(request, check_path=True))
 
 
-def _count_approaching(shedding: Shedding) -> int:
-    since = time.monotonic() - _LONGEST_APPROACH_SECONDS
-    return sum(began > since for began in list(shedding.approaching.values()))
-
-
 def _has_body(scope: Any) -> bool:
-    """An upload may be slow, and is no work for the site until it is complete."""
+    """Whether a body follows. An upload may be slow, and is no work until it is complete."""
     return any(
         name == b"transfer-encoding" or (name == b"content-length" and value != b"0")
         for name, value in scope.get("headers", ())

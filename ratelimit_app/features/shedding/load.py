@@ -10,8 +10,8 @@ from ratelimit_app.rules.thresholds import Thresholds
 
 FLOOR = 0.1
 _SAMPLES = 3  # A step is taken on their median, so one spike is not enough.
-_CALM = 0.9  # A step is left only below this much of its threshold,
-_CALM_SAMPLES = 10  # and after this many samples there.
+_CALM = 0.9  # A reading is calm below this share of its step's threshold.
+_CALM_SAMPLES = 10  # A step is left only after this many calm readings in a row.
 
 
 class Cause(NamedTuple):
@@ -26,22 +26,24 @@ class _Gauge:
     """Turns the samples of one reading into a factor that does not flap."""
 
     def __init__(self, *steps: tuple[float, float]) -> None:
-        self.reading = 0.0
         self._steps = steps  # Threshold and factor, rising.
         self._samples = deque([0.0] * (_SAMPLES - 1), maxlen=_SAMPLES)
-        self._level = self._calm = 0
+        self._level = 0
+        self._calm = 0
 
-    def update(self, sample: float) -> float:
+    def update(self, sample: float) -> tuple[float, float]:
+        """Add a sample. Returns the smoothed reading, and its factor."""
         self._samples.append(sample)
-        self.reading = reading = median(self._samples)
+        reading = median(self._samples)
         reached = sum(reading > threshold for threshold, _ in self._steps)
         near = sum(reading > threshold * _CALM for threshold, _ in self._steps)
         self._calm = self._calm + 1 if near < self._level else 0
         if reached > self._level:
             self._level = reached
         elif self._calm >= _CALM_SAMPLES:
-            self._level, self._calm = near, 0
-        return self._steps[self._level - 1][1] if self._level else 1
+            self._level = near
+            self._calm = 0
+        return reading, self._steps[self._level - 1][1] if self._level else 1
 
 
 class Load:
@@ -68,8 +70,8 @@ class Load:
             share = float(self._hook())
             causes = [Cause("LOAD", share, share)]
         else:
-            readings = self._read()
-            factors = {name: g.update(readings.get(name, 0)) for name, g in self._gauges.items()}
-            causes = [Cause(name, self._gauges[name].reading, factors[name]) for name in factors]
+            samples = self._read()
+            gauges = self._gauges.items()
+            causes = [Cause(name, *gauge.update(samples.get(name, 0))) for name, gauge in gauges]
         self.causes = [cause for cause in causes if cause.factor < 1]
         self.share = max(FLOOR, round(math.prod(cause.factor for cause in self.causes), 2))

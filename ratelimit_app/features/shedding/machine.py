@@ -20,7 +20,8 @@ class Machine:
         self._last: tuple[float, float] | None = None
 
     def read(self) -> dict[str, float]:
-        cpu, memory = self._limited_cpu(), self._limited_memory()
+        cpu = self._limited_cpu()
+        memory = self._limited_memory()
         return {
             "cpu": psutil.cpu_percent() if cpu is None else cpu,
             "memory": psutil.virtual_memory().percent if memory is None else memory,

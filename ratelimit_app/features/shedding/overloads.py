@@ -1,4 +1,4 @@
-"""Whom the site is shedding just now, going by the records of all workers and services."""
+"""Which tiers the site is shedding now, according to the records of all workers and services."""
 
 import time
 from collections import defaultdict

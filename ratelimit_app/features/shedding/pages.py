@@ -32,7 +32,7 @@ def notices(request: HttpRequest, active: Runtime) -> Iterator[str]:
 
 
 def early_refusals_advice(request: HttpRequest, active: Runtime) -> Iterator[str]:
-    """For the form of a rule that sheds load, going by the server that has sent this request."""
+    """Advice on `EarlyRefusals` for a shedding rule's form, if this request came through ASGI."""
     if not isinstance(request, ASGIRequest):
         return
     if IGNORING not in request.scope:

@@ -11,7 +11,8 @@ from typing import Any
 
 from ratelimit_app.callers.addresses import Proxies
 
-WAITED, BEGAN = "ratelimit_app.waited", "ratelimit_app.began"  # Keys in an environ, and a scope.
+WAITED = "ratelimit_app.waited"  # In an environ or a scope: the seconds that it has waited.
+BEGAN = "ratelimit_app.began"  # In a scope: when the request reached the process.
 _META_KEY = "HTTP_X_REQUEST_START"
 _SOCKET_KEY = "gunicorn.socket"
 # Of Linux's `struct tcp_info`: the size of a segment, and milliseconds since the last data came.
@@ -23,15 +24,16 @@ _UNIX_TIME = re.compile(r"(?:t=)?([0-9]{10})\.?([0-9]{0,9})(?: D=[0-9]+)?")
 
 
 class QueueTimer:
-    """Call `begin` as each request reaches the process, and `end` as it leaves.
+    """Measures how long each request has waited for a worker.
 
-    `end` may be left out until `reads_header` is true.
+    Call `begin` as each request arrives. Once `reads_header` is true, also call `end` as it leaves.
     """
 
     def __init__(self, proxies: Proxies) -> None:
         self.reads_header = False
         self._proxies = proxies
-        self._last_end = self._last_free = float("-inf")
+        self._last_end = float("-inf")
+        self._last_free = float("-inf")
         self._quickest = float("inf")
 
     def begin(self, environ: dict[str, Any]) -> float:
@@ -49,6 +51,7 @@ class QueueTimer:
         return self._since(raw[BEGAN]) if BEGAN in raw else 0
 
     def _believed(self, environ: Mapping[str, Any]) -> float:
+        """The wait that the proxy's header claims, or 0 if that is not plausible."""
         self.reads_header = True
         now = time.monotonic()
         if now - self._last_end > _HANDOVER_SECONDS:
@@ -59,7 +62,7 @@ class QueueTimer:
         return claimed if now - self._last_free >= min(claimed, _PROOF_SECONDS) else 0
 
     def _since(self, began: float) -> float:
-        """Under ASGI, a busy process delays each step of a request on its way to us."""
+        """The wait under ASGI: how much longer than the quickest request it took to reach us."""
         seconds = time.monotonic() - began
         self._quickest = min(self._quickest, seconds)
         return seconds - self._quickest
@@ -73,7 +76,7 @@ def can_be_known(environ: Mapping[str, Any], proxies: Proxies) -> bool:
 
 
 def _by_socket(environ: Mapping[str, Any]) -> float | None:
-    """Since the request's last byte came, so a slow upload does not count."""
+    """The seconds since the request's last byte came, so that a slow upload does not count."""
     if sys.platform == "linux" and (connection := environ.get(_SOCKET_KEY)):
         with suppress(OSError):  # It is a Unix socket.
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)

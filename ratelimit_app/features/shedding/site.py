@@ -23,7 +23,7 @@ _ENDED = gettext_noop(
 
 
 class SiteShedding(SiteFeature, Shedding):
-    """It times a request as that starts, so that the time in other middleware does not count."""
+    """Shedding with alerts. It times each request from its start, before any middleware."""
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
@@ -31,7 +31,7 @@ class SiteShedding(SiteFeature, Shedding):
         self._times_ends = False
 
     def watch_server(self) -> None:
-        """Not before a rule sheds load, since receivers cost every request a little."""
+        """Start timing requests. A receiver costs a little, so this waits for a shedding rule."""
         request_started.connect(self._begin)
 
     def prepare_test(self) -> None:
@@ -39,11 +39,12 @@ class SiteShedding(SiteFeature, Shedding):
             self.load_job.run()
 
     def check(self) -> None:
+        options = self.process.config.alerts
         ongoing = {}
         for shedding in overloads.current():
-            for tier in shedding.tiers:  # So there is a new alert when an overload reaches another.
+            for tier in shedding.tiers:  # Each tier that the overload reaches gets an alert.
                 incident = f"overload {shedding.rule} {shedding.is_shadow:d} {tier}"
-                text, options = shedding._replace(tiers=[tier]).sentence, self.process.config.alerts
+                text = shedding._replace(tiers=[tier]).sentence
                 alerts.open_incident("overload", incident, text, alerts.CALM_SECONDS, options)
                 ongoing[incident] = text
         _reword_alerts(ongoing)
@@ -65,16 +66,14 @@ class SiteShedding(SiteFeature, Shedding):
         self.timer.end()
 
 
-def _reword_alerts(ongoing: dict[str, Sentence]) -> None:
+def _reword_alerts(ongoing: dict[Any, Sentence]) -> None:
     """Make each overload's alert say whether it has ended. One may resume within its incident."""
     own = Alert.objects.using(primary()).filter(kind="overload")
     for alert in own.exclude(incident=None, text__startswith=_ENDED.partition("%")[0]):
         if not alert.sentence:
             continue
         has_ended = alert.until - alerts.CALM_SECONDS < time.time() - _QUIET_SECONDS
-        text = (
-            Sentence(_ENDED, alert.sentence[1]) if has_ended else ongoing.get(alert.incident or "")
-        )
+        text = Sentence(_ENDED, alert.sentence[1]) if has_ended else ongoing.get(alert.incident)
         if text and text.english != alert.text:
             with writing():
                 own.filter(pk=alert.pk).update(text=text.english, sentence=text)

@@ -1,15 +1,16 @@
-"""What overload and load do to a request."""
+"""The steps that shed a request under overload, and that shrink adaptive limits under load."""
 
+import random
 from collections.abc import Collection, Hashable
 from dataclasses import replace
-from functools import cached_property, partial
+from datetime import UTC
+from functools import cached_property, lru_cache, partial
 
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding.load import Load
 from ratelimit_app.features.shedding.machine import Machine
-from ratelimit_app.features.shedding.overload import RequestInFlight
 from ratelimit_app.features.shedding.queue_time import QueueTimer
-from ratelimit_app.features.shedding.shedder import Shedder
+from ratelimit_app.features.shedding.shedder import RequestInFlight, Shedder
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
 from ratelimit_app.request.by_address import reject_caller
@@ -19,13 +20,16 @@ from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.request.ticket import Ticket
+from ratelimit_app.rules.meters import MICROSECONDS, Meter, MeterKind, Phase
+from ratelimit_app.rules.rates import Period
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.rules.thresholds import Thresholds
-from ratelimit_app.stores.base import Charge, Op
+from ratelimit_app.stores.base import Charge, Op, Reading
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
+_RETRY_SECONDS = (3, 15)  # Spread, so that refused clients do not all return together.
 _REMEMBERED_SECONDS = 10
 _MAX_REMEMBERED = 10_000
 APPROACH = "ratelimit_app.approach"  # In a scope: the request's key in `Shedding.approaching`.
@@ -35,7 +39,7 @@ Names = tuple[str, ...]
 
 
 class Admission(RequestState):
-    """How a request found the process, and its time in flight once it is admitted."""
+    """One request's state: whether it met an overload, how long it waited, and its admission."""
 
     shedder: Shedder | None = None
     met_overload = False
@@ -71,6 +75,7 @@ class Shedding(Feature):
         self.timer = QueueTimer(process.proxies)
         self.load = Load(Thresholds(), self.read_load)
         self.load_job = process.add_job("load", self._sample_load, 1)
+        self._random = random.Random()
         # Callers who were shed a moment ago, and until when that is remembered.
         self._just_shed: Cache[Hashable, tuple[float, Caller]] = Cache(_MAX_REMEMBERED)
         self._kinds_of_work: Cache[int, str] = Cache(_MAX_REMEMBERED)
@@ -83,7 +88,9 @@ class Shedding(Feature):
         if rulebook.sheds:
             self.watch_server()
         if rulebook.adaptive:
-            self.watch_load()
+            self.process.regular_jobs.add(self.load_job)
+            if self.process.is_awake:
+                self.load_job.start()
 
     def attach(self, route: Route) -> None:
         if any(rule.adaptive for rule in route.rules):
@@ -99,20 +106,15 @@ class Shedding(Feature):
     def watch_server(self) -> None:
         self.process.server_watch = self.timer
 
-    def watch_load(self) -> None:
-        self.process.regular_jobs.add(self.load_job)
-        if self.process.is_awake:
-            self.load_job.start()
-
     def level(self, rules: Collection[Rule], route: Route, caller: Caller) -> int:
-        """The caller's place in the order of shedding. Of several rules', the highest counts."""
+        """The caller's place in the order of shedding. If rules differ, the highest counts."""
         rules = [rule for rule in rules if rule.is_enforced] or rules
         tiers = (self._lists.tier_under(route, rule, caller) for rule in rules)
         return max(map(route.rulebook.level_of, tiers))
 
     def refusal(self, rules: Rules, caller: Caller, symptom: str) -> Decision:
         """The decision to shed. It allows the request if all the rules are shadow rules."""
-        return Decision([self.shedder.refusal(r, caller.client(r.key), symptom) for r in rules])
+        return Decision([self._reading(rule, caller.client(rule.key), symptom) for rule in rules])
 
     def read_load(self) -> dict[str, float]:
         return self._machine.read() | {"redis": (self.process.engine.store.latency() or 0) * 1000}
@@ -124,6 +126,10 @@ class Shedding(Feature):
     @cached_property
     def _machine(self) -> Machine:
         return Machine()
+
+    def _reading(self, rule: Rule, client: str, symptom: str) -> Reading:
+        wait = self._random.randint(*_RETRY_SECONDS) * MICROSECONDS
+        return Reading(_meter(rule), client, short=1, remaining=0, wait=wait, overload=symptom)
 
     def _sample_load(self) -> None:
         if self._has_adaptive_rules:
@@ -140,7 +146,8 @@ class Shedding(Feature):
             return None
         if (admission := ticket.states.get(Admission)) is None:
             ticket.states[Admission] = admission = Admission()
-            admission.shedder, admission.met_overload = self.shedder, self.shedder.is_overloaded
+            admission.shedder = self.shedder
+            admission.met_overload = self.shedder.symptom is not None
             admission.waited = self.timer.waited(request.raw)
         if not (admission.met_overload and names):
             return None
@@ -156,7 +163,8 @@ class Shedding(Feature):
         """
         until, caller = self._just_shed.get(_key(rules, request), (0, None))
         if caller and until > self.process.engine.clock.monotonic():
-            unknown, ticket.caller = ticket.caller, replace(caller, origin=ticket.caller.origin)
+            unknown = ticket.caller
+            ticket.caller = replace(caller, origin=unknown.origin)
             yield from self._admit(rules, names, ticket, route, request) or ()
             if ticket.decision.allowed:
                 ticket.caller = unknown
@@ -165,7 +173,8 @@ class Shedding(Feature):
         self, rules: Rules, names: Names, ticket: Ticket, route: Route, request: Incoming
     ) -> Steps[None] | None:
         """Refuse the request if there is no room for its tier. Otherwise it is now in flight."""
-        admission, caller = ticket.states.get(Admission), ticket.caller
+        admission = ticket.states.get(Admission)
+        caller = ticket.caller
         if not admission or admission.in_flight or request.is_answered:
             return None
         if self.approaching:
@@ -201,20 +210,29 @@ class Shedding(Feature):
     def _remember(self, rules: Rules, request: Incoming, caller: Caller) -> None:
         if caller.user is None or any(rule.only_with for rule in rules):
             return
-        key, now = _key(rules, request), self.process.engine.clock.monotonic()
+        key = _key(rules, request)
+        now = self.process.engine.clock.monotonic()
         if key and self._just_shed.get(key, (0,))[0] <= now:
             self._just_shed[key] = now + _REMEMBERED_SECONDS, caller
 
 
 def enforced_names(rules: Rules) -> Names:
-    """What the shedder knows these rules by. Names outlast an edit."""
+    """The names of the enforced rules. The shedder uses names, because those outlast an edit."""
     return tuple(rule.name for rule in rules if rule.is_enforced)
 
 
 def _if_overloaded(rules: Rules, ticket: Ticket) -> Rules:
-    """Only under overload does shedding need the caller's tier."""
+    """The rules that wait for the user. Shedding needs the caller's tier only under overload."""
     admission = ticket.states.get(Admission)
     return rules if admission and admission.met_overload else ()
+
+
+@lru_cache(maxsize=1024)
+def _meter(rule: Rule) -> Meter:
+    """The meter that a shed request's reading names. No store ever sees it."""
+    counter = f"shed {rule.name}"
+    period = Period(1, "second")
+    return Meter(rule, rule.name, counter, MeterKind.CLOSED, 1, 1, period, UTC, phase=Phase.TEST)
 
 
 def _key(rules: Rules, request: Incoming) -> Hashable:

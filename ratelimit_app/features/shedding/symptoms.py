@@ -1,4 +1,4 @@
-"""How overload shows: as a queue that is long, and is not draining.
+"""Detects the start of an overload: a queue that is long, and is not draining.
 
 That queue may be the server's, in front of the process, or inside the process, as for a database
 connection. Requests are summed up in short windows.
@@ -54,15 +54,16 @@ class Window:
 
     @property
     def wait(self) -> float:
-        """For a worker. Requests that jump the queue do not hide it."""
+        """The late requests' mean wait for a worker, if most were late. Otherwise 0."""
         is_late = self.arrived_late and 2 * self.arrived_late >= self.arrived
         return self.waited / self.arrived_late if is_late else 0
 
 
 class _Surplus:
-    """How many requests there have been too many, since there were last none too many."""
+    """The running excess of requests over a baseline. It never falls below zero."""
 
-    _surplus = _requests = 0.0
+    _surplus = 0.0
+    _requests = 0.0  # Since the surplus was last zero.
 
     def add(self, surplus: float, requests: int) -> None:
         self._surplus = max(0.0, self._surplus + surplus)
@@ -70,7 +71,7 @@ class _Surplus:
 
     @property
     def is_beyond_chance(self) -> bool:
-        """A count of requests varies by about its square root."""
+        """Whether the surplus is more than noise. A count varies by about its square root."""
         return self._surplus > _DEVIATIONS * math.sqrt(self._requests)
 
 
@@ -78,7 +79,8 @@ class _Queue:
     """A run of windows in which requests were late. A few on time do not end it."""
 
     def __init__(self, windows: Sequence[Window], patience: float) -> None:
-        self.last, self._patience = windows[-1], patience
+        self.last = windows[-1]
+        self._patience = patience
         # How much longer the wait is than if the queue had been draining. A pause leaves a long
         # queue too, but its first wait is its longest.
         self._excess = 0.0
@@ -92,9 +94,10 @@ class _Queue:
 
 
 class _WorkerQueue(_Queue):
-    """Late requests in front of the process."""
+    """A queue in front of the process, in which requests wait for a worker."""
 
-    _held_up = _fewer_served = 0.0
+    _fewer_served = 0.0  # Than at the rate before the queue began.
+    _held_up = 0.0  # The highest median age of the requests in flight while fewer were served.
 
     def add(self, window: Window) -> None:
         # No wait grows faster than time passes, so a larger step is one request's bad luck.
@@ -121,7 +124,9 @@ class _Pile(_Queue):
     def __init__(self, windows: Sequence[Window], patience: float) -> None:
         super().__init__(windows, patience)
         self._surge = _Surplus()  # Arrivals beyond twice the rate before.
-        self._growth, self._settles_at, self._in_flight = _Surplus(), math.inf, 0
+        self._growth = _Surplus()  # Of the number in flight, after it should have settled.
+        self._settles_at = math.inf
+        self._in_flight = 0
         for window in windows[len(windows) // 2 : -1]:
             self._count_arrivals(window)
 
@@ -129,7 +134,7 @@ class _Pile(_Queue):
         self._extend(window, (window.in_flight - self.last.in_flight) * seconds_each)
 
     def follow(self, window: Window) -> None:
-        """For every window, late or not."""
+        """Count the arrivals and the growth. Call it for every window, late or not."""
         self._count_arrivals(window)
         if 2 * window.served_late > window.served:
             self._settles_at = min(self._settles_at, window.end + _SETTLING_SECONDS)
@@ -154,33 +159,32 @@ class OverloadDetector:
     """Looks at each window for the start of an overload."""
 
     def __init__(self) -> None:
-        self._for_worker: _WorkerQueue | None = None
+        self._queue: _WorkerQueue | None = None
         self._pile: _Pile | None = None
 
     def sees(
         self, windows: Sequence[Window], seconds_each: float, long_wait: float
     ) -> Symptom | None:
-        """The last window is the new one. Each request in flight adds `seconds_each` to a wait."""
-        window, patience = windows[-1], long_wait / 2
-        for_worker, pile = self._for_worker, self._pile
-        if for_worker and window.end - for_worker.last.end > patience:
-            for_worker = None
-        if pile and window.start - pile.last.end > patience:
-            pile = None
+        """Look at the last window. Each request in flight adds `seconds_each` to a wait."""
+        window = windows[-1]
+        patience = long_wait / 2
+        if self._queue and window.end - self._queue.last.end > patience:
+            self._queue = None
+        if self._pile and window.start - self._pile.last.end > patience:
+            self._pile = None
         if window.wait:
-            for_worker = for_worker or _WorkerQueue(windows, patience)
-            for_worker.add(window)
+            self._queue = self._queue or _WorkerQueue(windows, patience)
+            self._queue.add(window)
         # A pause makes requests late before its backlog has come in, which would look like growth.
-        if sum(window.lateness.values()) > 0 and (pile or window.seconds < long_wait):
-            pile = pile or _Pile(windows, patience)
-            pile.add(window, seconds_each)
-        if pile:
-            pile.follow(window)
-        self._for_worker, self._pile = for_worker, pile
+        if sum(window.lateness.values()) > 0 and (self._pile or window.seconds < long_wait):
+            self._pile = self._pile or _Pile(windows, patience)
+            self._pile.add(window, seconds_each)
+        if self._pile:
+            self._pile.follow(window)
 
-        inside = window.in_flight * seconds_each if pile else 0
-        if for_worker and window.wait + inside > long_wait and for_worker.is_overload:
+        inside = window.in_flight * seconds_each if self._pile else 0
+        if self._queue and window.wait + inside > long_wait and self._queue.is_overload:
             return Symptom.QUEUE
-        if pile and inside > long_wait and pile.is_overload:
+        if self._pile and inside > long_wait and self._pile.is_overload:
             return Symptom.SLOWDOWN
         return None

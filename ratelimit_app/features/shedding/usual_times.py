@@ -16,7 +16,7 @@ class _UsualTime:
     """The mean time of a route's requests that had the fewest others in flight with them."""
 
     mean: float
-    crowd: int  # How few that is.
+    crowd: int  # The fewest requests that were in flight.
     learnt_at: float
     samples: int = 1  # How many `mean` stands for.
     requests: int = 1
@@ -24,13 +24,15 @@ class _UsualTime:
     def learn(self, seconds: float, crowd: int, now: float, is_calm: bool) -> None:
         self.requests += 1
         if is_calm and now - self.learnt_at > _FORGET_SECONDS:  # The site has become busier.
-            self.crowd, self.learnt_at = 2 * self.crowd, now
+            self.crowd *= 2
+            self.learnt_at = now
         # Under overload, learn only from requests with no more others in flight than before.
         if crowd > self.crowd * (_ALIKE if is_calm else 1):
             return
         self.samples = 2 if crowd < self.crowd / _ALIKE else min(self.samples + 1, _MOST_SAMPLES)
-        self.crowd, self.learnt_at = min(self.crowd, crowd), now
-        # One pause must not multiply it.
+        self.crowd = min(self.crowd, crowd)
+        self.learnt_at = now
+        # The sample is capped, so that one pause does not multiply the mean.
         self.mean += (min(seconds, 4 * self.mean + 0.01) - self.mean) / self.samples
 
 
@@ -41,11 +43,11 @@ class UsualTimes:
         self._routes: Cache[str, _UsualTime] = Cache(_MAX_ROUTES)
 
     def of(self, route: str) -> float:
-        """Endless, for a route that has not been served yet."""
+        """The route's usual time. It is infinite for a route that has not been served yet."""
         return known.mean if (known := self._routes.get(route)) else math.inf
 
     def learn(self, route: str, seconds: float, crowd: int, now: float, is_calm: bool) -> float:
-        """Returns the route's usual time. `crowd` is how many were in flight, this one included."""
+        """Add a request, one of `crowd` in flight. Returns the route's usual time."""
         own, overall = (self._learn(name, seconds, crowd, now, is_calm) for name in (route, ""))
         # A route that has been seen only once or twice, and in a crowd, may have been held up.
         is_unsure = own.requests <= 2 and own.crowd > _ALIKE * overall.crowd

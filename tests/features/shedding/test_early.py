@@ -88,8 +88,8 @@ def overload(send):
     def begin(in_flight=11):
         send()
         shedder = runtime.current().feature(Shedding).shedder
-        state = shedder._overload
-        state.symptom, state._usual, shedder.is_overloaded = Symptom.QUEUE, 0.1, True
+        shedder.symptom = Symptom.QUEUE
+        shedder._usual = 0.1
         held.extend(shedder.enter(0, "held") for _ in range(in_flight))
 
     held = []
