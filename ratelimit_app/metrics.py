@@ -35,16 +35,16 @@ class RateLimitCollector(Collector):
             for outcome, count in figures.items():
                 requests.add_metric([rule, outcome], count)
         yield requests
-        engine = runtime.current().engine
-        if (latency := engine.store.latency()) is not None:
+        active = runtime.current()
+        if (latency := active.engine.store.latency()) is not None:
             yield GaugeMetricFamily("ratelimit_redis_seconds", "Redis call latency.", latency)
         yield GaugeMetricFamily(
-            "ratelimit_outage", "1 during a Redis outage, else 0.", bool(engine.store.fault)
+            "ratelimit_outage", "1 during a Redis outage, else 0.", bool(active.engine.store.fault)
         )
         yield GaugeMetricFamily(
             "ratelimit_load_share",
             "Share of each adaptive limit that is available, 0 to 1.",
-            runtime.current().feature(Shedding).load.share,
+            active.feature(Shedding).load.share,
         )
         yield from _overload()
 
@@ -68,10 +68,11 @@ def _overload() -> Iterator[Metric]:
 def metrics(request: HttpRequest) -> HttpResponse:
     """Serve the metrics to a scraper with `METRICS_TOKEN`, or staff who may see the dashboard."""
     token = runtime.current().config.metrics_token
-    given, user = request.headers.get("Authorization", ""), getattr(request, "user", None)
-    if not (token and constant_time_compare(given, f"Bearer {token}")) and not (
-        user and user.is_active and user.has_perm("ratelimit_app.view_dashboard")
-    ):
+    given = request.headers.get("Authorization", "")
+    has_token = token and constant_time_compare(given, f"Bearer {token}")
+    user = getattr(request, "user", None)
+    permission = "ratelimit_app.view_dashboard"
+    if not (has_token or (user and user.is_active and user.has_perm(permission))):
         return HttpResponse(status=401, headers={"WWW-Authenticate": "Bearer"})
     registry = CollectorRegistry()
     registry.register(RateLimitCollector())

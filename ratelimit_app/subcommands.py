@@ -25,13 +25,13 @@ def rule_file(path: str) -> bytes:
 
 @contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
+    """Open a file, or standard input for "-". An error in reading it becomes a `CommandError`."""
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
             yield file
     except (OSError, EOFError, zlib.error) as error:
-        raise CommandError(
-            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        raise CommandError(f"Cannot read {path}: {cause}.") from error
 
 
 def table(rules: dict[str, dict[str, int]]) -> Iterator[str]:

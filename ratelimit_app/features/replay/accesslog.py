@@ -1,4 +1,4 @@
-"""Lines of an nginx, Apache or gunicorn access log, in the common or combined format."""
+"""Parses lines of an nginx, Apache or gunicorn access log, in the common or combined format."""
 
 import re
 from functools import lru_cache
@@ -50,7 +50,8 @@ def parse_line(line: str) -> Hit | None:
     if (head := _head(start[:1000])) is None:  # Cut, because it becomes a cache key.
         return None
     try:
-        at, (path, query) = unix_time(time), path_and_query(target)
+        at = unix_time(time)
+        path, query = path_and_query(target)
     except ValueError:
         return None
     forwarded, user, referer, agent = (
@@ -62,14 +63,14 @@ def parse_line(line: str) -> Hit | None:
 
 
 def path_and_query(target: str) -> tuple[str, str]:
-    """The target may be a whole URL, as sent to a proxy."""
+    """Split a request's target, which may be a whole URL as sent to a proxy."""
     path, query = target.partition("?")[::2] if target.startswith("/") else urlsplit(target)[2:4]
     return unquote(path), query
 
 
 @lru_cache(maxsize=16_384)
 def _head(text: str) -> _Head | None:
-    """The peer, "-" and the user come last. A host name, syslog and the like may go before them."""
+    """Find the peer, "-" and the user. A prefix, such as a host name, may come before them."""
     words = text.split(" ")
     if len(words) < 3:
         return None

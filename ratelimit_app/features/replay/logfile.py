@@ -48,6 +48,7 @@ class LogFile:
         yield from (hit for *_, hit in sorted(waiting))
 
     def _lines(self) -> Iterator[str]:
+        """The file's lines, unzipped if need be. A very long line is cut."""
         file = self._file
         size = os.fstat(file.fileno()).st_size if file.seekable() else None
         is_zipped = file.peek(2).startswith(b"\x1f\x8b")  # type: ignore[attr-defined]

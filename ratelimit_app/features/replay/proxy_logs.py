@@ -1,4 +1,4 @@
-"""Lines of Caddy's logs, of Traefik's JSON log, and of the log of AWS's load balancers."""
+"""Parses lines of Caddy's logs, of Traefik's JSON log, and of AWS's load balancers' logs."""
 
 import re
 
@@ -49,10 +49,10 @@ def parse_line(line: str) -> Hit | None:
         if found := _AWS_LINE.match(line):
             return _from_aws(found)
         start = line.index("{")  # A container's name may go before it.
-        prefix, document = line[:start], line[start:]
+        document = line[start:]
         if '"DownstreamStatus"' in document:
             return _from_traefik(msgspec.json.decode(document, type=_Traefik))
-        return _from_caddy(msgspec.json.decode(document, type=_Caddy), prefix)
+        return _from_caddy(msgspec.json.decode(document, type=_Caddy), prefix=line[:start])
     except (msgspec.DecodeError, ValueError, OverflowError, RecursionError):
         return None
 
@@ -65,13 +65,14 @@ def _from_aws(found: re.Match[str]) -> Hit:
 
 
 def _from_caddy(entry: _Caddy, prefix: str) -> Hit:
-    asked, names = entry.request, ("X-Forwarded-For", "Referer", "User-Agent")
+    asked = entry.request
+    names = ("X-Forwarded-For", "Referer", "User-Agent")
     forwarded, referer, agent = (",".join(asked.headers.get(name, ())) for name in names)
     first_column = prefix.partition("\t")[0].rpartition("|")[2].strip()
     at = unix_time(entry.ts or first_column)
-    peer, user = asked.remote_ip or asked.remote_addr, entry.user_id
+    peer = asked.remote_ip or asked.remote_addr
     request = (asked.method, *path_and_query(asked.uri), entry.status)
-    return Hit(at, peer, forwarded, user, *request, referer, agent, is_from_proxy=True)
+    return Hit(at, peer, forwarded, entry.user_id, *request, referer, agent, is_from_proxy=True)
 
 
 def _from_traefik(entry: _Traefik) -> Hit:

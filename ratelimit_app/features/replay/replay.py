@@ -1,4 +1,4 @@
-"""What rules would have done to the requests in a log. It runs the real engine, in memory."""
+"""Runs the requests in a log through the real engine, in memory, and reports what rules did."""
 
 import sys
 from collections import Counter
@@ -31,14 +31,7 @@ from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import BY_ADDRESS, USER, Need
 from ratelimit_app.rules.meters import MICROSECONDS
-from ratelimit_app.rules.rule import (
-    ANONYMOUS,
-    AUTHENTICATED,
-    FAILED_LOGINS,
-    REQUESTS,
-    Mode,
-    Rule,
-)
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, FAILED_LOGINS, REQUESTS, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.memory import MemoryStore
 
@@ -90,31 +83,26 @@ class Replay:
         judged = [replace(rule, edge=False) for rule in judged]  # A log has only one layer.
         self._rulebook = Rulebook(judged, (), timezone.get_default_timezone(), language_prefixes())
         self._senders = Senders(proxies)
-        self._clock = clock = _LogClock()
-        store = MemoryStore(lambda: clock.now * MICROSECONDS, sys.maxsize)
-        self._engine = Engine(store, clock)
-        self._engine.routes = self._routes = Routes(self._rulebook)  # No feature takes part.
+        self._clock = _LogClock()
+        store = MemoryStore(lambda: self._clock.now * MICROSECONDS, sys.maxsize)
+        self._engine = Engine(store, self._clock)
+        self._engine.routes = Routes(self._rulebook)  # No feature takes part.
         self._covering = lru_cache(maxsize=20_000)(self._cover)
 
     def run(self, hits: Iterable[Hit]) -> dict[str, Any]:
-        """Raises ValueError if rules count by address, and the log's are not the clients'."""
+        """The report. Raises ValueError if rules count by address, and the log hides addresses."""
         has_agents = has_referers = False
         for hit in hits:
-            has_agents, has_referers = (
-                has_agents or bool(hit.agent),
-                has_referers or bool(hit.referer),
-            )
+            has_agents |= bool(hit.agent)
+            has_referers |= bool(hit.referer)
             route, request = self._covering(hit.method, hit.path, hit.status in (301, 302))
             if route.rules:
                 self._clock.now = hit.at
                 self._decide(hit, route, request)
-        for header, is_logged in (("User-Agent", has_agents), ("Referer", has_referers)):
-            for name, result in () if is_logged else list(self.results.items()):
-                if any(
-                    p.plain.lower() == f"header:{header}".lower() for p in result.rule.needed_parts
-                ):
-                    self.unjudged[name] = f"No line of this log has a {header}."
-                    del self.results[name]
+        if not has_agents:
+            self._drop_rules_that_read("User-Agent")
+        if not has_referers:
+            self._drop_rules_that_read("Referer")
         by_address = any({*BY_ADDRESS, USER} & {*each.rule.key} for each in self.results.values())
         if by_address and (problem := self._senders.problem()):
             raise ValueError(problem)
@@ -125,26 +113,35 @@ class Replay:
             "without_address": self._senders.without_address,
         }
 
+    def _drop_rules_that_read(self, header: str) -> None:
+        for name, result in list(self.results.items()):
+            if f"header:{header}".lower() in (p.plain.lower() for p in result.rule.needed_parts):
+                self.unjudged[name] = f"No line of this log has a {header}."
+                del self.results[name]
+
     def _cover(self, method: str, path: str, was_redirected: bool) -> tuple[Route, HttpRequest]:
+        """The route that covers this method and path, and a request that has only those."""
         request = HttpRequest()
         request.method = method
         request.path_info = path.removeprefix((settings.FORCE_SCRIPT_NAME or "").rstrip("/"))
-        rulebook, prefix = self._rulebook, path[1:].partition("/")[0]
-        vars(request)["LANGUAGE_CODE"] = prefix if prefix in rulebook.languages else None
-        with translation.override(prefix) if prefix in rulebook.languages else nullcontext():
+        prefix = path[1:].partition("/")[0]
+        language = prefix if prefix in self._rulebook.languages else None
+        vars(request)["LANGUAGE_CODE"] = language
+        with translation.override(language) if language else nullcontext():
             if was_redirected and routing.will_be_redirected(request):
-                return self._routes.of(()), request  # The redirected request pays.
-            match = routing.resolved(request) if rulebook.covers_views else None
-            route = Target(request, self._routes, "").route_of(match)
+                return self._engine.routes.of(()), request  # The redirected request pays.
+            match = routing.resolved(request) if self._rulebook.covers_views else None
+            route = Target(request, self._engine.routes, "").route_of(match)
             if route.steps[Need.VIEW]:  # They read the key's values.
                 request.resolver_match = routing.resolved(request)
         return route, request
 
     def _decide(self, hit: Hit, route: Route, request: HttpRequest) -> None:
-        engine, origin = self._engine, self._senders.origin(hit)
+        engine = self._engine
         # nginx logs whatever name was sent, so it counts only where the site accepted it.
         user = "" if hit.status in (401, 403, 429) else hit.user
-        caller = Caller(origin, user or None, user, AUTHENTICATED if user else ANONYMOUS)
+        tier = AUTHENTICATED if user else ANONYMOUS
+        caller = Caller(self._senders.origin(hit), user or None, user, tier)
         ticket = Ticket(engine, caller)
         source = RequestValues(_filled(request, hit) if route.steps[Need.VIEW] else request)
         engine.drive(decide(ticket, route, source, ASYNC))
@@ -171,6 +168,7 @@ def _filled(bare: HttpRequest, hit: Hit) -> HttpRequest:
 
 
 def _obstacle(rule: Rule) -> str | None:
+    """Why the rule cannot be judged from a log, if it cannot."""
     absent = [part.plain for part in rule.needed_parts if not part.is_in_logs]
     if not rule.covers_requests:
         return "It applies only where code names it."
@@ -182,13 +180,11 @@ def _obstacle(rule: Rule) -> str | None:
         return f"A log does not say how many {rule.unit} a request has cost."
     if rule.hosts:
         return "A log does not say which host was asked."
-    if USER in rule.only_with:
-        return "It limits only signed-in callers, and a log does not say who they are."
     if rule.count == FAILED_LOGINS:
         return "A log does not say which logins failed."
     if any(limit.concurrent for limit in rule.limits):
         return "A log does not say how long requests were in flight."
-    if rule.is_unlimited_for(ANONYMOUS):
+    if USER in rule.only_with or rule.is_unlimited_for(ANONYMOUS):
         return "It limits only signed-in callers, and a log does not say who they are."
     return None
 

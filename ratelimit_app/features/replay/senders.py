@@ -1,4 +1,4 @@
-"""Whether a log's addresses are really its clients'. If not, figures by address would be wrong."""
+"""Finds who sent each request in a log, and checks that the addresses are really the clients'."""
 
 from collections import Counter
 from functools import lru_cache
@@ -15,26 +15,24 @@ _ADD_FIELD = "If that is a proxy, the log needs X-Forwarded-For, and TRUSTED_PRO
 
 
 class Senders:
-    """Finds each request's address, and keeps what shows that a proxy has hidden the clients."""
+    """Finds each request's address, and counts the signs that a proxy has hidden the clients."""
 
     def __init__(self, proxies: Proxies) -> None:
         self._proxies = proxies
         # For a log that is written by one of the proxies that the settings count.
         self._earlier_proxies = Proxies(proxies.hops - 1) if proxies.hops else proxies
+        self.without_address = 0
         self._counts: Counter[str] = Counter()
         # Two of each are enough to know that they differ.
         self._origins: set[str] = set()
         self._forwarded: set[str] = set()
 
-    @property
-    def without_address(self) -> int:
-        return self._counts["without_address"]
-
     def origin(self, hit: Hit) -> Origin:
         proxies = self._earlier_proxies if hit.is_from_proxy else self._proxies
-        origin, counts = proxies.client(hit.peer, hit.forwarded), self._counts
+        origin = proxies.client(hit.peer, hit.forwarded)
+        self.without_address += origin.address is None
+        counts = self._counts
         counts["all"] += 1
-        counts["without_address"] += origin.address is None
         counts["local"] += _is_local(origin)
         counts["lists"] += hit.is_list
         counts["forwarded"] += hit.forwarded not in ("", hit.peer)
@@ -45,7 +43,9 @@ class Senders:
         return origin
 
     def problem(self) -> str | None:
-        proxies, counts = self._proxies, self._counts
+        """Why figures by address would be wrong for this log, if they would."""
+        proxies = self._proxies
+        counts = self._counts
         if counts["lists"] and not proxies.networks:
             return (
                 "Lines start with a forwarded list. To say which of its addresses is the client, "

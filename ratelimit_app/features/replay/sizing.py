@@ -21,11 +21,12 @@ class Sizing:
         self._clients: dict[str, array[int]] = {}
 
     def add(self, client: str, at: int) -> None:
-        units, state = self._units, self._clients.get(client)
-        if state is None:
+        if (state := self._clients.get(client)) is None:
             self._clients[client] = array("q", [at])
             return
-        elapsed, state[0] = at - state[0], at
+        units = self._units
+        elapsed = at - state[0]
+        state[0] = at
         for step, amount in enumerate(ROUND_AMOUNTS):
             place = 2 * step + 1
             if place == len(state):

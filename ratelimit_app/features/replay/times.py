@@ -1,4 +1,4 @@
-"""The ways in which logs write a time."""
+"""Parses the times that logs write."""
 
 import re
 from datetime import UTC, datetime
@@ -8,12 +8,12 @@ from functools import lru_cache
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _COMMON_LOG = re.compile(r"(\d\d)/([A-Za-z]{3})/(\d{4}):(.+)")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e\+\d+)?")
-_MAX_SECONDS = 10**11  # The year 5138. As milliseconds it is 1973, so a number shows its unit.
+_MAX_SECONDS = 10**11  # The year 5138. A larger number must be in a finer unit.
 
 
 @lru_cache(maxsize=1024)
 def unix_time(written: str | float) -> int:
-    """Whole seconds. A time without an offset is in UTC. Raises ValueError."""
+    """The time in whole seconds, or a ValueError. A time without an offset is in UTC."""
     if not isinstance(written, str) or _NUMBER.fullmatch(written):
         return _from_number(float(written))
     if found := _COMMON_LOG.fullmatch(written):

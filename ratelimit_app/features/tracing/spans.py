@@ -13,7 +13,7 @@ from ratelimit_app.rules.rulebook import Rulebook
 
 
 class Tracing(SiteFeature):
-    """It imports nothing, and does nothing unless the site has set a tracer provider up."""
+    """Adds the outcome to spans, if the site has set up a tracer provider. It imports nothing."""
 
     def follow(self, rulebook: Rulebook) -> None:
         trace = sys.modules.get("opentelemetry.trace")
@@ -23,9 +23,10 @@ class Tracing(SiteFeature):
             self.process.engine.background.around_work = self._untraced
 
     def _describe(self, ticket: Ticket) -> None:
-        span, decision = self._trace.get_current_span(), ticket.decision
+        span = self._trace.get_current_span()
         if not span.is_recording():
             return
+        decision = ticket.decision
         if decision.blocked_by:
             outcome, rules = BLOCKED, decision.blocked_by
         elif decision.shadowed_by:
@@ -37,8 +38,9 @@ class Tracing(SiteFeature):
 
     @contextmanager
     def _untraced(self) -> Iterator[None]:
-        """Most samplers follow an unsampled parent, and recent instrumentations can be told."""
-        trace, utils = self._trace, sys.modules.get("opentelemetry.instrumentation.utils")
+        """Run under an unsampled parent, which most samplers follow, and mute instrumentations."""
+        trace = self._trace
+        utils = sys.modules.get("opentelemetry.instrumentation.utils")
         parent = trace.NonRecordingSpan(trace.SpanContext(trace_id=1, span_id=1, is_remote=False))
         with trace.use_span(parent), utils.suppress_instrumentation() if utils else nullcontext():
             yield
