@@ -9,32 +9,26 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from enum import IntEnum
-from hashlib import sha1
-from importlib.resources import files
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-import redis
-from redis.exceptions import InvalidResponse, NoScriptError
-
 from ratelimit_app.process import timing
 from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
-from ratelimit_app.stores.connections import Command
+from ratelimit_app.process.site_node import FAULTS as FAULTS
+from ratelimit_app.process.site_node import Script, SiteNode, key_prefix
 from ratelimit_app.stores.redis import RedisStore
 
-FAULTS = (redis.RedisError, OSError)
 # Raise it only for a change that older readers would misread: services then keep their last rules.
 VERSION = 2
 MAX_WAITING_BYTES = 64 * 2**20
-FULL, LOST = "full", "lost"
-_SCRIPT = files(__package__).joinpath("exchange.lua").read_bytes()
-_SHA = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+FULL = "full"
+LOST = "lost"
+_SCRIPT = Script(__package__, "exchange.lua")
 _MAX_QUESTIONS = 2000
 _BATCHES_AT_ONCE = 500
 _BYTES_AT_ONCE = 2 * 2**20
-DatabaseState = Literal["up", "down", ""]
+DatabaseState = Literal["up", "down", ""]  # Empty if the process cannot tell.
 
 
 class Rank(IntEnum):
@@ -71,17 +65,18 @@ class News(NamedTuple):
 
 
 class Exchange:
-    """Most keys belong to one `site`, so that two sites with one prefix stay apart."""
+    """The keys in Redis that processes share. Most have the `site` id, which keeps sites apart."""
 
     def __init__(self, store: RedisStore) -> None:
         self.site = ""  # Empty until it is known.
         self._connections = store.connections
-        self._prefix = f"{store.prefix}{{site}}"
+        self._node = SiteNode(store)
+        self._prefix = key_prefix(store)
 
     def check_in(
         self, name: str, last_sent: Parcel | None, rank: Rank | None, database: DatabaseState
     ) -> News:
-        """Without a rank, a process does not want the lease, and gives it up."""
+        """Fetch the news, and take or renew the lease. Without a rank, give the lease up."""
         keys = self._own("rules", "lease", "database-down", "batches", f"saved:{name}")
         bid = "" if rank is None else rank.value
         lifetimes = (timing.LEASE_SECONDS, timing.DOUBT_KEPT_SECONDS)
@@ -90,36 +85,27 @@ class Exchange:
         return News(json.loads(digests), keeper.decode(), doubts > 0, saved, is_lost > 0)
 
     def has_keeper(self, site: str) -> bool:
-        return bool(self._send(int, "EXISTS", self._key(site, "lease")))
+        return bool(self._node.send(int, "EXISTS", self._key(site, "lease")))
 
     def seconds_unchanged(self, quotas: str) -> tuple[float, float]:
-        """For how long the site has had this Redis process and these quotas, if they are given.
+        """The seconds since the Redis process or the given quotas changed, and since a restart.
 
-        Also the seconds since this process took over another one's data, which may be older.
+        In a restart or a failover, Redis takes over data that may be out of date.
         """
-        with self._starting_over_on_faults():
-            (info,) = self._connections.send_for("site", [("INFO", "server")])
-        run_id = re.search(rb"^run_id:(\w+)", info, re.M) if type(info) is bytes else None
         keys = self._own("server", "quotas", "restart")
-        unchanged, intact = self._run(list, "note", keys, run_id[1] if run_id else "?", quotas)
+        unchanged, intact = self._run(list, "note", keys, self._node.run_id() or "?", quotas)
         return unchanged / 1000, intact / 1000 if intact >= 0 else math.inf
 
     # Rules.
 
-    def note_database(self, database: str) -> None:
-        """For processes that will start while the database at this address is down."""
-        self._send(
-            object,
-            "SET",
-            f"{self._prefix}place:{database}",
-            self.site,
-            "EX",
-            timing.KEYS_KEPT_SECONDS,
-        )
+    def note_database(self, address: str) -> None:
+        """Record this site's id for processes that start while this database is down."""
+        key = f"{self._prefix}place:{address}"
+        self._node.send(object, "SET", key, self.site, "EX", timing.KEYS_KEPT_SECONDS)
 
-    def site_at(self, database: str) -> str:
+    def site_at(self, address: str) -> str:
         """The site that was last found at this address, if any was."""
-        site = self._send(bytes | None, "GET", f"{self._prefix}place:{database}")
+        site = self._node.send(bytes | None, "GET", f"{self._prefix}place:{address}")
         return str((site or b"").decode())
 
     def lead_services(self, ids: Iterable[str]) -> None:
@@ -128,20 +114,19 @@ class Exchange:
 
     def leader_of_services(self) -> tuple[str, set[str]]:
         """The site that services follow, if any, and the ids that its database records."""
-        site, ids = self._send(list, "HMGET", f"{self._prefix}rules", "site", "ids")
+        site, ids = self._node.send(list, "HMGET", f"{self._prefix}rules", "site", "ids")
         return (site or b"").decode(), set((ids or b"").decode().split())
 
     def site_to_follow(self) -> str:
         """The site that leads the services. Raises ValueError if it runs a newer release."""
-        version, site = self._send(list, "HMGET", f"{self._prefix}rules", "version", "site")
+        version, site = self._node.send(list, "HMGET", f"{self._prefix}rules", "version", "site")
         if int(version or VERSION) > VERSION:
             raise ValueError("The published rules are from a newer release. Upgrade this process.")
         return str((site or b"").decode())
 
     def published(self) -> Digests:
-        return dict(
-            json.loads(self._send(bytes | None, "HGET", *self._own("rules"), "digests") or "{}")
-        )
+        text = self._node.send(bytes | None, "HGET", *self._own("rules"), "digests")
+        return dict(json.loads(text or "{}"))
 
     def publish(self, publication: Publication, before: Digests) -> bool:
         """Replace what was published `before`. False if another process has been quicker."""
@@ -157,7 +142,7 @@ class Exchange:
         """Fetch the parts that are not `known`. None if these digests are out of date."""
         before = digests_of(known)
         names = [name for name in digests if digests[name] != before.get(name)]
-        now, *texts = self._send(list, "HMGET", *self._own("rules"), "digests", *names)
+        now, *texts = self._node.send(list, "HMGET", *self._own("rules"), "digests", *names)
         if json.loads(now or "{}") != digests:
             return None
         new = {n: Part(json.loads(text), digests[n]) for n, text in zip(names, texts, strict=True)}
@@ -166,20 +151,21 @@ class Exchange:
     # Batches.
 
     def leave(self, parcel: Parcel, previous: Parcel | None) -> str:
-        """Returns the parcel's id; or FULL; or LOST, if Redis has lost the `previous` one."""
+        """Add a parcel to the stream. Returns its id, FULL, or LOST if `previous` is lost."""
         keys = self._own("batches", "size", f"saved:{parcel.sender}")
         arguments = (parcel.sender, parcel.number, parcel.body, MAX_WAITING_BYTES)
         return str(self._run(bytes, "leave", keys, *arguments, *_place(previous)).decode())
 
     def waiting(self) -> Iterator[list[Parcel]]:
         """The batches that wait now, oldest first, in portions."""
-        for last, _ in self._send(list, "XREVRANGE", *self._own("batches"), "+", "-", "COUNT", 1):
+        newest = self._node.send(list, "XREVRANGE", *self._own("batches"), "+", "-", "COUNT", 1)
+        for last, _ in newest:
             yield from self.batches_of(self.site, "-", last.decode())
 
     def batches_of(self, site: str, first: str, last: str) -> Iterator[list[Parcel]]:
-        """Those between two ids in a site's stream, in portions."""
+        """The batches between two ids in a site's stream, in portions."""
         key = self._key(site, "batches")
-        while page := self._send(list, "XRANGE", key, first, last, "COUNT", _BATCHES_AT_ONCE):
+        while page := self._node.send(list, "XRANGE", key, first, last, "COUNT", _BATCHES_AT_ONCE):
             parcels = [
                 Parcel(sender.decode(), int(number), body, its_id.decode())
                 for its_id, (_, sender, _, number, _, body) in page
@@ -196,10 +182,10 @@ class Exchange:
         return [site for site, has_batch in zip(firsts, found, strict=True) if has_batch]
 
     def has_waiting(self) -> bool:
-        return bool(self._send(int, "XLEN", *self._own("batches")))
+        return bool(self._node.send(int, "XLEN", *self._own("batches")))
 
     def confirm(self, parcels: Sequence[Parcel]) -> None:
-        """These are in the database."""
+        """Remove saved parcels from the stream, and tell their senders."""
         keys = self._own("batches", "size", *(f"saved:{parcel.sender}" for parcel in parcels))
         each = ((parcel.id, parcel.number, len(parcel.body)) for parcel in parcels)
         self._run(int, "confirm", keys, timing.SAVED_KEPT_SECONDS, *chain.from_iterable(each))
@@ -207,45 +193,46 @@ class Exchange:
     # Questions for the keeper.
 
     def ask(self, question: Any) -> str:
-        """Returns the question's id."""
-        text = json.dumps([its_id := secrets.token_hex(8), question])
-        self._post(*self._own("questions"), text, most=_MAX_QUESTIONS)
+        """Post a question for the keeper. Returns its id."""
+        its_id = secrets.token_hex(8)
+        self._post(
+            self._key(self.site, "questions"), json.dumps([its_id, question]), most=_MAX_QUESTIONS
+        )
         return its_id
 
     def answer_to(self, its_id: str, seconds: float) -> Any:
-        """None if no answer comes in time."""
+        """Wait for the answer to a question. None if it does not come in time."""
         (key,) = self._own(f"answer:{its_id}")
         return next(iter(self._read(key, seconds).values()), None)
 
     def take_questions(self, seconds: float) -> dict[str, Any]:
-        """By id. If there are none, it waits so long for one."""
+        """Remove and return the questions, by id. If there are none, wait this long for one."""
         (key,) = self._own("questions")
         if found := self._read(key, seconds):
-            self._send(int, "XDEL", key, *found)
+            self._node.send(int, "XDEL", key, *found)
         return dict(found.values())
 
     def answer(self, answers: Mapping[str, Any]) -> None:
         for its_id, answer in answers.items():
-            self._post(*self._own(f"answer:{its_id}"), json.dumps(answer))
+            self._post(self._key(self.site, f"answer:{its_id}"), json.dumps(answer))
 
     def call_keeper(self) -> None:
         """For a service: wake an idle Django process."""
         self._post(f"{self._prefix}calls", "")
 
     def wait_for_call(self, goes_on: Callable[[], bool]) -> bool:
-        """It sends one command, however long it waits."""
+        """Wait for `call_keeper` while `goes_on` is true. It sends only one command."""
         command = ("XREAD", "BLOCK", 0, "STREAMS", f"{self._prefix}calls", "$")
-        with self._starting_over_on_faults():
-            return bool(self._connections.wait_for("site", command, goes_on))
+        return bool(self._node.wait_for(command, goes_on))
 
     # For the admin's notices.
 
     def report_edge(self) -> None:
-        self._send(object, "SET", f"{self._prefix}edge", 1, "EX", timing.EDGE_KEPT_SECONDS)
+        self._node.send(object, "SET", f"{self._prefix}edge", 1, "EX", timing.EDGE_KEPT_SECONDS)
 
     def has_edge(self) -> bool:
         """Whether an Envoy service has reported in the last minute."""
-        return bool(self._send(int, "EXISTS", f"{self._prefix}edge"))
+        return bool(self._node.send(int, "EXISTS", f"{self._prefix}edge"))
 
     def evicted_keys(self) -> int:
         """How many keys Redis has evicted since it started. On a Cluster, all of its nodes."""
@@ -264,55 +251,28 @@ class Exchange:
         self._run(bytes, "post", [key], most, timing.MESSAGE_KEPT_SECONDS, text)
 
     def _read(self, key: str, seconds: float) -> dict[bytes, Any]:
-        """A stream's messages. Redis ends a wait a little late, and a frozen one never does."""
+        """A stream's messages by id. If there are none, it waits this long for one."""
         block = ("BLOCK", int(seconds * 1000)) if seconds >= 0.001 else ()
-        command, deadline = (
-            ("XREAD", *block, "STREAMS", key, 0),
-            time.monotonic() + seconds + timing.LATE_REPLY_SECONDS,
-        )
-        with self._starting_over_on_faults():
-            streams = self._connections.wait_for(
-                "site", command, lambda: time.monotonic() < deadline
-            )
+        # A frozen Redis never ends the wait.
+        deadline = time.monotonic() + seconds + timing.LATE_REPLY_SECONDS
+        command = ("XREAD", *block, "STREAMS", key, 0)
+        streams = self._node.wait_for(command, lambda: time.monotonic() < deadline)
         return {
             its_id: json.loads(text) for _, found in streams or () for its_id, (_, text) in found
         }
 
     def _run(self, expected: Any, step: str, keys: list[str], *arguments: Any) -> Any:
-        rest: Command = (len(keys), *keys, step, timing.KEYS_KEPT_SECONDS, *arguments)
-        try:
-            return self._send(expected, "EVALSHA", _SHA, *rest)
-        except NoScriptError:
-            return self._send(expected, "EVAL", _SCRIPT, *rest)
-
-    def _send(self, expected: Any, *command: str | bytes | int) -> Any:
-        with self._starting_over_on_faults():
-            (answer,) = self._connections.send_for("site", [command])
-            if isinstance(answer, Exception):
-                raise answer
-            if not isinstance(answer, expected):
-                raise InvalidResponse(f"{command[0]!r} was answered with {answer!r:.80}")
-        return answer
-
-    @contextmanager
-    def _starting_over_on_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except NoScriptError:
-            raise
-        except FAULTS as error:
-            if isinstance(error, redis.ConnectionError):
-                self._connections.note_lost()
-            self._connections.start_over()  # The primary, or the slot, may have moved.
-            raise
+        return self._node.run(expected, _SCRIPT, keys, step, timing.KEYS_KEPT_SECONDS, *arguments)
 
 
 def in_portions(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
-    """Few enough for one short transaction each."""
-    portion, size = [], 0
+    """Divide parcels into portions that are small enough for one short transaction each."""
+    portion: list[Parcel] = []
+    size = 0
     for parcel in parcels:
         portion.append(parcel)
-        if (size := size + len(parcel.body)) >= _BYTES_AT_ONCE or len(portion) >= _BATCHES_AT_ONCE:
+        size += len(parcel.body)
+        if size >= _BYTES_AT_ONCE or len(portion) >= _BATCHES_AT_ONCE:
             yield portion
             portion, size = [], 0
     if portion:

@@ -283,7 +283,7 @@ def test_at_a_stop_batches_that_were_sent_are_logged_only_if_redis_has_failed(
     service.send()
     use(service, 5)
     if redis_fails:
-        monkeypatch.setattr(Exchange, "_send", fail)
+        monkeypatch.setattr(Connections, "send_for", fail)
     service.leave()
     logged = [each.args[1] for each in caplog.records if each.msg.startswith("Not saved")]
     assert logged == ([5, 40] if redis_fails else [])

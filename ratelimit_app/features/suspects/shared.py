@@ -2,30 +2,24 @@
 
 import math
 import threading
-from hashlib import sha1
-from importlib.resources import files
 from itertools import chain
 from typing import Any
 
-from redis.exceptions import NoScriptError
-
-from ratelimit_app.process.exchange import FAULTS
-from ratelimit_app.stores.connections import Command
+from ratelimit_app.process.site_node import FAULTS, Script, key_prefix
 from ratelimit_app.stores.redis import RedisStore
 
 MAX_SHARED = 10_000
 
-_SCRIPT = files(__package__).joinpath("shared.lua").read_bytes()
-_SHA = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_SCRIPT = Script(__package__, "shared.lua")
 _KEYS = ("suspects", "suspects-by-end", "suspects-overflow")
 
 
 class SharedSuspects:
-    """Each suspect is a rule's counter and a client, as one text. Times are Unix times."""
+    """A process's copy. A suspect is a counter and a client, as one text. Times are Unix times."""
 
     def __init__(self, redis: RedisStore) -> None:
         self.until: dict[str, float] = {}
-        # The copy lacks some suspects until then. It does until it has been read.
+        # The copy may lack some suspects until then. It is infinite until the list has been read.
         self.incomplete_until = math.inf
         self.read_at = -math.inf
         self._redis = redis
@@ -34,7 +28,7 @@ class SharedSuspects:
         self._lock = threading.Lock()
 
     def add(self, suspect: str, until: float) -> None:
-        """The next `exchange` tells the other processes."""
+        """Note a suspect, for the next `exchange` to send."""
         if len(self._unsent) < MAX_SHARED:
             self._unsent[suspect] = math.ceil(until)
 
@@ -56,14 +50,7 @@ class SharedSuspects:
         with self._lock:
             self.until = {suspect: until for suspect, until in self.until.items() if until > now}
 
-    def _run(self, now: int, unsent: dict[str, int]) -> list[Any]:
-        keys = [f"{self._redis.prefix}{{site}}{name}" for name in _KEYS]
-        new: list[Any] = list(chain.from_iterable(unsent.items()))
-        rest: Command = (len(keys), *keys, MAX_SHARED, now, self._position, *new)
-        send = self._redis.connections.send_for
-        (answer,) = send("site", [("EVALSHA", _SHA, *rest)])
-        if isinstance(answer, NoScriptError):
-            (answer,) = send("site", [("EVAL", _SCRIPT, *rest)])
-        if isinstance(answer, Exception):
-            raise answer
-        return list(answer)
+    def _run(self, now: int, unsent: dict[str, int]) -> Any:
+        keys = [key_prefix(self._redis) + name for name in _KEYS]
+        new = chain.from_iterable(unsent.items())
+        return _SCRIPT.run(self._redis, keys, MAX_SHARED, now, self._position, *new)

@@ -1,4 +1,4 @@
-"""Answers for clients that have not failed, so that a rule on failures costs them no call."""
+"""Skips a rule on failures for clients that have not failed, so that it costs them no call."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,9 +21,9 @@ _LONGEST_PROBATION = 3600  # Seconds for which a client stays shared after its r
 
 
 class Suspects(Feature):
-    """A suspect is a client that this process has seen fail, or that has reached a limit anywhere.
+    """Tracks the suspects: clients that this process has seen fail, or that have reached a limit.
 
-    Where the process cannot hold or learn them all, every client is one.
+    While the process cannot hold or learn them all, every client is a suspect.
     """
 
     def __init__(self, process: Process) -> None:
@@ -40,7 +40,7 @@ class Suspects(Feature):
         self._is_needed = any(rule.tests_only_suspects for rule in rulebook.rules.values())
 
     def attach(self, route: Route) -> None:
-        """A decorator's rule is in no rulebook."""
+        # A decorator's rule is in no rulebook, so `follow` does not see it.
         self._is_needed |= any(rule.tests_only_suspects for rule in route.rules)
 
     def checked_in(self, exchange: Exchange, is_back: bool) -> None:
@@ -64,9 +64,10 @@ class Suspects(Feature):
         self._own_incomplete_until = 0.0
 
     def _split(self, charges: Sequence[Charge]) -> tuple[Sequence[Charge], Sequence[Charge]]:
-        """The charges that the store must answer, and the tests of clients that are no suspects."""
+        """Divide the charges into those that the store must test, and those that are skipped."""
         assert self._shared
-        now, own, shared = self._engine.now(), self._own, self._shared.until
+        now = self._engine.now()
+        own, shared = self._own, self._shared.until
         knows_all = now > self._shared.incomplete_until and now > self._own_incomplete_until
         if not knows_all or self._is_cut_off():
             return charges, ()
@@ -98,7 +99,8 @@ class Suspects(Feature):
             meter = reading.meter
             if not meter.suspects or reading.remaining >= meter.capacity:
                 continue
-            suspect, period = meter.suspects + reading.client, meter.period.seconds
+            suspect = meter.suspects + reading.client
+            period = meter.period.seconds
             ends = now + reading.seconds
             others = meter.capacity - reading.remaining - 1  # Failures that still count then.
             if meter.kind is MeterKind.TOKEN_BUCKET:
@@ -122,7 +124,7 @@ class Suspects(Feature):
 
 
 class SiteSuspects(SiteFeature, Suspects):
-    """In a site's tests, nothing checks in."""
+    """The same in Django. A site's tests have no check-ins, so each use reads the shared list."""
 
     def prepare_test(self) -> None:
         now = self._engine.now()
@@ -132,7 +134,7 @@ class SiteSuspects(SiteFeature, Suspects):
     def _is_cut_off(self) -> bool:
         if self.process.in_tests:
             return bool(self._engine.store.fault)
-        return not self.process.news
+        return super()._is_cut_off()
 
     def forget(self) -> None:
         self._start_afresh()
