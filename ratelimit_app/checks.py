@@ -92,7 +92,7 @@ def check_rules_can_be_built(**kwargs: Any) -> list[checks.CheckMessage]:
 def check_stored_rules(
     databases: Collection[str] | None = None, **kwargs: Any
 ) -> list[checks.CheckMessage]:
-    """Django names databases only where a check may query, as in `migrate`."""
+    """Build the stored rules. Django names `databases` only where a check may query them."""
     config = _config_in_force()
     if not config or primary() not in (databases or ()) or check_rules_can_be_built():
         return []

@@ -87,7 +87,8 @@ def read_config() -> Config:
     given = getattr(settings, "RATELIMIT", {})
     if not isinstance(given, Mapping):
         raise SettingsError([("RATELIMIT must be a dictionary.", 'Example: {"TIMEOUT": 0.25}.')])
-    fields, problems = {}, []
+    fields = {}
+    problems = []
     for name, value in given.items():
         if name not in _READERS:
             problems.append((f"RATELIMIT has no key {name!r}.", f"It has: {', '.join(_READERS)}."))

@@ -37,7 +37,7 @@ def alias_for(model: type[Model]) -> str:
 
 
 def as_the_sites(row: Any) -> Any:
-    """A row that was read on a job's connection would look for its relations there."""
+    """Make a row that was read on a job's connection load its relations on the site's."""
     row._state.db = router.db_for_write(type(row))
     for field in row._meta.fields:
         if field.is_relation and field.is_cached(row) and (related := getattr(row, field.name)):
@@ -61,7 +61,7 @@ def writing() -> Iterator[None]:
 
 @contextmanager
 def in_request() -> Iterator[None]:
-    """For a query on a request's connection. If it fails, the site's transaction must go on."""
+    """Wrap a query on a request's connection, so that a failure spares the site's transaction."""
     is_in_transaction = connections[primary()].in_atomic_block
     with uncounted(), transaction.atomic(primary()) if is_in_transaction else nullcontext():
         yield
@@ -79,7 +79,7 @@ def uncounted() -> Iterator[None]:
 
 
 def delete_old(rows: QuerySet[Any]) -> None:
-    """For background work. It takes no write lock if there is nothing to delete."""
+    """Delete rows in the background. It takes no write lock if there are none."""
     if rows.using(primary()).exists():
         with writing():
             rows.using(primary()).delete()

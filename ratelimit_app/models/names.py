@@ -38,12 +38,12 @@ class Renamable(Watched):
             if stored is None:
                 # A renamed row may still be counting under this name.
                 is_taken = rows.filter(counted_as=self.name).exists()
-                self.counted_as, self.last_name = (
-                    f"{self.name[: MAX_NAME - 9]}~{secrets.token_hex(4)}" if is_taken else "",
-                    "",
-                )
+                unique = f"{self.name[: MAX_NAME - 9]}~{secrets.token_hex(4)}"
+                self.counted_as = unique if is_taken else ""
+                self.last_name = ""
             else:
-                self.counted_as, self.last_name = stored.counted_as, stored.last_name
+                self.counted_as = stored.counted_as
+                self.last_name = stored.last_name
             super().save(**kwargs)
 
             saves_name = "name" in (kwargs.get("update_fields") or ["name"])
@@ -51,6 +51,7 @@ class Renamable(Watched):
             if stored is None or is_renamed:
                 rows.filter(last_name=self.name).update(last_name="")
             if stored and is_renamed:
-                self.counted_as, self.last_name = stored.counted_as or stored.name, stored.name
+                self.counted_as = stored.counted_as or stored.name
+                self.last_name = stored.name
                 rows.filter(pk=self.pk).update(counted_as=self.counted_as, last_name=self.last_name)
                 renamed.send(type(self), row=self, using=using)

@@ -20,12 +20,13 @@ _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 class OwnConnection:
-    """It is not from the site's pool, and the site never sees it.
+    """A connection that is not from the site's pool, and that the site never sees.
 
     It is opened by the first query, and closed after an error.
     """
 
     def __init__(self, name: str) -> None:
+        self.name = name
         self._alias = f"ratelimit-{name}"
         self._connection: Any = None
         self._socket: socket.socket | None = None  # A duplicate of PostgreSQL's.
@@ -35,7 +36,8 @@ class OwnConnection:
     def in_use(self) -> Iterator[None]:
         """Inside the block, `primary()` names this connection."""
         connections[self._alias] = self._connection = self._connection or self._make()
-        before, self._heard_at = own_alias.set(self._alias), time.monotonic()
+        before = own_alias.set(self._alias)
+        self._heard_at = time.monotonic()
         try:
             yield
         except BaseException:
@@ -60,7 +62,8 @@ class OwnConnection:
             self._close()
 
     def _close(self) -> None:
-        connection, own, self._connection, self._socket = self._connection, self._socket, None, None
+        connection, self._connection = self._connection, None
+        own, self._socket = self._socket, None
         if own:
             own.close()
         if connection:
@@ -82,14 +85,15 @@ class OwnConnection:
         return connection
 
     def _connect(self, connect: Callable[[Any], Any], parameters: Any) -> Any:
-        raw, before = connect(parameters), self._socket
+        raw = connect(parameters)
+        before = self._socket
         self._socket = socket.fromfd(raw.fileno(), socket.AF_INET, socket.SOCK_STREAM)
         if before:
             before.close()
         return raw
 
     def _execute(self, execute: Callable[..., Any], *query: Any) -> Any:
-        connection, self._heard_at = self._connection, time.monotonic()
+        self._heard_at = time.monotonic()
         # A read needs the time limits too. One that waits for a lock would outlive a cut.
-        with nullcontext() if connection.in_atomic_block else writing():
+        with nullcontext() if self._connection.in_atomic_block else writing():
             return execute(*query)

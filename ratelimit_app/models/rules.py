@@ -124,7 +124,8 @@ class Rule(Renamable):
     def save(self, **kwargs: Any) -> None:
         rows = Rule.objects.using(kwargs.get("using") or router.db_for_write(Rule))
         if stored := self.pk and rows.filter(pk=self.pk).values_list("mode", "last_mode").first():
-            self.last_mode = stored[1] if stored[0] == Mode.OFF else stored[0]
+            mode, last_mode = stored
+            self.last_mode = last_mode if mode == Mode.OFF else mode
         if kwargs.get("update_fields"):
             kwargs["update_fields"] = [*kwargs["update_fields"], "last_mode"]
         super().save(**kwargs)

@@ -4,7 +4,7 @@ from django.db import models
 
 
 class Unsaved(models.Model):
-    """An item that is tried again: its saver or a look-up has failed, or it erases late batches."""
+    """An item that the keeper tries again: one that has failed, or a note to erase a person."""
 
     name = models.CharField(max_length=32)  # Of its list in the batch.
     item = models.TextField()  # As JSON.

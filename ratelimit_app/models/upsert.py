@@ -17,13 +17,15 @@ def upsert(
     adds: Sequence[str] = (),
     sets: Sequence[str] = (),
 ) -> None:
-    """`rows` are by their values of the unique `key`, and all name the same columns in one order.
+    """Insert rows. Where one exists, add to the columns in `adds`, and replace those in `sets`.
 
-    Where a row exists, the columns in `adds` are added to, and those in `sets` are replaced.
+    `rows` are by their values of the unique `key`, and all name the same columns in one order.
     """
     connection = connections[primary()]
-    name, is_mysql = connection.ops.quote_name, connection.vendor == "mysql"
-    table, columns = name(model._meta.db_table), [*key, *next(iter(rows.values()))]
+    name = connection.ops.quote_name
+    is_mysql = connection.vendor == "mysql"
+    table = name(model._meta.db_table)
+    columns = [*key, *next(iter(rows.values()))]
     new = "VALUES({})" if is_mysql else "excluded.{}"
     changes = [f"{c} = {table}.{c} + {new.format(c)}" for c in map(name, adds)]
     changes += [f"{c} = {new.format(c)}" for c in map(name, sets)]

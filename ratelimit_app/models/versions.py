@@ -38,12 +38,13 @@ class Change(models.Model):
 
     @classmethod
     def keep(cls, row: Rule, **about: Any) -> None:
-        """Keep the stored rule, if it is not the latest version.
+        """Record the stored rule as a new version, unless it equals the latest one.
 
         Call it before a change too, since code may have made one that nothing has kept.
         """
         using = row._state.db
-        changes, data = cls.objects.using(using), Rule.objects.using(using).get(pk=row.pk).as_data()
+        changes = cls.objects.using(using)
+        data = Rule.objects.using(using).get(pk=row.pk).as_data()
         latest = changes.filter(rule=row).order_by("pk").last()
         deletions = cls.of_deleted_rules().using(using).filter(text=_DELETION + row.name)
         if latest is None and (namesake := deletions.last()):  # It is back, and so is its history.
@@ -59,7 +60,7 @@ class Change(models.Model):
         changes.filter(pk=changes.latest("pk").pk).update(**about)
 
     def hand_over_to(self, row: Rule) -> None:
-        """Give a restored rule this version's history, and the mode that switching on gave then."""
+        """Give a restored rule this version's history, and the mode that it had when last on."""
         history = Change.objects.using(row._state.db).filter(rule_id=self.rule_id)
         earlier = history.filter(pk__lte=self.pk).order_by("-pk")
         modes = (each.data.get("mode", Mode.ENFORCE) for each in earlier if each.data)

@@ -75,7 +75,7 @@ def _connections(config: Config) -> Connections | ClusterConnections:
 
 
 def _pool(cache: dict[str, Any], library: str, timeout: float) -> ConnectionPool:
-    """A new pool, so that the site's own keeps its settings. The first location is the primary."""
+    """Make a pool for the cache's first location, the primary. The site's own is not touched."""
     location = cache["LOCATION"]
     if isinstance(location, str):
         location = re.split("[;,]" if library == "django" else ",", location)
@@ -86,7 +86,8 @@ def _pool(cache: dict[str, Any], library: str, timeout: float) -> ConnectionPool
             options.pop(name, None)
         return ConnectionPool.from_url(url, **options)
     if library != "django-redis":
-        url, options = re.sub("^valkey", "redis", url), _from_valkey(options)
+        url = re.sub("^valkey", "redis", url)
+        options = _from_valkey(options)
     if "SENTINELS" in options:
         options["SENTINEL_KWARGS"] = (options.get("SENTINEL_KWARGS") or {}) | own_options(timeout)
     factory = get_connection_factory(options=options)
@@ -95,7 +96,7 @@ def _pool(cache: dict[str, Any], library: str, timeout: float) -> ConnectionPool
 
 
 def _from_valkey(options: dict[str, Any]) -> dict[str, Any]:
-    """django-valkey's options are django-redis's, except that they name Valkey's classes."""
+    """Turn django-valkey's options into django-redis's, without those that name its classes."""
     factory = "SentinelConnectionFactory" if "SENTINELS" in options else "ConnectionFactory"
     kept = {name: options[name] for name in _VALKEY_OPTIONS if name in options}
     return kept | {"CONNECTION_FACTORY": f"django_redis.pool.{factory}"}

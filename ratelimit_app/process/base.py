@@ -9,8 +9,9 @@ from typing import Any, Protocol, TypeVar
 from ratelimit_app import features
 from ratelimit_app.callers.addresses import Proxies
 from ratelimit_app.process import timing
+from ratelimit_app.process.collector import Collector
 from ratelimit_app.process.exchange import FAULTS, Exchange, News
-from ratelimit_app.process.feature import Batch, Feature
+from ratelimit_app.process.feature import Feature
 from ratelimit_app.process.outbox import Outbox
 from ratelimit_app.process.publication import (
     CALLERS,
@@ -54,30 +55,32 @@ class Process:
     def __init__(
         self, engine: Engine, proxies: Proxies, uses_threads: bool = True, is_enabled: bool = True
     ) -> None:
-        self.engine, self.proxies, self.settings = engine, proxies, PublishedSettings()
+        self.engine = engine
+        self.proxies = proxies
+        self.settings = PublishedSettings()
         self.server_watch: ServerWatch | None = None  # A feature sets it, if it needs to know.
-        self.exchange = (
-            Exchange(engine.store.redis) if isinstance(engine.store, SharedStore) else None
-        )
+        self.exchange: Exchange | None = None  # None without Redis.
+        self.collector = Collector(self)
         self.outbox = Outbox()
         self.news: News | None = None  # From the last check-in, if that has worked.
         self.publication: Publication = {}  # The one in force.
-        self.used_at = self.checked_at = self._batched_at = float("-inf")
-        self.is_ending = False
-        self._uses_threads, self._is_enabled = uses_threads, is_enabled
+        self.used_at = float("-inf")
+        self.checked_at = float("-inf")
         self.fresh_seconds: float = 0  # How long a check-in lasts. 0 until the first request.
+        self.is_ending = False
+        self._uses_threads = uses_threads
+        self._is_enabled = is_enabled
         self._keeper_is_slow_until = 0.0
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._reader = RulebookReader(self.adapt, knows_members=self.has_django)
-        self._reading, self._taking, self._following = (threading.Lock() for _ in range(3))
-        self.events_job = self.add_job("events", self.read_events, timing.EVENTS_SECONDS)
+        self._following = threading.Lock()
+        self.events_job = self.add_job("events", self.collector.read_events, timing.EVENTS_SECONDS)
         self.exchange_job = self.add_job("exchange", self._take_turn, timing.CHECK_IN_SECONDS)
         self.regular_jobs = {self.events_job, self.exchange_job}  # They run while requests come.
         engine.on_many_events = self._on_many_events
         if isinstance(engine.store, SharedStore):
-            engine.store.failover.has_requests = lambda: (
-                time.time() - self.used_at < timing.IDLE_SECONDS
-            )
+            self.exchange = Exchange(engine.store.redis)
+            engine.store.failover.has_requests = self._has_requests
         engine.prefetcher.may_take = lambda: self.has_threads and not self.is_ending
         self.features: list[Any] = [cls(self) for cls in features.classes(self.has_django)]
         self.follow(Rulebook())
@@ -86,22 +89,26 @@ class Process:
         return next(each for each in self.features if isinstance(each, kind))
 
     def warn_once(self, message: str) -> None:
-        if message not in self._said and len(self._said) < _MAX_WARNINGS:
-            self._said.add(message)
+        if self._is_new_in_log(message):
             logger.warning("%s", message)
 
     def log_broken_rules(self, error: Exception) -> None:
-        """Once for each error. A job would log nothing while it is failing for another reason."""
-        if (said := repr(error)) not in self._said and len(self._said) < _MAX_WARNINGS:
-            self._said.add(said)
+        """Log each such error once. A job logs nothing while it is failing for another reason."""
+        if self._is_new_in_log(repr(error)):
             outcome = "the last ones stay in force" if self.publication else "nothing is limited"
-            logger.error("The rules cannot be built, so %s: %s", outcome, said, exc_info=error)
+            logger.error("The rules cannot be built, so %s: %r", outcome, error, exc_info=error)
+
+    def _is_new_in_log(self, text: str) -> bool:
+        is_new = text not in self._logged and len(self._logged) < _MAX_WARNINGS
+        if is_new:
+            self._logged.add(text)
+        return is_new
 
     # Waking and sleeping.
 
     @property
     def ready(self) -> bool:
-        """Each request asks this, and so keeps the process awake. If not, it calls `get_ready`."""
+        """Whether the last check-in is recent. Each request asks, which keeps the process awake."""
         self.used_at = now = time.time()
         return 0 <= now - self.checked_at < self.fresh_seconds
 
@@ -112,15 +119,19 @@ class Process:
 
     @property
     def is_awake(self) -> bool:
-        is_in_use = time.time() - self.used_at < timing.IDLE_SECONDS or bool(self.outbox)
+        """Whether the regular jobs should run: requests are coming, or batches are not saved."""
+        is_in_use = self._has_requests() or bool(self.outbox)
         return is_in_use and self.has_threads and not self.is_ending
 
+    def _has_requests(self) -> bool:
+        return time.time() - self.used_at < timing.IDLE_SECONDS
+
     def add_job(self, name: str, work: Callable[[], None], pause: float) -> Job:
-        """A job whose thread ends when the process is idle."""
+        """Add a job whose thread ends when the process is idle."""
         return self.engine.background.add(name, work, pause, is_needed=lambda: self.is_awake)
 
     def get_ready(self) -> None:
-        """The process is new, or has been idle or paused. This may block."""
+        """Start the jobs and check in, for a request that finds `ready` false. This may block."""
         self.wake()
         if not self.has_threads:
             for job in list(self.regular_jobs):
@@ -138,25 +149,28 @@ class Process:
     def wake(self, share: float = 1) -> None:
         """Keep the jobs running, for this share of the usual time. It is safe in a finalizer."""
         self.used_at = max(self.used_at, time.time() - timing.IDLE_SECONDS * (1 - share))
-        for job in list(self.regular_jobs) if self.has_threads else ():
-            job.start()
+        if self.has_threads:
+            for job in list(self.regular_jobs):
+                job.start()
 
     def _on_many_events(self) -> None:
         self.wake()
         if self.has_threads:
             self.events_job.wake()
         else:
-            self.read_events()
+            self.collector.read_events()
 
     def _take_turn(self) -> None:
-        began, is_awake = time.time(), self.is_awake
+        """One turn of the `exchange` job: check in, and send a batch if one is due."""
+        began = time.time()
+        is_awake = self.is_awake
         # A long request may end after the process has fallen idle. Its event then wakes that.
         self.engine.events_at_once = EVENTS_AT_ONCE if is_awake else 1
         if self.has_threads and not is_awake and self.engine.events:
             self.wake()
         try:
             self.check_in()
-            if self.news and time.monotonic() - self._batched_at >= timing.BATCH_SECONDS:
+            if self.news and self.collector.is_batch_due:
                 self.send()
             if self.outbox.has_unsent or not self.outbox.has_room or not self.news:
                 for feature in self.features:
@@ -180,7 +194,7 @@ class Process:
             self.news = None
 
     def fetch_news(self) -> News | None:
-        """Without a database to ask, a process follows the site that leads the services."""
+        """Check in with the site that leads the services. None if there is no such site."""
         assert self.exchange
         try:
             self.exchange.site = self.exchange.site_to_follow() or self.exchange.site
@@ -214,7 +228,7 @@ class Process:
                 self.publication = publication
 
     def try_to_take_up(self, publication: Publication) -> None:
-        """For background work, which must go on with the batches whatever is wrong."""
+        """Like `take_up`, but log any error, so that background work goes on with the batches."""
         try:
             self.take_up(publication)
         except Exception as error:
@@ -243,28 +257,7 @@ class Process:
         for feature in self.features:
             feature.checked_in(self.exchange, is_back)
 
-    # Counts and usage.
-
-    def read_events(self) -> None:
-        """Pass the events that wait to the features."""
-        with self._reading:
-            waiting = self.engine.events
-            if events := [waiting.popleft() for _ in range(len(waiting))]:
-                for feature in self.features:
-                    feature.read(events)
-
-    def make_batches(self, is_last: bool = False) -> None:
-        """Move what the features hold to the outbox. While that is full, they add it up."""
-        with self._taking:
-            self._batched_at = time.monotonic()
-            while is_last or self.outbox.has_room:
-                batch: Batch = {}
-                for feature in self.features:
-                    batch |= {name: items for name, items in feature.take(is_last).items() if items}
-                if batch:
-                    self.outbox.add(batch)
-                if not any(feature.has_more for feature in self.features):
-                    return
+    # Batches and questions.
 
     def send(self, is_last: bool = False) -> bool:
         """Leave all that the process holds in Redis. Returns whether that has worked."""
@@ -273,7 +266,7 @@ class Process:
         try:
             self.outbox.send(self.exchange)
             if is_last or not self.outbox.has_unsent:
-                self.make_batches(is_last)
+                self.collector.make_batches(is_last)
                 self.outbox.send(self.exchange)
         except FAULTS:
             self.news = None
@@ -281,9 +274,9 @@ class Process:
 
     def ask(self, question: Any, sends_first: bool = True) -> Any:
         """The keeper's answer, once it has saved what waits. None if it is slow or cut off."""
-        if time.monotonic() < self._keeper_is_slow_until or not (
-            self.send() if sends_first else self.news
-        ):
+        if time.monotonic() < self._keeper_is_slow_until:
+            return None
+        if not (self.send() if sends_first else self.news):
             return None
         assert self.exchange
         answer = None
@@ -300,23 +293,5 @@ class Process:
         return self.exchange.answer_to(question_id, timing.PATIENCE_SECONDS)
 
     def save_if_need_be(self) -> Steps[None]:
-        """After a request: where no job will, have what it has used leave the process."""
+        """After a request: send or save its usage now, if no job will do that later."""
         raise NotImplementedError
-
-    def log_lost(self) -> None:
-        """For a process that is ending: give up what is not known to be in either store."""
-        self.make_batches(is_last=True)
-        self._log_lost(self.outbox.drop_unsent())
-        if not self.news and (sent := self.outbox.drop_sent()):
-            if any(batch.get("usage") for batch in sent):
-                logger.warning(
-                    "Redis failed before it confirmed this process's last batches, so their usage "
-                    "is logged next as not saved. It may have been saved just before, or may be "
-                    "yet if Redis has kept its data. Compare with the ledger before you bill it."
-                )
-            self._log_lost(sent)
-
-    def _log_lost(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            for feature in self.features:
-                feature.log_lost(batch)

@@ -12,7 +12,7 @@ from ratelimit_app.process.feature import SiteFeature
 
 
 def run(features: Sequence[SiteFeature], kinds: ClientKinds, markers: Mapping[str, str]) -> None:
-    """Do those that are due. The markers say when they were last done, by whichever keeper."""
+    """Do the chores that are due. The markers say when any keeper last did them."""
     for feature in features:
         feature.watch()
     if claim(Marker.ALERTS, markers.get(Marker.ALERTS), timing.ALERTS_SECONDS):

@@ -35,18 +35,21 @@ class DatabaseWatch:
         return "up" if self.is_fresh and self._unanswered_since is None else ""
 
     def note_check_in(self, now: float, is_doubted: bool) -> bool:
-        """Returns whether it is time to try the database."""
+        """Take the lease's time and the keeper's view. Returns whether to try the database now."""
         is_waiting = self._unanswered_since is not None
         keeper_disagrees = is_doubted != self.is_doubted and is_doubted != is_waiting
-        self._now, self.is_doubted = now, is_doubted
+        self._now = now
+        self.is_doubted = is_doubted
         return keeper_disagrees or (
             is_waiting and now - self._tried_at >= timing.DATABASE_RETRY_SECONDS
         )
 
     @contextmanager
     def trying(self) -> Iterator[None]:
+        """Wrap a query. The database has answered if the block ends without an error."""
         self._tried_at = self._now
         if self._unanswered_since is None:
             self._unanswered_since = self._now
         yield
-        self._answered_at, self._unanswered_since = self._now, None
+        self._answered_at = self._now
+        self._unanswered_since = None

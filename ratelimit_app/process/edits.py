@@ -32,22 +32,20 @@ def watch() -> None:
     for through in memberships:
         m2m_changed.connect(_members_changed, through)
     post_delete.connect(_members_changed, Group)
-    # A cached token holds its application and its user, whose fields may decide the tier.
-    tokens = (
-        [token, oauth.Applications().model, get_user_model()]
-        if (token := oauth.token_model())
-        else []
-    )
-    for model in (*api_keys.models(), *tokens):
+    for model in api_keys.models():
         post_save.connect(_credential_changed, model)
-    for model in (*api_keys.models(), *tokens[:1]):
         post_delete.connect(_credential_deleted, model)
+    if token := oauth.token_model():
+        # A cached token holds its application and its user, whose fields may decide the tier.
+        for model in (token, oauth.Applications().model, get_user_model()):
+            post_save.connect(_credential_changed, model)
+        post_delete.connect(_credential_deleted, token)
     for watch_deletions in features.functions("deletions", "watch"):
         watch_deletions()
 
 
 def _publish_on_commit(name: str, using: str, **kwargs: Any) -> None:
-    """Changes of callers are too frequent for that. The keeper notices those."""
+    """Publish an edit at its commit. Changes of callers are frequent, and left to the keeper."""
     if name not in Marker.OF_CALLERS and not in_tests():
         with contextlib.suppress(TransactionManagementError):  # Commits are manual on this site.
             transaction.on_commit(_publish, using, robust=True)
@@ -77,7 +75,7 @@ def _credential_deleted(instance: Any, using: str, **kwargs: Any) -> None:
 
 
 def _revise_on_commit(name: str, using: str) -> None:
-    """After the commit, so that a site's sign-ups do not queue for the marker's row."""
+    """Change a marker after the commit, so that a site's sign-ups do not queue for its row."""
     write_on_commit(lambda: Marker.revise(name), using)
 
 

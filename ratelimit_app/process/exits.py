@@ -29,7 +29,7 @@ def call_at_exit(close: Callable[[], None]) -> None:
 
 
 def note_serving() -> None:
-    """This process is a web server's worker. Those exit in good order, even when forked."""
+    """Note that this process is a web server's worker, which runs exit hooks even if forked."""
     global _serving_in
     _serving_in = os.getpid()
 
@@ -39,7 +39,7 @@ def is_serving() -> bool:
 
 
 def gives_notice() -> bool:
-    """False in any other forked child, such as an RQ job: no hook is called when it ends."""
+    """Whether a hook is called when this process ends. In a plain forked child, none is."""
     if is_serving() or _is_celery_child() or _is_multiprocessing_child():
         return True
     return os.getpid() == _imported_in and not _is_rq_job()
@@ -56,6 +56,6 @@ def _is_celery_child() -> bool:
 
 
 def _is_rq_job() -> bool:
-    """RQ forks for each job, and the job may be the first to import this module."""
+    # RQ forks for each job, and the job may be the first to import this module.
     rq = sys.modules.get("rq")
     return rq is not None and rq.get_current_job() is not None

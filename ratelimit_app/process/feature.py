@@ -16,7 +16,7 @@ Batch = dict[str, list[Any]]  # Lists of items, by name. It travels as JSON.
 
 
 class Feature:
-    """Each process makes one of each feature. A feature overrides only what it needs."""
+    """The hooks that a process calls on its one instance of a feature. All are optional."""
 
     def __init__(self, process: "Process") -> None:
         self.process = process
@@ -27,7 +27,7 @@ class Feature:
         return False
 
     def follow(self, rulebook: Rulebook) -> None:
-        """A new rulebook is about to come into force."""
+        """Prepare for a new rulebook, which is about to come into force."""
 
     def attach(self, route: Route) -> None:
         """Add steps to a route that is being compiled, if its rules use this feature."""
@@ -40,13 +40,13 @@ class Feature:
         return {}
 
     def trim(self) -> None:
-        """Nothing can be handed over for now. Keep what is held within bounds."""
+        """Keep what is held within bounds, because nothing can be handed over for now."""
 
     def checked_in(self, exchange: "Exchange", is_back: bool) -> None:
-        """Redis has answered. `is_back` if this is the first time, or the last check-in failed."""
+        """Act after a check-in. `is_back` if it is the first, or the one before it failed."""
 
     def log_lost(self, batch: Batch) -> None:
-        """This will never be saved."""
+        """Log a batch that will never be saved."""
 
 
 class SiteFeature(Feature):
@@ -66,7 +66,7 @@ class SiteFeature(Feature):
         return {}
 
     def after_saving(self) -> None:
-        """What was waiting has been committed."""
+        """Act after the batches that were waiting have been committed."""
 
     def watch(self) -> None:
         """Chores, about twice a second."""
@@ -84,4 +84,4 @@ class SiteFeature(Feature):
         """Drop what is held in memory, because the next of a site's tests has begun."""
 
     def close(self) -> None:
-        """The process is ending, or its settings have changed."""
+        """Clean up, because the process is ending or its settings have changed."""

@@ -8,7 +8,8 @@ from ratelimit_app.stores.shared import SharedStore
 
 def idle_edge_rules(runtime: Runtime) -> list[str]:
     """The edge rules that are on, if no service has reported for a minute."""
-    rules, store = runtime.rulebook.rules.values(), runtime.engine.store
+    rules = runtime.rulebook.rules.values()
+    store = runtime.engine.store
     names = [rule.name for rule in rules if rule.edge and rule.mode is not Mode.OFF]
     if not names or not isinstance(store, SharedStore):
         return names

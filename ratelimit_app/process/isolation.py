@@ -42,14 +42,15 @@ class TestIsolation:
     def save(self) -> None:
         if self._forbids_database:
             self._forget()
-        elif self._process.keeper.visit(0):
+        elif self._process.keeper.make_trip(0):
             with uncounted():
                 for feature in self._process.features:
                     feature.watch()
 
     def _enter_current_test(self) -> bool:
         """Start afresh if the test is a new one. False if its database cannot be read."""
-        process, self._forbids_database = self._process, False
+        process = self._process
+        self._forbids_database = False
         try:
             test = _test_marker()
         except Error:
@@ -75,5 +76,6 @@ class TestIsolation:
 
 def _test_marker() -> str:
     with uncounted():
-        markers, new = Marker.objects.using(primary()), {"value": secrets.token_hex(4)}
+        markers = Marker.objects.using(primary())
+        new = {"value": secrets.token_hex(4)}
         return markers.get_or_create(name=Marker.TEST, defaults=new)[0].value

@@ -14,12 +14,16 @@ if TYPE_CHECKING:
 
 
 class Lease:
-    """Only check-ins advance its clock, so a pause of the process is not taken for a fault."""
+    """This process's claim to be the keeper.
+
+    Only check-ins advance its clock, `now`, so a pause of the process is not taken for a fault.
+    """
 
     def __init__(self, process: "Runtime", database: DatabaseWatch) -> None:
         self.is_held = False
         self._is_borrowed = False
-        self._process, self._database = process, database
+        self._process = process
+        self._database = database
         self.now = self._saved_at = self._failing_until = 0.0
         self._ticked_at = time.monotonic()
         self._listener = process.engine.background.add(
@@ -59,13 +63,11 @@ class Lease:
                 self._process.check_in()
 
     def note_news(self, news: News | None) -> None:
-        """After each check-in, with None if that has failed."""
+        """Advance the clock, and note who holds the lease. `news` is None after a fault."""
         before, self._ticked_at = self._ticked_at, time.monotonic()
         self.now += min(timing.LONGEST_TICK_SECONDS, self._ticked_at - before)
-        was_held, self.is_held = (
-            self.is_held,
-            bool(news and news.keeper == self._process.outbox.name),
-        )
+        was_held = self.is_held
+        self.is_held = bool(news and news.keeper == self._process.outbox.name)
         if self.is_held and not was_held:
             self._saved_at = self.now
         elif self.is_held and self.now - self._saved_at > timing.STALLED_SECONDS:
@@ -77,9 +79,8 @@ class Lease:
         self._saved_at = self._failing_until = self.now
 
     def _should_listen(self) -> bool:
-        return (
-            self._process.has_threads and not self._process.is_awake and not self._process.is_ending
-        )
+        process = self._process
+        return process.has_threads and not process.is_awake and not process.is_ending
 
     def _listen(self) -> None:
         """When the site falls idle, its last keeper waits for a service to need one."""

@@ -12,11 +12,12 @@ MAX_BYTES = 8 * 2**20
 
 
 class Outbox:
-    """It keeps each batch until that is saved, and sends it again if Redis loses it."""
+    """Keeps each batch until it is saved, and sends it again if Redis loses it."""
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(16)
-        self._number = self._bytes = 0
+        self._number = 0
+        self._bytes = 0
         self._sent: deque[Parcel] = deque()
         self._unsent: deque[Parcel] = deque()
         self._lock = threading.Lock()
@@ -57,12 +58,12 @@ class Outbox:
                     self._sent.append(self._unsent.popleft()._replace(id=result))
 
     def send_again(self) -> None:
-        """Redis has lost a batch, so the next `send` starts with the oldest that is not saved."""
+        """Have the next `send` start with the oldest unsaved batch, because Redis has lost one."""
         with self._lock:
             self._take_back()
 
     def confirm(self, number: int) -> bool:
-        """The batches up to this number are saved. Returns whether that is news."""
+        """Drop the batches up to this number, which are saved. Returns whether there were any."""
         with self._lock:
             before = self._bytes
             for parcels in (self._sent, self._unsent):

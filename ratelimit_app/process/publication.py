@@ -25,7 +25,7 @@ Digests = dict[str, str]  # By the name of a part.
 
 
 class Part(NamedTuple):
-    """Parts are read and sent separately, so an edit of a rule does not move a long list."""
+    """A part of a publication. Each is sent alone, so an edit of a rule moves no long list."""
 
     data: Any
     digest: str
@@ -50,8 +50,9 @@ class PublishedSettings(NamedTuple):
     quota_warnings: Sequence[float] = DEFAULT_WARNINGS  # In rising order.
 
     def as_data(self) -> dict[str, Any]:
-        """A service of release 0.3 fails on a setting that it does not know."""
+        """The settings as they are published."""
         data = self._asdict()
+        # A service of release 0.3 fails on a setting that it does not know.
         if self.quota_warnings == DEFAULT_WARNINGS:
             del data[QUOTA_WARNINGS]
         return data
@@ -84,7 +85,8 @@ class RulebookReader:
     def __init__(
         self, adapt: Callable[[Rule], Rule | None] = lambda rule: rule, knows_members: bool = True
     ) -> None:
-        self._adapt, self._knows_members = adapt, knows_members
+        self._adapt = adapt
+        self._knows_members = knows_members
         self._source: tuple[str, PublishedSettings] | None = None
         self._stored: dict[str, dict[str, Any]] = {}
         self._rulebook = Rulebook()

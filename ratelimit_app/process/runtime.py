@@ -19,7 +19,7 @@ _clock = Clock()
 
 
 def current() -> Runtime:
-    """Made on first use, and so after the fork of a preloading server."""
+    """The runtime. It is made on first use, and so after the fork of a preloading server."""
     return _runtime or _make()
 
 
@@ -45,12 +45,12 @@ def reset() -> None:
 
 
 def catch_up() -> None:
-    """Call before reading figures, so that they include the batches that wait."""
+    """Have the batches that wait saved. Call it before reading figures."""
     current().catch_up()
 
 
 def up_to_date() -> Runtime:
-    """For pages and commands, which must show an edit that was saved a moment ago."""
+    """The runtime, with the latest figures and edits. It is for pages and commands."""
     runtime = current()
     runtime.catch_up()
     runtime.refresh()
@@ -66,7 +66,7 @@ def use_clock(clock: Clock) -> Clock:
 
 
 def _prepare_fork() -> None:
-    """A site may edit rules as it loads. Its workers must not inherit our half-made query."""
+    """Finish publishing any edit, so that the child does not inherit a query in progress."""
     if _runtime and not _runtime.in_tests:
         _runtime.keeper.finish_publishing(timing.FORK_SECONDS)
 
@@ -74,7 +74,8 @@ def _prepare_fork() -> None:
 def _forget_parent() -> None:
     global _runtime, _lock
     _inherited.append(_runtime)  # If it were freed, it would close the parent's connections.
-    _runtime, _lock = None, threading.Lock()
+    _runtime = None
+    _lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -27,7 +27,7 @@ _warnings = LineBudget()
 
 
 def save(parcels: Sequence[Parcel], features: Sequence[SiteFeature]) -> None:
-    """In one transaction with each sender's last number, by which a repeat is recognised."""
+    """Save parcels in one transaction with each sender's last number, which shows up a repeat."""
     with writing():
         together: Batch = defaultdict(list)
         for parcel in _not_saved_before(parcels):
@@ -66,6 +66,7 @@ def forget_old_senders() -> None:
 
 
 def _not_saved_before(parcels: Sequence[Parcel]) -> list[Parcel]:
+    """The parcels that are new. Their numbers are recorded as saved."""
     now = time.time()
     rows = {(parcel.sender,): {"batch": 0, "at": now} for parcel in parcels}
     # This locks the rows, and so waits for any earlier attempt whose commit is still under way.
@@ -83,7 +84,7 @@ def _not_saved_before(parcels: Sequence[Parcel]) -> list[Parcel]:
 
 
 def _save_items(batch: Batch, features: Sequence[SiteFeature]) -> Batch:
-    """Returns the items that the database can never hold."""
+    """Pass the items to their savers. Returns those that the database can never hold."""
     return {
         name: list(_refused_of(batch[name], name, save_items))
         for feature in features

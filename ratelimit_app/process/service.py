@@ -17,7 +17,7 @@ from ratelimit_app.stores.steps import Steps
 
 
 class Service(Process):
-    """It cannot be the keeper, so it wakes a Django process when it needs one."""
+    """A process that cannot be the keeper, and so wakes a Django process when it needs one."""
 
     def __init__(
         self, redis: RedisStore, proxies: Proxies, at_edge: bool = False, threads: bool = True
@@ -41,18 +41,18 @@ class Service(Process):
             yield self._send_now
 
     def _send_now(self) -> None:
-        self.read_events()
+        self.collector.read_events()
         self.send()
 
     def leave(self) -> None:
-        """The process is ending."""
+        """Send the last counts, because the process is ending."""
         self.engine.prefetcher.give_back(everything=True)
-        self.read_events()
+        self.collector.read_events()
         if self.used_at > 0:
             self.check_in()
             if self.send(is_last=True) and self.outbox:
                 self.check_in()  # It calls a keeper, if there is none.
-        self.log_lost()
+        self.collector.log_lost()
 
     def close(self) -> None:
         self.is_ending = True
@@ -61,7 +61,8 @@ class Service(Process):
 
     def fetch_news(self) -> News | None:
         assert self.exchange
-        before, news = self.news, super().fetch_news()
+        before = self.news
+        news = super().fetch_news()
         if not (news and news.digests) or (self.outbox and not news.keeper):
             self.exchange.call_keeper()
         if news and not (before and before.digests):  # Redis is back, or was flushed.

@@ -56,8 +56,8 @@ class _OnSigterm:
 
 
 async def _listen_for_sigterm(**kwargs: Any) -> None:
-    """Uvicorn finishes its requests and then raises SIGTERM again, which skips `atexit`."""
-    # Async, to run on the main thread; at the first request, when the server's handler is set.
+    """Wrap the server's SIGTERM handler, because Uvicorn ends without running `atexit`."""
+    # It is async so as to run on the main thread. By the first request, the handler is set.
     request_started.disconnect(_listen_for_sigterm, sender=ASGIHandler)
     handler = signal.getsignal(signal.SIGTERM)
     is_servers = callable(handler) and not isinstance(handler, _OnSigterm)

@@ -32,17 +32,18 @@ _MAX_MISSING_RULES = 100
 
 
 class Runtime(Process, Directory):
-    """In a site's tests it has no threads: the work is done when the test needs its result."""
+    """A Django process. In a site's tests it has no threads, and works when a result is needed."""
 
     has_django = True
     features: list[SiteFeature]
-    # A feature sets it. It is also told whether all that was waiting has been saved.
+    # A feature sets it. It gets the questions, and whether all that was waiting has been saved.
     answer_questions: Callable[[list[Any], bool], list[Any]]
 
     def __init__(self, clock: Clock, in_tests: bool) -> None:
         config = read_config()
         Directory.__init__(self, config)
-        self.in_tests, self.warnings = in_tests, LineBudget()
+        self.in_tests = in_tests
+        self.warnings = LineBudget()
         # The names that code has given and no rule has, each with whether it has a fallback.
         self.missing_rules: Cache[str, bool] = Cache(_MAX_MISSING_RULES)
         self.gives_notice = exits.gives_notice()
@@ -55,9 +56,10 @@ class Runtime(Process, Directory):
         if in_tests:
             engine.events_at_once = 1
         self.saves_at_once = False  # Whether each caller's counts leave before it goes on.
-        self.snapshot, self.keeper = Snapshot(config), Keeper(self)
+        self.snapshot = Snapshot(config)
+        self.keeper = Keeper(self)
         self.tests = TestIsolation(self) if in_tests else None
-        self._load_by: float | None = None
+        self._load_by: float | None = None  # None until the first request.
         self._published: Digests = {}
         self._likely_site = ""  # Until the database itself has told us.
         self._read_at = float("-inf")
@@ -72,26 +74,28 @@ class Runtime(Process, Directory):
         if self.tests:
             self.tests.prepare()
         elif not self.config.enabled:
-            self.checked_at, self.fresh_seconds = 0, float("inf")
+            self.checked_at = 0
+            self.fresh_seconds = float("inf")
         else:
-            if time.time() - self.checked_at > timing.IDLE_SECONDS:
-                self.expire_callers()
-                self.snapshot.expire()
-            self._load_first_rules()
-            was_keeper = self.keeper.lease.is_held
-            super().get_ready()
-            self.saves_at_once = self.is_ending or not self.has_threads
-            if not self.has_threads:
-                self.keeper.stand_in()
-            elif self.news and self.keeper.database.is_doubted == self.database_answers:
-                # The keeper disagrees about the database. Find out before a look-up is due.
-                self.keeper.publish(timing.PATIENCE_SECONDS)
-                self.exchange_job.run_and_wait(timing.PATIENCE_SECONDS)
-            elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
-                self.keeper.publish(
-                    timing.PATIENCE_SECONDS
-                )  # Nobody has looked for edits meanwhile.
-                self.database_answers = not self.keeper.database.is_down
+            self._get_ready_to_limit()
+
+    def _get_ready_to_limit(self) -> None:
+        if time.time() - self.checked_at > timing.IDLE_SECONDS:
+            self.expire_callers()
+            self.snapshot.expire()
+        self._load_first_rules()
+        was_keeper = self.keeper.lease.is_held
+        super().get_ready()
+        self.saves_at_once = self.is_ending or not self.has_threads
+        if not self.has_threads:
+            self.keeper.stand_in()
+        elif self.news and self.keeper.database.is_doubted == self.database_answers:
+            # The keeper disagrees about the database. Find out before a look-up is due.
+            self.keeper.publish(timing.PATIENCE_SECONDS)
+            self.exchange_job.run_and_wait(timing.PATIENCE_SECONDS)
+        elif self.keeper.lease.is_on_duty and not was_keeper and not self._has_just_read:
+            self.keeper.publish(timing.PATIENCE_SECONDS)  # Nobody has looked for edits meanwhile.
+            self.database_answers = not self.keeper.database.is_down
 
     # The rules.
 
@@ -101,7 +105,7 @@ class Runtime(Process, Directory):
         self._read_at = time.monotonic()
 
     def read_database(self, published: Digests | None = None) -> Publication:
-        """A process that has only made an edit publishes it, and does not follow it."""
+        """Read the publication, and put it in force if this process has had a request."""
         try:
             publication = self.snapshot.read(published)
         except Exception as error:
@@ -114,7 +118,7 @@ class Runtime(Process, Directory):
         return publication
 
     def note_edit(self) -> None:
-        """This process has committed an edit."""
+        """Have an edit published that this process has committed."""
         if self.config.enabled and self.exchange and not self.in_tests:
             self._has_edited = True
             self.keeper.publish(0 if self.has_threads else timing.LAST_SAVE_SECONDS)
@@ -127,12 +131,13 @@ class Runtime(Process, Directory):
         return settings_of(self.config)  # In a rolling restart, the published ones may be older.
 
     def take_up(self, publication: Publication) -> None:
-        tiers, before = self.rulebook.tiers, self.publication.get(CALLERS)
+        tiers = self.rulebook.tiers
+        before = part.data if (part := self.publication.get(CALLERS)) else {}
         super().take_up(publication)
-        markers, now = before.data if before else {}, publication[CALLERS].data
-        if tiers != self.rulebook.tiers or markers.get(Marker.MEMBERS) != now[Marker.MEMBERS]:
+        now = publication[CALLERS].data
+        if tiers != self.rulebook.tiers or before.get(Marker.MEMBERS) != now[Marker.MEMBERS]:
             self.members.expire()
-        if markers.get(Marker.CREDENTIALS) != now[Marker.CREDENTIALS]:
+        if before.get(Marker.CREDENTIALS) != now[Marker.CREDENTIALS]:
             self.verified.expire()
 
     @property
@@ -140,7 +145,7 @@ class Runtime(Process, Directory):
         return time.monotonic() - self._read_at < timing.OWN_READING_SECONDS
 
     def _load_first_rules(self) -> None:
-        """From the database; or else from Redis; or else from the database, with more patience."""
+        """Try the database, then Redis, and then the database again with more patience."""
         if self._load_by is None:
             self._load_by = time.monotonic() + timing.FIRST_LOAD_SECONDS
             if not self.exchange and not settings.DEBUG:
@@ -152,7 +157,11 @@ class Runtime(Process, Directory):
             if not self.publication:
                 self.keeper.publish(self._load_by - time.monotonic())
 
-    # The lease.
+    # Check-ins.
+
+    @property
+    def _has_keeper(self) -> bool:
+        return bool(self.news and self.news.keeper)
 
     def fetch_news(self) -> News | None:
         if not self.exchange:
@@ -173,15 +182,16 @@ class Runtime(Process, Directory):
         if not self.news:
             self._read_at = time.monotonic()  # What Redis has when it is back may be older.
 
-    # Counts and usage.
+    # Batches and questions.
 
     def send(self, is_last: bool = False) -> bool:
-        """Only once this site's id is known: the site that leads the services may be another."""
+        """Send the batches to this site's stream, once its id is known."""
+        # Until then the exchange has the id of the services' leader, which may be another site.
         return bool(self.keeper.site or self._likely_site) and super().send(is_last)
 
     def ask(self, question: Any, sends_first: bool = True) -> Any:
         if self.in_tests:
-            return self.keeper.visit(0, question)
+            return self.keeper.make_trip(0, question)
         if not self.ready:  # A page or a command asks.
             self.get_ready()
         if not self.database_answers:
@@ -190,9 +200,9 @@ class Runtime(Process, Directory):
             answer = super().ask(question, sends_first)
             if self.keeper.is_reachable:
                 return answer
-        if self.exchange and not self.keeper.turns.allows_question():
+        if self.exchange and not self.keeper.trips.allows_question():
             return None
-        return self.keeper.visit(timing.PATIENCE_SECONDS, question)
+        return self.keeper.make_trip(timing.PATIENCE_SECONDS, question)
 
     def wait_for_answer(self, question_id: str) -> Any:
         assert self.exchange
@@ -209,16 +219,16 @@ class Runtime(Process, Directory):
             yield self.save_now
 
     def save_now(self) -> None:
-        """Have all that the process holds leave it: for Redis, or else for the database."""
-        self.read_events()
+        """Send all that the process holds to Redis. If that fails, save it in the database."""
+        self.collector.read_events()
         if self.tests:
             self.tests.save()
         elif not self.send(self.is_last_chance):
-            self.keeper.visit(
+            self.keeper.make_trip(
                 timing.LAST_SAVE_SECONDS if self.is_last_chance else timing.PATIENCE_SECONDS
             )
             if self.is_ending:
-                self.log_lost()
+                self.collector.log_lost()
 
     def catch_up(self) -> None:
         """Have what waits saved, before figures are read."""
@@ -236,10 +246,11 @@ class Runtime(Process, Directory):
             )
 
     def leave(self) -> None:
-        """The process is ending. Later callers' counts leave at once."""
+        """Save the last counts and give up the lease. Later callers' counts are saved at once."""
         if self.tests or not self.config.enabled:
             return
-        self.is_ending = self.saves_at_once = True
+        self.is_ending = True
+        self.saves_at_once = True
         self.engine.prefetcher.give_back(everything=True)
         self.keeper.prepare_to_end()
         if self._has_edited and self.database_answers:
@@ -260,30 +271,27 @@ class Runtime(Process, Directory):
         self.keeper.close()
 
     def _see_last_batches_saved(self) -> None:
-        """In Redis they are safe, so the process gives the database only a brief chance."""
+        """Have the last batches saved. They are safe in Redis, so it tries only briefly."""
         self.check_in()
         if not self.send(is_last=True):  # Redis has failed since they were sent.
             self.save_now()
         elif self.outbox and self.database_answers:
-            if self.news and self.news.keeper:
+            if self._has_keeper:
                 super().ask(None)
                 self.check_in()  # That keeper may have been ending too.
-            if self.outbox and not (self.news and self.news.keeper):
-                self.keeper.visit_unless_silent(timing.LAST_SAVE_SECONDS)
+            if self.outbox and not self._has_keeper:
+                self.keeper.make_last_trip()
 
     def _save_all(self, timeout: float) -> None:
-        self.read_events()
+        """Have the keeper save what waits. Make a trip if there is none, or it is too slow."""
+        self.collector.read_events()
         self.check_in()
         if self.exchange and self.send():
             with suppress(*FAULTS):
-                if not (
-                    self.exchange.has_waiting() or self.keeper.site_ids.abandoned(self.exchange)
-                ):
+                has_waiting = self.exchange.has_waiting()
+                if not has_waiting and not self.keeper.site_ids.abandoned(self.exchange):
                     return
-            has_keeper, is_hurried = (
-                self.news and self.news.keeper,
-                timeout <= timing.PATIENCE_SECONDS,
-            )
-            if has_keeper and (super().ask(None) or is_hurried):
+            is_hurried = timeout <= timing.PATIENCE_SECONDS
+            if self._has_keeper and (super().ask(None) or is_hurried):
                 return
-        self.keeper.visit(timeout)
+        self.keeper.make_trip(timeout)

@@ -22,11 +22,12 @@ _START = "0-0"
 
 
 class SiteIds:
-    """Nothing here takes anything from another id, since this database may be the copy."""
+    """This database's ids. Nothing is removed from another id, since this may be the copy."""
 
     def __init__(self) -> None:
         self.site = ""  # Empty until the database has told us.
-        self._marker = self._site_of_0_3 = ""
+        self._marker = ""
+        self._site_of_0_3 = ""  # The id that release 0.3 gives this database.
         self._saved_up_to: dict[str, str] = {}  # By each id that the database records.
         self._announced_at = float("-inf")
         self._calling_since: float | None = None
@@ -55,7 +56,7 @@ class SiteIds:
         return exchange.without_keeper(others, _seconds_ago(timing.ABANDONED_SECONDS))
 
     def save_abandoned(self, exchange: Exchange, save: Callable[[Sequence[Parcel]], None]) -> None:
-        """They stay in Redis, for the database that they may really be meant for."""
+        """Save other ids' batches. They stay in Redis, as they may be for another database."""
         for site in self.abandoned(exchange):
             end = _seconds_ago(timing.ABANDONED_SECONDS)
             for parcels in exchange.batches_of(site, self._saved_up_to[site], end):
@@ -65,7 +66,7 @@ class SiteIds:
                 self._saved_up_to[site] = parcels[-1].next_id
 
     def not_saved_elsewhere(self, parcels: Sequence[Parcel]) -> list[Parcel]:
-        """Leaves out what was saved as abandoned so long ago that its numbers may be forgotten."""
+        """Leave out parcels saved as abandoned so long ago that their numbers may be forgotten."""
         saved_up_to = position_of(self._saved_up_to.get(self.site, _START))
         first = min(saved_up_to, position_of(_seconds_ago(timing.SAVED_ELSEWHERE_SECONDS)))
         return [parcel for parcel in parcels if position_of(parcel.id) >= first]
@@ -73,7 +74,7 @@ class SiteIds:
     # Processes that cannot ask the database.
 
     def announce(self, exchange: Exchange, has_published: bool) -> None:
-        """Lead them to this id: workers that start while the database is down, and services."""
+        """Tell this id to services, and to workers that start while the database is down."""
         if not has_published and time.monotonic() - self._announced_at < timing.ANNOUNCE_SECONDS:
             return
         self._announced_at = time.monotonic()
@@ -85,8 +86,8 @@ class SiteIds:
 
     def _should_lead_services(self, exchange: Exchange, has_published: bool) -> bool:
         leader, its_ids = exchange.leader_of_services()
-        our_ids, since = set(self._saved_up_to), self._calling_since
-        self._calling_since = None
+        our_ids = set(self._saved_up_to)
+        since, self._calling_since = self._calling_since, None
         if not leader:
             return True
         if leader == self.site:
@@ -103,7 +104,7 @@ class SiteIds:
 
 
 def _record(name: str, value: str) -> str | None:
-    """The row's value, which is this one unless another process has been quicker."""
+    """Create a marker unless it exists, and return its value. None if that fails."""
     with suppress(Error), writing():  # A read-only database still has rules.
         markers = Marker.objects.using(primary())
         return markers.get_or_create(name=name, defaults={"value": value})[0].value
@@ -111,5 +112,5 @@ def _record(name: str, value: str) -> str | None:
 
 
 def _seconds_ago(seconds: float) -> str:
-    """As a position in a stream."""
+    """The id that a stream gave to its entries this long ago."""
     return f"{int((time.time() - seconds) * 1000)}-0"

@@ -29,7 +29,7 @@ from ratelimit_app.rules.validation import Site
 
 
 def site_of(config: Config, tiers: Iterable[str] | None = None) -> Site:
-    """Without `tiers`, it reads them from the database."""
+    """What validation must know of the site. Without `tiers`, it reads them from the database."""
     if tiers is None:
         tiers = models.Tier.objects.using(primary()).values_list("name", flat=True)
     functions = [name for name, key in config.keys.items() if not isinstance(key, ClientKind)]
@@ -84,8 +84,9 @@ class Snapshot:
         self._read_at = float("-inf")
 
     def read(self, published: Digests | None = None) -> Publication:
-        """A part that differs from the `published` one is read too, as that may be the newer."""
-        markers, (parts, markers_before) = _markers(), self._last
+        """Read the parts that were edited, or that differ from the `published` ones."""
+        markers = _markers()
+        parts, markers_before = self._last
         parts = dict(parts)
         if is_old := not 0 <= time.time() - self._read_at < timing.REREAD_SECONDS:
             parts[SETTINGS] = Part.of(settings_of(self._config).as_data())
@@ -119,9 +120,11 @@ def _rules() -> Any:
     marker = _markers().get(Marker.RULES)
     for _ in range(3):  # Read again if an edit commits between two of these queries.
         tiers = models.Tier.objects.using(primary()).order_by("name")
-        ranks, rules = dict(tiers.values_list("name", "rank")), stored_rules()
+        ranks = dict(tiers.values_list("name", "rank"))
+        rules = stored_rules()
         counted_as = {"rules": _counted_as(models.Rule), "tiers": _counted_as(models.Tier)}
-        if marker == (marker := _markers().get(Marker.RULES)):
+        before, marker = marker, _markers().get(Marker.RULES)
+        if marker == before:
             break
     return {"rules": rules, "ranks": ranks, "counted_as": counted_as}
 

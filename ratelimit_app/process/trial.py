@@ -20,12 +20,12 @@ _NO_RULES = Part.of({"rules": [], "ranks": {}, "counted_as": {}})
 
 
 def try_settings(config: Config) -> None:
-    """Raise what would keep a process from building any rules. It opens no connection."""
+    """Build an empty rulebook, so that a bad setting raises. It opens no connection."""
     _build(config, {RULES: _NO_RULES, SETTINGS: Part.of(settings_of(config)._asdict())})
 
 
 def try_stored_rules(config: Config) -> list[str]:
-    """Raise what would keep a process from building them, unless it is an outage.
+    """Build the stored rules, and raise any error but an outage of the database.
 
     Returns the names of the rules that are on, but are not valid and so are left out.
     """

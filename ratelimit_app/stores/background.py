@@ -7,6 +7,7 @@ import time
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 
 logger = logging.getLogger("ratelimit_app")
 
@@ -32,7 +33,7 @@ class Background:
         expected: tuple[type[Exception], ...] = (),
         is_needed: Callable[[], bool] = lambda: True,
     ) -> "Job":
-        """A job that has not started yet. `expected` errors are logged without a traceback.
+        """Add a job, without starting it. `expected` errors are logged without a traceback.
 
         Its thread ends after a turn that has begun with `is_needed` false. It can be started again.
         """
@@ -40,7 +41,7 @@ class Background:
         return job
 
     def run_jobs_without_threads(self) -> None:
-        """Where the server allows no threads, requests call this in their place."""
+        """Take the turns that are due. Requests call this where the server allows no threads."""
         for job in self.jobs:
             if job.is_due_without_thread():
                 job.run()
@@ -64,27 +65,23 @@ class Background:
             job.join(deadline - time.monotonic())
 
 
+@dataclass(eq=False)
 class Job:
     """Work that is done in turns, with a pause between them. No error ends it."""
 
-    def __init__(
-        self,
-        background: Background,
-        name: str,
-        work: Work,
-        pause: float,
-        expected: tuple[type[Exception], ...],
-        is_needed: Callable[[], bool],
-    ) -> None:
-        self.name = name
-        self._background = background
-        self._work = work
-        self._pause = pause
-        self._expected = expected
-        self._is_needed = is_needed
+    _background: Background
+    name: str
+    _work: Work
+    _pause: float
+    _expected: tuple[type[Exception], ...]
+    _is_needed: Callable[[], bool]
+
+    def __post_init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._started = threading.Lock()
-        self._is_stopped = self._is_failing = self._lacks_thread = False
+        self._is_stopped = False
+        self._is_failing = False
+        self._lacks_thread = False
         self._in_turn = threading.Lock()
         self._turn_ended = threading.Condition()
         self._turns_begun = self._turns_ended = 0
@@ -152,6 +149,11 @@ class Job:
         self._is_stopped = True
         self.wake()
 
+    def abandon(self) -> None:
+        """Stop the job, and have nothing wait for its thread."""
+        self.stop()
+        self._thread = None
+
     def join(self, timeout: float) -> None:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(max(0, timeout))
@@ -182,7 +184,8 @@ class Job:
                 logger.log(
                     logging.WARNING if is_expected else logging.ERROR,
                     "The background job %r failed, and will keep trying: %s",
-                    *(self.name, error),
+                    self.name,
+                    error,
                     exc_info=not is_expected,
                 )
             self._is_failing = True

@@ -145,7 +145,7 @@ def test_a_batch_counts_once_when_redis_or_its_reply_fails(service, monkeypatch,
 def test_what_cannot_be_saved_holds_up_nothing_else(service, caplog):
     for client, units in (("u1", 1), ("u2", 10**30), ("u3", 3)):
         use(service, units, client)
-    service.make_batches()
+    service.collector.make_batches()
     minute = int(time.time()) // 60 * 60
     service.outbox.add({"usage": ["nonsense"], "counts": [[[minute, "", "", ["api"], [], []], 4]]})
     use(service, 1)

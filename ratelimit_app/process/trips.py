@@ -1,4 +1,7 @@
-"""When a process that is cut off from the keeper goes to the database itself."""
+"""When a process that is cut off from the keeper makes a trip to the database.
+
+In a trip, a process that is not the keeper connects, does the keeper's work once, and disconnects.
+"""
 
 import random
 import time
@@ -8,8 +11,8 @@ from ratelimit_app.process import timing
 _QUESTIONS_A_PAUSE = 5
 
 
-class DatabaseTurns:
-    """One visit every few seconds, and a few more for requests that have a question."""
+class TripSchedule:
+    """Allows one trip every few seconds, and a few more for requests that have a question."""
 
     def __init__(self) -> None:
         self._due_at: float | None = None
@@ -17,16 +20,15 @@ class DatabaseTurns:
         self._questions_left = _QUESTIONS_A_PAUSE
 
     def is_due(self, is_cut_off: bool) -> bool:
-        """Call it after each check-in."""
+        """Whether to make a trip now. Call it after each check-in."""
         now = time.monotonic()
         if is_cut_off and self._cut_off_at is None:
-            self._cut_off_at, self._due_at = (
-                now,
-                now + random.uniform(0, timing.TRIP_PAUSE_SECONDS[1]),
-            )
+            self._cut_off_at = now
+            self._due_at = now + random.uniform(0, max(timing.TRIP_PAUSE_SECONDS))
         elif not is_cut_off and self._cut_off_at is not None:
-            # One more tells Redis what it has missed, even if the keeper has not survived.
-            is_brief, self._cut_off_at = now - self._cut_off_at < timing.BRIEF_CUT_SECONDS, None
+            # One more trip tells Redis what it has missed, even if the keeper has not survived.
+            is_brief = now - self._cut_off_at < timing.BRIEF_CUT_SECONDS
+            self._cut_off_at = None
             self._due_at = None if is_brief else now + random.uniform(0, timing.BRIEF_CUT_SECONDS)
             self._questions_left = _QUESTIONS_A_PAUSE
         if self._due_at is None or now < self._due_at:
