@@ -77,19 +77,17 @@ class DashboardAdmin(ConsoleAdmin):
         runtime = self.runtime_for(request)
         names = ("method", "path", "user", "address", "client")
         sent = request.POST or request.GET  # The form posts, since a header may be secret.
-        asked = {name: printable(sent.get(name, "").strip(), 2000) for name in names}
-        asked |= {name: sent.get(name, "") for name in ("headers", "body")}
-        question = DescribedRequest(
-            *(asked | {"method": asked["method"] or "GET"}).values()
-        ).tidied()
+        method, *others = (printable(sent.get(name, "").strip(), 2000) for name in names)
+        as_typed = (sent.get(name, "") for name in ("headers", "body"))
+        described = DescribedRequest(method or "GET", *others, *as_typed).tidied()
         context: dict[str, Any] = {
-            "asked": question,
+            "described": described,
             "has_other_clients": has_other_clients(),
-            "methods": dict.fromkeys(["GET", "POST", "PUT", "PATCH", "DELETE", question.method]),
+            "methods": dict.fromkeys(["GET", "POST", "PUT", "PATCH", "DELETE", described.method]),
         }
-        if question.url:
+        if described.url:
             try:
-                context["explanation"] = explain(question, runtime)
+                context["explanation"] = explain(described, runtime)
             except ValueError as error:
                 context["error"] = error
         response = self.page(request, "explain", _("Explain a request"), context)

@@ -56,15 +56,13 @@ class Explanation:
     others: list[RuleMatch]
 
 
-def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
-    """Raises ValueError for an unknown user or client, or a bad address or header."""
-    asked = asked.tidied()
+def explain(described: DescribedRequest, runtime: Runtime) -> Explanation:
+    """Say what a request would get. Raises ValueError for an unknown client, or for bad input."""
+    described = described.tidied()
     rulebook = runtime.rulebook
-    other = lookup.one_client(asked.client, runtime) if asked.client else None
-    named = search.named(asked.user, None, runtime) if asked.user else None
-    named = named or (other if other and other.holds_credentials else None)
-    named = named or (None if other else proved_by_headers(asked, runtime))
-    given, remark = _given_address(asked, runtime.config.proxies)
+    other = lookup.one_client(described.client, runtime) if described.client else None
+    named = _holder_of_credentials(described, other, runtime)
+    given, remark = _given_address(described, runtime.config.proxies)
     address, guess = (given, "") if given else _likely_address(named or other)
     sender = search.named(None, address, runtime)
     if not ((named or sender).is_visible or other):
@@ -73,30 +71,32 @@ def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
         other = None
     elif named:
         sender = replace(named, origin=sender.origin)
-    request, target = request_for(sender, asked)
+    request, target = request_for(sender, described)
     caller = sender.caller(runtime, request)
     if other:
         other.add_to(caller, runtime)
 
     idle = idle_edge_rules(runtime)
     at_edge = rulebook.match_at_edge(target.method, quote(request.path_info, "/;"), target.host)
-    rules = [*(() if idle else at_edge), *rulebook.match(*target)]
+    edge_rules = () if idle else at_edge
+    rules = [*edge_rules, *rulebook.match(*target)]
     # A client such as an organisation sends no requests itself: its users and keys do.
-    unasked = [r for r in rules if other and caller.user is None and r.key == (USER,)]
+    left_out = [r for r in rules if other and caller.user is None and r.key == (USER,)]
     usual = _key_header(named)
 
-    def foresee(
-        account: str = "", assumed: Collection[str] = ()
-    ) -> tuple[ImaginedRequest, Decision]:
-        own = ImaginedRequest(request, runtime, sender, caller, account, [*usual, *assumed])
-        return own, runtime.engine.drive(own.foresee(() if idle else at_edge, unasked))
+    def imagine(account: str = "", assumed: Collection[str] = ()) -> ImaginedRequest:
+        return ImaginedRequest(request, runtime, sender, caller, account, [*usual, *assumed])
+
+    def foresee(account: str = "", assumed: Collection[str] = ()) -> Decision:
+        return runtime.engine.drive(imagine(account, assumed).foresee(edge_rules, left_out))
 
     caller.test(p for r in rules for p in r.needed_parts if p.patterns and not p.kind.read)
-    source, decision = foresee()
+    imagined = imagine()
+    decision = runtime.engine.drive(imagined.foresee(edge_rules, left_out))
     parts = {part.text: part for rule in rules for part in rule.needed_parts if part.kind.read}
     unknown = Caller(caller.origin, tenant=caller.tenant, address_tier=caller.address_tier)
     for each in (caller, unknown):
-        runtime.engine.drive(source.read(list(parts.values()), each))
+        runtime.engine.drive(imagined.read(list(parts.values()), each))
     # As much of the caller as is known when each rule is applied.
     callers = {r: unknown if r.acts_before_authentication else caller for r in rules}
     applying = [
@@ -106,13 +106,14 @@ def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
             standing.of_caller(rule, as_known, runtime),
         )
         for rule, as_known in callers.items()
-        if rule not in unasked and as_known.lacks.isdisjoint(rule.conditions)
+        if rule not in left_out and as_known.lacks.isdisjoint(rule.conditions)
     ]
     standings = {each.rule: each.standing for each in applying if each.standing}
     standing.read(standing.with_last_costs(list(standings.values())), runtime)
-    reasons = dict.fromkeys(unasked, _("It counts per user or API key, and none was given."))
-    for rule in at_edge if idle else ():
-        reasons[rule] = _("It is for the edge, and no Envoy service has reported for a minute.")
+    reasons = dict.fromkeys(left_out, _("It counts per user or API key, and none was given."))
+    if idle:
+        reason = _("It is for the edge, and no Envoy service has reported for a minute.")
+        reasons |= dict.fromkeys(at_edge, reason)
     others = [
         RuleMatch(
             rule, reasons.get(rule) or _why(rule, target, callers.get(rule, caller), rulebook)
@@ -121,13 +122,13 @@ def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
         if rule not in standings
     ]
 
-    about = other if other and not asked.user else sender
+    about = other if other and not described.user else sender
     tier = membership.tier_of(about, caller)
-    source.note_user(sender.row)
+    imagined.note_user(sender.row)
     # A path that an edge rule covers may be another service's.
     is_served = bool(request.resolver_match or at_edge or routing.will_be_redirected(request))
-    verdict = Verdict(source, decision, caller, standings, bool(given), is_served)
-    skipped = [rule for rule in rules if rule not in standings and rule not in unasked]
+    verdict = Verdict(imagined, decision, caller, standings, bool(given), is_served)
+    skipped = [rule for rule in rules if rule not in standings and rule not in left_out]
     outcome = verdict.in_words(skipped, records.email_of(sender.row) or "", foresee)
     if rejected:
         consequence = _("So the request counts as anonymous.")
@@ -136,7 +137,7 @@ def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
     if routing.will_be_redirected(request):
         outcome += " " + _("Django redirects this path, so also ask about the one it leads to.")
     return Explanation(
-        route=source.route(),
+        route=imagined.route(),
         address=f"{sender.origin.address}{guess}{remark}",
         tier=tier,
         tier_reason=membership.tier_reason(about, tier, runtime),
@@ -147,14 +148,26 @@ def explain(asked: DescribedRequest, runtime: Runtime) -> Explanation:
     )
 
 
-def _given_address(asked: DescribedRequest, proxies: Proxies) -> tuple[str, str]:
-    """The client's address, and a remark. With only a header, a trusted proxy has sent that."""
-    if not (forwarded := environ_of(asked).get(proxies.meta_key)):
-        return asked.address, ""
-    address = proxies.client(asked.address, forwarded).address
-    if address and proxies.trusts(asked.address):
+def _holder_of_credentials(
+    described: DescribedRequest, other: Subject | None, runtime: Runtime
+) -> Subject | None:
+    """The user, key or application that sends the request. `other` is the client that was given."""
+    if described.user:
+        return search.named(described.user, None, runtime)
+    if other:
+        return other if other.holds_credentials else None
+    return proved_by_headers(described, runtime)
+
+
+def _given_address(described: DescribedRequest, proxies: Proxies) -> tuple[str, str]:
+    """The client's address, and a remark on it. A lone header counts as a trusted proxy's."""
+    if not (forwarded := environ_of(described).get(proxies.meta_key)):
+        return described.address, ""
+    address = proxies.client(described.address, forwarded).address
+    if address and proxies.trusts(described.address):
         return str(address), _(" (from %s)") % proxies.header
-    return asked.address, _(" (%s names no address that TRUSTED_PROXIES believes)") % proxies.header
+    remark = _(" (%s names no address that TRUSTED_PROXIES believes)") % proxies.header
+    return described.address, remark
 
 
 def _likely_address(subject: Subject | None) -> tuple[str, str]:
@@ -172,6 +185,8 @@ def _key_header(subject: Subject | None) -> list[str]:
 
 
 def _why(rule: Rule, target: MatchedUrl, caller: Caller, rulebook: Rulebook) -> str:
+    """Say why the rule applies to the request, or why it does not."""
+
     def fitting(patterns: tuple[str, ...]) -> list[str]:
         tree: PathTree[str] = PathTree()
         for pattern in patterns:
@@ -202,7 +217,7 @@ def _why(rule: Rule, target: MatchedUrl, caller: Caller, rulebook: Rulebook) -> 
 
 
 def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str:
-    """`caller` is what the rule knows of the `whole` caller."""
+    """Say what else to know of a rule that applies. `caller` is what it knows of the `whole`."""
     remarks = [
         _("No %s was given, so the address stands in for it.") % part.text
         for part in rule.parts
@@ -213,9 +228,8 @@ def _remarks(rule: Rule, caller: Caller, whole: Caller, runtime: Runtime) -> str
     elif caller is not whole and whole.user:
         remarks.append(_("It acts before the caller is known, even for one on the allow list."))
     route = runtime.engine.routes.of((rule,), is_request=False)
-    override = (
-        runtime.feature(Lists).overrides.of(route, caller, runtime.engine.clock.time()).get(rule)
-    )
+    overrides = runtime.feature(Lists).overrides.of(route, caller, runtime.engine.clock.time())
+    override = overrides.get(rule)
     owner = caller.owner(rule.key)
     if owner and owner is not caller.clients.get(USER):
         words: dict[str, object] = {"name": owner.name, "tier": tier_name(owner.tier)}

@@ -52,7 +52,7 @@ class DescribedRequest(NamedTuple):
 
 
 class MatchedUrl(NamedTuple):
-    """What a request is for, as rules match it."""
+    """The parts of a request that rules are matched against."""
 
     method: str
     spellings: tuple[str, ...]
@@ -77,36 +77,36 @@ class ImaginedRequest(Visit):
     ) -> None:
         self._target = Target(request, runtime.engine.routes, routing.host_of(request))
         super().__init__(request, runtime, self._target)
-        self.ticket = Ticket(
-            runtime.engine, Caller(caller.origin, tenant=caller.tenant), Op.FORESEE
-        )
-        self._subject, self._caller, self._assumed = subject, caller, assumed
+        unidentified = Caller(caller.origin, tenant=caller.tenant)
+        self.ticket = Ticket(runtime.engine, unidentified, Op.FORESEE)
+        self._subject = subject
+        self._caller = caller
+        self._assumed = assumed
         self._account = account or identity.username_of(subject.row) or subject.username
 
     def foresee(self, at_edge: tuple[Rule, ...], left_out: Collection[Rule]) -> Steps[Decision]:
         """Take the request through the edge and then the middleware, up to the first refusal."""
         routes = self.runtime.engine.routes
 
-        def asked(rules: tuple[Rule, ...]) -> Route:
+        def route_of(rules: tuple[Rule, ...]) -> Route:
             return routes.of(tuple(rule for rule in rules if rule not in left_out))
 
         if at_edge:
-            ticket = Ticket(
-                self.runtime.engine, replace(self._caller, values={}, lacks=frozenset()), Op.FORESEE
-            )
-            yield from decide(ticket, asked(at_edge), self, SYNC)
+            unread = replace(self._caller, values={}, lacks=frozenset())
+            ticket = Ticket(self.runtime.engine, unread, Op.FORESEE)
+            yield from decide(ticket, route_of(at_edge), self, SYNC)
             if not ticket.decision.allowed:
                 return ticket.decision
-        yield from self.arrive(self._target, asked(self._target.route.rules), SYNC)
+        yield from self.arrive(self._target, route_of(self._target.route.rules), SYNC)
         if routing.will_be_redirected(self.request):  # It reaches no view, and pays nothing more.
             return self.ticket.decision
-        route = asked(self.whole_route().rules)
+        route = route_of(self.whole_route().rules)
         if self.ticket.decision.allowed and (yield from self.decide_without_caller(route, SYNC)):
             yield from self.decide_with_caller(route, SYNC)
         return self.ticket.decision
 
     def is_given(self, part: KeyPart) -> bool:
-        """Whether the question says what the request has for this part."""
+        """Whether the description says what the request has for this part."""
         if part.kind.reads_body:
             return "CONTENT_LENGTH" in self.request.META or self.method in ("GET", "HEAD")
         return part.kind.name != "header" or bool(self.header(part.name))
@@ -127,20 +127,22 @@ class ImaginedRequest(Visit):
         yield from ()
         whole = self._caller
         own = {p: value for p, value in whole.values.items() if not key_part(p).kind.read}
-        caller.user, caller.username, caller.tier = whole.user, whole.username, whole.tier
-        caller.clients, caller.values = whole.clients, own | caller.values
+        caller.user = whole.user
+        caller.username = whole.username
+        caller.tier = whole.tier
+        caller.clients = whole.clients
+        caller.values = own | caller.values
         caller.lacks |= {p for p in whole.lacks if not key_part(p).kind.read}
         self.note_user(self._subject.row)
 
 
-def request_for(sender: Subject, asked: DescribedRequest) -> tuple[HttpRequest, MatchedUrl]:
-    bare, parts, method = (
-        sender.request(),
-        urlsplit(asked.url.strip()),
-        asked.method.strip().upper(),
-    )
+def request_for(sender: Subject, described: DescribedRequest) -> tuple[HttpRequest, MatchedUrl]:
+    """Build the Django request that was described, and resolve its URL."""
+    bare = sender.request()
+    parts = urlsplit(described.url.strip())
+    method = described.method.strip().upper()
     own = {"REQUEST_METHOD": method, "HTTP_HOST": parts.netloc, "wsgi.url_scheme": "http"}
-    request = WSGIRequest(bare.META | own | environ_of(asked))
+    request = WSGIRequest(bare.META | own | environ_of(described))
     vars(request).update({n: v for n, v in vars(bare).items() if n in ("user", "auth", "tenant")})
     request.GET = QueryDict(parts.query)
     request.path = request.path_info = "/" + unquote(parts.path).removeprefix("/")
@@ -148,36 +150,38 @@ def request_for(sender: Subject, asked: DescribedRequest) -> tuple[HttpRequest, 
     vars(request)["LANGUAGE_CODE"] = language
     with translation.override(language):
         if not routing.resolved(request):
-            vars(request)["urlconf"] = socket_urls.of_site()[0] or None
-        request.resolver_match = match = routing.resolved(request)
-    view, host = routing.view_of(match, method), host_name(request.META["HTTP_HOST"])
+            vars(request)["urlconf"] = socket_urls.of_site().limited or None
+        request.resolver_match = routing.resolved(request)
+    view = routing.view_of(request.resolver_match, method)
+    host = host_name(request.META["HTTP_HOST"])
     return request, MatchedUrl(method, routing.spellings(request), view, host)
 
 
-def proved_by_headers(asked: DescribedRequest, runtime: Runtime) -> Subject | None:
-    """Whose token or key the headers have. A password is not tried, or staff could guess here."""
-    request, _destination = request_for(search.named(None, "127.0.0.1", runtime), asked)
-    if not signs.tokens(request) or request.headers.get("Authorization", "").lower().startswith(
-        "basic"
-    ):
+def proved_by_headers(described: DescribedRequest, runtime: Runtime) -> Subject | None:
+    """The owner of the token or key in the headers. Passwords are not tried: staff could guess."""
+    request, _matched = request_for(search.named(None, "127.0.0.1", runtime), described)
+    has_password = request.headers.get("Authorization", "").lower().startswith("basic")
+    if has_password or not signs.tokens(request):
         return None
     del vars(request)["auth"]
-    identity.identify(request, runtime, (), caller := identity.unidentified(request, runtime))
+    caller = identity.unidentified(request, runtime)
+    identity.identify(request, runtime, (), caller)
     if owner := caller.clients.get(USER):
         return lookup.of_id(str(owner.id), runtime)
     holders = (lookup.holder_of(token, runtime) for token in signs.tokens(request))
     return next((each for each in holders if each and each.why_rejected), None)
 
 
-def environ_of(asked: DescribedRequest) -> dict[str, Any]:
+def environ_of(described: DescribedRequest) -> dict[str, Any]:
     environ: dict[str, Any] = {}
-    for line in filter(str.strip, asked.headers.splitlines()):
+    for line in filter(str.strip, described.headers.splitlines()):
         name, colon, value = line.partition(":")
         if not colon:
             raise ValueError(_("Write a header as “Name: value”, not “%s”.") % printable(line))
         key = meta_key(header_name(name))
         environ[key] = f"{environ[key]},{value.strip()}" if key in environ else value.strip()
-    environ["wsgi.input"] = BytesIO(content := asked.body.strip().encode(errors="replace"))
+    content = described.body.strip().encode(errors="replace")
+    environ["wsgi.input"] = BytesIO(content)
     if content:
         usual = "json" if content.startswith((b"{", b"[")) else "x-www-form-urlencoded"
         environ["CONTENT_TYPE"] = environ.pop("HTTP_CONTENT_TYPE", f"application/{usual}")

@@ -20,7 +20,7 @@ from ratelimit_app.request.decision import Decision, Denial, Rejection
 from ratelimit_app.rules.keys import BY_ADDRESS, USER, key_part
 from ratelimit_app.rules.rule import MESSAGES, REQUESTS, Rule
 
-Foresee = Callable[..., tuple[ImaginedRequest, Decision]]  # Takes `account` and `assumed`.
+Foresee = Callable[..., Decision]  # Decides again, for another `account` or `assumed` conditions.
 _MOST_TRIED = 20
 
 
@@ -28,7 +28,7 @@ _MOST_TRIED = 20
 class Verdict:
     """The decision on a request as it was described, with the counters of the rules that apply."""
 
-    request: ImaginedRequest
+    imagined: ImaginedRequest
     decision: Decision
     caller: Caller
     standings: Mapping[Rule, Standing]
@@ -36,7 +36,7 @@ class Verdict:
     is_served: bool
 
     def in_words(self, skipped: Sequence[Rule], email: str, foresee: Foresee) -> str:
-        """`skipped` are the rules that cover the request, but whose conditions it does not meet."""
+        """The answer. `skipped` are the rules whose conditions the request does not meet."""
         if certain := self._whatever_the_limits():
             return certain
         if not self.decision.allowed:
@@ -47,25 +47,26 @@ class Verdict:
             return " ".join([_refusal(self.decision), *remarks])
         if refusals := [*self._refusals_otherwise(skipped, email, foresee), *self._refused_costs()]:
             return " ".join([_("It depends."), *refusals, _("Otherwise it is admitted.")])
-        if self.request.ticket.is_exempt:
+        if self.imagined.ticket.is_exempt:
             return self._exemption()
         enforced = [rule for rule in self.standings if rule.is_enforced]
-        has_bans = self.request.runtime.feature(Lists).access.has_addresses
-        doubts = [*self._guessed_address(enforced, has_bans), *self._guessed_values(enforced)]
-        doubts += self._costs()
-        admitted = _("Admitted, as far as is known.") if doubts else _("Admitted.")
+        has_bans = self.imagined.runtime.feature(Lists).access.has_addresses
+        caveats = [*self._guessed_address(enforced, has_bans), *self._guessed_values(enforced)]
+        caveats += self._costs()
+        admitted = _("Admitted, as far as is known.") if caveats else _("Admitted.")
         if not self.is_served:
             admitted = _("No view serves this path, so expect 404. No limit refuses it.")
-        return " ".join([self._under_overload() or admitted, *self._list(), *doubts])
+        return " ".join([self._under_overload() or admitted, *self._list(), *caveats])
 
     def _whatever_the_limits(self) -> str:
-        source, runtime = self.request, self.request.runtime
-        match = source.request.resolver_match
+        """The answer, if it does not depend on the counters."""
+        runtime = self.imagined.runtime
+        match = self.imagined.request.resolver_match
         if not runtime.config.enabled:
             return _("Admitted: rate limits are switched off in the settings.")
-        if not match and routing.resolve_in(socket_urls.of_site()[1], source.path):
+        if not match and routing.resolve_in(socket_urls.of_site().unlimited, self.imagined.path):
             return _("Admitted without limit. %s") % unlimited_sockets()
-        is_limited = not (source.ticket.is_exempt or isinstance(self.decision, Rejection))
+        is_limited = not (self.imagined.ticket.is_exempt or isinstance(self.decision, Rejection))
         if is_limited and self.standings and runtime.engine.store.fault:
             return _(
                 "Not known: Redis is down, and each process follows the rules’ outage settings."
@@ -73,9 +74,8 @@ class Verdict:
         return ""
 
     def _exemption(self) -> str:
-        if self.request.is_staff_in_admin and routing.is_own_admin(
-            self.request.request.resolver_match
-        ):
+        match = self.imagined.request.resolver_match
+        if self.imagined.is_staff_in_admin and routing.is_own_admin(match):
             return _("Admitted without limit: staff are never limited on the rate limiter’s pages.")
         if any(rule.protects_account and rule.is_enforced for rule in self.standings):
             said = _("Admitted: the caller is on the allow list, but failed logins still count.")
@@ -84,48 +84,40 @@ class Verdict:
         return " ".join([said, *self._list()])
 
     def _challenge(self) -> Iterator[str]:
-        if passes.would_help(self.decision, self.request.ticket.caller):
+        if passes.would_help(self.decision, self.imagined.ticket.caller):
             yield _("A pass would lift this. A browser that opens a page is offered the challenge.")
 
     def _list(self, matters: bool = True) -> Iterator[str]:
-        listing = self.request.runtime.feature(Lists).deciding(self.caller.origin.address)
+        listing = self.imagined.runtime.feature(Lists).deciding(self.caller.origin.address)
         if matters and listing and listing.name:
             yield _("Its address is on the list “%s”.") % listing.name
 
     def _refusals_otherwise(
         self, skipped: Sequence[Rule], email: str, foresee: Foresee
     ) -> Iterator[str]:
+        """Say which conditions or account, that were not given, would get the request refused."""
         lacking = (tuple(c for c in rule.conditions if c in self.caller.lacks) for rule in skipped)
         unknown = [
             own for own in dict.fromkeys(lacking) if own and not any(map(self._is_given, own))
         ]
         for conditions in unknown[:_MOST_TRIED]:
-            if not (decision := foresee(assumed=conditions)[1]).allowed:
+            if not (decision := foresee(assumed=conditions)).allowed:
                 has = _(" and ").join(map(condition_in_words, conditions))
-                yield _("If it has %(has)s: %(refusal)s") % {
-                    "has": has,
-                    "refusal": _refusal(decision),
-                }
+                words = {"has": has, "refusal": _refusal(decision)}
+                yield _("If it has %(has)s: %(refusal)s") % words
         fields = (part for rule in self.standings for part in rule.parts if part.names_account)
-        if (
-            email
-            and not all(map(self.request.is_given, fields))
-            and not (decision := foresee(email)[1])
-        ):
+        may_use_email = email and not all(map(self.imagined.is_given, fields))
+        if may_use_email and not (decision := foresee(account=email)).allowed:
             words = {"name": email, "refusal": _refusal(decision)}
             yield _("If it signs in as %(name)s: %(refusal)s") % words
 
     def _is_given(self, condition: str) -> bool:
-        return self.request.is_given(key_part(condition))
+        return self.imagined.is_given(key_part(condition))
 
     def _refused_costs(self) -> Iterator[str]:
         for rule, each in self.standings.items():
-            if (
-                rule.is_enforced
-                and each.asked
-                and not each.decision
-                and not self.request.ticket.is_exempt
-            ):
+            applies = rule.is_enforced and not self.imagined.ticket.is_exempt
+            if applies and each.asked and not each.decision.allowed:
                 words = {"cost": f"{each.asked:,} {rule.unit}", "refusal": _refusal(each.decision)}
                 yield _("If the view charges %(cost)s, as it last did: %(refusal)s") % words
 
@@ -144,16 +136,18 @@ class Verdict:
     def _guessed_values(self, rules: Sequence[Rule]) -> Iterator[str]:
         for rule in rules:
             for part in rule.parts:
-                if part.kind.read and not (
-                    self.request.is_given(part) or self.caller.values.get(part.text)
-                ):
+                has_value = self.caller.values.get(part.text)
+                if part.kind.read and not (has_value or self.imagined.is_given(part)):
                     words = {"rule": rule.name, "part": part.text}
                     yield _("Rule %(rule)s counts per %(part)s, which was not given.") % words
 
     def _under_overload(self) -> str:
-        source, runtime = self.request, self.request.runtime
+        """A warning, if the site is shedding requests of this caller's tier now."""
+        runtime = self.imagined.runtime
         route = runtime.engine.routes.of(tuple(rule for rule in self.standings if rule.shed_load))
-        for shedding in overloads.current() if route.rules and not source.is_staff_in_admin else ():
+        if not route.rules or self.imagined.is_staff_in_admin:
+            return ""
+        for shedding in overloads.current():
             if shedding.rule in [rule.name for rule in route.rules] and not shedding.is_shadow:
                 highest = max(map(runtime.rulebook.level_of, shedding.tiers))
                 if runtime.feature(Shedding).level(route.rules, route, self.caller) <= highest:

@@ -27,7 +27,7 @@ def handlers_of(view: Any) -> dict[str, list[Any]]:
 
 
 def rules_in_code(view: Any, rulebook: Rulebook) -> Iterator[Rule]:
-    """Each is narrowed to the methods on which it applies."""
+    """The rules of the view's decorators, each narrowed to the methods on which it applies."""
     methods: dict[Rule, list[str]] = {}
     for method, functions in handlers_of(view).items():
         for given in _limits_in(functions, set()):
@@ -41,7 +41,7 @@ def rules_in_code(view: Any, rulebook: Rulebook) -> Iterator[Rule]:
 
 
 def _limits_in(held: Any, seen: set[int]) -> Iterator[Any]:
-    """A decorator's wrapper holds the decorator, and the view below it, in its closure."""
+    """Search closures for our decorators. A wrapper holds its decorator and the view below it."""
     if id(held) in seen:
         return
     seen.add(id(held))

@@ -23,13 +23,15 @@ _UNGUARDED = gettext_noop(
 
 
 def seen_logins() -> list["login_routes.LoginRoute"]:
-    """A route has no fields if its view took the account's name from somewhere else."""
+    """The routes where a login has failed. One has no fields if the name was not in the body."""
     fields = defaultdict(list)
     for name, field in _markers(_PREFIX).order_by("value").values_list("name", "value"):
         fields[name.rpartition(" ")[0]].append(field)
+    if not fields:
+        return []
     found = {
         route.pattern: list(filter(None, fields[prefix]))
-        for route in (site_routes() if fields else ())
+        for route in site_routes()
         # Below a catch-all route, a login rule would refuse large bodies on every page.
         if (prefix := _prefix_of(route.match.view_name)) in fields and "**" not in route.pattern
     }
@@ -52,7 +54,7 @@ def unguarded_logins(rules: Iterable[Rule]) -> Iterator[tuple["login_routes.Logi
 
 
 def save(sightings: list[list[str]]) -> None:
-    """Each is a view's name and a field's."""
+    """Save a marker for each sighting, which is a view's name and a field's name."""
     for view, field in sightings:
         prefix = _prefix_of(view)
         if _markers(prefix).count() < _MAX_FIELDS and _markers(_PREFIX).count() < MAX_SEEN:

@@ -10,10 +10,11 @@ from ratelimit_app.rules.rulebook import Rulebook
 
 
 def coverage_context(rulebook: Rulebook) -> dict[str, Any]:
-    """A rule for the whole site that protects no route is named once, and not in each row."""
+    """The routes, grouped by how far they are protected."""
     rows = coverage(rulebook)
     covers = [cover for row in rows for cover in row.covers]
     protecting = {cover.rule for cover in covers if cover.level}
+    # A rule for the whole site that protects no route is named once, and not in each row.
     everywhere = {c.rule: c for c in covers if "/**" in c.rule.paths and c.rule not in protecting}
     titles = [_("Unprotected"), _("Partly protected"), _("Protected")]
     groups = [

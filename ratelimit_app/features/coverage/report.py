@@ -65,7 +65,7 @@ class RouteReport:
 
 
 def coverage(rulebook: Rulebook) -> list[RouteReport]:
-    """The least protected first. Among equals, logins come first and the admin's pages last."""
+    """A report for each route, the least protected first."""
     by_pattern: dict[str, UrlRoute] = {}
     for route in site_routes():
         by_pattern.setdefault(route.pattern, route)  # Django serves the first that fits.
@@ -82,6 +82,7 @@ def coverage(rulebook: Rulebook) -> list[RouteReport]:
 
 
 def _urgency(row: RouteReport) -> tuple[int, ...]:
+    """The order of the report. Among equals, logins come first and the admin's pages last."""
     return row.level, bool(row.rules), not row.is_login, "admin" in row.route.match.app_names
 
 
@@ -99,7 +100,9 @@ def _gaps_in_reach(rule: Rule, route: UrlRoute, rulebook: Rulebook) -> Iterator[
 
 
 def _gaps(rule: Rule, row: RouteReport) -> Iterator[tuple[Level, str]]:
-    only, guards_login = _("only %s"), row.is_login and rule.count == FAILED_LOGINS
+    """Each reason why the rule does not fully protect the route, with the level that is left."""
+    only = _("only %s")
+    guards_login = row.is_login and rule.count == FAILED_LOGINS
     if rule.mode is Mode.OFF:
         yield Level.UNPROTECTED, _("off")
     if all(limit.unlimited for limit in rule.limits):

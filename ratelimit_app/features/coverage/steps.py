@@ -26,7 +26,7 @@ _REPORT_SECONDS = 60
 
 
 class Coverage(SiteFeature):
-    """Each process reports the view and the field of a failed login, and the keeper saves them."""
+    """Reports the view and the field of each failed login, for the keeper to save."""
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
@@ -53,7 +53,8 @@ class Coverage(SiteFeature):
     def watch(self) -> None:
         if not self._has_news:
             return
-        self._has_news, options = False, self.process.config.alerts
+        self._has_news = False
+        options = self.process.config.alerts
         for login, text in logins.unguarded_logins(self.process.rulebook.rules.values()):
             alerts.open_incident("login", f"unguarded {digest(login.path)}", text, DAY, options)
 
@@ -69,10 +70,8 @@ class Coverage(SiteFeature):
         self._has_news = True  # An alert is not sent from inside a transaction.
 
     def _note_failure(self, request: Any = None, credentials: Any = None, **kwargs: Any) -> None:
-        sighting, now = (
-            _sighting(request or _running_request(), credentials or {}),
-            time.monotonic(),
-        )
+        sighting = _sighting(request or _running_request(), credentials or {})
+        now = time.monotonic()
         if sighting and now >= self._reported_at.get(sighting, -math.inf) + _REPORT_SECONDS:
             self._reported_at[sighting] = now
             self._sightings.append(sighting)
@@ -95,7 +94,7 @@ def _sighting(given: Any, credentials: Mapping[str, Any]) -> tuple[str, str] | N
 
 
 def _running_request() -> HttpRequest | None:
-    """`authenticate()` need not be given the request, but one of its callers has it."""
+    """Find the request on the call stack, for a view that did not give it to `authenticate()`."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         has_one = "request" in frame.f_code.co_varnames

@@ -1,4 +1,4 @@
-"""Which of the site's own routes a rule covers."""
+"""Lists the site's routes from its URLconf, and finds those that a rule covers."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -70,11 +70,11 @@ class UrlRoute:
 def site_routes() -> list[UrlRoute]:
     has_urls = getattr(settings, "ROOT_URLCONF", None)
     entries = get_resolver().url_patterns if has_urls else ()
-    return list(_routes([*entries, *socket_urls.of_site()[0]], ()))
+    return list(_routes([*entries, *socket_urls.of_site().limited], ()))
 
 
 def unlimited_socket_routes() -> list[UrlRoute]:
-    return list(_routes(socket_urls.of_site()[1], ()))
+    return list(_routes(socket_urls.of_site().unlimited, ()))
 
 
 def covered_routes(rule: Rule, routes: list[UrlRoute] | None = None) -> list[UrlRoute]:
@@ -144,7 +144,7 @@ def _variables(regex: re.Pattern[str]) -> list[tuple[str, str]]:
     return []
 
 
-@cache  # Each import and each summary of a rule lists the routes, and this is most of that.
+@cache  # This takes most of the time of listing the routes, which each import and summary does.
 def _template(regex: str) -> str:
     try:
         return normalize(regex)[0][0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.urls import URLPattern, URLResolver
@@ -12,8 +12,15 @@ Urls = tuple[URLPattern | URLResolver, ...]
 _MAX_LAYERS = 50
 
 
+class SocketUrls(NamedTuple):
+    """WebSocket routes: those that are behind our middleware, and the others."""
+
+    limited: Urls = ()
+    unlimited: Urls = ()
+
+
 def urls_of(app: Any) -> Urls:
-    """Those of the first router in this stack of middleware."""
+    """The routes of the first router in this stack of middleware."""
     routes = next((each.routes for each in _layers(app) if _is_router(each)), ())
     return tuple(
         URLResolver(route.pattern, urls_of(route.callback), route.default_args)
@@ -23,17 +30,17 @@ def urls_of(app: Any) -> Urls:
     )
 
 
-def of_site() -> tuple[Urls, Urls]:
-    """The WebSocket routes of `ASGI_APPLICATION` that are behind our middleware, and the others."""
+def of_site() -> SocketUrls:
+    """The WebSocket routes of `ASGI_APPLICATION`."""
     with suppress(Exception):  # The setting is optional, and so is Channels.
         layers = _layers(import_string(settings.ASGI_APPLICATION))  # type: ignore[misc]
         app = next(filter(None, (getattr(each, "application_mapping", None) for each in layers)))
         urls = urls_of(app := app["websocket"])
         if _is_limited(app):
-            return urls, ()
+            return SocketUrls(limited=urls)
         own = tuple(url for url in urls if _is_limited(url.callback))
-        return own, tuple(url for url in urls if url not in own)
-    return (), ()
+        return SocketUrls(own, tuple(url for url in urls if url not in own))
+    return SocketUrls()
 
 
 def _layers(app: Any) -> Iterator[Any]:
