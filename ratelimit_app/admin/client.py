@@ -34,13 +34,23 @@ from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.rule import Mode
 
-_BUTTONS = ("reset_client", "add_accessentry", "add_override", "change_tier")
+PERMISSIONS = {  # The permission that each button needs.
+    "reset": "reset_client",
+    "allow": "add_accessentry",
+    "deny": "add_accessentry",
+    "override": "add_override",
+    "end": "add_override",
+    "top_up": "add_override",
+    "take_back": "add_override",
+    "own_quota": "add_override",
+    "tier": "change_tier",
+}
 _UNUSED_LISTED = 20
 _MATCHES_LISTED = 20
 
 
 class ClientPage:
-    """Finds a client, and shows it. `ClientActions` runs the buttons."""
+    """The pages that find a client and show it. `ClientActions` runs their buttons."""
 
     def __init__(self, admin: ConsoleAdmin) -> None:
         self.admin = admin
@@ -76,7 +86,7 @@ class ClientPage:
     def _page(
         self, request: HttpRequest, subject: Subject, runtime: Runtime, **invalid: BaseForm
     ) -> HttpResponse:
-        """`invalid` is a form to show with its errors, under its name in the template."""
+        """Show a client. `invalid` has a form with errors, by its name in the template."""
         caller = subject.caller(runtime)
         standings = standing.read(standing.of_subject(subject, runtime), runtime)
         used = sorted((each for each in standings if each.is_used), key=lambda s: bool(s.decision))
@@ -85,27 +95,22 @@ class ClientPage:
             unused = [each for each in unused if USER not in each.meters[0].rule.key]
         is_caller = bool(subject.id or subject.origin.address)
         is_asked_by_id = request.GET.get("id") or request.GET.get("user")
-        granted, rulebook = overrides_of(subject), runtime.rulebook
-        facts, quotas = _facts(subject, standings, runtime), Quotas(subject, standings, runtime)
+        granted = overrides_of(subject)
+        effects = [(each, overriding.effect(each, runtime.rulebook, granted)) for each in granted]
+        facts = _facts(subject, standings, runtime)
+        quotas = Quotas(subject, standings, runtime)
         last_rule = facts["last"].rule if facts["last"] else ""
         context = {
             **self._about(subject, caller, runtime),
             **facts,
-            # A tenant's staff must not lift their own limits.
-            "may": {
-                n: not tenants.current() and request.user.has_perm(f"ratelimit_app.{n}")
-                for n in _BUTTONS
-            },
+            "may": {permission: may(request, permission) for permission in PERMISSIONS.values()},
             "is_deleted": not subject.id
             and bool(is_asked_by_id or search.is_deleted_user(subject, runtime)),
             "row_page": self._page_of(request, subject),
             "subject": subject,
             "query": urlencode(subject.query, doseq=True),
             "is_caller": is_caller,
-            "overrides": [
-                (each, effect := overriding.effect(each, rulebook, granted), in_words(effect))
-                for each in granted
-            ],
+            "overrides": [(each, effect, in_words(effect)) for each, effect in effects],
             "standings": used + unused[: _UNUSED_LISTED if is_caller else 0],
             "more_unused": len(unused[_UNUSED_LISTED:]) if is_caller else 0,
             "records": records.about(subject).exclude(event=NEAR)[:20],
@@ -122,12 +127,11 @@ class ClientPage:
 
     def _about(self, subject: Subject, caller: Caller, runtime: Runtime) -> dict[str, Any]:
         """The client's tier, the other clients that its requests belong to, and its listing."""
-        listed, now = runtime.feature(Lists).access, runtime.engine.clock.time()
+        listed = runtime.feature(Lists).access
+        now = runtime.engine.clock.time()
         others = {c.id: c for c in caller.clients.values() if c and c.id != subject.id}.values()
-        verdict, rules = (
-            standing.verdict_on(caller, runtime),
-            runtime.rulebook.rules.values(),
-        )
+        verdict = standing.verdict_on(caller, runtime)
+        rules = runtime.rulebook.rules.values()
         tier = membership.tier_of(subject, caller)
         can_place = subject.id and not membership.decided_by_code(subject, runtime)
         placing = PlacingForm(initial={"assigned": membership.assigned_tier(subject)})
@@ -161,10 +165,10 @@ class ClientPage:
 
     def _page_of(self, request: HttpRequest, subject: Subject) -> str:
         """The site's own admin page for the client's row."""
-        site, model = self.admin.admin_site, type(subject.row)
-        if not (
-            subject.id and subject.id.tenant == tenants.current() and site.is_registered(model)
-        ):
+        site = self.admin.admin_site
+        model = type(subject.row)
+        is_of_this_tenant = subject.id and subject.id.tenant == tenants.current()
+        if not (is_of_this_tenant and site.is_registered(model)):
             return ""
         is_secret = api_keys.id_field(model) != "pk"
         if is_secret or not site.get_model_admin(model).has_view_permission(request, subject.row):
@@ -175,6 +179,11 @@ class ClientPage:
     def _url(self, query: dict[str, Any]) -> str:
         page = self.admin.url_of("dashboard_client")
         return f"{page}?{urlencode(query, doseq=True)}"
+
+
+def may(request: HttpRequest, permission: str) -> bool:
+    """Whether the user may change a client. A tenant's staff must not lift their own limits."""
+    return not tenants.current() and request.user.has_perm(f"ratelimit_app.{permission}")
 
 
 def _is_blocked(subject: Subject, runtime: Runtime) -> bool:
@@ -189,8 +198,6 @@ def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dic
     own = (s for s in standings if last and (s.rule, s.client) == (last.rule, last.client))
     rule = last and runtime.rulebook.rules.get(last.rule)
     address = subject.id and of_address(records.last_address(subject))
-    at_address = standing.read(standing.of_subject(address, runtime), runtime) if address else []
-    by_address = {r.name for r in runtime.rulebook.rules.values() if r.is_by_address}
     shedding = {each.rule for each in overloads.current() if not each.is_shadow}
     return {
         "last": last,
@@ -200,16 +207,16 @@ def _facts(subject: Subject, standings: list[Standing], runtime: Runtime) -> dic
         "last_unit": rule.unit if rule else "",
         "bans": listing.bans_with_ends(subject, runtime),
         "address": address,
-        "refusing_address": [
-            each
-            for each in at_address
-            if each.rule in by_address
-            and each.client in (address.origin.name, address.origin.network)
-            if each.refuses
-        ]
-        if address
-        else [],
+        "refusing_address": _refusing(address, runtime) if address else [],
     }
+
+
+def _refusing(address: Subject, runtime: Runtime) -> list[Standing]:
+    """The counters of this address, or of its network, that refuse it now."""
+    by_address = {rule.name for rule in runtime.rulebook.rules.values() if rule.is_by_address}
+    names = (address.origin.name, address.origin.network)
+    standings = standing.read(standing.of_subject(address, runtime), runtime)
+    return [s for s in standings if s.rule in by_address and s.client in names and s.refuses]
 
 
 def _overrides_for(client: ClientId) -> QuerySet[models.Override]:

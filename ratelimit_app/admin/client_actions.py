@@ -11,10 +11,10 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimit_app.admin import plans
-from ratelimit_app.admin.client import ClientPage, overrides_of
+from ratelimit_app.admin.client import PERMISSIONS, ClientPage, may, overrides_of
 from ratelimit_app.admin.client_quotas import Quotas
 from ratelimit_app.admin.tiers import PlacingForm
-from ratelimit_app.callers import membership, tenants
+from ratelimit_app.callers import membership
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import search, standing
 from ratelimit_app.features.lists import conflicts, listing, managing, overriding
@@ -22,30 +22,19 @@ from ratelimit_app.features.lists.entry_form import check_entries
 from ratelimit_app.features.lists.override_page import QuickEntryForm, QuickOverrideForm, in_words
 from ratelimit_app.process.site import Runtime
 
-_PERMISSIONS = {
-    "reset": "reset_client",
-    "allow": "add_accessentry",
-    "deny": "add_accessentry",
-    "override": "add_override",
-    "end": "add_override",
-    "top_up": "add_override",
-    "take_back": "add_override",
-    "own_quota": "add_override",
-    "tier": "change_tier",
-}
-
 
 class ClientActions(ClientPage):
-    """`act` runs the button that was pressed."""
+    """The client page with its buttons. `act` runs the one that was pressed."""
 
     def act(self, request: HttpRequest) -> HttpResponse:
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
-        runtime, action = self.admin.runtime_for(request), request.POST.get("action", "")
+        runtime = self.admin.runtime_for(request)
+        action = request.POST.get("action", "")
         subject = search.from_query(request.GET, runtime)
-        if subject is None or action not in _PERMISSIONS:
+        if subject is None or action not in PERMISSIONS:
             raise Http404
-        if tenants.current() or not request.user.has_perm(f"ratelimit_app.{_PERMISSIONS[action]}"):
+        if not may(request, PERMISSIONS[action]):
             raise PermissionDenied
         try:
             if action == "reset":
@@ -58,12 +47,11 @@ class ClientActions(ClientPage):
                 return self._change_quota(request, subject, action, runtime)
             elif action == "end":
                 self._end(request, subject)
-            elif (
-                grant := QuickOverrideForm(request.POST, instance=overriding.blank_for(subject))
-            ).is_valid():
-                self._grant(request, subject, grant, runtime)
             else:
-                return self._page(request, subject, runtime, grant=grant)
+                grant = QuickOverrideForm(request.POST, instance=overriding.blank_for(subject))
+                if not grant.is_valid():
+                    return self._page(request, subject, runtime, grant=grant)
+                self._grant(request, subject, grant, runtime)
         except ValueError as error:
             self.admin.message_user(request, str(error), messages.ERROR)
         return redirect(self._url(subject.query))
@@ -85,16 +73,15 @@ class ClientActions(ClientPage):
             self.admin.message_user(request, warning, messages.WARNING)
 
     def _reset(self, request: HttpRequest, subject: Subject, runtime: Runtime) -> None:
-        """The main button does the least that frees the client. Each limit has its own as well."""
+        """Reset the chosen counter, or else those that refuse the client. Say what still does."""
         every = standing.of_subject(subject, runtime)
-        if chosen := request.POST.get("counter"):
-            own = (
-                s for s in every if chosen.startswith(f"{s.rule} {s.client} ") and not s.is_anothers
-            )
-            count = standing.reset(own, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
+        own = [each for each in every if not each.is_shared]
+        if chosen := request.POST.get("counter"):  # A rule, a client and a counter.
+            allowed = (each for each in every if not each.is_anothers)
+            named = (each for each in allowed if chosen.startswith(f"{each.rule} {each.client} "))
+            count = standing.reset(named, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
         else:
-            count = standing.unblock((each for each in every if not each.is_shared), runtime)
-        own = (each for each in every if not each.is_shared)
+            count = standing.unblock(own, runtime)
         refusing_own = [each for each in standing.read(own, runtime) if each.refuses]
         lacking = [s.rule for s in refusing_own if any(each.needs_grant for each in s.statements)]
         if count:
@@ -148,7 +135,8 @@ class ClientActions(ClientPage):
     def _grant(
         self, request: HttpRequest, subject: Subject, form: QuickOverrideForm, runtime: Runtime
     ) -> None:
-        override, rulebook = form.instance, runtime.rulebook
+        override = form.instance
+        rulebook = runtime.rulebook
         override.ends = timezone.now() + timedelta(seconds=form.cleaned_data["seconds"])
         is_new = managing.override(override, request.user)
         self.admin.message_user(request, _("Saved: %s") % override)
