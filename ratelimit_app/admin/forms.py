@@ -1,47 +1,45 @@
 """The rule's form. It gathers plain data, and leaves all validation to `rules.validation`."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from django import forms
-from django.http import HttpRequest
-from django.utils.functional import cached_property
+from django.contrib.admin.utils import flatten_fieldsets
 from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app import models
-from ratelimit_app.admin import confirmation
-from ratelimit_app.admin.versions import fields_of, version_asked_for
-from ratelimit_app.admin_base.editing import VersionedForm
+from ratelimit_app.admin.prefill import fields_asked_for
+from ratelimit_app.admin_base.editing import NamedForm
 from ratelimit_app.admin_base.fields import COMMAS, ConditionsField, ListField, PathsField
-from ratelimit_app.admin_base.sentences import tier_in_words
 from ratelimit_app.conf import read_config
-from ratelimit_app.frameworks.django.path_warnings import LikelyMistake
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.rules.keys import KINDS
-from ratelimit_app.rules.rule import ANONYMOUS, ROW_TIERS, VERIFIED_BROWSER, Rule
+from ratelimit_app.rules.rule import VERIFIED_BROWSER
 from ratelimit_app.rules.validation import RuleError, read_rule
 
 UNPICKED = "unpicked"  # Text in the route picker from which no route has been picked.
 
 
-def show_problems(form: forms.BaseForm, error: RuleError) -> None:
-    """Skip a field that Django has refused already, since it would be reported as missing."""
-    for problem in error.problems:
-        if problem.field not in form.errors:
-            form.add_error(problem.field, problem.message)
+def _collapsed(*fields: str) -> dict[str, Any]:
+    return {"fields": fields, "classes": ["collapse"]}
 
 
-def check_name_is_new(form: Any) -> None:
-    """MySQL takes `API` and `api` for one name, and so do people."""
-    name, rows = form.cleaned_data.get("name"), type(form.instance).objects
-    if name and "name" in form.changed_data:
-        alike = rows.filter(name__iexact=name).exclude(name=name).exclude(pk=form.instance.pk)
-        if other := alike.first():
-            form.add_error("name", _("“%s” exists already, and differs only in case.") % other.name)
+FIELDSETS: list[Any] = [
+    (None, {"fields": ["name", "mode", "paths", "methods", "key"]}),
+    (
+        _("More ways to choose requests"),
+        _collapsed("exclude", "views", "scopes", "hosts", "only_with"),
+    ),
+    (
+        _("Against abuse"),
+        _collapsed("count", "lockout", "distinct", "known_browsers", "challenge", "headers"),
+    ),
+    (_("Under load"), _collapsed("shed_load", "adaptive", "prefetch")),
+    (_("Special cases"), _collapsed("unit", "cost", "edge", "on_outage")),
+]
 
 
-class RuleForm(VersionedForm):
+class RuleForm(NamedForm):
     """A rule's own fields, without its limit rows."""
 
     paths = PathsField(
@@ -104,7 +102,6 @@ class RuleForm(VersionedForm):
             "Combine keys with commas."
         ),
     )
-
     count = ListField(
         label=_("What counts"),
         initial="requests",
@@ -122,7 +119,6 @@ class RuleForm(VersionedForm):
             "After 24 hours without a lockout, it starts again from the first step."
         ),
     )
-
     distinct = ListField(
         label=_("Count only different"),
         help_text=_(
@@ -133,31 +129,7 @@ class RuleForm(VersionedForm):
 
     class Meta:
         model = models.Rule
-        fields = [
-            "name",
-            "mode",
-            "paths",
-            "exclude",
-            "methods",
-            "views",
-            "scopes",
-            "hosts",
-            "only_with",
-            "key",
-            "unit",
-            "cost",
-            "count",
-            "lockout",
-            "distinct",
-            "known_browsers",
-            "challenge",
-            "headers",
-            "adaptive",
-            "shed_load",
-            "prefetch",
-            "edge",
-            "on_outage",
-        ]
+        fields = flatten_fieldsets(FIELDSETS)
         help_texts = {
             "name": _(
                 "Such as <code>api</code>. Clients see it in headers. "
@@ -198,12 +170,8 @@ class RuleForm(VersionedForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.site = site_of(read_config())
-        if (
-            not self.is_bound
-            and self.instance.pk
-            and (version := version_asked_for(self.request, self.instance))
-        ):
-            self.initial = {**self.initial, **fields_of(version.data or {})}
+        if not self.is_bound and self.instance.pk:
+            self.initial = {**self.initial, **fields_asked_for(self.request, self.instance)}
         if key := self.fields.get("key"):
             others = [kind.example for kind in KINDS.values() if kind.read] + list(self.site.keys)
             listed = ", ".join(f"<code>{example}</code>" for example in others)
@@ -212,7 +180,6 @@ class RuleForm(VersionedForm):
     def clean(self) -> dict[str, Any]:
         """Validate the rule's own fields. `LimitFormSet` then validates the whole rule."""
         super().clean()
-        check_name_is_new(self)
         if text := self.data.get(UNPICKED, "").strip():
             message = _("“%s” is still in the route search. Pick a route, or clear the search.")
             self.add_error(None, message % text)
@@ -222,106 +189,8 @@ class RuleForm(VersionedForm):
         try:
             rule = read_rule({**self.cleaned_data, "limits": [stand_in]}, site)
         except RuleError as error:
-            show_problems(self, error)
+            self.add_problems(error)
         else:
             tidy = {"count": rule.count, "unit": rule.unit, "methods": [], **rule.as_data()}
             self.cleaned_data |= {name: tidy[name] for name in self.cleaned_data if name in tidy}
         return self.cleaned_data
-
-
-class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
-    """One limit row."""
-
-    class Meta:
-        model = models.Limit
-        fields = ["tier", "rate", "burst", "algorithm", "concurrent", "overage"]
-        widgets = {
-            "tier": forms.Select,
-            "rate": forms.TextInput({"placeholder": "100/minute", "size": 16}),
-        }
-
-    def __init__(self, *args: Any, tiers: list[str], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # A tier that has gone must be refused, and not turn into "Everyone".
-        names = dict.fromkeys(["", *ROW_TIERS, *tiers, self["tier"].value() or ""])
-        self.fields["tier"].widget.choices = [(name, tier_in_words(name)) for name in names]
-        algorithm: Any = self.fields["algorithm"]
-        algorithm.choices = [("", _("Automatic")), *algorithm.choices[1:]]
-
-    def clean_overage(self) -> bool:
-        """Only the form refuses this, so that stored rules and older files stay valid."""
-        if self.cleaned_data["overage"] and self.cleaned_data.get("tier") == ANONYMOUS:
-            raise forms.ValidationError(
-                _("Anonymous callers cannot be billed, so they get no overage.")
-            )
-        return bool(self.cleaned_data["overage"])
-
-
-class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
-    """The limit rows. The whole rule is validated here, where both its parts are known."""
-
-    rule: Rule | None = None
-    proxy_warning: str | None = None
-    doubts: Sequence[LikelyMistake] = ()
-
-    def __init__(
-        self,
-        *args: Any,
-        request: HttpRequest | None = None,
-        changed: Mapping[Any, dict[str, Any]] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """`changed` holds values to show in place of those of stored rows, by the row's number."""
-        super().__init__(*args, **kwargs)
-        self._changed = changed or {}
-        self._request = request  # None for a preview, which saves nothing.
-
-    @cached_property
-    def site(self) -> Any:
-        return site_of(read_config())
-
-    def get_form_kwargs(self, index: int | None) -> dict[str, Any]:
-        shown = {"initial": self._changed[index]} if index in self._changed else {}
-        return {**super().get_form_kwargs(index), "tiers": list(self.site.tiers), **shown}
-
-    def add_fields(self, form: Any, index: int | None) -> None:
-        super().add_fields(form, index)
-        for field in form.fields.values():  # The table's headings are not labels.
-            field.widget.attrs["aria-label"] = field.label
-
-    def clean(self) -> None:
-        super().clean()
-        rows = [
-            form
-            for form in self.forms
-            if (form.instance.pk or form.has_changed()) and not form.cleaned_data.get("DELETE")
-        ]
-        if any(form.errors for form in rows):
-            return
-        data = self.instance.as_data([form.instance for form in rows])
-        try:
-            self.rule = read_rule(data, self.site)
-        except RuleError as error:
-            for problem in error.problems:
-                if problem.row is not None:
-                    rows[problem.row].add_error(problem.field, problem.message)
-            if whole := [p.message for p in error.problems if p.field in ("limits", "challenge")]:
-                raise forms.ValidationError(whole) from None
-        else:
-            for form, limit in zip(rows, self.rule.limits, strict=True):
-                form.instance.rate = limit.as_data().get("rate", "")
-            if self._request:
-                self._ask_for_confirmation(self._request, self.rule)
-
-    def _ask_for_confirmation(self, request: HttpRequest, rule: Rule) -> None:
-        """A question that has been answered is shown again, since the answer must be sent again."""
-        self.proxy_warning = confirmation.proxy_warning(request, rule, self.instance.pk)
-        self.doubts = confirmation.new_doubts(rule, self.instance.pk)
-        if self.proxy_warning and "despite_proxy" not in self.data:
-            raise forms.ValidationError(
-                _("Nothing was saved, because there seems to be a proxy. See the top of the page.")
-            )
-        if not {doubt.path for doubt in self.doubts} <= set(request.POST.getlist("despite_path")):
-            raise forms.ValidationError(
-                _("Nothing was saved, because something may be wrong. See the top of the page.")
-            )

@@ -12,9 +12,9 @@ from ratelimit_app.features.coverage.logins import unguarded_logins
 from ratelimit_app.features.logins.preset import login_rules
 from ratelimit_app.features.suspects.preset import scanners_preset
 from ratelimit_app.rules.rule import FAILED_LOGINS, Mode, Rule
-from ratelimit_app.transfer.difference import Data, difference
+from ratelimit_app.transfer.difference import Data, rule_difference
 
-# A rule that lacks one of these is as the site wants it.
+# Fields that are never offered, because the site has chosen them for itself.
 _CHOSEN = {"mode", "paths", "exclude", "methods", "only_with", "key", "lockout"}
 Saved = dict[Rule, models.Rule]
 
@@ -27,8 +27,7 @@ class Edit(NamedTuple):
 
     @property
     def text(self) -> str:
-        before = self.row.as_data() if self.row else None
-        return "\n".join(difference("rule", before, self.data))
+        return rule_difference(self.row.as_data() if self.row else None, self.data)
 
 
 class Offer(NamedTuple):
@@ -60,7 +59,7 @@ def offers() -> list[Offer]:
 
 
 def _like(preset: Data, saved: Saved) -> list[Rule]:
-    """The site's rules that do this one's job, whatever it has named them."""
+    """The site's rules that do the job of this preset rule, whatever their names."""
     if not isinstance(wanted := read(preset), Rule):
         return []
     return [
@@ -76,13 +75,14 @@ def _login_guards(saved: Saved) -> list[Rule]:
 
 
 def _new(preset: Data, paths: list[str], saved: Saved) -> Edit:
-    """It takes the mode of the site's login rules."""
+    """Add a preset's rule on these paths, in the mode of the site's login rules."""
     is_enforced = any(rule.is_enforced for rule in _login_guards(saved))
     mode = {} if is_enforced else {"mode": Mode.SHADOW.value}
     return Edit(None, preset | mode | {"name": free_name(preset["name"]), "paths": paths})
 
 
 def _cover(path: str, presets: list[Data], saved: Saved) -> Iterator[Edit]:
+    """Add a login's path to the site's login rules, and add the rules that the site lacks."""
     for preset in (each for each in presets if path in each["paths"]):
         rule = next((each for each in _like(preset, saved) if each.mode is not Mode.OFF), None)
         if rule is None:
@@ -92,14 +92,14 @@ def _cover(path: str, presets: list[Data], saved: Saved) -> Iterator[Edit]:
 
 
 def _spare_from_shedding(path: str, rules: Saved) -> Iterator[Edit]:
-    """A login is anonymous, so under overload nobody could sign in."""
+    """Exclude a login from the rules that shed load, or nobody could sign in under overload."""
     for rule, row in rules.items():
         if rule.shed_load and not rule.limits and "/**" in rule.paths and path not in rule.exclude:
             yield Edit(row, row.as_data() | {"exclude": [*rule.exclude, path]})
 
 
 def _new_fields(presets: list[Data], saved: Saved) -> Iterator[Edit]:
-    """A field that an earlier version of the rule had was taken out on purpose."""
+    """Give the site's rules the fields that the presets have, unless the site has removed them."""
     wanted: dict[Rule, Data] = {
         rule: {"prefetch": True} for rule in saved if rule.statuses and rule.counts_only_failures
     }
@@ -107,16 +107,19 @@ def _new_fields(presets: list[Data], saved: Saved) -> Iterator[Edit]:
         for rule in _like(preset, saved):
             wanted[rule] = wanted.get(rule, {}) | preset
     for rule, fields in wanted.items():
-        row, data = saved[rule], saved[rule].as_data()
+        row = saved[rule]
+        data = row.as_data()
         new = {name: fields[name] for name in fields.keys() - data.keys() - _CHOSEN}
-        for version in row.changes.values_list("data", flat=True) if new else ():
+        if not new or rule.mode is Mode.OFF:
+            continue
+        for version in row.changes.values_list("data", flat=True):
             new = {name: value for name, value in new.items() if name not in (version or ())}
-        if new and rule.mode is not Mode.OFF and isinstance(read(data | new), Rule):
+        if new and isinstance(read(data | new), Rule):
             yield Edit(row, data | new)
 
 
 def _new_rules(presets: list[Data], saved: Saved) -> Iterator[Edit]:
-    """Login rules, on the paths where the site guards the same field. Not one that it deleted."""
+    """Add the login rules that the site has never had, on the paths that it guards already."""
     deleted = models.Change.of_deleted_rules()
     for preset in presets:
         if preset["count"] != FAILED_LOGINS or _like(preset, saved):

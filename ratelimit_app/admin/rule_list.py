@@ -1,6 +1,7 @@
 """The rule list, and its actions."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin, messages
@@ -21,12 +22,13 @@ from django.utils.translation import ngettext
 from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
-from ratelimit_app.admin import confirmation, plans
+from ratelimit_app.admin import plans
+from ratelimit_app.admin.confirmation import proxy_warning
 from ratelimit_app.admin.offers import Edit, Offer, offers
 from ratelimit_app.admin.versions import VersionsAdmin
 from ratelimit_app.admin_base import sentences
 from ratelimit_app.admin_base.formats import moment
-from ratelimit_app.admin_base.notices import notices, proxy_advice
+from ratelimit_app.admin_base.notices import notices
 from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.features.coverage.pages import coverage_context
 from ratelimit_app.features.history import totals
@@ -35,7 +37,7 @@ from ratelimit_app.models.database import primary
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.rule import Mode, Rule
-from ratelimit_app.transfer.difference import difference
+from ratelimit_app.transfer.storing import store_mode, store_rule
 
 Rules = QuerySet[models.Rule]
 
@@ -56,7 +58,7 @@ class TierFilter(admin.SimpleListFilter):
 
 
 class RuleListAdmin(VersionsAdmin):
-    """The list's half of `RuleAdmin`."""
+    """The list pages of `RuleAdmin`: the rules with their actions and offers, and Coverage."""
 
     list_display = ["name", "mode", "covers", "limits_in_words", "blocked"]
     list_filter = ["mode", TierFilter]
@@ -91,7 +93,7 @@ class RuleListAdmin(VersionsAdmin):
         context = coverage_context(runtime.up_to_date().rulebook)
         context |= {"notices": list(notices(request)), "may_add": self.has_add_permission(request)}
         template = "admin/ratelimit_app/rule/coverage.html"
-        return self._page(request, template, str(_("Coverage")), context)
+        return self.page(request, template, str(_("Coverage")), context)
 
     def accept(self, request: HttpRequest) -> HttpResponse:
         """Make the edits of an offer. After a second click, there is none left to make."""
@@ -102,8 +104,8 @@ class RuleListAdmin(VersionsAdmin):
             for offer in (each for each in offers() if each.id == request.POST.get("offer")):
                 if not self._may_accept(request, offer):
                     raise PermissionDenied
-                if warning := _proxy_warning(request, offer):
-                    self.message_user(request, proxy_advice(warning, request), messages.ERROR)
+                if warning := _proxy_warning_for(request, offer):
+                    self.message_user(request, warning, messages.ERROR)
                     continue
                 saved = [self._make(request, edit) for edit in offer.edits]
                 names = ", ".join(f"{row.name} ({row.get_mode_display()})" for row in saved)
@@ -115,18 +117,9 @@ class RuleListAdmin(VersionsAdmin):
         return may_add and self.has_change_permission(request)
 
     def _make(self, request: HttpRequest, edit: Edit) -> models.Rule:
-        text, row = edit.text, edit.row or models.Rule()
-        if edit.row:
-            models.Change.keep(row)
-        for name in edit.data.keys() - {"limits"}:
-            setattr(row, name, edit.data[name])
-        row.save()
-        if edit.row:
-            self.log_change(request, row, text)
-        else:
-            limits = (models.Limit(rule=row, **limit) for limit in edit.data["limits"])
-            models.Limit.objects.bulk_create(limits)
-            self.log_addition(request, row, text)
+        row = store_rule(edit.data)
+        log = self.log_change if edit.row else self.log_addition
+        log(request, row, edit.text)
         return row
 
     @admin.display(description=_("Covers"))
@@ -153,16 +146,7 @@ class RuleListAdmin(VersionsAdmin):
         if not isinstance(rule, Rule):
             return format_html('<strong class="rl-bad">{}</strong> {}', _("Not valid."), rule)
         rows = format_html_join(
-            "",
-            '<div><b>{}:</b> <span title="{}">{}</span></div>',
-            (
-                (
-                    who,
-                    "; ".join(map(sentences.limit_in_words, own)),
-                    ", ".join(map(sentences.rate_of, own)),
-                )
-                for who, own in sentences.rows_by_tier(rule)
-            ),
+            "", '<div><b>{}:</b> <span title="{}">{}</span></div>', _limits_by_tier(rule)
         )
         ranks = plans.ranks_in(runtime.current().rulebook)
         cuts = format_html_join(
@@ -177,7 +161,6 @@ class RuleListAdmin(VersionsAdmin):
 
     @admin.action(description=_("Switch selected rules on"), permissions=["change"])
     def switch_on(self, request: HttpRequest, rules: Rules) -> None:
-        """Each gets the mode that it had before it was switched off."""
         self.switch(request, rules.filter(mode=Mode.OFF), None)
 
     @admin.action(description=_("Enforce selected rules"), permissions=["change"])
@@ -189,26 +172,26 @@ class RuleListAdmin(VersionsAdmin):
         self.switch(request, rules, Mode.OFF)
 
     def switch(self, request: HttpRequest, rules: Rules, mode: Mode | None) -> None:
+        """Give the rules this mode, or with None the mode that each had before it was off."""
         changed = 0
         for row in rules.exclude(mode=mode or ""):
-            before, row.mode = row.as_data(), mode.value if mode else row.last_mode
-            if mode is not Mode.OFF and (obstacle := self._obstacle(request, row)):
+            new_mode = mode.value if mode else row.last_mode
+            rule = read(row.as_data() | {"mode": new_mode})
+            if mode is not Mode.OFF and (obstacle := self._obstacle(request, row, rule)):
                 self.message_user(request, obstacle, messages.ERROR)
                 continue
-            models.Change.keep(row)
-            row.save(update_fields=["mode"])
-            self.log_change(request, row, "\n".join(difference("rule", before, row.as_data())))
+            self.log_change(request, row, store_mode(row, new_mode))
             changed += 1
-            if isinstance(rule := read(row), Rule) and (warning := admin_login_warning(rule)):
+            if isinstance(rule, Rule) and (warning := admin_login_warning(rule)):
                 self.message_user(request, warning, messages.WARNING)
         done = ngettext("%d rule was changed.", "%d rules were changed.", changed)
         self.message_user(request, done % changed)
 
-    def _obstacle(self, request: HttpRequest, row: models.Rule) -> str | None:
-        """Why this rule cannot be switched on from the list."""
-        if isinstance(rule := read(row), str):
+    def _obstacle(self, request: HttpRequest, row: models.Rule, rule: Rule | str) -> str | None:
+        """Why the list cannot switch `row` on, which would make it `rule`."""
+        if isinstance(rule, str):
             return f"{row.name}: {rule}"
-        if not confirmation.proxy_warning(request, rule, row.pk):
+        if not proxy_warning(request, rule, row):
             return None
         page = self.url_of("rule_change", row.pk)
         message = _(
@@ -218,17 +201,22 @@ class RuleListAdmin(VersionsAdmin):
         return format_html(str(message), name=row.name, page=page)
 
 
-def _proxy_warning(request: HttpRequest, offer: Offer) -> str | None:
+def _proxy_warning_for(request: HttpRequest, offer: Offer) -> str | None:
     for row, data in offer.edits:
-        if isinstance(rule := read(data), Rule) and (
-            warning := confirmation.proxy_warning(request, rule, row.pk if row else None)
-        ):
+        if isinstance(rule := read(data), Rule) and (warning := proxy_warning(request, rule, row)):
             return warning
     return None
 
 
+def _limits_by_tier(rule: Rule) -> Iterator[tuple[str, str, str]]:
+    """For each tier with rows: its name, its limits as sentences, and its limits in short."""
+    for who, limits in sentences.rows_by_tier(rule):
+        in_words = "; ".join(map(sentences.limit_in_words, limits))
+        yield who, in_words, ", ".join(map(sentences.rate_of, limits))
+
+
 def _last_matched(row: Any) -> Any:
-    """Older counts are kept by the hour, and then by the day."""
+    """Say when the rule last matched. Older counts are kept by the hour, and then by the day."""
     if row.matched_start is None:
         return _("No match on record")
     at = moment(row.matched_start)

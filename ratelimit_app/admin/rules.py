@@ -17,14 +17,17 @@ from django.views.decorators.http import require_POST
 
 from ratelimit_app import models
 from ratelimit_app.admin import presets
-from ratelimit_app.admin.forms import UNPICKED, LimitForm, LimitFormSet, RuleForm
-from ratelimit_app.admin.limits import LimitInline, preset_of, preset_rules, rows_to_show
+from ratelimit_app.admin.confirmation import ConfirmingFormSet
+from ratelimit_app.admin.forms import FIELDSETS, UNPICKED, RuleForm
+from ratelimit_app.admin.limits import LimitForm, LimitFormSet, with_current_rows
+from ratelimit_app.admin.prefill import rows_asked_for, rule_asked_for
 from ratelimit_app.admin.rule_list import RuleListAdmin
 from ratelimit_app.admin.summary import summary, warnings
 from ratelimit_app.admin.versions import version_asked_for
 from ratelimit_app.admin_base import sentences
-from ratelimit_app.admin_base.editing import VERSION, with_current_rows
-from ratelimit_app.admin_base.notices import notices, proxy_advice
+from ratelimit_app.admin_base.editing import VERSION
+from ratelimit_app.admin_base.notices import notices
+from ratelimit_app.admin_base.pages import TabularInline
 from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
@@ -35,8 +38,30 @@ from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rule import Mode, Rule
 from ratelimit_app.rules.rulefile import write_file
-from ratelimit_app.transfer.difference import difference
+from ratelimit_app.transfer.difference import rule_difference
 from ratelimit_app.transfer.files import import_file
+
+
+class LimitInline(TabularInline):
+    """The table of limit rows in a rule's form. It uses the rule's permissions."""
+
+    model = models.Limit
+    form = LimitForm
+    formset = ConfirmingFormSet
+    template = "admin/ratelimit_app/rule/limits.html"
+    table_template = TabularInline.template
+
+    def get_extra(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> int:
+        _changed, added = rows_asked_for(request, obj)
+        return len(added)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True  # Anyone who may open the rule's page may see its limits.
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(f"ratelimit_app.{'change' if obj else 'add'}_rule")
+
+    has_add_permission = has_delete_permission = has_change_permission
 
 
 class RuleAdmin(RuleListAdmin):
@@ -46,38 +71,7 @@ class RuleAdmin(RuleListAdmin):
     inlines = [LimitInline]
     change_form_template = "admin/ratelimit_app/rule/change_form.html"
     save_as = True
-    fieldsets = [
-        (None, {"fields": ["name", "mode", "paths", "methods", "key"]}),
-        (
-            _("More ways to choose requests"),
-            {
-                "fields": ["exclude", "views", "scopes", "hosts", "only_with"],
-                "classes": ["collapse"],
-            },
-        ),
-        (
-            _("Against abuse"),
-            {
-                "fields": [
-                    "count",
-                    "lockout",
-                    "distinct",
-                    "known_browsers",
-                    "challenge",
-                    "headers",
-                ],
-                "classes": ["collapse"],
-            },
-        ),
-        (
-            _("Under load"),
-            {"fields": ["shed_load", "adaptive", "prefetch"], "classes": ["collapse"]},
-        ),
-        (
-            _("Special cases"),
-            {"fields": ["unit", "cost", "edge", "on_outage"], "classes": ["collapse"]},
-        ),
-    ]
+    fieldsets = FIELDSETS
 
     class Media:
         css = {"all": ["ratelimit_app/admin.css"]}
@@ -93,67 +87,61 @@ class RuleAdmin(RuleListAdmin):
         ]
 
     def changeform_view(
-        self, request: HttpRequest, object_id: str | None = None, *args: Any, **kwargs: Any
+        self,
+        request: HttpRequest,
+        object_id: str | None = None,
+        form_url: str = "",
+        extra_context: Any = None,
     ) -> Any:
         if request.method == "POST" and object_id:
             row = self.get_object(request, object_id)
             if not row and VERSION in request.POST and self.has_add_permission(request):
                 # It was deleted meanwhile. The form comes back as that of a new rule.
-                object_id, args, kwargs = None, (self.url_of("rule_add"),), {}
+                object_id = None
+                form_url = self.url_of("rule_add")
             stored = [str(limit.pk) for limit in row.limits.all()] if row else []
             sent = with_current_rows(request.POST, stored)
             if "_enforce" in sent:  # It saves the form as it stands, in that mode.
                 sent = sent.copy()
-                sent["mode"], sent["_continue"] = Mode.ENFORCE.value, ""
+                sent.update({"mode": Mode.ENFORCE.value, "_continue": ""})
             request.POST = sent
-        with presets.tier_on_trial(request):
-            return super().changeform_view(request, object_id, *args, **kwargs)
+        return super().changeform_view(request, object_id, form_url, extra_context)
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         """Expand each collapsed section in which a field has a value other than its default."""
         if obj and not self.has_change_permission(request, obj):
             return [(None, {"fields": ["name", "mode", "as_text"]})]
-        used = obj.as_data([]) if obj else preset_of(request)
-        if version := obj and version_asked_for(request, obj):
-            used |= version.data or {}
         if request.method == "POST":  # A refused form must show all that was typed.
-            typed = RuleForm(request.POST)
-            used = dict.fromkeys(typed.changed_data)
+            used = set(RuleForm(request.POST).changed_data)
+        else:
+            used = {*rule_asked_for(request, obj), *(obj.as_data([]) if obj else ())}
         return [
-            (title, {"fields": options["fields"]} if used.keys() & options["fields"] else options)
+            (title, {"fields": options["fields"]} if used & set(options["fields"]) else options)
             for title, options in super().get_fieldsets(request, obj)
         ]
 
-    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        return ["as_text"] if obj and not self.has_change_permission(request, obj) else []
-
     @admin.display(description=_("Settings"))
     def as_text(self, row: models.Rule) -> SafeString:
-        """For staff who may only view the rule: each field that is not at its default."""
+        """The fields that are not at their defaults, for staff who may only view the rule."""
         fields: Any = RuleForm.base_fields
         shown = {"key": row.key} | row.as_data([])
-        return format_html_join(
-            "",
-            "<div>{}: <code>{}</code></div>",
-            (
-                (
-                    fields[name].label,
-                    ", ".join(map(str, value)) if isinstance(value, list) else value,
-                )
-                for name, value in shown.items()
-                if name in fields and name not in ("name", "mode")
-            ),
+        lines = (
+            (fields[name].label, ", ".join(map(str, value)) if isinstance(value, list) else value)
+            for name, value in shown.items()
+            if name in fields and name not in ("name", "mode")
         )
+        return format_html_join("", "<div>{}: <code>{}</code></div>", lines)
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
         if route := request.GET.get("paths"):  # From the page Coverage.
             name = presets.free_name(inline.as_name(request.GET.get("name", "")).lower())
             return {"name": name, "paths": [route]}
-        return preset_of(request)
+        data = rule_asked_for(request, None)
+        return data and data | {"name": presets.free_name(data["name"])}
 
     def get_formset_kwargs(self, request: HttpRequest, obj: Any, *args: Any, **kwargs: Any) -> Any:
         # Not on a POST: rows that equal their initial values would count as left blank.
-        changed, added = rows_to_show(request, obj) if request.method == "GET" else ({}, [])
+        changed, added = rows_asked_for(request, obj) if request.method == "GET" else ({}, [])
         own = {"initial": added, "changed": changed, "request": request}
         return super().get_formset_kwargs(request, obj, *args, **kwargs) | own
 
@@ -161,43 +149,51 @@ class RuleAdmin(RuleListAdmin):
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         row = kwargs.get("obj")
-        shown = read(row or preset) if row or (preset := preset_of(request)) else None
-        context["notices"] = list(notices(request))
-        if version := version_asked_for(request, row):
-            context["restored"], shown = version, read(version.data or {})
+        form = context["adminform"].form
+        formset = context["inline_admin_formsets"][0].formset
+        asked = rule_asked_for(request, row)
+        context["restored"] = version_asked_for(request, row)
+        if row or context["restored"]:  # Or else the page after the save would be filled in again.
+            kwargs["form_url"] = request.path
+        if row:
+            context |= self._activity(request, row)
+        elif asked:
+            context["existing"] = models.Rule.objects.filter(name__iexact=asked["name"]).first()
+            asked = asked | {"name": presets.free_name(asked["name"])}
+            others = map(read, presets.companions(presets.asked_for(request), {}))
+            context["companions"] = [sentences.in_brief(r) for r in others if isinstance(r, Rule)]
+
+        shown = read(source) if (source := asked or row) else None
+        # The form shows the proxy warning itself, with a box to tick.
+        context["notices"] = [each for each in notices(request) if each != formset.proxy_warning]
         if getattr(shown, "shed_load", False):
             context["notices"] += early_refusals_advice(request, runtime.current())
-        if row or version:  # Or else the page after the save would be filled in again.
-            kwargs["form_url"] = request.path
-        if warning := context["inline_admin_formsets"][0].formset.proxy_warning:
-            context["proxy_question"] = proxy_advice(warning, request)
-            context["notices"] = [n for n in context["notices"] if n != context["proxy_question"]]
-        context["doubts"] = context["inline_admin_formsets"][0].formset.doubts
-        if context["doubts"]:  # A fix replaces a whole line, so show each entry on its own.
-            form = context["adminform"].form
+        if request.method == "POST":
+            shown = formset.rule if not form.errors else None
+            shown = shown or str(_("Correct the errors above to see what this rule does."))
+        if formset.mistakes:  # A fix replaces a whole line, so show each entry on its own.
             form.data = form.data.copy()
             for name in form.cleaned_data.keys() & {"paths", "exclude", "only_with"}:
                 form.data[name] = "\n".join(form.cleaned_data[name])
-        context["confirmed"] = request.POST.getlist("despite_path")
-        context["routes"] = json.dumps(list({r.pattern: r.name for r in site_routes()}.items()))
-        if row and request.user.has_perm("ratelimit_app.view_dashboard"):
+        context |= {
+            "summary": summary(shown, row.name if row else ""),
+            "proxy_warning": formset.proxy_warning,
+            "doubts": formset.mistakes,
+            "confirmed": request.POST.getlist("despite_path"),
+            "routes": json.dumps(list({r.pattern: r.name for r in site_routes()}.items())),
+        }
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def _activity(self, request: HttpRequest, row: models.Rule) -> dict[str, Any]:
+        """What the page shows of a stored rule's traffic, as far as the user may see it."""
+        context: dict[str, Any] = {"filled": Filling(request, row).rate}
+        if request.user.has_perm("ratelimit_app.view_dashboard"):
             query = {"period": request.GET.get("period"), "rule": row.name}
             context |= {"figures": Figures(query, runtime.current()), "periods": PERIODS}
             context["learnt"] = learnt(row)
-        context["filled"] = Filling(request, row).rate
-        if not row:
-            others = map(read, presets.companions(preset_rules(request), {}))
-            context["companions"] = [sentences.in_brief(r) for r in others if isinstance(r, Rule)]
-        if request.method == "POST":
-            formset = context["inline_admin_formsets"][0].formset
-            shown = formset.rule if not context["adminform"].form.errors else None
-            shown = shown or str(_("Correct the errors above to see what this rule does."))
-        context["summary"] = summary(shown, row.name if row else "")
-        if row and request.user.has_perm("ratelimit_app.reset_client"):
+        if request.user.has_perm("ratelimit_app.reset_client"):
             context["locked_out"] = self._locked_out(row.name)
-        if not row and (start := [version.data or {}] if version else preset_rules(request)):
-            context["existing"] = models.Rule.objects.filter(name__iexact=start[0]["name"]).first()
-        return super().render_change_form(request, context, *args, **kwargs)
+        return context
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         form.before = self.model.objects.get(pk=obj.pk).as_data() if change else None
@@ -209,7 +205,7 @@ class RuleAdmin(RuleListAdmin):
         self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
     ) -> Any:
         after = self.model.objects.get(pk=form.instance.pk).as_data()
-        return "\n".join(difference("rule", form.before, after))
+        return rule_difference(form.before, after)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
@@ -229,19 +225,18 @@ class RuleAdmin(RuleListAdmin):
             may_lift = request.user.has_perm("ratelimit_app.reset_client")
             message = format_html("{}{}", format_html(text, n=locked), offer if may_lift else "")
             self.message_user(request, message, messages.WARNING)
-        if not change and (others := presets.companions(preset_rules(request), rule.as_data())):
+        preset = [] if change else presets.asked_for(request)
+        if others := presets.companions(preset, rule.as_data()):
             import_file(write_file([], others).encode(), command="the admin's preset")
             names = ", ".join(other["name"] for other in others)
             self.message_user(request, _("These rules were added with it: %s.") % names)
-        if not change and rule.mode is Mode.SHADOW and "preset" in request.GET:
+        if preset and rule.mode is Mode.SHADOW:
             note = _("It is in shadow mode, so it refuses nobody until you enforce it.")
             self.message_user(request, note, messages.WARNING)
 
     def lift_lockouts(self, request: HttpRequest, pk: int) -> HttpResponse:
-        if not (
-            self.has_view_permission(request)
-            and request.user.has_perm("ratelimit_app.reset_client")
-        ):
+        may_reset = request.user.has_perm("ratelimit_app.reset_client")
+        if not (may_reset and self.has_view_permission(request)):
             raise PermissionDenied
         row = get_object_or_404(models.Rule, pk=pk)
         try:
@@ -271,16 +266,16 @@ class RuleAdmin(RuleListAdmin):
             del data[field]
         form = RuleForm(data)
         form.validate_unique = lambda: None  # type: ignore[method-assign]
-        formset_class = inlineformset_factory(
+        formset_class: Any = inlineformset_factory(
             models.Rule, models.Limit, LimitForm, LimitFormSet, extra=0
         )
-        formset: Any = formset_class(data, instance=form.instance) if form.is_valid() else None
-        with presets.tier_on_trial(request):
-            is_valid = formset is not None and formset.is_valid()
-        if is_valid:
-            return HttpResponse(summary(formset.rule, request.GET.get("stored", "")))
-        forms = [form] if formset is None else formset.forms
-        problems = [
-            f"{field.label}: {error}" for each in forms for field in each for error in field.errors
-        ]
-        return HttpResponse(summary(" ".join(problems)))
+        if not form.is_valid():
+            return HttpResponse(summary(_errors_in([form])))
+        formset = formset_class(data, instance=form.instance, request=request)
+        shown = formset.rule if formset.is_valid() else _errors_in(formset.forms)
+        return HttpResponse(summary(shown, request.GET.get("stored", "")))
+
+
+def _errors_in(forms: list[Any]) -> str:
+    fields = (field for form in forms for field in form)
+    return " ".join(f"{field.label}: {error}" for field in fields for error in field.errors)

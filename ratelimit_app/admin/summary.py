@@ -19,7 +19,7 @@ from ratelimit_app.process.snapshot import settings_of
 from ratelimit_app.rules.conflicts import prefetch_conflicts
 from ratelimit_app.rules.keys import GLOBAL
 from ratelimit_app.rules.naming import Naming
-from ratelimit_app.rules.rule import Rule
+from ratelimit_app.rules.rule import BUILT_IN_TIERS, Rule
 from ratelimit_app.stores.shared import SharedStore
 
 _ROUTES_SHOWN = 12
@@ -28,24 +28,29 @@ _ROUTES_COMPARED = 500
 
 def warnings(rule: Rule) -> list[str]:
     found = [*coverage_warnings(rule), *field_warnings(rule), *shedding_warnings(rule)]
-    found += plans.warnings_for_rule(rule, dict(models.Tier.objects.values_list("name", "rank")))
+    found += plans.warnings_for_rule(rule, plans.stored_ranks())
     return list(filter(None, [*found, admin_login_warning(rule)]))
 
 
 def summary(rule: Rule | str | None, stored_name: str = "") -> SafeString:
+    """The summary as HTML. In place of a rule, it takes an error message, or None for no input."""
     context: dict[str, Any] = {"problem": rule}
     if isinstance(rule, Rule):
-        routes, naming = covered_routes(rule), Naming(settings_of(runtime.current().config).kinds)
-        tiers = models.Tier.objects.values_list("name", flat=True)
+        routes = covered_routes(rule)
+        naming = Naming(settings_of(runtime.current().config).kinds)
+        tiers = [*BUILT_IN_TIERS, *models.Tier.objects.values_list("name", flat=True)]
         context = {
             "rule": rule,
-            "rows": sentences.rows_in_words(rule),
+            "rows": [
+                (who, list(map(sentences.limit_in_words, limits)))
+                for who, limits in sentences.rows_by_tier(rule)
+            ],
             "remarks": [
                 *sentences.remarks(rule),
                 sentences.about_the_ledger(rule, naming),
                 *_prefetch_advice(rule),
             ],
-            "unlimited": sentences.unlimited_tiers(rule, tiers),
+            "unlimited": [tier for tier in tiers if rule.limits and rule.is_unlimited_for(tier)],
             "shed_order": order_of_shedding() if rule.shed_load else (),
             "warnings": warnings(rule),
             "others": _others_on(routes, rule, stored_name),
@@ -70,7 +75,8 @@ def _prefetch_advice(rule: Rule) -> list[str]:
 
 def _others_on(routes: list[UrlRoute], rule: Rule, stored_name: str) -> list[str]:
     """The names of the other rules in force that cover some of the same requests."""
-    rulebook, found = runtime.current().rulebook, set()
+    rulebook = runtime.current().rulebook
+    found = set()
     for route in routes[:_ROUTES_COMPARED]:
         for method in rule.methods or ("GET", "POST", "PUT", "PATCH", "DELETE"):
             covering = rulebook.covering((route.pattern,), routing.view_of(route.match, method))

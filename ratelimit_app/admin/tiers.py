@@ -16,8 +16,7 @@ from django.utils.translation import ngettext
 
 from ratelimit_app import models
 from ratelimit_app.admin import plans
-from ratelimit_app.admin.forms import check_name_is_new, show_problems
-from ratelimit_app.admin_base.editing import EditingAdmin, VersionedForm
+from ratelimit_app.admin_base.editing import EditingAdmin, NamedForm
 from ratelimit_app.admin_base.pages import has_other_clients
 from ratelimit_app.admin_base.parsing import read
 from ratelimit_app.admin_base.sentences import rate_of
@@ -45,7 +44,7 @@ class PlacingForm(forms.Form):
     )
 
 
-class TierForm(VersionedForm):
+class TierForm(NamedForm):
     """A tier and its members."""
 
     class Meta:
@@ -63,25 +62,27 @@ class TierForm(VersionedForm):
 
     def clean(self) -> dict[str, Any]:
         super().clean()
-        check_name_is_new(self)
         try:
             read_tier({name: self.cleaned_data.get(name, 0) for name in ("name", "rank")})
         except RuleError as error:
-            show_problems(self, error)
+            self.add_problems(error)
         if not self.errors:
             self._check_rank()
         return self.cleaned_data
 
     def _check_rank(self) -> None:
-        """Adding a user would do nothing if another of their tiers wins."""
-        data, stored = self.cleaned_data, self.instance.pk and set(self.instance.users.all())
-        added = {ClientId(USER, str(u.pk)): u for u in data["users"] if u not in (stored or ())}
+        """Refuse to add a user who would stay in another tier, because that tier ranks higher."""
+        data = self.cleaned_data
+        stored = set(self.instance.users.all()) if self.instance.pk else set()
+        added = {ClientId(USER, str(user.pk)): user for user in set(data["users"]) - stored}
         ranks = dict(models.Tier.objects.exclude(pk=self.instance.pk).values_list("name", "rank"))
+        # The highest rank wins, and then the first name.
         rivals = [
             (-ranks[tier], tier, client) for client, tier, _ in memberships(added) if tier in ranks
         ]
-        if rivals and (best := min(rivals))[:2] < (-data["rank"], data["name"]):
-            words = {"user": username_of(added[best[2]]), "tier": best[1], "rank": -best[0]}
+        if rivals and min(rivals) < (-data["rank"], data["name"]):
+            _order, tier, client = min(rivals)
+            words = {"user": username_of(added[client]), "tier": tier, "rank": ranks[tier]}
             message = _(
                 "%(user)s would stay in the tier “%(tier)s”, which has rank %(rank)d. Give this "
                 "tier a higher rank, or take the user out of that one."
@@ -109,11 +110,12 @@ class TierAdmin(EditingAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         _rows, _counts, lacking, protected = super().get_deleted_objects(objs, request)
-        rules = models.Rule.objects.filter(limits__tier__in=[tier.name for tier in objs]).distinct()
-        granted = overriding.unexpired().filter(tier__in=[tier.name for tier in objs])
+        names = [tier.name for tier in objs]
+        rules = models.Rule.objects.filter(limits__tier__in=names).distinct()
+        granted = overriding.unexpired().filter(tier__in=names)
+        lists = models.AddressList.objects.filter(tier__in=names)
         using = [self._link(request, rule, _("Limits in rule “%s”") % rule.name) for rule in rules]
         using += [self._link(request, each, _("Override for %s") % each) for each in granted]
-        lists = models.AddressList.objects.filter(tier__in=[tier.name for tier in objs])
         using += [self._link(request, each, _("Address list “%s”") % each) for each in lists]
         listed = [line for tier in objs for line in (tier.name, _members_in_words(tier))]
         return listed, {self.opts.verbose_name_plural: len(objs)}, lacking, [*protected, *using]
@@ -130,20 +132,20 @@ class TierAdmin(EditingAdmin):
     def construct_change_message(
         self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
     ) -> Any:
-        before, after = form.before, _with_users(models.Tier.objects.get(pk=form.instance.pk))
-        old, new = set(before.pop("users") if before else ()), set(after.pop("users"))
-        users = [
-            f"  {sign} user {name}"
-            for sign, names in (("-", old - new), ("+", new - old))
-            for name in sorted(names)
-        ]
-        return "\n".join([*difference("tier", before, after), *users])
+        before = form.before
+        after = _with_users(models.Tier.objects.get(pk=form.instance.pk))
+        old_users = set(before.pop("users") if before else ())
+        new_users = set(after.pop("users"))
+        lines = difference("tier", before, after)
+        lines += [f"  - user {name}" for name in sorted(old_users - new_users)]
+        lines += [f"  + user {name}" for name in sorted(new_users - old_users)]
+        return "\n".join(lines)
 
     def _link(self, request: HttpRequest, row: Any, text: str) -> str:
+        """The text, as a link to the row's page if the user may open that."""
         site = self.admin_site
-        if not site.is_registered(type(row)) or not site.get_model_admin(
-            type(row)
-        ).has_view_permission(request):
+        its_admin = site.is_registered(type(row)) and site.get_model_admin(type(row))
+        if not (its_admin and its_admin.has_view_permission(request)):
             return text
         page = self.url_of(f"{row._meta.model_name}_change", row.pk)
         return format_html('<a href="{}">{}</a>', page, text)
@@ -158,17 +160,11 @@ class TierAdmin(EditingAdmin):
 
     @admin.display(description=_("Limits"))
     def limits(self, tier: models.Tier) -> SafeString:
-        rules = [(row, read(row)) for row in _rules_with_tiers()]
-        lines = (
-            (
-                self.url_of("rule_change", row.pk),
-                rule.name,
-                ", ".join(map(rate_of, rows := rule.limits_for(tier.name))) or _("no limit"),
-                "" if rows and rows[0].tier == tier.name else _("(it has no row of its own)"),
-            )
-            for row, rule in rules
-            if isinstance(rule, Rule)
-        )
+        lines = []
+        for row, rule in _rules_with_tiers():
+            rates = ", ".join(map(rate_of, rule.limits_for(tier.name))) or _("no limit")
+            remark = "" if tier.name in rule.tiers else _("(it has no row of its own)")
+            lines.append((self.url_of("rule_change", row.pk), rule.name, rates, remark))
         listed = format_html_join("", '<div><a href="{}">{}</a>: {} {}</div>', lines)
         warnings = format_html_join("", '<div class="rl-bad">{}</div>', zip(_warnings(tier)))
         return format_html("<div>{}{}</div>", listed or _("No rule has rows for tiers."), warnings)
@@ -194,36 +190,26 @@ def _members_in_words(tier: models.Tier) -> list[str]:
     return [_("Membership of %s") % name for name in names]
 
 
-def _rules_with_tiers() -> QuerySet[models.Rule]:
+def _rules_with_tiers() -> list[tuple[models.Rule, Rule]]:
+    """The valid rules that are not off and have rows for tiers, as stored and as parsed."""
     with_tiers = models.Limit.objects.exclude(tier="").values("rule")
-    return (
-        models.Rule.objects.filter(pk__in=with_tiers)
-        .exclude(mode=Mode.OFF)
-        .prefetch_related("limits")
-    )
+    rows = models.Rule.objects.filter(pk__in=with_tiers).exclude(mode=Mode.OFF)
+    parsed = ((row, read(row)) for row in rows.prefetch_related("limits"))
+    return [(row, rule) for row, rule in parsed if isinstance(rule, Rule)]
 
 
 def _warnings(tier: models.Tier) -> Iterator[str]:
-    """From the database, which has an edit that is not committed yet."""
-    ranks = dict(models.Tier.objects.values_list("name", "rank"))
-    for rule in map(read, _rules_with_tiers()):
-        yield from plans.warnings_for_rule(rule, ranks, tier.name) if isinstance(rule, Rule) else ()
+    """Say where the tier gets less than a lower one, or loses members to another."""
+    ranks = plans.stored_ranks()
+    for _row, rule in _rules_with_tiers():
+        yield from plans.warnings_for_rule(rule, ranks, tier.name)
     own = get_user_model()._default_manager.filter(pk__in=_users_in(tier))
-    for rival in models.Tier.objects.filter(
-        Q(rank__gt=tier.rank) | Q(rank=tier.rank, name__lt=tier.name)
-    ):
-        words = {
-            "tier": rival.name,
-            "rank": rival.rank,
-            "count": own.filter(pk__in=_users_in(rival)).count(),
-        }
-        if words["count"]:
-            yield (
-                _("Members who get “%(tier)s” instead, which has rank %(rank)d: %(count)d.") % words
-            )
-    if tied := sorted(
-        name for name, rank in ranks.items() if rank == tier.rank and name != tier.name
-    ):
+    outranks = Q(rank__gt=tier.rank) | Q(rank=tier.rank, name__lt=tier.name)
+    for rival in models.Tier.objects.filter(outranks):
+        if count := own.filter(pk__in=_users_in(rival)).count():
+            text = _("Members who get “%(tier)s” instead, which has rank %(rank)d: %(count)d.")
+            yield text % {"tier": rival.name, "rank": rival.rank, "count": count}
+    if tied := sorted(name for name in ranks.keys() - {tier.name} if ranks[name] == tier.rank):
         text = _("It has the same rank as %s. A client in several of them gets the first by name.")
         yield text % ", ".join(tied)
 

@@ -1,6 +1,6 @@
-"""A rule's history, restoring a version of it, and where a rule or tier has come from."""
+"""A rule's history, the list of deleted rules, and restoring a version."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.contrib.admin.models import LogEntry
 from django.core.exceptions import PermissionDenied
@@ -16,14 +16,12 @@ from ratelimit_app.admin_base.editing import EditingAdmin, HistoryLine, logged
 from ratelimit_app.models.database import primary
 from ratelimit_app.transfer.difference import Data, difference
 
-RESTORE = (
-    "restore"  # In the query, and then in the form: the id of the version that fills in the form.
-)
+RESTORE = "restore"  # The link's parameter, and then the form's field, that has a version's id.
 _DELETED_SHOWN = 200
 
 
 def version_asked_for(request: HttpRequest, row: models.Rule | None) -> models.Change | None:
-    """For the form of a new rule, that is a version of a deleted one."""
+    """The version that the link names. With no `row`, it is a version of a deleted rule."""
     if request.method != "GET" or RESTORE not in request.GET:
         return None
     if found := _version(request.GET[RESTORE], row):
@@ -36,29 +34,13 @@ def _version(asked: str, row: models.Rule | None) -> models.Change | None:
     return versions.filter(pk=asked[:18], data__isnull=False).first() if asked.isdecimal() else None
 
 
-def fields_of(version: Data) -> Data:
-    """Every field, so that what the version lacks goes back to its default."""
-    fields = (f for f in models.Rule._meta.fields if f.editable and not f.primary_key)
-    return {field.name: version.get(field.name, field.get_default()) for field in fields}
-
-
-class RestoredLimits(NamedTuple):
-    """What to show in a form's limit rows, in place of the stored ones."""
-
-    changed: dict[int, Data]  # By the row's number.
-    added: list[Data]
-
-
-def rows_of(version: Data, stored: int) -> RestoredLimits:
-    fields = (f for f in models.Limit._meta.fields if not (f.primary_key or f.is_relation))
-    blank = {field.name: field.get_default() for field in fields}
-    rows = [blank | row for row in version["limits"]]
-    changed = [*rows, *[{"DELETE": True}] * stored][:stored]
-    return RestoredLimits(dict(enumerate(changed)), rows[stored:])
+def _whole_rule(data: Data | None) -> str:
+    _heading, *lines = difference("rule", None, data)
+    return "\n".join([_("The rule was:"), *lines])
 
 
 class VersionsAdmin(EditingAdmin):
-    """The history's part of `RuleAdmin`. Each change that the admin logs keeps a version."""
+    """The history pages of `RuleAdmin`. Each change that the admin logs keeps a version."""
 
     def get_urls(self) -> list[URLPattern]:
         deleted = self.admin_site.admin_view(self.deleted_view)
@@ -90,58 +72,51 @@ class VersionsAdmin(EditingAdmin):
         return entry
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
-        last = (
-            object_id.isdecimal()
-            and models.Change.of_deleted_rules().filter(rule_id=object_id[:18]).last()
-        )
+        of_deleted = models.Change.of_deleted_rules()
+        last = object_id.isdecimal() and of_deleted.filter(rule_id=object_id[:18]).last()
         if not (last and last.data):
             return super().history_view(request, object_id, extra_context)
         row = models.Rule(pk=last.rule_id, name=last.data["name"])
-        context = {
-            "object": row,
-            "changes": self.happenings(request, row),
-            "module_name": _("Rules"),
-        }
+        changes = self.history_of(request, row)
+        context = {"object": row, "changes": changes, "module_name": _("Rules")}
         title = _("History of the deleted rule %s") % row.name
-        return self._page(request, self.object_history_template, title, context)
+        return self.page(request, self.object_history_template, title, context)
 
-    def happenings(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
-        is_deleted = row._state.adding
-        page = self.url_of("rule_add") if is_deleted else self.url_of("rule_change", row.pk)
-        now = None if is_deleted else row.as_data()
-        may = (
-            self.has_add_permission(request) if is_deleted else self.has_change_permission(request)
-        )
+    def history_of(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
+        if row._state.adding:  # It has been deleted, so restoring it adds a rule.
+            page = self.url_of("rule_add")
+            may_restore = self.has_add_permission(request)
+            present = None
+        else:
+            page = self.url_of("rule_change", row.pk)
+            may_restore = self.has_change_permission(request)
+            present = row.as_data()
         changes = models.Change.objects.filter(rule_id=row.pk).order_by("pk")
         by_entry = logged(row, changes.exclude(logged=None).values("logged"))
-        others = []
+        unlogged = []
         for change in changes:
-            link = f"{page}?{RESTORE}={change.pk}" if may and change.data not in (None, now) else ""
+            can_restore = may_restore and change.data not in (None, present)
+            link = f"{page}?{RESTORE}={change.pk}" if can_restore else ""
             if change.logged in by_entry:
                 by_entry[change.logged] = by_entry[change.logged]._replace(restore=link)
             else:
-                whole = (
-                    "\n".join([_("The rule was:"), *difference("rule", None, change.data)[1:]])
-                    if not change.text
-                    else ""
-                )
-                others.append(HistoryLine(change.at, change.command, change.text or whole, link))
-        return sorted([*by_entry.values(), *others], key=lambda each: each.at)[::-1]
+                text = change.text or _whole_rule(change.data)
+                unlogged.append(HistoryLine(change.at, change.command, text, link))
+        return sorted([*by_entry.values(), *unlogged], key=lambda line: line.at)[::-1]
 
     def deleted_view(self, request: HttpRequest) -> HttpResponse:
-        last = (
-            models.Change.of_deleted_rules().order_by().values("rule_id").annotate(last=Max("pk"))
-        )
-        latest = sorted(last.values_list("last", flat=True))[-_DELETED_SHOWN:]
+        by_rule = models.Change.of_deleted_rules().order_by().values("rule_id")
+        last_ids = by_rule.annotate(last=Max("pk")).values_list("last", flat=True)
+        latest = sorted(last_ids)[-_DELETED_SHOWN:]
         deleted = models.Change.objects.filter(pk__in=latest, data__isnull=False).order_by("-pk")
         entries = LogEntry.objects.filter(pk__in=deleted.values("logged")).select_related("user")
         users = {entry.pk: entry.user for entry in entries}
         rows = [(change, users.get(change.logged or 0, change.command)) for change in deleted]
         context = {"deleted": rows, "may_restore": self.has_add_permission(request)}
         template = "admin/ratelimit_app/rule/deleted.html"
-        return self._page(request, template, _("Deleted rules"), context)
+        return self.page(request, template, _("Deleted rules"), context)
 
-    def _page(self, request: HttpRequest, template: Any, title: str, context: Data) -> HttpResponse:
+    def page(self, request: HttpRequest, template: Any, title: str, context: Data) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
         request.current_app = self.admin_site.name

@@ -1,6 +1,5 @@
-"""What the pages that edit rows share: no save silently undoes another."""
+"""Base classes for the pages that edit rows. They keep one save from undoing another."""
 
-import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -21,16 +20,14 @@ from ratelimit_app.models.names import Renamable
 from ratelimit_app.process.publication import tidied
 from ratelimit_app.process.snapshot import site_of
 from ratelimit_app.request.clients import scoped
-from ratelimit_app.rules.rule import MAX_LIMITS
 from ratelimit_app.rules.text import digest
+from ratelimit_app.rules.validation import RuleError
 
-VERSION = "version"
-_ROWS = "limits"  # The prefix of a rule's limit rows in its form.
-_ROW_FIELDS = ("tier", "rate", "burst", "algorithm", "concurrent", "overage")
+VERSION = "version"  # The hidden field that says which version of the row the form was opened on.
 
 
 def version_of(row: Any) -> str:
-    """Changes with anything that the row's form shows."""
+    """A digest of everything that the row's form shows."""
     stored = model_to_dict(row)
     for field in row._meta.many_to_many:
         stored[field.name] = sorted(str(each.pk) for each in stored[field.name])
@@ -43,7 +40,7 @@ class HistoryLine(NamedTuple):
     at: datetime
     who: object
     text: str
-    restore: str = ""  # The page that restores the version which it made.
+    restore: str = ""  # The URL that restores the version after this change.
 
 
 def logged(row: Any, more: Any = ()) -> dict[int | None, HistoryLine]:
@@ -61,7 +58,7 @@ def logged(row: Any, more: Any = ()) -> dict[int | None, HistoryLine]:
 
 
 def origin_of(row: Any) -> str:
-    """For a rule or a tier that has come from a file: what an import will do with an edit."""
+    """Say which file a rule or a tier came from, and what an import will do with an edit."""
     own = models.Imported.objects.filter(kind=row._meta.model_name, name=row.name)
     if (imported := own.exclude(file="").first()) is None:
         return ""
@@ -75,7 +72,7 @@ def origin_of(row: Any) -> str:
 
 
 class VersionedForm(forms.ModelForm):  # type: ignore[type-arg]
-    """Refuses once to save over a change that was made since the form was opened."""
+    """A form that refuses, once, to save over a change that was made since it was opened."""
 
     request: HttpRequest
 
@@ -98,13 +95,33 @@ class VersionedForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def _stored(self) -> Any:
         model = type(self.instance)
-        rows = model.objects.using(alias := router.db_for_write(model))
+        alias = router.db_for_write(model)
+        rows = model.objects.using(alias)
         is_saving = connections[alias].in_atomic_block
         return (rows.select_for_update() if is_saving else rows).get(pk=self.instance.pk)
 
 
+class NamedForm(VersionedForm):
+    """The base of the forms of rules and tiers."""
+
+    def clean(self) -> Any:
+        """Refuse a name that differs from another only in case. MySQL takes the two for one."""
+        name = self.cleaned_data.get("name")
+        if name and "name" in self.changed_data:
+            others = type(self.instance).objects.exclude(pk=self.instance.pk)
+            if alike := others.filter(name__iexact=name).exclude(name=name).first():
+                self.add_error("name", _("“%s” exists already, and differs only in case.") % alike)
+        return super().clean()
+
+    def add_problems(self, error: RuleError) -> None:
+        for problem in error.problems:
+            # A field that Django has refused already would be reported again, as missing.
+            if problem.field not in self.errors:
+                self.add_error(problem.field, problem.message)
+
+
 class EditingAdmin(BaseAdmin):
-    """For a `VersionedForm`. It gives the form its request, and the page its version."""
+    """The admin for a `VersionedForm`. It gives the form its request, and the page its version."""
 
     change_form_template = "admin/ratelimit_app/change_form.html"
     object_history_template = "admin/ratelimit_app/object_history.html"
@@ -117,10 +134,10 @@ class EditingAdmin(BaseAdmin):
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
         response: Any = super().history_view(request, object_id, extra_context)
         if context := getattr(response, "context_data", None):
-            context["changes"] = self.happenings(request, context["object"])
+            context["changes"] = self.history_of(request, context["object"])
         return response
 
-    def happenings(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
+    def history_of(self, request: HttpRequest, row: Any) -> list[HistoryLine]:
         """The row's history, newest first."""
         return list(logged(row).values())[::-1]
 
@@ -128,50 +145,19 @@ class EditingAdmin(BaseAdmin):
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         if (row := kwargs.get("obj")) and row.pk:
-            context[VERSION] = version_of(stored := type(row).objects.get(pk=row.pk))
+            stored = type(row).objects.get(pk=row.pk)
+            context[VERSION] = version_of(stored)
             context["origin"] = isinstance(stored, Renamable) and origin_of(stored)
         return super().render_change_form(request, context, *args, **kwargs)
 
 
-def with_current_rows(sent: Any, stored: list[str]) -> Any:
-    """A rule's form, with its limit rows given the ids of those that are stored now.
-
-    Another admin or an import may have replaced the rows, and Django would then refuse the form
-    for an id that it does not show. A copy of the rule has no stored rows, and so no way to show
-    a tick in "Delete"; there, ticked rows are left out.
-    """
-    total, initial = (sent.get(f"{_ROWS}-{name}_FORMS", "") for name in ("TOTAL", "INITIAL"))
-    if not (total.isdecimal() and initial.isdecimal()) or int(total) > 2 * MAX_LIMITS:
-        return sent
-    numbers = range(int(total))
-    is_copy = "_saveasnew" in sent
-    if not is_copy and [sent.get(f"{_ROWS}-{n}-id") for n in numbers[: int(initial)]] == stored:
-        return sent
-    rows = [
-        row
-        for n in numbers
-        if any((row := {f: sent.get(f"{_ROWS}-{n}-{f}", "") for f in _ROW_FIELDS}).values())
-        and f"{_ROWS}-{n}-DELETE" not in sent
-    ]
-    ids = [] if is_copy else stored
-    rows += [{"DELETE": "on"} for _ in ids[len(rows) :]]
-    data = sent.copy()
-    for name in [name for name in data if re.match(rf"{_ROWS}-\d", name)]:
-        del data[name]
-    for n, values in enumerate(rows):
-        values["id"] = ids[n] if n < len(ids) else ""
-        data.update({f"{_ROWS}-{n}-{name}": value for name, value in values.items()})
-    data[f"{_ROWS}-TOTAL_FORMS"], data[f"{_ROWS}-INITIAL_FORMS"] = str(len(rows)), str(len(ids))
-    return data
-
-
 class ClientRowsAdmin(EditingAdmin):
-    """For rows that are each about one client. A tenant's staff see those about their own."""
+    """The admin for rows about one client each. A tenant's staff see those of their clients."""
 
     is_open_to_tenants = True
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """Support can see what it adds: Django's own "Recent actions" links to it."""
+        """Support staff may see the rows that they may add, since "Recent actions" links there."""
         is_support = request.user.has_perm("ratelimit_app.view_dashboard")
         may_view = super().has_view_permission(request, obj)
         return may_view or (
@@ -179,5 +165,6 @@ class ClientRowsAdmin(EditingAdmin):
         )
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        rows, tenant = super().get_queryset(request), tenants.current()
+        rows = super().get_queryset(request)
+        tenant = tenants.current()
         return rows.filter(client__startswith=scoped(tenant, "")) if tenant else rows

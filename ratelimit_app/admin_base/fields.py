@@ -81,7 +81,7 @@ class ConditionsField(ListField):
 
 
 class ClientField(forms.CharField):
-    """Takes a client's name or id, and gives its `Subject`."""
+    """A client, typed as its name or id. It cleans to a `Subject`."""
 
     def __init__(self, **kwargs: Any) -> None:
         help_text = _(
@@ -98,7 +98,7 @@ class ClientField(forms.CharField):
 
 
 class UsersField(ListField):
-    """Users by name, for staff who may not search them. It gives one, or with `many` a list."""
+    """Users by name, for staff who may not search them. It cleans to a user, or a list of them."""
 
     def __init__(self, *, many: bool, **kwargs: Any) -> None:
         super().__init__(separator=f"[{COMMAS}]", **kwargs)
@@ -118,7 +118,7 @@ class UsersField(ListField):
 
 
 class LengthField(forms.CharField):
-    """A length of time. It gives the moment at which that ends."""
+    """A length of time. It cleans to the moment that is so long from now."""
 
     def __init__(self, **kwargs: Any) -> None:
         help_text = _("Such as <code>30m</code>, <code>4 hours</code> or <code>2 days</code>.")
@@ -143,6 +143,7 @@ def _without_brackets(text: str) -> str:
 
 
 def say_zone(field: forms.Field) -> None:
+    """Put the time zone and the present time in front of the field's help."""
     field.help_text = f"{_local_time()} {field.help_text}"
 
 
@@ -151,7 +152,8 @@ def end_of(form: forms.BaseForm, extends: bool = False) -> Any:
 
     With `extends`, the length counts from the stored end.
     """
-    ends, after_length = form.cleaned_data.get("ends"), form.cleaned_data.get("length")
+    ends = form.cleaned_data.get("ends")
+    after_length = form.cleaned_data.get("length")
     stored = form.initial.get("ends")
     if ends and stored and ends == stored.replace(second=0, microsecond=0):  # As the form shows it.
         ends = stored

@@ -20,7 +20,7 @@ def when(unix_time: float) -> str:
 
 
 def tier_name(tier: str) -> str:
-    """A built-in tier's name is translated. The site's own tiers keep theirs."""
+    """A tier's name as pages show it. Only the built-in tiers are translated."""
     names = {
         ANONYMOUS: _("anonymous"),
         AUTHENTICATED: _("authenticated"),

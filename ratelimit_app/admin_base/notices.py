@@ -1,6 +1,8 @@
 """Warnings about the set-up and health of the limiter, shown above this app's admin pages."""
 
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -10,12 +12,16 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from ratelimit_app import features
-from ratelimit_app.admin_base.evictions import recent_evictions
 from ratelimit_app.callers import tenants
 from ratelimit_app.callers.hidden_proxy import Arrival, advice
 from ratelimit_app.conf import MIDDLEWARE, middleware_position
+from ratelimit_app.models.database import primary
+from ratelimit_app.models.markers import Marker
 from ratelimit_app.process import runtime
+from ratelimit_app.process.exchange import FAULTS, Exchange
 from ratelimit_app.process.health import idle_edge_rules
+from ratelimit_app.rules.rates import DAY
+from ratelimit_app.stores.shared import SharedStore
 
 
 def notices(request: HttpRequest) -> Iterator[str]:
@@ -36,7 +42,7 @@ def notices(request: HttpRequest) -> Iterator[str]:
             "%s. Run “python -m ratelimit_app.envoy” on this site’s Redis, or switch off "
             "“At the edge”."
         ) % ", ".join(idle)
-    if evicted := recent_evictions(active):
+    if evicted := _recent_evictions(active.engine.store):
         yield _(
             "Redis is evicting keys: %(count)d since it started. Calendar quotas are restored from "
             "the ledger, but other counters start again. Give Redis more memory, or give the rate "
@@ -44,22 +50,36 @@ def notices(request: HttpRequest) -> Iterator[str]:
         ) % {"count": evicted}
     for feature_notices in features.functions("pages", "notices"):
         yield from feature_notices(request, active)
-    if warning := advice_on_proxy(request):
-        yield proxy_advice(warning, request)
+    if warning := proxy_notice(request):
+        yield warning
 
 
-def advice_on_proxy(request: HttpRequest) -> str | None:
-    """The admin's own request comes through the same proxies as those of the site's clients."""
+def _recent_evictions(store: object) -> int:
+    """How many keys Redis has evicted since it started; 0 if that has not changed for a day."""
+    evicted = 0
+    if isinstance(store, SharedStore) and not store.fault:
+        with suppress(*FAULTS):
+            evicted = Exchange(store.redis).evicted_keys()
+    if not evicted:
+        return 0
+    marker = Marker.objects.using(primary()).filter(name=Marker.EVICTIONS).first()
+    before, seen_at = map(int, marker.value.split()) if marker else (0, 0)
+    if evicted != before:
+        Marker.put(Marker.EVICTIONS, f"{evicted} {int(time.time())}")
+    return evicted if evicted != before or time.time() - seen_at < DAY else 0
+
+
+def proxy_notice(request: HttpRequest) -> SafeString | None:
+    """A warning, with the settings to add, if the request came through an untrusted proxy.
+
+    The admin's own request comes through the same proxies as those of the site's clients.
+    """
     config = runtime.current().config
     version = getattr(request, "scope", {}).get("http_version")  # ASGI keeps it out of META.
     arrival = Arrival({"SERVER_PROTOCOL": f"HTTP/{version}"} | request.META, config.proxies)
-    is_hidden = config.enabled and arrival.shows_proxy(is_development=settings.DEBUG)
-    return advice(arrival.finding()) if is_hidden else None
-
-
-def proxy_advice(warning: str, request: HttpRequest) -> SafeString:
-    """The proxy warning as HTML: the settings to add, and what to set if there is no proxy."""
-    sentence, *lines = warning.split("\n")
+    if not (config.enabled and arrival.shows_proxy(is_development=settings.DEBUG)):
+        return None
+    sentence, *lines = advice(arrival.finding()).split("\n")
     code = format_html_join("", '<code class="rl-line">{}</code>', ((line,) for line in lines))
     otherwise = _("If there is no proxy, set TRUSTED_PROXIES to 0.")
     text = format_html("{} {} {}", sentence, code, otherwise)

@@ -1,8 +1,10 @@
 """Base classes for this app's admin pages."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from django import forms
+from django.apps import apps
 from django.contrib import admin
 from django.contrib.admin.widgets import AutocompleteSelect, AutocompleteSelectMultiple
 from django.contrib.auth import get_user_model
@@ -14,7 +16,6 @@ from django.urls import reverse
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from ratelimit_app.admin_base import unfold
 from ratelimit_app.admin_base.fields import UsersField
 from ratelimit_app.admin_base.notices import notices
 from ratelimit_app.callers import tenants
@@ -25,13 +26,27 @@ if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
     TabularInline = admin.TabularInline[Any, Any]
 else:
-    ModelAdmin, TabularInline = unfold.model_admin(), unfold.tabular_inline()
+    # django-unfold's templates work only with admin classes that inherit from its own.
+    _theme = import_module("unfold.admin") if apps.is_installed("unfold") else admin
+    ModelAdmin = _theme.ModelAdmin
+    TabularInline = _theme.TabularInline
 
 
-class SiteWideAdmin(ModelAdmin):
-    """The base of all our pages. A tenant's staff change nothing, and see only some."""
+class BaseAdmin(ModelAdmin):
+    """The base of all our pages. A tenant's staff change nothing, and see only some pages."""
 
     is_open_to_tenants = False
+    # One labelled input, where the admin's own widget has two without labels.
+    formfield_overrides = {
+        models.DateTimeField: {
+            "form_class": forms.DateTimeField,
+            "widget": forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M"),
+        }
+    }
+
+    class Media:
+        css = {"all": ["ratelimit_app/admin.css"]}
+        js = ["ratelimit_app/forms.js", "ratelimit_app/headings.js"]
 
     def is_closed(self) -> bool:
         return not self.is_open_to_tenants and bool(tenants.current())
@@ -48,24 +63,8 @@ class SiteWideAdmin(ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return not tenants.current() and super().has_delete_permission(request, obj)
 
-
-class BaseAdmin(SiteWideAdmin):
-    """A `ModelAdmin` with this app's stylesheet, date-time input and user search."""
-
-    # One labelled input, where the admin's own widget has two without labels.
-    formfield_overrides = {
-        models.DateTimeField: {
-            "form_class": forms.DateTimeField,
-            "widget": forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M"),
-        }
-    }
-
-    class Media:
-        css = {"all": ["ratelimit_app/admin.css"]}
-        js = ["ratelimit_app/forms.js", "ratelimit_app/headings.js"]
-
     def url_of(self, page: str, *args: Any) -> str:
-        """One of this app's pages, such as `rule_change`, on the same admin site."""
+        """The URL of one of this app's pages, such as `rule_change`, on the same admin site."""
         return reverse(f"admin:ratelimit_app_{page}", args=args, current_app=self.admin_site.name)
 
     def get_autocomplete_fields(self, request: HttpRequest) -> list[str]:
@@ -83,7 +82,7 @@ class BaseAdmin(SiteWideAdmin):
             help_text = f"{kwargs.get('help_text', '')} {advice}"
             label = capfirst(db_field.verbose_name)
             return UsersField(many=db_field.many_to_many, label=label, help_text=help_text)
-        if db_field.name in self.raw_id_fields:  # Left to choose, Unfold would ask for ids.
+        if db_field.name in self.raw_id_fields:  # Unfold's default widget would ask for ids.
             widget = AutocompleteSelectMultiple if db_field.many_to_many else AutocompleteSelect
             kwargs["widget"] = widget(db_field, self.admin_site)
         return super().formfield_for_dbfield(db_field, request, **kwargs)
@@ -106,6 +105,7 @@ class ConsoleAdmin(BaseAdmin):
     has_change_permission = has_delete_permission = has_add_permission
 
     def runtime_for(self, request: HttpRequest) -> Runtime:
+        """Check that the user may see the page, and return the runtime with the latest rules."""
         if not self.has_view_permission(request):
             raise PermissionDenied
         return runtime.up_to_date()

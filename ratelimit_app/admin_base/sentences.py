@@ -1,6 +1,6 @@
 """Describes limits and rules in plain words."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from django.contrib.humanize.templatetags.humanize import intcomma
 from django.utils.translation import gettext as _
@@ -12,7 +12,6 @@ from ratelimit_app.rules.rates import Period, Rate
 from ratelimit_app.rules.rule import (
     ANONYMOUS,
     AUTHENTICATED,
-    BUILT_IN_TIERS,
     FAILED_LOGINS,
     MAX_SYNC_WAIT_SECONDS,
     MAX_SYNC_WAITERS,
@@ -27,7 +26,7 @@ from ratelimit_app.rules.rule import (
 
 
 def length(period: Period) -> str:
-    """As in "every minute", or "every 5 minutes"."""
+    """A period as it is written after "every": "minute", or "5 minutes"."""
     if period.count > 1:
         return _duration(period)
     return {
@@ -42,7 +41,8 @@ def length(period: Period) -> str:
 
 def pace(rate: Rate) -> str:
     """An even rate in its simplest exact form: 60/minute is "one a second"."""
-    amount, seconds = rate.amount, rate.period.seconds
+    amount = rate.amount
+    seconds = rate.period.seconds
     if amount % seconds == 0:
         each = amount // seconds
         return ngettext("one a second", "%(n)s a second", each) % {"n": intcomma(each)}
@@ -91,7 +91,7 @@ def tier_in_words(tier: str) -> str:
 
 
 def rows_by_tier(rule: Rule) -> list[tuple[str, list[Limit]]]:
-    """For each tier that has rows: who, and their limits."""
+    """The rule's limits, grouped by tier. Each group has its tier's name in words."""
     tiers = list(dict.fromkeys(limit.tier for limit in rule.limits))
     return [
         (
@@ -102,12 +102,8 @@ def rows_by_tier(rule: Rule) -> list[tuple[str, list[Limit]]]:
     ]
 
 
-def rows_in_words(rule: Rule) -> list[tuple[str, list[str]]]:
-    return [(who, list(map(limit_in_words, own))) for who, own in rows_by_tier(rule)]
-
-
 def rate_of(limit: Limit) -> str:
-    """As it is typed, where a sentence would be too long."""
+    """A limit in its short form, such as 100/minute."""
     if limit.rate is None:
         return limit_in_words(limit)
     burst = _(" (burst %d)") % limit.burst if limit.burst else ""
@@ -115,7 +111,7 @@ def rate_of(limit: Limit) -> str:
 
 
 def what_counts(rule: Rule) -> Iterator[str]:
-    """Nothing for a rule that only counts each request once."""
+    """Sentences on what the rule counts. There are none if it just counts each request once."""
     if rule.unit != REQUESTS:
         yield _("The amounts are in %s.") % rule.unit
     if rule.count == FAILED_LOGINS:
@@ -131,7 +127,7 @@ def what_counts(rule: Rule) -> Iterator[str]:
 
 
 def only_for(rule: Rule) -> Iterator[str]:
-    """What narrows a rule to some of the requests on its routes."""
+    """Sentences on the hosts and conditions that narrow the rule."""
     if rule.hosts:
         yield _("It is only for the hosts %s.") % ", ".join(rule.hosts)
     for condition in rule.conditions:
@@ -183,6 +179,7 @@ def remarks(rule: Rule) -> Iterator[str]:
 
 
 def about_the_ledger(rule: Rule, naming: Naming) -> str:
+    """Say whether the ledger keeps the rule's usage, and if not, why."""
     reason = {
         "key": _("it does not count per exactly one client: user, or a kind"),
         "count": _("it counts only failures"),
@@ -228,12 +225,6 @@ def _key_in_words(rule: Rule) -> str:
     }
     parts = " + ".join(names.get(part, part) for part in rule.key)
     return _("Each %(parts)s has its own counter.") % {"parts": parts}
-
-
-def unlimited_tiers(rule: Rule, tiers: Iterable[str]) -> list[str]:
-    return [
-        tier for tier in (*BUILT_IN_TIERS, *tiers) if rule.limits and rule.is_unlimited_for(tier)
-    ]
 
 
 def condition_in_words(condition: str) -> str:

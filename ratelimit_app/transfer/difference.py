@@ -10,6 +10,7 @@ Data = dict[str, Any]
 
 
 def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
+    """A heading, and then the lines of TOML that differ. `kind` is "rule" or "tier"."""
     verb = "add" if old is None else "delete" if new is None else "change"
     if old and new and kind == "rule":  # Show a field's default where it is the old or new value.
         usual = {f.name: f.get_default() for f in models.Rule._meta.fields if f.name in old | new}
@@ -25,8 +26,13 @@ def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
     return [f"{verb} {kind} {(new or old or {})['name']}", *changes]
 
 
+def rule_difference(old: Data | None, new: Data) -> str:
+    """The difference as one text, for a rule's history."""
+    return "\n".join(difference("rule", old, new))
+
+
 def _in_order(data: Data) -> Data:
-    """PostgreSQL and MySQL store the keys of JSON in an order of their own."""
+    """Put the fields in the models' order. PostgreSQL and MySQL reorder the keys of JSON."""
     fields = (*models.Rule._meta.fields, *models.Limit._meta.fields)
     order = ["name", *(field.name for field in fields), "groups", "rank", "limits"]
     return {

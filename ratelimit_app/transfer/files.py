@@ -13,12 +13,13 @@ from ratelimit_app.features.lists.overriding import unexpired
 from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.frameworks.django.path_warnings import coverage_warnings
 from ratelimit_app.models.database import primary
-from ratelimit_app.process.publication import read_stored, tidied
+from ratelimit_app.process.publication import tidied
 from ratelimit_app.process.snapshot import site_of, stored_rules
 from ratelimit_app.rules import rulefile
-from ratelimit_app.rules.rule import Mode, Rule
+from ratelimit_app.rules.rule import Rule
 from ratelimit_app.transfer.difference import Data, difference
 from ratelimit_app.transfer.merge import Versions, merge
+from ratelimit_app.transfer.storing import store_rule
 
 ByName = dict[tuple[str, str], Data]  # By kind, "tier" or "rule", and name.
 Imports = dict[tuple[str, str], tuple[Data, str]]  # Likewise, each with the name of its file.
@@ -41,8 +42,8 @@ def import_file(
 ) -> list[str]:
     """Add and update by name, all or nothing. Returns the difference, line by line.
 
-    With a `file_name`, it merges against the last import, and may raise `Conflict`. Without one,
-    it is an edit like any other.
+    With a `file_name`, it merges against the last import, and may raise `MergeConflict`. Without
+    one, it is an edit like any other.
     """
     site = site_of(read_config())
     tiers, rules = rulefile.read_file(content, replace(site, tiers=()) if prune else site)
@@ -57,20 +58,25 @@ def import_file(
         on_site = {("tier", data["name"]): data for data in _stored_tiers()}
         on_site |= {("rule", data["name"]): tidied(data, site) for data in stored_rules()}
         _check_spelling(in_file, on_site)
-        before = _last_imported(on_site) if file_name else {}
-        base = before if file_name and not force else {k: (v, "") for k, v in on_site.items()}
+        unedited = {key: (data, "") for key, data in on_site.items()}
+        last_imported = _last_imported() or unedited  # Before the first import, nothing is edited.
+        keeps_edits = file_name and not force
+        base = last_imported if keeps_edits else unedited
         # What is pruned comes last, and there rules before their tiers.
         keys = [*in_file, *(sorted(on_site.keys() - in_file.keys()) if prune else ())]
         everything = [_versions(key, in_file, on_site, base) for key in keys]
-        for each in everything if base is before else ():
-            each.members = _members_of(each.name) if each.kind == "tier" and not each.in_file else 0
+        for each in everything:
+            if keeps_edits and each.kind == "tier" and not each.in_file:
+                each.members = _members_of(each.name)
         taken, warnings = merge(everything)
         lines = list(_save(taken, rules, command))
         if file_name:
             left = on_site.keys() - {(each.kind, each.name) for each in taken}
             # What another file has, and the site has deleted, must stay deleted.
             others = {
-                k: v for k, v in before.items() if k in left or not (prune or v[1] == file_name)
+                key: (data, file)
+                for key, (data, file) in last_imported.items()
+                if key in left or not (prune or file == file_name)
             }
             _store_imported(others, in_file, file_name)
         transaction.set_rollback(dry_run, primary())
@@ -79,7 +85,8 @@ def import_file(
 
 def lint(files: Iterable[tuple[str, bytes]]) -> Iterator[str]:
     """Validate files, given with their names, as a site without tiers would import them in turn."""
-    site, routes = site_of(read_config(), tiers=()), site_routes()
+    site = site_of(read_config(), tiers=())
+    routes = site_routes()
     for name, content in files:
         try:
             tiers, rules = rulefile.read_file(content, site)
@@ -88,27 +95,6 @@ def lint(files: Iterable[tuple[str, bytes]]) -> Iterator[str]:
         site = replace(site, tiers=[*site.tiers, *(tier.name for tier in tiers)])
         yield f"{name} is valid."
         yield from (f"  ! {each}" for rule in rules for each in coverage_warnings(rule, routes))
-
-
-def switch(name: str, is_on: bool) -> str:
-    """Switch a rule off, or back to the mode that it had before. Returns its mode."""
-    rules = models.Rule.objects.using(primary())
-    with transaction.atomic(primary()):
-        if (row := rules.filter(name=name).first()) is None:
-            known = ", ".join(rules.values_list("name", flat=True)[:20]) or "none"
-            raise ValueError(f"There is no rule {name!r}. Rules: {known}.")
-        if is_on == (row.mode != Mode.OFF):
-            return row.mode
-        models.Change.keep(row)
-        before = row.as_data()
-        row.mode = row.last_mode if is_on else Mode.OFF.value
-        if is_on:
-            read_stored(row.as_data(), site_of(read_config()))  # An invalid rule limits nothing.
-        row.save(update_fields=["mode"])
-        text = "\n".join(difference("rule", before, row.as_data()))
-        command = "ratelimit enable" if is_on else "ratelimit disable"
-        models.Change.keep(row, command=command, text=text)
-    return row.mode
 
 
 def _check_spelling(in_file: ByName, on_site: ByName) -> None:
@@ -132,11 +118,9 @@ def _versions(key: tuple[str, str], in_file: ByName, on_site: ByName, base: Impo
     return Versions(*key, in_file.get(key), on_site.get(key), imported, last_file)
 
 
-def _last_imported(on_site: ByName) -> Imports:
-    """At a site's first import, nothing counts as edited since."""
+def _last_imported() -> Imports:
     rows = models.Imported.objects.using(primary())
-    stored = {(row.kind, row.name): (row.data, row.file) for row in rows}
-    return stored or {key: (data, "") for key, data in on_site.items()}
+    return {(row.kind, row.name): (row.data, row.file) for row in rows}
 
 
 def _store_imported(others: Imports, in_file: ByName, file_name: str) -> None:
@@ -149,15 +133,19 @@ def _store_imported(others: Imports, in_file: ByName, file_name: str) -> None:
 
 
 def _save(taken: list[Versions], rules: list[Rule], command: str) -> Iterator[str]:
-    routes, by_name = site_routes(), {rule.name: rule for rule in rules}
-    for each in (each for each in taken if each.in_file != each.on_site):
-        yield from (lines := difference(each.kind, each.on_site, each.in_file))
+    routes = site_routes()
+    by_name = {rule.name: rule for rule in rules}
+    for each in taken:
+        if each.in_file == each.on_site:
+            continue
+        lines = difference(each.kind, each.on_site, each.in_file)
+        yield from lines
         if each.kind == "tier":
             yield from _save_tier(each.in_file) if each.in_file else _delete_tier(each.name)
         elif each.in_file:
             if renamed := models.Rule.objects.using(primary()).filter(last_name=each.name).first():
                 yield f"  ! It was renamed to {renamed} on the site. Without --prune, both apply."
-            _save_rule(each.in_file, command=command, text="\n".join(lines))
+            models.Change.keep(store_rule(each.in_file), command=command, text="\n".join(lines))
             yield from (f"  ! {line}" for line in coverage_warnings(by_name[each.name], routes))
         else:
             row = models.Rule.objects.using(primary()).get(name=each.name)
@@ -183,14 +171,3 @@ def _delete_tier(name: str) -> Iterator[str]:
     if overrides := unexpired().filter(tier=name).count():
         yield f"  - (overrides that no longer change the tier: {overrides})"
     models.Tier.objects.using(primary()).get(name=name).delete()
-
-
-def _save_rule(data: Data, **about: str) -> None:
-    row = models.Rule(**{name: value for name, value in data.items() if name != "limits"})
-    if stored := models.Rule.objects.using(primary()).filter(name=row.name).first():
-        models.Change.keep(stored)
-        stored.limits.all().delete()
-        row.pk = stored.pk
-    row.save()
-    models.Limit.objects.bulk_create(models.Limit(rule=row, **limit) for limit in data["limits"])
-    models.Change.keep(row, **about)

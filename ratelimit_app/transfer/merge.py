@@ -16,7 +16,7 @@ class MergeConflict(ValueError):
 
 @dataclass
 class Versions:
-    """One rule or tier, in three places. None where it is absent."""
+    """A rule or tier as the file, the site and the last import have it. None where it is absent."""
 
     kind: str
     name: str
@@ -24,7 +24,7 @@ class Versions:
     on_site: Data | None
     imported: Data | None
     last_file: str  # Empty if no file has had it.
-    members: int = 0  # Of a tier: those chosen in the admin, which no file can bring back.
+    members: int = 0  # A tier's members that were chosen in the admin. No file can restore them.
 
     @property
     def is_edited(self) -> bool:
@@ -64,7 +64,7 @@ class Versions:
 
 
 def merge(everything: list[Versions]) -> tuple[list[Versions], list[str]]:
-    """Those in which the file wins, and a warning for each other one. Raises `MergeConflict`."""
+    """Return those to take from the file, and warnings about the rest. Raises `MergeConflict`."""
     edited = [each for each in everything if each.is_edited]
     conflicts = [line for e in edited if e.is_changed_in_file for line in e.both_changes()]
     warnings = [line for each in edited for line in each.why_it_stays()]

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.urls import include, path, re_path
 
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import doubts
+from ratelimit_app.frameworks.django.path_warnings import path_mistakes
 
 CATCH_ALLS = [
     r"^((?:[\w\-]+/)*)$",  # Wagtail
@@ -40,7 +40,7 @@ def pages_under(request, settings):
 def test_a_page_is_not_doubted(pages_under, prefix):
     routes = pages_under(prefix)
     pages = [f"/{prefix}{page}" for page in ("", "**", "faq/**", "blog/one/", "blog/*/")]
-    assert doubts(pages, routes) == []
+    assert path_mistakes(pages, routes) == []
     assert [route.pattern for route in routes[1:]] == ["/years/*/", f"/{prefix}**"]
 
 
@@ -48,4 +48,4 @@ def test_a_page_is_not_doubted(pages_under, prefix):
     ("typed", "fix"), [("/apii/**", "/api/**"), ("/api/orders/7/", "/api/orders/*/")]
 )
 def test_a_slip_is_still_found(pages_under, typed, fix):
-    assert [doubt.fix for doubt in doubts([typed], pages_under(""))] == [fix]
+    assert [each.fix for each in path_mistakes([typed], pages_under(""))] == [fix]

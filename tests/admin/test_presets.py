@@ -1,6 +1,7 @@
 """What saving a preset does, and says."""
 
 import pytest
+from django.contrib.auth.models import Permission
 
 from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.models import Rule, Tier
@@ -34,3 +35,22 @@ def test_the_tier_of_search_engines_is_added_only_with_a_rule(admin_client):
     save_preset(admin_client, "crowds")
     assert Tier.objects.get().name == "search-engines"
     assert "which is less than" not in admin_client.get(RULES).text
+
+
+def test_a_preset_leaves_alone_a_rule_with_capitals_in_its_name(admin_client, rule, monkeypatch):
+    """The login preset names rules after the fields of forms, such as `userName`."""
+    fields = {"paths": ["/page/"], "limits": [{"rate": "5/hour"}]}
+    preset = [{"name": name, **fields} for name in ("login", "login-userName")]
+    monkeypatch.setitem(PRESETS, "login", lambda: preset)
+    rule("9/hour", name="login-userName")
+    save_preset(admin_client, "login")
+    assert Rule.objects.get(name="login-userName").limits.get().rate == "9/hour"
+
+
+def test_the_tier_of_search_engines_needs_the_permission_to_add_tiers(client, django_user_model):
+    staff = django_user_model.objects.create(username="staff", is_staff=True)
+    staff.user_permissions.add(Permission.objects.get(codename="add_rule"))
+    client.force_login(staff)
+    form = rule_form({"tier": "search-engines", "rate": "9/minute"})
+    assert "is unknown" in client.post(f"{RULES}add/", form).text
+    assert not Tier.objects.exists()

@@ -38,27 +38,32 @@ class LikelyMistake(NamedTuple):
     field: str = "paths"
 
     def __str__(self) -> str:
-        return f"{self.path} {self.reason}" + (
-            _(" Did you mean %s?") % self.fix.replace("\n", ", ") if self.fix else ""
-        )
+        suggestion = _(" Did you mean %s?") % self.fix.replace("\n", ", ") if self.fix else ""
+        return f"{self.path} {self.reason}{suggestion}"
 
 
-def doubts(paths: Iterable[str], routes: list[UrlRoute]) -> list[LikelyMistake]:
-    return [doubt for path in islice(paths, _MOST_CHECKED) if (doubt := _doubt(path, routes))]
+def mistakes_in(rule: Rule, routes: list[UrlRoute]) -> list[LikelyMistake]:
+    """The likely mistakes that the admin asks to have confirmed before it saves the rule."""
+    return _entry_mistakes(rule, routes) + _status_mistakes(rule, routes)
 
 
-def entry_doubts(rule: Rule, routes: list[UrlRoute]) -> list[LikelyMistake]:
-    """The doubts about single entries of `paths`, `exclude` and `only_with`."""
-    found = [doubt for entry in rule.only_with if (doubt := _condition_doubt(entry))]
+def path_mistakes(paths: Iterable[str], routes: list[UrlRoute]) -> list[LikelyMistake]:
+    checked = islice(paths, _MOST_CHECKED)
+    return [mistake for path in checked if (mistake := _path_mistake(path, routes))]
+
+
+def _entry_mistakes(rule: Rule, routes: list[UrlRoute]) -> list[LikelyMistake]:
+    """The likely mistakes in single entries of `paths`, `exclude` and `only_with`."""
+    found = list(filter(None, map(_condition_mistake, rule.only_with)))
     if rule.edge:  # Its paths may be another service's.
         return found
     routed = [path for path in rule.exclude if not _needs_no_route(path)]
-    excluded = [doubt._replace(field="exclude") for doubt in doubts(routed, routes)]
-    return doubts(rule.paths, routes) + excluded + found
+    excluded = [mistake._replace(field="exclude") for mistake in path_mistakes(routed, routes)]
+    return path_mistakes(rule.paths, routes) + excluded + found
 
 
-def form_doubts(rule: Rule, routes: list[UrlRoute] | None = None) -> list[LikelyMistake]:
-    """A doubt if the rule seems to count a form's successes, and would count its errors."""
+def _status_mistakes(rule: Rule, routes: list[UrlRoute]) -> list[LikelyMistake]:
+    """A mistake if the rule seems to count a form's successes, and would count its errors."""
     if not rule.counts_status(200) or rule.counts_status(302) or not rule.covers_method("POST"):
         return []
     covered = covered_routes(rule, routes)
@@ -75,8 +80,9 @@ def form_doubts(rule: Rule, routes: list[UrlRoute] | None = None) -> list[Likely
 
 
 def coverage_warnings(rule: Rule, routes: list[UrlRoute] | None = None) -> list[str]:
+    """A sentence for each way in which the rule may not cover what its author means."""
     routes = routes or site_routes()
-    found = entry_doubts(rule, routes)
+    found = _entry_mistakes(rule, routes)
     if rule.edge:
         return _in_words(rule, found)
     if not rule.covers_requests:
@@ -92,11 +98,10 @@ def coverage_warnings(rule: Rule, routes: list[UrlRoute] | None = None) -> list[
         for name, each in islice(alone.items(), _MOST_CHECKED)
         if not covered_routes(each, routes)
     ]
-    found += form_doubts(rule, routes)
+    found += _status_mistakes(rule, routes)
     if rule.unit == MESSAGES and rule.reads_body:
-        found.append(
-            LikelyMistake("field:", _("reads a request’s body, and never a socket’s message."))
-        )
+        reason = _("reads a request’s body, and never a socket’s message.")
+        found.append(LikelyMistake("field:", reason))
     if rule.unit == MESSAGES.removesuffix("s"):
         found.append(LikelyMistake(rule.unit, _("is not the unit that sockets spend."), MESSAGES))
     if not found and not covered_routes(rule, routes):
@@ -112,13 +117,10 @@ def unlimited_sockets() -> str:
     return _("This WebSocket route is not behind ratelimit_app.channels.RateLimitMiddleware.")
 
 
-def admin_login_warning(rule: Rule, routes: list[UrlRoute] | None = None) -> str:
-    logins = [
-        r
-        for r in routes or site_routes()
-        if r.match.app_names[-1:] == ["admin"] and r.match.url_name == "login"
-    ]
-    if rule.mode is not Mode.ENFORCE or not logins or not covered_routes(rule, logins):
+def admin_login_warning(rule: Rule) -> str:
+    in_admin = [route for route in site_routes() if route.match.app_names[-1:] == ["admin"]]
+    logins = [route for route in in_admin if route.match.url_name == "login"]
+    if rule.mode is not Mode.ENFORCE or not covered_routes(rule, logins):
         return ""
     return _(
         "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
@@ -126,8 +128,8 @@ def admin_login_warning(rule: Rule, routes: list[UrlRoute] | None = None) -> str
     ) % {"rule": rule.name}
 
 
-def _condition_doubt(entry: str) -> LikelyMistake | None:
-    """A value should be one alternative. For a user agent, it should be a name between stars."""
+def _condition_mistake(entry: str) -> LikelyMistake | None:
+    """Check that a condition's value is one alternative, and a user agent's is between stars."""
     part, _equals, value = entry.partition(EQUALS)
     if re.match(r"(?i)not[\s*]|!", value):
         reason = _("is matched as plain text: there is no “not”. Name the values to limit.")
@@ -148,13 +150,13 @@ def _condition_doubt(entry: str) -> LikelyMistake | None:
 
 
 def _needs_no_route(path: str) -> bool:
-    """Files and feeds are worth excluding on any site, since clients ask for them anyway."""
+    """Whether a path is of files or feeds, which clients ask for even if no route serves them."""
     folders = f"{settings.STATIC_URL or ''}/{settings.MEDIA_URL}/.well-known/feed/feeds/rss"
     return "." in path.rpartition("/")[2] or path.split("/")[1] in folders.split("/")
 
 
 def _is_section(typed: list[str], routes: list[UrlRoute]) -> bool:
-    """Whether a path heads named routes, as /api/ does. A list or a form is meant by itself."""
+    """Whether a path heads named routes, as /api/ does, and is not itself a list or a form."""
     below = []
     for route in routes:
         own = segments_of(route.pattern)
@@ -170,13 +172,11 @@ def _no_route() -> str:
     return _("covers none of this site’s routes.")
 
 
-def _doubt(path: str, routes: list[UrlRoute]) -> LikelyMistake | None:
+def _path_mistake(path: str, routes: list[UrlRoute]) -> LikelyMistake | None:
     typed = pattern_segments(path, language_prefixes())
     covered = [segments_of(route.pattern) for route in routes if route.overlaps(typed)]
     if typed and typed[-1] not in _WILDCARDS and _is_section(typed, routes):
-        return LikelyMistake(
-            path, _("covers none of the routes below it."), "/".join(["", *typed, "**"])
-        )
+        return LikelyMistake(path, _("covers none of the routes below it."), _path([*typed, "**"]))
     if not covered:
         if path.strip("/").upper() in HTTPMethod.__members__:
             return LikelyMistake(path, _no_route() + _(" A method belongs under “Methods”."))
@@ -194,14 +194,14 @@ def _doubt(path: str, routes: list[UrlRoute]) -> LikelyMistake | None:
         len(typed) == 1 or not any(own[-1] in _WILDCARDS for own in covered)
     ):
         deeper = [*typed[:-1], "**"]
-        if sum(
-            route.overlaps(deeper) and len(segments_of(route.template)) > len(typed)
-            for route in routes
-        ):
-            return LikelyMistake(
-                path, _("covers only one level: * is one segment."), "/".join(["", *deeper])
-            )
+        longer = (route for route in routes if len(segments_of(route.template)) > len(typed))
+        if any(route.overlaps(deeper) for route in longer):
+            return LikelyMistake(path, _("covers only one level: * is one segment."), _path(deeper))
     return None
+
+
+def _path(segments: list[str]) -> str:
+    return "/".join(["", *segments])
 
 
 def _has_no_fixed_parameter(typed: list[str], own: list[str]) -> bool:
@@ -214,7 +214,7 @@ def _is_in_the_rest(typed: list[str], own: list[str]) -> bool:
 
 
 def _fixes(path: str, typed: list[str], routes: list[UrlRoute]) -> Iterator[str]:
-    """Likely meanings, the likeliest first. Each covers a route."""
+    """Paths that the author may have meant, the likeliest first. Each covers a route."""
     # A route with no text of its own, such as a CMS's, would fit anything.
     known = [route.pattern for route in routes if route.pattern.strip("/*")]
     rest = ["**"] if typed[-1:] == ["**"] else []
@@ -223,11 +223,11 @@ def _fixes(path: str, typed: list[str], routes: list[UrlRoute]) -> Iterator[str]
         pairs = list(zip(start, own, strict=False))
         is_as_long = len(own) == len(start) or (rest and len(own) > len(start))
         if is_as_long and all(a == b or b == "*" for a, b in pairs) and own[: len(start)] != start:
-            yield "/".join(["", *own[: len(start)], *rest]) + "/" * path.endswith("/")
+            yield _path([*own[: len(start)], *rest]) + "/" * path.endswith("/")
     for skipped in range(1, min(3, len(start))):  # A host, or the prefix that the site is under.
         if any(segments_of(each)[:1] == typed[skipped : skipped + 1] for each in known):
-            shorter = "/".join(["", *typed[skipped:]]) + "/" * path.endswith("/")
-            yield shorter if (doubt := _doubt(shorter, routes)) is None else doubt.fix
+            shorter = _path(typed[skipped:]) + "/" * path.endswith("/")
+            yield shorter if (mistake := _path_mistake(shorter, routes)) is None else mistake.fix
     if rest:
-        known = ["/".join(["", *segments_of(each)[: len(start)], "**"]) for each in known]
+        known = [_path([*segments_of(each)[: len(start)], "**"]) for each in known]
     yield from get_close_matches(path, set(known), 1, 0.8)

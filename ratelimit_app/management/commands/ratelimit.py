@@ -1,3 +1,5 @@
+"""`manage.py ratelimit`. The features add their own subcommands to it."""
+
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ from ratelimit_app.explain.imagined import DescribedRequest
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.text import printable
 from ratelimit_app.subcommands import CLIENT_HELP, Options, rule_file
-from ratelimit_app.transfer import files
+from ratelimit_app.transfer import files, storing
 from ratelimit_app.transfer.merge import MergeConflict
 
 
@@ -87,7 +89,8 @@ class Command(BaseCommand):
 
 
 def _import(options: Options) -> Iterator[str]:
-    path, is_check = options["file"], options["check"]
+    path = options["file"]
+    is_check = options["check"]
     try:
         lines = files.import_file(
             rule_file(path),
@@ -115,34 +118,34 @@ def _export(options: Options) -> Iterable[str]:
 
 
 def _explain(options: Options) -> Iterable[str]:
-    given = (options[name] for name in ("method", "path", "user", "ip", "client"))
-    asked = DescribedRequest(*given)._replace(
-        headers="\n".join(options["header"]), body=options["body"]
-    )
-    return _in_words(explain(asked, runtime.up_to_date()))
+    given = options | {"headers": "\n".join(options["header"])}
+    names = ("method", "path", "user", "ip", "client", "headers", "body")
+    described = DescribedRequest(*(given[name] for name in names))
+    return _in_words(explain(described, runtime.up_to_date()))
 
 
 def _disable(options: Options) -> Iterable[str]:
-    files.switch(options["name"], is_on=False)
+    storing.switch(options["name"], is_on=False)
     return [f"Rule {options['name']} is off."]
 
 
 def _enable(options: Options) -> Iterable[str]:
-    mode = files.switch(options["name"], is_on=True)
+    mode = storing.switch(options["name"], is_on=True)
     return [f"Rule {options['name']} is on, in {mode} mode."]
 
 
-def _in_words(found: Explanation) -> Iterator[str]:
-    yield found.outcome
-    yield f"Tier: {found.tier} ({found.tier_reason})"
-    yield f"Address: {found.address}"
-    yield f"Route: {found.route or 'none'}"
-    for finding in found.applying:
-        yield f"+ {finding.rule.name}: {finding.reason}"
-        for reading in finding.standing.decision.readings if finding.standing else ():
+def _in_words(explanation: Explanation) -> Iterator[str]:
+    yield explanation.outcome
+    yield f"Tier: {explanation.tier} ({explanation.tier_reason})"
+    yield f"Address: {explanation.address}"
+    yield f"Route: {explanation.route or 'none'}"
+    for match in explanation.applying:
+        yield f"+ {match.rule.name}: {match.reason}"
+        assert match.standing is not None
+        for reading in match.standing.decision.readings:
             left = f"{reading.remaining} of {reading.meter.capacity} left"
             wait = f", refused for {duration(reading.seconds)}" if reading.short else ""
             wait = ", never admitted" if reading.meter.can_never_fit else wait
             yield f"    {reading.meter.rate}: {left}{wait}"
-    for finding in found.others:
-        yield f"- {finding.rule.name}: {finding.reason}"
+    for match in explanation.others:
+        yield f"- {match.rule.name}: {match.reason}"
