@@ -40,9 +40,10 @@ class Sizing:
 
     def suggestion(self) -> tuple[Rate, int] | None:
         """The lowest rate that needs no burst larger than its amount, and the burst it needs."""
-        states = self._clients.values()
+        if not (states := self._clients.values()):
+            return None
         touched = int(len(states) * (1 - UNTOUCHED) + 1e-9)
-        for step, amount in enumerate(ROUND_AMOUNTS if states else ()):
+        for step, amount in enumerate(ROUND_AMOUNTS):
             place = 2 * step + 2
             peaks = sorted(
                 (s[place] if place < len(s) else self._units for s in states), reverse=True

@@ -17,7 +17,7 @@ class Machine:
             for line in (root / "proc/self/cgroup").read_text().splitlines():
                 _, controllers, group = line.split(":", 2)
                 self._own |= dict.fromkeys(controllers.split(","), Path(group.lstrip("/")))
-        self._last: tuple[float, float] | None = None
+        self._last: tuple[float, float] | None = None  # A time, and the CPU seconds used by then.
 
     def read(self) -> dict[str, float]:
         cpu = self._limited_cpu()
@@ -47,8 +47,10 @@ class Machine:
         return None
 
     def _cpu_share(self, used: float, cores: float) -> float:
-        last, self._last = self._last, (time.monotonic(), used)
-        return 100 * (used - last[1]) / (self._last[0] - last[0]) / cores if last else 0
+        """The percentage of these cores that was used since the last reading."""
+        now = time.monotonic()
+        last, self._last = self._last, (now, used)
+        return 100 * (used - last[1]) / (now - last[0]) / cores if last else 0
 
     def _limited_memory(self) -> float | None:
         for group in self._groups("memory"):

@@ -58,5 +58,7 @@ class UsualTimes:
     ) -> _UsualTime:
         if route := self._routes.get(name):
             route.learn(seconds, crowd, now, is_calm)
-        self._routes[name] = route = route or _UsualTime(seconds, crowd, now)
+        else:
+            route = _UsualTime(seconds, crowd, now)
+        self._routes[name] = route  # Setting it again keeps it in the cache.
         return route
