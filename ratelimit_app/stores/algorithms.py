@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ratelimit_app.rules.meters import LONGEST_OVERDRAFT, MICROSECONDS, Meter, MeterKind, Phase
 from ratelimit_app.stores.base import (
+    NEEDS_RESTORE,
     NO_ALLOWANCE,
     STARTS_LOCK,
     Allowance,
@@ -13,17 +15,17 @@ from ratelimit_app.stores.base import (
     Key,
     LedgerTotal,
     Op,
+    Reading,
 )
 
 Triple = tuple[int, int, int]
 Entry = tuple[Any, int]  # A state to store, and when it expires.
 QUIET = 2 * MICROSECONDS  # By then, every process has sent its usage to the ledger.
 KEEPS_EXPIRY = -1  # In place of an entry's expiry.
-# A fixed window's `checked_at`, `unsure_since`, `base`, `doubt` and `allowance`.
-_UNCHECKED = (0, 0, -1, 0, NO_ALLOWANCE)
 
 
-class KnownSpent(NamedTuple):
+@dataclass(slots=True)
+class KnownSpent:
     """A counter that had too little left for another request, as Redis reported it."""
 
     meter: Meter
@@ -31,6 +33,7 @@ class KnownSpent(NamedTuple):
     wanted: int
     seen_at: int
     wait: int  # Until `wanted` units are free.
+    is_copied: bool = False  # A local counter has been started from it.
 
     @property
     def free_at(self) -> int:
@@ -52,22 +55,36 @@ def _ceil(numerator: int, denominator: int) -> int:
 class Counter(ABC):
     """One client's counter on one meter, for the length of one call."""
 
-    delay = wait = 0
-    delays_request = stops_call = False
+    wait = 0  # Until the cost fits.
+    delay = 0  # Until a leaky bucket's next turn.
+    delays_request = False
+    stops_call = False  # The ledger must be asked first.
+    restored: Entry | None = None  # What a check or a mark has left to save, whatever is decided.
 
     def __init__(self, state: Any, meter: Meter, call: Call, now: int, key: Key) -> None:
-        self.ledger_total = call.ledger_totals.get(key) if call.ledger_totals else None
+        self.key = key
         self.meter = meter
         self.call = call
         self.now = now
         self.period = meter.period.seconds * MICROSECONDS
         self.spent_at = call.receipt.now if call.receipt else now
         self.free = self.load(state)
-        meter = self.meter  # A quota's may have changed.
+        meter = self.meter  # `load` changes it if the client has an allowance.
         can_refuse = meter.phase is not Phase.SPEND and not meter.admits_overage
         self.short: int = can_refuse and (self.free < meter.cost or meter.can_never_fit)
         if self.short:
             self.wait = self.period if meter.can_never_fit else self.wait_for(meter.cost)
+
+    def reading(self, op: Op) -> Reading:
+        """Report what is left, once the call has been decided."""
+        free = max(0, self.free)
+        wait = self.wait
+        if op is Op.REFUND:
+            wait = 0
+        elif not self.short and free < self.meter.capacity:
+            wait = self.wait_for(free + 1)
+        short = NEEDS_RESTORE if self.stops_call else self.short
+        return Reading(self.meter, self.key[0], short, free, wait)
 
     @abstractmethod
     def load(self, state: Any) -> int:
@@ -109,12 +126,12 @@ class TokenBucket(Counter):
 
     def load(self, state: tuple[int, int, int, int] | None) -> int:
         level, at, opened, self.overdraft = state or (0, self.now, self.now, 0)
-        self.full = full = self.meter.burst * self.period
+        self.full = self.meter.burst * self.period
         level = min(level, self.meter.ceiling * self.period + self.overdraft)
         self.level = max(0, level - max(0, self.now - at) * self.meter.amount)
         self.at = max(at, self.now)
         self.opened = opened if self.level else self.now
-        return (full - self.level) // self.period
+        return (self.full - self.level) // self.period
 
     def wait_for(self, units: int) -> int:
         excess = self.level - (self.meter.burst - units) * self.period
@@ -141,6 +158,21 @@ class TokenBucket(Counter):
         return state, spent.seen_at + level // spent.meter.amount
 
 
+class _Window(NamedTuple):
+    """What a `FixedWindow` stores."""
+
+    used: int = 0
+    ends: int = 0
+    opened: int = 0
+    overdraft: int = 0
+    needs_restore: bool = False
+    checked_at: int = 0
+    unsure_since: int = 0
+    base: int = -1
+    doubt: int = 0
+    allowance: Allowance = NO_ALLOWANCE
+
+
 class FixedWindow(Counter):
     """A count that starts again when its window ends, from what is still owed.
 
@@ -156,34 +188,26 @@ class FixedWindow(Counter):
     A check also leaves the client's `Allowance` in the counter, so processes need not hold it.
     """
 
-    def load(self, state: tuple[Any, ...] | None) -> int:
-        if self.meter.plan is not None:
-            plan = self.meter.plan
+    def load(self, state: _Window | None) -> int:
+        if (plan := self.meter.plan) is not None:
             self.meter = self.meter.but(amount=plan, burst=plan, plan=None, extra=0)
-        meter, now = self.meter, self.now
+        meter = self.meter
+        now = self.now
         self.length = meter.period.mean_seconds * MICROSECONDS
-        state = state or (0, 0, 0, 0, False, *_UNCHECKED)
-        self.used: int = state[0]
-        self.ends, self.opened, self.overdraft, self.needs_restore = state[1:5]
-        is_new = self.ends <= now
-        checks = _UNCHECKED if is_new else state[5:]
-        self.checked_at, self.unsure_since, self.base, self.doubt, self.allowance = checks
-        if is_new:
-            start = now - now % self.period
-            start, ends = meter.edges(now / MICROSECONDS)[:2] or (start, start + self.period)
-            missed = max(0, (start - self.ends + self.length // 2) // self.length)
-            self.used, self.ends = max(0, self._owed() - missed * meter.amount), ends
-            self.overdraft = max(0, self.used - meter.amount)
-            self.opened = self.opened if self.used else now
-            self.needs_restore, self.base = bool(meter.ledger), self.used if meter.ledger else -1
-        self.restored: Entry | None = None  # What to save before anything is spent.
+        state = state or _Window()
+        if is_new := state.ends <= now:
+            state = self._window_after(state)
+        self.used, self.ends, self.opened, self.overdraft, self.needs_restore = state[:5]
+        self.checked_at, self.unsure_since, self.base, self.doubt, self.allowance = state[5:]
+        total = self.call.ledger_totals.get(self.key) if self.call.ledger_totals else None
         is_quiet = 0 < self.unsure_since <= now - QUIET
-        if (total := self.ledger_total) and total.start <= now < total.end:
+        if total and total.start <= now < total.end:
             self._check(total, is_final=is_quiet and total.is_whole)
             self._follow_allowance()
             self.restored = self._add(0)
         elif self.call.op is Op.MARK and not is_new:
-            self.needs_restore, self.unsure_since = True, now
+            self.needs_restore = True
+            self.unsure_since = now
             self.doubt += meter.cost
             self.restored = self._state(), KEEPS_EXPIRY
         self._follow_allowance()
@@ -194,7 +218,7 @@ class FixedWindow(Counter):
         return self.meter.amount - self.used
 
     def wait_for(self, units: int) -> int:
-        owed = self._owed()
+        owed = self._owed(self.used, self.overdraft)
         later = _ceil(owed + units, self.meter.renewed_amount or 1) - 1 if owed else 0
         ends = self.ends + later * self.length
         is_estimate = later and self.meter.follows_calendar
@@ -211,10 +235,22 @@ class FixedWindow(Counter):
             return self._add(0)
         return None
 
+    def _window_after(self, last: _Window) -> _Window:
+        """Open the present window, with what is still owed from the last one."""
+        meter = self.meter
+        start = self.now - self.now % self.period
+        start, ends = meter.edges(self.now / MICROSECONDS)[:2] or (start, start + self.period)
+        missed = max(0, (start - last.ends + self.length // 2) // self.length)
+        used = max(0, self._owed(last.used, last.overdraft) - missed * meter.amount)
+        opened = last.opened if used else self.now
+        window = _Window(used, ends, opened, overdraft=max(0, used - meter.amount))
+        return window._replace(needs_restore=True, base=used) if meter.ledger else window
+
     def _check(self, total: LedgerTotal, is_final: bool) -> None:
         if total.restarts and self.ends != total.end:
             self.used = self.base = self.doubt = 0
-            self.opened, self.needs_restore = self.now, True
+            self.opened = self.now
+            self.needs_restore = True
         self.ends = total.end if self.needs_restore else self.ends
         if 0 < self.checked_at < self.now - total.intact_for:  # It may have lost any refund.
             self.doubt = self.used
@@ -223,13 +259,15 @@ class FixedWindow(Counter):
             # check, a lower total later is more likely to lack that spend.
             if self.checked_at or self.call.op is not Op.SPEND:
                 self.doubt += total.used - self.used
-            self.used, self.opened = total.used, min(self.opened, total.start)
+            self.used = total.used
+            self.opened = min(self.opened, total.start)
         if is_final:
             self.base = self.used - total.used if self.base < 0 else self.base
             self.used = max(total.used + self.base, self.used - self.doubt)
             self.doubt = 0
         self.unsure_since = 0 if is_final else self.now
-        self.checked_at, self.needs_restore = self.now, False
+        self.checked_at = self.now
+        self.needs_restore = False
         self.allowance = total.allowance
 
     def _follow_allowance(self) -> None:
@@ -237,31 +275,33 @@ class FixedWindow(Counter):
             _, quota, limit = self.allowance.on_plan(self.meter.plan_amount)
             self.meter = self.meter.allowing(quota, limit)
 
-    def _owed(self) -> int:
-        return max(0, min(self.overdraft, self.used - self.meter.amount))
+    def _owed(self, used: int, overdraft: int) -> int:
+        return max(0, min(overdraft, used - self.meter.amount))
 
     def _add(self, units: int) -> Entry:
-        amount, renewed = self.meter.amount, self.meter.renewed_amount
+        renewed = self.meter.renewed_amount
         self.used = max(0, self.used + units)
         self.unsure_since = self.unsure_since and self.now
         if not self.meter.ledger and self.base >= 0:  # As in shadow mode.
             self.base = max(0, self.base + units)
         most = 0 if self.meter.admits_overage else LONGEST_OVERDRAFT // self.length * renewed
-        self.overdraft = max(0, min(self.overdraft + max(0, units), self.used - amount, most))
+        self.overdraft = self._owed(self.used, min(self.overdraft + max(0, units), most))
         extra = _ceil(self.overdraft, renewed) + 1 if self.overdraft else 0
         return self._state(), self.ends + extra * self.length
 
-    def _state(self) -> tuple[Any, ...]:
+    def _state(self) -> _Window:
         checks = (self.checked_at, self.unsure_since, self.base, self.doubt, self.allowance)
-        return (self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks)
+        return _Window(
+            self.used, self.ends, self.opened, self.overdraft, self.needs_restore, *checks
+        )
 
     @staticmethod
     def entry_for(spent: KnownSpent) -> Entry:
-        meter, (*checks, allowance) = spent.meter, _UNCHECKED
+        meter = spent.meter
+        allowance = NO_ALLOWANCE
         if meter.plan is not None:
             allowance = Allowance(meter.plan, meter.renewed_amount, meter.amount)
-        state = (spent.used, spent.free_at, spent.seen_at, 0, False, *checks, allowance)
-        return state, spent.free_at
+        return _Window(spent.used, spent.free_at, spent.seen_at, allowance=allowance), spent.free_at
 
 
 class SlidingWindow(Counter):
@@ -271,12 +311,15 @@ class SlidingWindow(Counter):
         start = self.now - self.now % self.period
         self.current, self.previous, self.start = state or (0, 0, start)
         if self.start < start:  # Anything older than the last window has expired.
-            self.current, self.previous, self.start = 0, self.current, start
+            self.previous = self.current
+            self.current = 0
+            self.start = start
         overlap = min(self.period, self.start + self.period - self.now)
         return self.meter.amount - self.current - _ceil(self.previous * overlap, self.period)
 
     def wait_for(self, units: int) -> int:
-        room, ends = self.meter.amount - units, self.start + self.period - self.now
+        room = self.meter.amount - units
+        ends = self.start + self.period - self.now
         if self.current > room:
             return ends + self.period - room * self.period // self.current
         return ends - (room - self.current) * self.period // self.previous
@@ -337,9 +380,9 @@ class LeakyBucket(Counter):
     def load(self, state: Triple | None) -> int:
         meter = self.meter
         last, self.start, self.booked = state or (0, self.now, self.now + 1)
-        self.last = last = min(last, meter.amount)
+        self.last = min(last, meter.amount)
         self.interval = _ceil(self.period, meter.amount)
-        self.delay = max(0, self.start + last * self.interval - self.now)
+        self.delay = max(0, self.start + self.last * self.interval - self.now)
         self.delays_request = not meter.shadow and meter.phase is Phase.BOTH
         self.longest = min(meter.burst * self.interval, int(self.call.max_wait))
         if self.delay > self.longest or meter.can_never_fit:
@@ -371,22 +414,22 @@ class LeakyBucket(Counter):
 
 
 class Slots(Counter):
-    """The requests in flight, each with a lease that expires."""
+    """The requests in flight, each with the time at which its slot expires."""
 
     def load(self, state: dict[str, int] | None) -> int:
-        self.leases = {slot_id: end for slot_id, end in (state or {}).items() if end > self.now}
-        return self.meter.amount - len(self.leases)
+        self.holders = {slot_id: end for slot_id, end in (state or {}).items() if end > self.now}
+        return self.meter.amount - len(self.holders)
 
     def wait_for(self, units: int) -> int:
         return MICROSECONDS
 
     def spend(self) -> Entry:
-        self.leases[self.call.slot_id] = self.now + self.period
-        return self.leases, self.now + self.period
+        self.holders[self.call.slot_id] = self.now + self.period
+        return self.holders, self.now + self.period
 
     def refund(self) -> Entry:
-        self.leases.pop(self.call.slot_id, None)
-        return self.leases, self.now + self.period
+        self.holders.pop(self.call.slot_id, None)
+        return self.holders, self.now + self.period
 
 
 class Lock(Closed):
@@ -406,7 +449,9 @@ class Lock(Closed):
         if not may_start or self.now < max(self.ends, self.refused_until):
             return None
         self.step += 1
-        self.short, self.free, self.wait = STARTS_LOCK, 0, self._length()
+        self.short = STARTS_LOCK
+        self.free = 0
+        self.wait = self._length()
         expires = self.now + max(self.wait, refused_for) + self.period
         return (self.step, self.now, self.now + refused_for), expires
 

@@ -28,7 +28,7 @@ class Reading:
     remaining: int
     wait: int  # Microseconds until the cost fits; if it does, until one more unit is free.
     outage: bool = False  # Refused without a counter, because Redis is down.
-    refunded: int = 0  # Of the meter's cost.
+    refunded: int = 0  # How much of the meter's cost has been given back.
     overload: str = ""  # Refused without a counter, to shed load. It holds the `Symptom`.
 
     @property
@@ -41,14 +41,14 @@ class Reading:
 
 
 class Allowance(NamedTuple):
-    """What one client may use in a calendar window, where that is not simply its plan's amount."""
+    """What one client may use in a calendar window, if that differs from its plan's amount."""
 
     plan: int  # The meter's amount that this was worked out for.
     quota: int  # What each renewal brings.
     limit: int  # The most that the window admits: the quota, and the client's granted units.
 
     def on_plan(self, plan: int) -> "Allowance":
-        """An estimate for another plan, until the ledger has been asked."""
+        """Estimate the allowance under another plan. It serves until the ledger is asked."""
         more = plan - self.plan if self.quota == self.plan else 0
         return Allowance(plan, self.quota + more, max(0, self.limit + more))
 
@@ -64,7 +64,7 @@ class LedgerTotal(NamedTuple):
     end: int
     is_whole: bool = True  # False if usage that waited could not be saved first.
     restarts: bool = False  # The window is a subscription's first, and replaces any other.
-    intact_for: float = math.inf  # Before that, Redis restarted, perhaps with older data.
+    intact_for: float = math.inf  # Time since Redis restarted, perhaps with older data.
     allowance: Allowance = NO_ALLOWANCE
 
 
@@ -75,7 +75,7 @@ class Op(IntEnum):
     LOOK = 1  # Only test.
     REFUND = 2  # Undo the spend that `receipt` answered, or else the latest. Release a slot.
     RESET = 3  # Empty the counters, and then look.
-    MARK = 4  # Mark calendar quotas for a restore. Each may hold its meter's cost wrongly.
+    MARK = 4  # Mark calendar quotas for a restore. Each may be too high by its meter's cost.
     FORESEE = 5  # Look, and also report the lockout that a spend would start.
 
 
@@ -96,7 +96,7 @@ class Reply:
         return any(reading.short and not reading.meter.shadow for reading in self.readings)
 
     def spent(self) -> list[Reading]:
-        """What an admitted call spent from. A shadow rule that ran out spent nothing."""
+        """The readings that an admitted call spent from. A shadow rule that ran out has none."""
         run_out = {reading.meter.rule for reading in self.readings if reading.short}
         return [
             reading
@@ -106,9 +106,9 @@ class Reply:
 
 
 class Turn(NamedTuple):
-    """A `Limiter`'s call, as the line of those that wait for its counters sees it."""
+    """What a `Limiter`'s call tells the line of calls that wait for the same counters."""
 
-    line: str  # Its name, which stands in a key where a counter's does.
+    line: str  # The last part of the line's key.
     cost: int
     patience: int = 0  # The longest wait for which it stays in the line. With 0, it leaves.
     pause: int = 0  # Hold up every call for this long.
@@ -129,7 +129,7 @@ class Call:
     # Counters are first checked against these totals; `FixedWindow` says when one needs that.
     # Unless this is None, the call stops at such a counter if it has no total here.
     ledger_totals: Mapping[Key, LedgerTotal] | None = None
-    trusted_for: float = math.inf  # An older check no longer holds.
+    trusted_for: float = math.inf  # How long a check against the ledger holds.
 
 
 class Store(Protocol):
@@ -144,7 +144,7 @@ class Store(Protocol):
         """The `time.monotonic` at which the counters may last have lost their newest spends."""
 
     def take_missed(self) -> Collection[Key]:
-        """The ledger's quotas for which Redis has missed a call, since the last time."""
+        """The ledger's quotas for which Redis has missed a call since this was last asked."""
 
     def latency(self) -> float | None:
         """Seconds for a call to Redis, if there is one that answers."""
@@ -155,7 +155,7 @@ class Store(Protocol):
         """Answer independent calls, in one round trip."""
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
-        """The same, without blocking the event loop."""
+        """Like `run`, without blocking the event loop."""
 
     def start_afresh(self, label: str) -> None:
         """Use other counters from now on, as each of a site's tests does."""

@@ -74,7 +74,8 @@ class ClusterConnections:
         for _ in range(_MAX_REDIRECTS):
             if not isinstance(answer, AskError):  # Also a MovedError. The command has not run.
                 break
-            node, commands = f"{answer.host}:{answer.port}", [("ASKING",), command]
+            node = f"{answer.host}:{answer.port}"
+            commands = [("ASKING",), command]
             if isinstance(answer, MovedError):
                 self._owners[answer.slot_id] = node
                 commands = [command]
@@ -127,4 +128,5 @@ class ClusterConnections:
             ]
             owners |= dict.fromkeys(range(first, last + 1), names[0])
             members += names
-        self._owners, self._members = owners, list(dict.fromkeys([*members, self._first_node]))
+        self._owners = owners
+        self._members = list(dict.fromkeys([*members, self._first_node]))

@@ -13,7 +13,8 @@ def run_split(calls: Sequence[Call], run: Callable[[Sequence[Call]], list[Reply]
 
 
 def _in_parts(call: Call) -> Steps[Reply]:
-    waiting, refused = _split(call), False
+    waiting = _split(call)
+    refused = False
     done: list[Reply] = []
     while waiting:
         part = waiting.pop(0)
@@ -58,6 +59,6 @@ def _split(call: Call) -> list[Call]:
 
 
 def _sharing(charge: Charge) -> tuple[bool, ...]:
-    """The caller's own limits go first, so that a blocked caller never touches a shared counter."""
+    """Sort the caller's own limits first, so that a blocked caller touches no shared counter."""
     meter = charge[0]
     return meter.shadow, Owner.EVERYONE in meter.rule.owners, Owner.CALLER not in meter.rule.owners

@@ -28,7 +28,7 @@ Command = tuple[str | bytes | int, ...]
 _MAX_IDLE = 64
 _GLANCE_SECONDS = 0.25
 _MAX_CONNECTING = 8  # Hundreds of TLS handshakes at once would outlast the timeout.
-_FULL_SECONDS = 30  # For so long after one was turned away, threads share the open connections.
+_FULL_SECONDS = 30  # How long threads share the open connections, once Redis has refused one.
 _BLOCKED_SECONDS = 1  # How long a command that was already blocked may still hold its connection.
 _POLL_SECONDS = 0.02
 _CLUSTER_ERRORS: dict[str, type[ResponseError]] = {
@@ -82,7 +82,8 @@ class Connections:
         self._waiting: deque[SimpleQueue[Any]] = deque()  # Threads, in their order.
         self._handing_over = threading.RLock()
         self._patience = timeout + _BLOCKED_SECONDS
-        self._failed_at = self._full_until = float("-inf")
+        self._failed_at = float("-inf")
+        self._full_until = float("-inf")
         self._failure: type[RedisError] = redis.ConnectionError
         self.lost_at = float("-inf")  # When one was last found closed. Redis may have restarted.
 
@@ -121,7 +122,7 @@ class Connections:
 
     def wait_for(self, client: str, command: Command, goes_on: Callable[[], bool]) -> Any:
         """Send a command that blocks in Redis. None if `goes_on` turns false before the reply."""
-        # Only an idle process blocks without end, with BLOCK 0, so that holds up no request.
+        # BLOCK 0 holds up no request, since only an idle process uses it.
         if self._is_full and "BLOCK" in command and command[command.index("BLOCK") + 1]:
             return self._poll(command, goes_on)
         connection = self._take_idle() or self._obtain()
@@ -231,7 +232,7 @@ class Connections:
         return connection
 
     def _wait_in_line(self, deadline: float) -> Any:
-        """None if no connection is freed in time, or none is left to wait for."""
+        """Wait for a free connection. None if none is freed in time, or none is open."""
         place: SimpleQueue[Any] = SimpleQueue()
         self._waiting.append(place)
         try:
@@ -245,6 +246,7 @@ class Connections:
         return None if place.empty() else place.get()
 
     def _hand_over(self) -> None:
+        """Give idle connections to the waiting threads. If none is open, wake them with None."""
         with self._handing_over:
             while self._waiting:
                 connection = self._take_idle()
@@ -254,15 +256,16 @@ class Connections:
 
 
 def _is_turned_away(error: BaseException) -> bool:
-    """Redis's message is often lost as it closes the socket, and under TLS it sends none."""
+    """Whether Redis has closed a new connection because it is full."""
     if not isinstance(error, redis.ConnectionError):
         return False
+    # Redis's message is often lost as it closes the socket, and under TLS it sends none.
     if isinstance(error.__context__, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError):
         return True
     return "max number of clients" in str(error) or "closed by server" in str(error)
 
 
 def _classified(error: ResponseError) -> ResponseError:
-    """Older versions of redis-py give these errors their classes only in the cluster client."""
+    """Give a Cluster's error its class. Older redis-py does so only in its cluster client."""
     code, _, rest = str(error).partition(" ")
     return _CLUSTER_ERRORS[code](rest) if code in _CLUSTER_ERRORS else error

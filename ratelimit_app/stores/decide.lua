@@ -123,7 +123,7 @@ local function open_window(index, in_ledger, cost, amount, period, times, times_
   local total, total_start, total_end, is_whole, restarts, intact_for, its_allowance =
     ledger_total_of(index)
   local is_checked = total and total_start <= now and now < total_end
-  -- One that says "none" is stored too. A counter without any was last checked by release 0.3.
+  -- An empty allowance is stored too. A counter that lacks one was last checked by release 0.3.
   if is_checked then allowance = its_allowance end
   if allowance ~= '' and in_ledger > 0 and struct.unpack('<d', allowance) >= 0 then
     allowance_is_for, renewed, amount = struct.unpack('<ddd', allowance)
@@ -264,7 +264,7 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
     return fits and cost + math.floor((max_delay - delay) / interval) or 0, add, wait_for
 
   elseif kind == SLOTS then
-    -- A sorted set of the requests in flight, by the end of their lease. The period is the lease.
+    -- A sorted set of the requests in flight, by when their slots expire. A slot lasts a period.
     local slot_id = ARGV[2] or ''
     local function add(units)
       if units < 0 then return redis.call('ZREM', key, slot_id) end
@@ -299,7 +299,7 @@ local function open(key, kind, phase, is_shadow, cost, amount, burst, ceiling, p
 end
 
 -- The calls of a `Limiter` that wait for one client's counters, and its pause: see line.py.
--- In the hash, a waiter's name gives its place, and a place gives its start, cost, lease and name.
+-- In the hash, a waiter's name gives its place, and a place gives its start, cost, expiry and name.
 -- It is made only for such a call, since making a function takes time.
 local open_line = ARGV[4] and function(key, own_cost, patience, pause, name_at)
   local GRACE, SOON = 2e6, 1e4
@@ -313,8 +313,8 @@ local open_line = ARGV[4] and function(key, own_cost, patience, pause, name_at)
   local function read(place)
     local entry = place <= last and redis.call('HGET', key, place)
     if not entry then return end
-    local start, cost, lease = struct.unpack('<ddd', entry)
-    return start, cost, lease, string.sub(entry, 25)
+    local start, cost, expiry = struct.unpack('<ddd', entry)
+    return start, cost, expiry, string.sub(entry, 25)
   end
   local function remove(place, cost, name)
     redis.call('HDEL', key, place, name)
@@ -322,8 +322,8 @@ local open_line = ARGV[4] and function(key, own_cost, patience, pause, name_at)
   end
   local first_start
   while first <= last do
-    local start, cost, lease, name = read(first)
-    if start and lease > now then first_start = start break end
+    local start, cost, expiry, name = read(first)
+    if start and expiry > now then first_start = start break end
     if start then remove(first, cost, name) end
     first = first + 1
   end

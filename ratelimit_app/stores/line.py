@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
-from ratelimit_app.stores.algorithms import Closed, Counter, Entry
+from ratelimit_app.stores.algorithms import Closed, Counter
 from ratelimit_app.stores.base import Op, Turn, known_wait
 
 _GRACE = 2 * MICROSECONDS  # A waiter that is this late has died, and loses its place.
@@ -23,7 +23,7 @@ class _Waiter(NamedTuple):
 
     start: int  # The cost of all that joined before it.
     cost: int
-    lease: int
+    expires: int
 
 
 @dataclass
@@ -36,8 +36,11 @@ class Line:
     paused_until: int = 0
     expires: int = 0
 
-    def take(self, turn: Turn, op: Op, counters: Sequence[Counter], now: int) -> Entry:
-        """Make the counters refuse a call that must wait, and keep or give up its place."""
+    def take(self, turn: Turn, op: Op, counters: Sequence[Counter], now: int) -> int:
+        """Make the counters refuse a call that must wait, and keep or give up its place.
+
+        Returns the time at which the line expires.
+        """
         if turn.pause:
             self.paused_until = max(self.paused_until, now + turn.pause)
         ahead = self._ahead_of(turn, now)
@@ -50,39 +53,42 @@ class Line:
             self._stay(turn, now + int(wait) + _GRACE)
         elif turn.waiter in self.waiters and (op is Op.SPEND or not turn.patience):
             self.total -= self.waiters.pop(turn.waiter).cost
-        return self, max(self.paused_until, self.expires if self.waiters else 0)
+        return max(self.paused_until, self.expires if self.waiters else 0)
 
     def _ahead_of(self, turn: Turn, now: int) -> int:
-        while (first := next(iter(self.waiters.values()), None)) and first.lease <= now:
+        while (first := next(iter(self.waiters.values()), None)) and first.expires <= now:
             self.total -= self.waiters.popitem(last=False)[1].cost
         if first and (own := self.waiters.get(turn.waiter)):
-            # Both are too high after others have left: one for those ahead, one for those behind.
+            # The first counts those ahead that have left, and the second counts those behind.
             return min(own.start - first.start, self.total - own.cost)
         return self.total
 
     def _hold_up(self, counter: Counter, others: int, now: int) -> None:
-        meter, wait = counter.meter, 0
+        meter = counter.meter
+        wait = 0
         if others and counter.free < meter.cost + others and not meter.admits_overage:
             wait = _wait_behind(counter, meter.cost + others) or _SOON
         if (wait := max(wait, self.paused_until - now)) > 0:
-            counter.free = (
-                min(0, counter.free) if self.paused_until > now else counter.free - others
-            )
-            counter.short, counter.wait = 1, max(wait, counter.wait)
+            is_paused = self.paused_until > now
+            counter.free = min(0, counter.free) if is_paused else counter.free - others
+            counter.short = 1
+            counter.wait = max(wait, counter.wait)
 
-    def _stay(self, turn: Turn, lease: int) -> None:
+    def _stay(self, turn: Turn, expires: int) -> None:
         if (own := self.waiters.get(turn.waiter)) is None:
-            own = _Waiter(self.joined, turn.cost, lease)
-            self.joined, self.total = self.joined + turn.cost, self.total + turn.cost
-        self.waiters[turn.waiter] = own._replace(lease=lease)
-        self.expires = max(self.expires, lease)
+            own = _Waiter(self.joined, turn.cost, expires)
+            self.joined += turn.cost
+            self.total += turn.cost
+        self.waiters[turn.waiter] = own._replace(expires=expires)
+        self.expires = max(self.expires, expires)
 
 
 def _wait_behind(counter: Counter, units: int) -> int:
     """The least time in which so many units can be spent, though not all fit at once."""
     meter = counter.meter
     at_once = min(units, meter.cost if meter.kind is MeterKind.LEAKY_BUCKET else meter.capacity)
-    wait, later = counter.wait_for(at_once) if counter.free < at_once else 0, units - at_once
+    wait = counter.wait_for(at_once) if counter.free < at_once else 0
+    later = units - at_once
     if meter.kind in (MeterKind.TOKEN_BUCKET, MeterKind.LEAKY_BUCKET):
         return wait + later * counter.period // meter.amount
     periods = max(0, later - max(0, counter.free)) // meter.amount

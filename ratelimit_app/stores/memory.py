@@ -2,11 +2,11 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, FixedWindow, Lock
-from ratelimit_app.stores.base import NEEDS_RESTORE, Call, Key, Op, Reading, Reply, wall_clock
+from ratelimit_app.stores.algorithms import COUNTERS, KEEPS_EXPIRY, Counter, Entry, Lock
+from ratelimit_app.stores.base import Call, Key, Op, Reply, wall_clock
 from ratelimit_app.stores.line import Line
 
 
@@ -19,8 +19,8 @@ class MemoryStore:
     def __init__(self, clock: Callable[[], int] = wall_clock, max_keys: int = 50_000) -> None:
         self.clock = clock
         self._max_keys = max_keys
-        self._states: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._states: OrderedDict[Key, Entry] = OrderedDict()
+        self._lock = threading.RLock()  # The garbage collector may close a stream, which settles.
 
     def __len__(self) -> int:
         return len(self._states)
@@ -34,22 +34,6 @@ class MemoryStore:
 
     async def arun(self, calls: Sequence[Call]) -> list[Reply]:
         return self.run(calls)
-
-    def put(self, key: Key, entry: tuple[Any, int] | None) -> None:
-        with self._lock:
-            self._save(key, entry)
-
-    def holds(self, key: Key) -> bool:
-        return key in self._states
-
-    def held(self) -> list[Key]:
-        with self._lock:
-            return list(self._states)
-
-    def drop(self, keys: Iterable[Key]) -> None:
-        with self._lock:
-            for key in keys:
-                self._states.pop(key, None)
 
     def take_missed(self) -> Collection[Key]:
         return ()
@@ -65,70 +49,56 @@ class MemoryStore:
             self._states.clear()
 
     def _decide(self, call: Call, now: int) -> Reply:
-        keys = [(client, meter.counter) for meter, client in call.charges]
-        if call.op is Op.RESET:
-            for key in keys:
-                self._states.pop(key, None)
-        counters = [
-            COUNTERS[meter.kind](self._load(key, now), meter, call, now, key)
-            for key, (meter, _) in zip(keys, call.charges, strict=True)
-        ]
-        op = self._restore(call, dict(zip(keys, counters, strict=True)))
-
-        run_out: dict[int, int] = {}  # By rule: its longest wait.
-        for key, counter in reversed(list(zip(keys, counters, strict=True))):
-            group = counter.meter.group
-            if isinstance(counter, Lock) and group in run_out and op in (Op.SPEND, Op.FORESEE):
-                lock = counter.start(run_out[group])
-                self._save(key, lock if op is Op.SPEND else None)
-            if counter.short:
-                run_out[group] = max(counter.wait, run_out.get(group, 0))
-        if call.turn and keys:
-            key = keys[0][0], call.turn.line
-            line = (call.op is not Op.RESET and self._load(key, now)) or Line()
-            if (entry := line.take(call.turn, op, counters, now))[1] > now:
-                self._save(key, entry)
+        counters = []
+        for meter, client in call.charges:
+            key = client, meter.counter
+            counters.append(COUNTERS[meter.kind](self._load(key, call, now), meter, call, now, key))
+        for counter in counters:
+            self._save(counter.key, counter.restored)
+        op = Op.LOOK if any(counter.stops_call for counter in counters) else call.op
+        run_out = self._start_locks(counters, op)
+        if call.turn and counters:
+            key = counters[0].key[0], call.turn.line
+            line = self._load(key, call, now) or Line()
+            if (expires := line.take(call.turn, op, counters, now)) > now:
+                self._save(key, (line, expires))
             else:
                 self._states.pop(key, None)
+
         refused = any(counter.short and not counter.meter.shadow for counter in counters)
         delay = max((counter.delay for counter in counters if counter.delays_request), default=0)
-        readings = []
-        for key, counter in zip(keys, counters, strict=True):
-            meter, free, wait = counter.meter, counter.free, counter.wait
-            admitted = op is Op.SPEND and not refused and meter.group not in run_out
-            if admitted and meter.spends:
+        for counter in counters:
+            meter = counter.meter
+            if op is Op.SPEND and meter.spends and not refused and meter.group not in run_out:
                 if counter.delays_request:
                     counter.delay = delay
-                self._save(key, counter.spend())
-                free -= meter.cost
-            free = max(0, free)
-            if op is Op.REFUND:
-                self._save(key, counter.refund())
-                wait = 0
-            elif not counter.short and free < meter.capacity:
-                wait = counter.wait_for(free + 1)
-            short = NEEDS_RESTORE if counter.stops_call else counter.short
-            readings.append(Reading(meter, key[0], short, free, wait))
-        return Reply(now, readings, delay, local=True)
+                self._save(counter.key, counter.spend())
+                counter.free -= meter.cost
+            elif op is Op.REFUND:
+                self._save(counter.key, counter.refund())
+        return Reply(now, [counter.reading(op) for counter in counters], delay, local=True)
 
-    def _restore(self, call: Call, counters: dict[Key, Counter]) -> Op:
-        """Save the restores and the marks. Returns what is left to do."""
-        op = call.op
-        for key, window in counters.items():
-            if isinstance(window, FixedWindow):
-                self._save(key, window.restored)
-                op = Op.LOOK if window.stops_call else op
-        return op
+    def _start_locks(self, counters: Sequence[Counter], op: Op) -> Collection[int]:
+        """Start the locks of the rules that have run out, and return those rules' numbers."""
+        longest_waits: dict[int, int] = {}
+        for counter in reversed(counters):  # A rule's lock comes before its other meters.
+            rule = counter.meter.group
+            if isinstance(counter, Lock) and rule in longest_waits and op in (Op.SPEND, Op.FORESEE):
+                lock = counter.start(longest_waits[rule])
+                self._save(counter.key, lock if op is Op.SPEND else None)
+            if counter.short:
+                longest_waits[rule] = max(counter.wait, longest_waits.get(rule, 0))
+        return longest_waits
 
-    def _load(self, key: Key, now: int) -> Any:
+    def _load(self, key: Key, call: Call, now: int) -> Any:
         state, expires = self._states.get(key, (None, 0))
-        if expires <= now:
+        if expires <= now or call.op is Op.RESET:
             self._states.pop(key, None)
             return None
         self._states.move_to_end(key)
         return state
 
-    def _save(self, key: Key, entry: tuple[Any, int] | None) -> None:
+    def _save(self, key: Key, entry: Entry | None) -> None:
         if entry is not None:
             state, expires = entry
             self._states[key] = state, self._states[key][1] if expires == KEEPS_EXPIRY else expires

@@ -7,7 +7,7 @@ out has been paid for, and the stores need not know of stocks.
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -18,16 +18,18 @@ from ratelimit_app.stores.base import Call, Charge, Key, Op, Reading, Reply, Sto
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.steps import Steps
 
-SHARE = 20  # A stock is at most one in so many of the units that are left.
+SHARE = 20  # A stock is at most a twentieth of the units that are left.
 STOCK_SECONDS = 0.7
-RETURN_SECONDS = 0.2  # With `STOCK_SECONDS`, under the second after which all is back.
-_OFTEN = 8  # Requests in about `STOCK_SECONDS`.
+RETURN_SECONDS = 0.2  # With `STOCK_SECONDS` it is under a second, so units are back by then.
+_OFTEN = 8  # A counter gets a stock from this many requests in about `STOCK_SECONDS`.
 _SMALLEST_STOCK = 4  # Requests.
 _MAX_COUNTERS = 5000
 
 
 @dataclass(slots=True, eq=False)
 class _Stock:
+    """Units of one counter that this process has spent in advance."""
+
     taken: Reading  # The store's answer to the spend that took it.
     receipt: Reply
     units: int  # Those that are still to hand out.
@@ -36,7 +38,8 @@ class _Stock:
 
     def reading(self, meter: Meter, now: float) -> Reading:
         """What the store would say, if no other process had spent since."""
-        taken, wait = self.taken, self.taken.wait
+        taken = self.taken
+        wait = taken.wait
         if meter.kind is MeterKind.FIXED_WINDOW:
             wait -= int((now - self.asked_at) * MICROSECONDS)
         if meter.needs_ledger:  # The answer knows the client's billing month and allowance.
@@ -83,7 +86,9 @@ class Prefetcher:
     ) -> None:
         # False where no job would give the units back.
         self.may_take: Callable[[], bool] = lambda: True
-        self._store, self._ask_store, self._clock = store, ask_store, clock
+        self._store = store
+        self._ask_store = ask_store
+        self._clock = clock
         self._counters: Cache[tuple[Hashable, str], _Demand] = Cache(_MAX_COUNTERS)
         self._stocks: set[_Stock] = set()
         self._lock = threading.RLock()  # The garbage collector may close a stream, which charges.
@@ -95,7 +100,8 @@ class Prefetcher:
         """Answer from this process's stocks, and ask the store about the other charges."""
         if call.op is not Op.SPEND or call.now is not None:
             return (yield from self._ask_store(call))
-        now, handed, readings, rest = self._clock(), [], [], []
+        now = self._clock()
+        handed, readings, rest = [], [], []
         waits = call.turn and call.turn.waiter  # Its place in the line is in the store.
         with self._lock:
             for meter, client in call.charges:
@@ -133,7 +139,7 @@ class Prefetcher:
         return self._end(lambda stock: _key(stock.taken) in keys)
 
     def _spend(self, call: Call, now: float, may_take: bool) -> Steps[Reply]:
-        """One call pays for the request and for the stocks that are due."""
+        """Pay for the request, and for the stocks that are due, in one call."""
         own = {(c, meter.counter): (meter, c) for meter, c in call.charges if meter.stock_terms}
         with self._lock:
             counters = {key: self._counter(*charge) for key, charge in own.items()}
@@ -156,7 +162,8 @@ class Prefetcher:
         if short := _short_of(reply, own):
             refunds = self.end_for([own[key] for key in short])
             if refunds or extra.keys() & short:
-                reply, extra = (yield from self._spend_again(call, reply, refunds)), {}
+                reply = yield from self._spend_again(call, reply, refunds)
+                extra = {}
         if short := _short_of(reply, own):
             yield from self._allow_for_returns(short, counters)
 
@@ -172,7 +179,7 @@ class Prefetcher:
         return reply
 
     def _spend_again(self, call: Call, first: Reply, refunds: list[Call]) -> Steps[Reply]:
-        """This process's own stocks must not be why a request is refused."""
+        """Ask again without any stock, so that this process's stocks never cause a refusal."""
         if refunds:
             yield refunds
         reply = yield from self._ask_store(call)
@@ -183,7 +190,7 @@ class Prefetcher:
     def _allow_for_returns(
         self, short: dict[Key, Reading], counters: dict[Key, _Demand]
     ) -> Steps[None]:
-        """While another process may hold units, the wait is only until they are back."""
+        """Cut waits to a second if another process has a stock, whose units may come back."""
         long = {(r.client, _log_of(r.meter).counter): r for r in short.values()}
         logs = [(_log_of(r.meter), r.client) for r in long.values() if r.wait > MICROSECONDS]
         if not logs:
@@ -229,7 +236,8 @@ class Prefetcher:
                 if stock.units:
                     charge = stock.taken.meter.but(cost=stock.units), stock.taken.client
                     refunds.append(Call(Op.REFUND, [charge], stock.receipt))
-                stock.units, stock.ends_at = 0, -math.inf
+                stock.units = 0
+                stock.ends_at = -math.inf
                 self._stocks.remove(stock)
         return refunds
 
@@ -243,12 +251,14 @@ def _short_of(reply: Reply, keys: Collection[Key]) -> dict[Key, Reading]:
 
 
 def _with_stocks(call: Call, extra: dict[Key, int]) -> Call:
-    def charges(meter: Meter, client: str) -> Iterable[Charge]:
+    """Add the stocks' units to the call's costs, and an entry to each stock's log."""
+    charges = []
+    for meter, client in call.charges:
         if units := extra.get((client, meter.counter)):
-            return (meter.but(cost=meter.cost + units), client), (_log_of(meter), client)
-        return ((meter, client),)
-
-    return replace(call, charges=[each for charge in call.charges for each in charges(*charge)])
+            charges += [(meter.but(cost=meter.cost + units), client), (_log_of(meter), client)]
+        else:
+            charges.append((meter, client))
+    return replace(call, charges=charges)
 
 
 @lru_cache(maxsize=1024)

@@ -3,20 +3,19 @@
 import struct
 import time
 from collections.abc import Callable, Sequence
-from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
-from redis.exceptions import InvalidResponse, NoScriptError
+from redis.exceptions import InvalidResponse
 
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
 from ratelimit_app.stores.base import Call, Reading, Reply
 from ratelimit_app.stores.cache import Cache
 from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Command, Connections
+from ratelimit_app.stores.scripts import Script
 
-SCRIPT = files(__package__).joinpath("decide.lua").read_bytes()
-_SHA = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
+SCRIPT = Script(files(__package__).joinpath("decide.lua").read_bytes())
 _TOTAL = struct.Struct("<HdddBBdddd")
 _HEAD = struct.Struct("<BBBdddd")
 _TURN = struct.Struct("<ddd")
@@ -43,40 +42,27 @@ class RedisStore:
         # Braces in the prefix would become the Cluster's hash tag.
         self.prefix = f"{prefix}:rl:".replace("{", "(") if prefix else "rl:"
         self.clock = clock  # None for Redis's own, which every host shares.
-        self._packed: Cache[Meter, tuple[bytes, float]] = Cache(_MAX_PACKED)  # With the time.
+        self._packed: Cache[Meter, tuple[bytes, float]] = Cache(_MAX_PACKED)  # Bytes, and when.
 
     def ask(self, call: Call, on_failure: OnFailure = _raise) -> Reply:
         """Answer one call. `on_failure` answers it if Redis does not."""
-        command = self._command(call)
-        try:
-            (answer,) = self.connections.send([command])
-        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
-            answer = error
-        if type(answer) is NoScriptError:
-            (answer,) = self._send([_with_script(command)])
+        (answer,) = SCRIPT.run(self._send, [self._command(call)])
         return _reply(call, answer) or on_failure(call, _as_error(answer))
 
     def run(self, calls: Sequence[Call], on_failure: OnFailure = _raise) -> list[Reply]:
-        """The same for many calls, in one round trip."""
-        answers = self._send([self._command(call) for call in calls])
+        """Answer many calls in one round trip."""
+        answers = SCRIPT.run(self._send, [self._command(call) for call in calls])
         return [
             _reply(call, answer) or on_failure(call, _as_error(answer))
             for call, answer in zip(calls, answers, strict=True)
         ]
 
     def _send(self, commands: list[Command]) -> list[Any]:
-        """An answer or an error for each command."""
+        """Return an answer or an error for each command."""
         try:
-            answers = self.connections.send(commands)
-        except Exception as error:
+            return self.connections.send(commands)
+        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
             return [error] * len(commands)
-        if NoScriptError in map(type, answers) and commands[0][0] == b"EVALSHA":
-            # Redis has forgotten the script. Those commands did not run, so repeat them.
-            missed = [i for i, answer in enumerate(answers) if type(answer) is NoScriptError]
-            again = self._send([_with_script(commands[i]) for i in missed])
-            for index, answer in zip(missed, again, strict=True):
-                answers[index] = answer
-        return answers
 
     def _command(self, call: Call) -> Command:
         now = self.clock() if self.clock else time.time() * 1e6
@@ -90,21 +76,24 @@ class RedisStore:
             call.max_wait,
             call.trusted_for,
         )
-        keys, packed_totals = [], b""
+        keys = []
+        packed_totals = b""
         for meter, client in call.charges:
             known = self._packed.get(meter)
-            is_current = known and 0 <= now - known[1] < _REPACK_AFTER
-            packed += known[0] if known and is_current else self._pack(meter, now)
+            if known and 0.0 <= now - known[1] < _REPACK_AFTER:
+                packed += known[0]
+            else:
+                packed += self._pack(meter, now)
             keys.append(f"{self.prefix}{{{client}}}{meter.counter}")
             if totals and (total := totals.get((client, meter.counter))):
                 packed_totals += _TOTAL.pack(len(keys), *total[:-1], *total.allowance)
         if turn := call.turn:
             keys.append(f"{self.prefix}{{{call.charges[0][1]}}}{turn.line}")
-            own = _TURN.pack(turn.cost, turn.patience, turn.pause) + turn.waiter.encode()
-            return (b"EVALSHA", _SHA, len(keys), *keys, packed, call.slot_id, packed_totals, own)
+            packed_turn = _TURN.pack(turn.cost, turn.patience, turn.pause) + turn.waiter.encode()
+            return SCRIPT.command(keys, (packed, call.slot_id, packed_totals, packed_turn))
         if call.slot_id or packed_totals:
-            return (b"EVALSHA", _SHA, len(keys), *keys, packed, call.slot_id, packed_totals)
-        return (b"EVALSHA", _SHA, len(keys), *keys, packed)
+            return SCRIPT.command(keys, (packed, call.slot_id, packed_totals))
+        return SCRIPT.command(keys, (packed,))
 
     def _pack(self, meter: Meter, now: float) -> bytes:
         edges = meter.edges(now / MICROSECONDS)
@@ -119,28 +108,27 @@ class RedisStore:
         return packed
 
 
-def _with_script(command: Command) -> Command:
-    return ("EVAL", SCRIPT, *command[2:])
-
-
 def _reply(call: Call, numbers: Any) -> Reply | None:
-    """None unless Redis answered as the script does: with integers, and the right number."""
-    if type(numbers) is not list or len(numbers) % 3 != 2 or len(numbers) < 3 * len(call.charges):
+    """Read the script's answer. None if it is not a list of the right number of integers."""
+    if type(numbers) is not list or not _INTEGERS.issuperset(map(type, numbers)):
         return None
-    if not _INTEGERS.issuperset(map(type, numbers)):
+    length = len(numbers)
+    if length % 3 != 2 or length < 3 * len(call.charges):
         return None
-    readings, at = [], 2
+    readings = []
+    at = 2
     for meter, client in call.charges:
-        readings.append(
-            reading := Reading(meter, client, numbers[at], numbers[at + 1], numbers[at + 2])
-        )
-        if reading.remaining < 0:
-            now = numbers[0]
-            reading.remaining, reading.wait = 0, meter.nearest_edge(now + reading.wait) - now
+        remaining = numbers[at + 1]
+        wait = numbers[at + 2]
+        if remaining < 0:  # The wait is in windows of mean length.
+            remaining = 0
+            wait = meter.nearest_edge(numbers[0] + wait) - numbers[0]
+        readings.append(Reading(meter, client, numbers[at], remaining, wait))
         at += 3
-    for start in range(at, len(numbers), 3):
-        place, quota, limit = numbers[start : start + 3]
+    while at < length:  # The rest is the allowances.
+        place, quota, limit = numbers[at : at + 3]
         readings[place - 1].meter = readings[place - 1].meter.allowing(quota, limit)
+        at += 3
     return Reply(numbers[0], readings, numbers[1])
 
 

@@ -16,7 +16,7 @@ _KEPT_SECONDS = 600
 
 
 class ResetLog:
-    """No fault is raised: a copy whose reset is missed is soon forgotten anyway."""
+    """Writes and reads the log. It raises no fault: a copy that misses its reset ends soon."""
 
     def __init__(self, redis: RedisStore) -> None:
         self._redis = redis

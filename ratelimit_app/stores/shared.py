@@ -32,7 +32,7 @@ class SharedStore:
 
     @property
     def fault(self) -> str | None:
-        return next(iter(self.failover.faults.copy().values()), None)
+        return self.failover.reason
 
     @property
     def unbroken_since(self) -> float:
@@ -50,7 +50,7 @@ class SharedStore:
         if reply.must_split:
             self.has_slots = True  # Redis Enterprise looks like one server, but has slots.
             return self.run([call])[0]
-        failover.spent.note(call, reply)
+        failover.local.note(call, reply)
         return reply
 
     def run(self, calls: Sequence[Call]) -> list[Reply]:
@@ -76,7 +76,7 @@ class SharedStore:
 
     def start_afresh(self, label: str) -> None:
         self.redis.prefix = f"{self._prefix}{label}:"
-        self.failover.forget_clients()
+        self.failover.local.close()
 
     def close(self) -> None:
         self._batcher.close()

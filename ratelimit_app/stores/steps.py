@@ -48,7 +48,7 @@ async def adrive(perform: Callable[[Any], Awaitable[Any]], steps: Steps[T]) -> T
 
 @dataclass(frozen=True)
 class Inquiry:
-    """A question for a function that may block, and that answers a list of them in one go."""
+    """One question for a blocking function that can answer a list of questions at once."""
 
     answer_all: Callable[[list[Any]], list[Any]]
     question: Any
@@ -82,7 +82,7 @@ def together(many: Sequence[Steps[T]]) -> Steps[list[T]]:
         answers = {}
         for answer_all, questions in inquiries.items():
             answers |= yield from _answers(answer_all, questions)
-        if not answers:  # Calls wait for those who inquire, so that all share one round trip.
+        if not answers:  # Calls wait until no inquiry is left, so that all share one round trip.
             answers = yield from _replies(calls)
             calls = {}
     return [results[index] for index in range(len(many))]

@@ -33,7 +33,7 @@ class OnTheTestsClock:
     def __init__(self, server, bench):
         self.client, self.bench, self.deadlines = server.client, bench, {}
         self.client.flushall()
-        self.client.script_load(SCRIPT)
+        self.client.script_load(SCRIPT.text)
 
     def send(self, commands):
         return [self._ask(command) for command in commands]

@@ -13,6 +13,7 @@ from ratelimit_app.stores import redis as redis_store
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.stores.connections import Connections
 from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.scripts import Script
 from ratelimit_app.stores.shared import SharedStore
 from tests.helpers import NO, OK, command, passed, stats, statuses, without_middleware
 from tests.servers import RedisServer, wait_until
@@ -194,7 +195,7 @@ def test_a_reset_lifts_the_lockout_of_an_earlier_outage(client, rule, server):
     "reply", ["{'1.5', 0, 0, 1, 0}", "{1, 0, 0, {1}, 0}", "{1, 0}", "{}", "'text'", "7", "nil"]
 )
 def test_a_reply_of_another_shape_is_an_outage(either_client, rule, server, monkeypatch, reply):
-    monkeypatch.setattr(redis_store, "SCRIPT", f"return {reply}")
+    monkeypatch.setattr(redis_store, "SCRIPT", Script(f"return {reply}".encode()))
     rule("2/hour")
     assert statuses(either_client, "/page/", 3) == [OK, OK, NO]
     assert "InvalidResponse" in runtime.current().engine.store.fault

@@ -53,7 +53,7 @@ def admitted(store, client="ada", times=5):
 
 
 def wait_until_dropped(store, client):
-    wait_until(lambda: not store.failover.local.holds((client, METER.counter)))
+    wait_until(lambda: (client, METER.counter) not in store.failover.local._states)
 
 
 def test_a_redis_that_comes_and_goes_gives_no_fresh_allowance(server, store):
@@ -103,6 +103,14 @@ def test_a_refund_frees_what_it_gives_back_and_no_more(server, store, has_receip
     wait_until(lambda: not ask(store, Op.LOOK).is_refused)
     with outage(server, store):
         assert admitted(store) == 1
+
+
+def test_a_refund_is_kept_if_redis_fails_on_an_earlier_pipeline(server, store, monkeypatch):
+    monkeypatch.setattr(failover, "_MAX_PIPELINE", 1)
+    refund = Call(Op.REFUND, [(METER, "ada")], ask(store, Op.SPEND))
+    with outage(server, store):
+        store.run([Call(Op.LOOK, [(METER, "bob")]), refund])
+    wait_until(lambda: ask(store, Op.LOOK).readings[0].remaining == 3)
 
 
 def test_once_redis_is_steady_only_its_own_word_is_kept(server, store, monkeypatch):

@@ -1,6 +1,7 @@
 """What is particular to each store."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,6 +98,21 @@ def test_memory_is_bounded_and_keeps_the_active_client():
         admits(store, limit, str(n))
         assert not admits(store, limit, "busy")
     assert len(store) == 100
+
+
+def test_memory_answers_a_finalizer_that_interrupts_another_call():
+    limit, answers, interruptions = meters("1/hour"), [], ["stream"]
+
+    def clock():  # The garbage collector can run at any point of a call, as this does.
+        if interruptions:
+            answers.append(admits(store, limit, interruptions.pop()))
+        return START
+
+    store = MemoryStore(clock)
+    request = threading.Thread(target=lambda: answers.append(admits(store, limit)), daemon=True)
+    request.start()
+    request.join(10)
+    assert answers == [True, True]
 
 
 def test_memory_decides_while_redis_is_away():
