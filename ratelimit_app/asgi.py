@@ -10,12 +10,12 @@ from ratelimit_app.frameworks.gateway import (
     ServiceRequest,
     encoded,
     one_of_repeated,
-    refusal_headers,
+    send_refusal,
     with_ours,
 )
 from ratelimit_app.frameworks.sockets import Handshake, OnLimit, Socket
-from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import ASYNC
+from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.keys import Unclear
 
 
@@ -27,11 +27,13 @@ class _Request(ServiceRequest):
             gateway,
             scope,
             method=scope.get("method", "GET"),
-            path=scope["path"].removeprefix(scope.get("root_path", "")),
+            path=_below(scope.get("root_path", ""), scope["path"]),
             query=scope.get("query_string", b"").decode("latin-1"),
             peer=(scope.get("client") or ("",))[0],
-            header=partial(_header, scope["headers"]),
         )
+
+    def header(self, name: str) -> str:
+        return _header(self.raw["headers"], name)
 
     def header_value(self, name: str) -> str | Unclear:
         if name.lower() == "cookie":  # HTTP/2 may send it in pieces.
@@ -40,16 +42,14 @@ class _Request(ServiceRequest):
 
 
 class _Handshake(Handshake, _Request):
-    """The caller is whoever `identify` finds in the scope."""
+    """A socket's handshake, which is read as any other request is."""
 
     route_in = _Request.route_in
+    unidentified = _Request.unidentified
     find = _Request.find
 
-    def unidentified(self) -> Caller:
-        return self._gateway.unidentified(self)
-
     def route(self) -> str:
-        return self._gateway.route
+        return self.gateway.route
 
 
 class RateLimitMiddleware(Gateway):
@@ -77,7 +77,7 @@ class RateLimitMiddleware(Gateway):
 
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
         request = _Request(self, scope)
-        ticket = self.ticket_for(request)
+        ticket = Ticket(self.process.engine, request.unidentified())
         drive = ticket.engine.adrive
 
         async def send_with_limits(message: Any) -> None:
@@ -97,12 +97,8 @@ class RateLimitMiddleware(Gateway):
             decision = await drive(self.arrive(request, ticket, ASYNC))
             if decision.allowed:
                 await self.app(scope, receive, send_with_limits if ticket.rules else send)
-                return
-            headers = encoded(refusal_headers(decision))
-            await send(
-                {"type": "http.response.start", "status": decision.status, "headers": headers}
-            )
-            await send({"type": "http.response.body", "body": decision.as_refusal[0]})
+            else:
+                await send_refusal(send, decision)
         except Exception:
             await drive(self.answer(request, ticket, 500, ""))
             raise
@@ -116,6 +112,12 @@ class RateLimitMiddleware(Gateway):
         if message["type"] == "lifespan.shutdown":  # Uvicorn skips `atexit`.
             await asyncio.to_thread(self.process.leave)
         return message
+
+
+def _below(root: str, path: str) -> str:
+    """The path without the mount point. It may lack that already: `/api-keys` is not in `/api`."""
+    rest = path.removeprefix(root.rstrip("/"))
+    return rest if rest[:1] in ("", "/") else path
 
 
 def _values(headers: Iterable[tuple[bytes, bytes]], name: str) -> list[str]:

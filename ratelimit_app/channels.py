@@ -24,7 +24,7 @@ from ratelimit_app.stores.steps import Steps
 
 
 class RateLimitMiddleware:
-    """Goes inside `AuthMiddlewareStack`, around the `URLRouter`.
+    """Limits a router's sockets. Put it inside `AuthMiddlewareStack`, around the `URLRouter`.
 
     `on_limit(scope, send, decision)` answers a refused message, in place of closing the socket.
     """
@@ -33,7 +33,9 @@ class RateLimitMiddleware:
 
     def __init__(self, app: Any, on_limit: OnLimit | None = None) -> None:
         check_store()
-        self.app, self._on_limit, self._urls = app, on_limit, urls_of(app)
+        self.app = app
+        self._on_limit = on_limit
+        self._urls = urls_of(app)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "websocket":
@@ -53,7 +55,8 @@ class _Handshake(Handshake, RequestValues):
         vars(request)["urlconf"] = urls
         request.resolver_match = routing.resolved(request)
         super().__init__(request)
-        self._runtime, self._name = runtime, super().route() or "(websocket)"
+        self._runtime = runtime
+        self._name = super().route() or "(websocket)"
 
     def route_in(self, routes: Routes) -> Route:
         return target_of(self.request, routes).destination_of(self.request.resolver_match).route
@@ -70,5 +73,5 @@ class _Handshake(Handshake, RequestValues):
         return self._name
 
     def kwarg(self, name: str) -> object:
-        """Inside a router, the scope has the URL's arguments."""
+        # Inside a router, the scope has the URL's arguments.
         return self.raw.get("url_route", {}).get("kwargs", {}).get(name, super().kwarg(name))

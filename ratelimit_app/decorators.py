@@ -56,7 +56,8 @@ class _Decorator:
         if isinstance(view, type):
             view.dispatch = self(view.dispatch)  # type: ignore[attr-defined]
             return view
-        bound_to, name = _bound_to(view), getattr(view, "__name__", "view")
+        bound_to = _bound_to(view)
+        name = getattr(view, "__name__", "view")
         own_rule = self._rule_for_function(view, name) if bound_to is None else None
 
         def rule_for(instance: Any) -> Rule | Named:
@@ -97,7 +98,7 @@ class _Decorator:
 
 
 def _limited_for_ninja(view: Any, rule_for: RuleFinder) -> Any:
-    """The same as `_limited`, unless Ninja goes on to make an operation of the result."""
+    """Limit a view that Ninja may make an operation of. If it does not, this is `_limited`."""
     if inspect.isgeneratorfunction(view) or inspect.isasyncgenfunction(view):
         # A streamed operation's function runs after the response has begun: too late to refuse.
         return ninja.around_operation(view, lambda run: _limited(run, rule_for))
@@ -139,7 +140,7 @@ def _limited(
 
 
 def _bound_to(view: Any) -> Any:
-    """`method_decorator` hands us a partial of the bound method, anew for each request."""
+    """The view's `self`, if it is the partial that `method_decorator` makes for each request."""
     return getattr(getattr(view, "func", None), "__self__", None)
 
 

@@ -11,6 +11,23 @@ from ratelimit_app.request.decide import SYNC
 from ratelimit_app.request.ticket import Ticket
 
 
+class _Request(ServiceRequest):
+    """A request that is read from a WSGI environ."""
+
+    def __init__(self, gateway: Gateway, environ: WSGIEnvironment) -> None:
+        super().__init__(
+            gateway,
+            environ,
+            method=environ["REQUEST_METHOD"],
+            path=environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace"),
+            query=environ.get("QUERY_STRING", ""),
+            peer=environ.get("REMOTE_ADDR") or "",
+        )
+
+    def header(self, name: str) -> str:
+        return self.raw.get(meta_key(name), "")  # type: ignore[no-any-return]
+
+
 class RateLimitMiddleware(Gateway):
     """Wraps a WSGI application. `Gateway` describes the arguments."""
 
@@ -24,16 +41,8 @@ class RateLimitMiddleware(Gateway):
             watch.end()
 
     def _serve(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = ServiceRequest(
-            self,
-            environ,
-            method=environ["REQUEST_METHOD"],
-            path=environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace"),
-            query=environ.get("QUERY_STRING", ""),
-            peer=environ.get("REMOTE_ADDR") or "",
-            header=lambda name: environ.get(meta_key(name), ""),
-        )
-        ticket = self.ticket_for(request)
+        request = _Request(self, environ)
+        ticket = Ticket(self.process.engine, request.unidentified())
         drive = ticket.engine.drive
         decision = drive(self.arrive(request, ticket, SYNC))
         if not decision.allowed:

@@ -32,7 +32,8 @@ def _arguments() -> Namespace:
         prog="python -m ratelimit_app.envoy",
         description="Enforce a Django site's edge rules, as Envoy's rate limit service.",
     )
-    add, url = parser.add_argument, os.environ.get("RATELIMIT_REDIS_URL")
+    add = parser.add_argument
+    url = os.environ.get("RATELIMIT_REDIS_URL")
     add("--redis-url", default=url, required=not url, help="or set RATELIMIT_REDIS_URL")
     add("--port", type=int, default=8081, help="default: 8081")
     add("--host", default="127.0.0.1", help="the address to listen at (default: loopback)")

@@ -24,7 +24,7 @@ _REFUSAL_HEADERS = {"Content-Type": PROBLEM, **NOT_STORED}
 
 
 class Server:
-    """Raises RuntimeError if it cannot listen at `address`."""
+    """The gRPC server. Making one raises RuntimeError if it cannot listen at `address`."""
 
     def __init__(
         self, edge: Edge, address: str, credentials: grpc.ServerCredentials | None = None
@@ -32,18 +32,17 @@ class Server:
         self._edge = edge
         # Otherwise a second service on the same port would silently take half of the calls.
         options = [("grpc.so_reuseport", 0)]
-        self._server = server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
+        self._server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
         # The handler parses the call itself, so that it can answer one that cannot be parsed.
         handler: Any = grpc.unary_unary_rpc_method_handler(self._answer)
         service = grpc.method_handlers_generic_handler(SERVICE, {"ShouldRateLimit": handler})
-        server.add_generic_rpc_handlers([service])
+        self._server.add_generic_rpc_handlers([service])
         self._health = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        self.port = (
-            server.add_secure_port(address, credentials)
-            if credentials
-            else server.add_insecure_port(address)
-        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        if credentials:
+            self.port = self._server.add_secure_port(address, credentials)
+        else:
+            self.port = self._server.add_insecure_port(address)
 
     def start(self) -> None:
         self._edge.process.get_ready()
@@ -51,7 +50,7 @@ class Server:
         self._server.start()
 
     def stop(self) -> None:
-        """Answer the calls that have begun."""
+        """Take no more calls, and answer those that have begun."""
         self._health.enter_graceful_shutdown()
         self._server.stop(_GRACE_SECONDS).wait()
 
@@ -65,7 +64,10 @@ class Server:
 
 
 def _descriptors(message: bytes) -> list[Descriptor] | Rejection:
-    """A refusal, not an error: on an error Envoy admits, and a client chooses its own headers."""
+    """Read a call's descriptors, or refuse a call that cannot be read.
+
+    An error would not do: Envoy then admits the request, and a client chooses its own headers.
+    """
     if len(message) > MAX_BYTES:
         return Rejection(429, (), f"The request's descriptors are over {MAX_BYTES // 1024} KiB.")
     try:
@@ -84,7 +86,8 @@ def _descriptors(message: bytes) -> list[Descriptor] | Rejection:
 
 
 def _own_hits(descriptor: Any) -> int:
-    """Not every release of the stubs knows `is_negative_hits`, so it is read by its number."""
+    """A descriptor's `hits_addend`, which is negative for a refund."""
+    # Not every release of the stubs knows `is_negative_hits`, so it is read by its number.
     fields: Any = UnknownFieldSet(Empty.FromString(descriptor.SerializeToString()))
     is_negative = any(field.field_number == _IS_NEGATIVE_HITS and field.data for field in fields)
     return int(descriptor.hits_addend.value) * (-1 if is_negative else 1)
@@ -92,7 +95,8 @@ def _own_hits(descriptor: Any) -> int:
 
 def _response(decision: Decision, descriptors: int) -> bytes:
     code = _Response.OK if decision.allowed else _Response.OVER_LIMIT
-    response, headers = _Response(overall_code=code), decision.headers()
+    response = _Response(overall_code=code)
+    headers = decision.headers()
     for _ in range(descriptors):
         response.statuses.add(code=code)
     if not decision.allowed:

@@ -41,30 +41,26 @@ class _Described(ServiceRequest):
 
     def __init__(self, edge: "Edge", entries: dict[str, str]) -> None:
         path, _, query = entries["path"].partition("?")
-        super().__init__(
-            edge,
-            entries,
-            method=entries.get("method", ""),
-            path=path,
-            query=query,
-            peer=entries.get("remote_address", ""),
-            header=self._value_of_header,
-        )
-        self._entries = entries
+        method = entries.get("method", "")
+        peer = entries.get("remote_address", "")
+        super().__init__(edge, entries, method=method, path=path, query=query, peer=peer)
+
+    def header(self, name: str) -> str:
+        value: str = self.raw.get(_HEADER + name.lower(), "")
+        return value or (self.raw.get("host", "") if name.lower() == "host" else "")
+
+    def has_credentials(self) -> bool:
+        return bool(self.raw.get("user"))
+
+    def unidentified(self) -> Caller:
+        return Caller(origin_of(self.peer[:80]))
 
     def match(self, rulebook: Rulebook, host: str) -> tuple[Rule, ...]:
         return rulebook.match_at_edge(self.method, self.path, host)
 
-    def _value_of_header(self, name: str) -> str:
-        value = self._entries.get(_HEADER + name.lower(), "")
-        return value or (self._entries.get("host", "") if name.lower() == "host" else "")
-
-    def has_credentials(self) -> bool:
-        return bool(self._entries.get("user"))
-
     def identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
         yield from ()
-        self.fill_in(caller, self._entries.get("user") or None, self._entries.get("tier"))
+        self.fill_in(caller, self.raw.get("user") or None, self.raw.get("tier"))
 
 
 class Edge(Gateway):
@@ -73,7 +69,7 @@ class Edge(Gateway):
     at_edge = True
 
     def decide(self, descriptors: Iterable[Descriptor]) -> Steps[Decision]:
-        """One answer for all of a call's descriptors: if one is refused, none spends."""
+        """Decide all of a call's descriptors together: if one is refused, none spends."""
         if not self.process.ready:
             yield self.process.get_ready
         engine = self.process.engine
@@ -84,11 +80,12 @@ class Edge(Gateway):
                 yield from self._settle(*each)
         for entries, hits in [each for each in usable if each.is_request]:
             request = _Described(self, entries)
-            ticket = Ticket(engine, Caller(origin_of(request.peer[:80])))
-            terms = _ONE_HIT if hits == 1 else Terms(max_wait=0, adjust=partial(_times, hits))
+            ticket = Ticket(engine, request.unidentified())
+            terms = _ONE_HIT if hits == 1 else Terms(max_wait=0, adjust=partial(_multiplied, hits))
             yield from decide(ticket, request.route_in(engine.routes), request, terms)
-            for rule in ticket.rules if hits != 1 else ():
-                ticket.note_asked(rule, min(hits * rule.cost, MAX_AMOUNT))
+            if hits != 1:
+                for rule in ticket.rules:
+                    ticket.note_asked(rule, min(hits * rule.cost, MAX_AMOUNT))
             if not ticket.decision.allowed:
                 for earlier, _ in tickets:
                     yield from earlier.cancel()
@@ -104,9 +101,10 @@ class Edge(Gateway):
         return Decision(list(latest.values()), now)
 
     def _settle(self, entries: dict[str, str], hits: int) -> Steps[None]:
-        """Pay for work that is done, limit or not, or refund it."""
-        engine, request = self.process.engine, _Described(self, entries)
-        ticket = Ticket(engine, Caller(origin_of(request.peer[:80])), Op.LOOK)
+        """Pay for work that is done, even past the limit, or refund it."""
+        engine = self.process.engine
+        request = _Described(self, entries)
+        ticket = Ticket(engine, request.unidentified(), Op.LOOK)
         owed: list[Charge] = []
 
         def note_owed(charges: list[Charge]) -> list[Charge]:
@@ -138,7 +136,7 @@ class Edge(Gateway):
 
 
 def _merged(descriptors: Iterable[Descriptor]) -> list[Descriptor]:
-    """Descriptors that do not contradict each other are of one request, which pays once."""
+    """Join the descriptors that do not contradict each other. They are one request."""
     requests: list[Descriptor] = []
     for descriptor in descriptors:
         for place, earlier in enumerate(requests):
@@ -157,8 +155,8 @@ def _agree(one: Descriptor, other: Descriptor) -> bool:
     return all(one.entries.get(key, value) == value for key, value in other.entries.items())
 
 
-def _times(hits: int, charges: list[Charge]) -> list[Charge]:
-    """With no hits, the limits are tested, and nothing is spent."""
+def _multiplied(hits: int, charges: list[Charge]) -> list[Charge]:
+    """Multiply the costs by `hits`. With no hits, the limits are only tested."""
 
     def changed(meter: Meter) -> Meter:
         cost = min(hits * meter.cost, MAX_AMOUNT + 1)

@@ -14,6 +14,7 @@ from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLC
 
 from ratelimit_app.callers.addresses import CREDENTIAL_HEADERS, FORWARDED_FOR, Proxies
 from ratelimit_app.frameworks.caching import QUOTA_HEADERS, may_be_shared
+from ratelimit_app.process.base import Process
 from ratelimit_app.process.service import Service
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.clients import Client, ClientId
@@ -38,45 +39,41 @@ _MAX_ROUTE = 100
 
 
 class ServiceRequest(Incoming):
-    """A WSGI or ASGI request. `raw` is its environ or scope; `path` is below the mount point."""
+    """A request to a service. `raw` is its environ or scope; `path` is below the mount point."""
 
     def __init__(
-        self,
-        gateway: "Gateway",
-        raw: Any,
-        *,
-        method: str,
-        path: str,
-        query: str,
-        peer: str,
-        header: Callable[[str], str],
+        self, gateway: "Gateway", raw: Any, *, method: str, path: str, query: str, peer: str
     ) -> None:
-        # Frameworks read the method in upper case, whatever the client has sent.
-        self.method, self.path, self.peer = method.upper(), path, peer
-        self.raw, self._gateway, self._query, self._header = raw, gateway, query, header
-
-    def header(self, name: str) -> str:
-        return self._header(name)
+        self.gateway = gateway
+        self.raw = raw
+        self.method = method.upper()  # As frameworks read it, whatever the client has sent.
+        self.path = path
+        self.peer = peer
+        self._query = query
 
     def query(self, name: str) -> str | Unclear:
         pairs = parse_qsl(self._query, keep_blank_values=True)
         return one_of_repeated([value for key, value in pairs if key == name])
 
     def kind_of_work(self) -> str:
-        """We cannot see the service's routes, so we go by the path's start, without ids."""
+        """The method and the path's start, without ids. The service's routes are not known."""
         start = "/".join(self.path[:_MAX_ROUTE].split("/")[:4])
         return f"{self.method} {_SEGMENT_WITH_DIGIT.sub('*', start)}"
 
     def has_credentials(self) -> bool:
-        return any(map(self._header, ("Cookie", *CREDENTIAL_HEADERS)))
+        return any(map(self.header, ("Cookie", *CREDENTIAL_HEADERS)))
+
+    def unidentified(self) -> Caller:
+        proxies = self.gateway.proxies
+        return Caller(proxies.client(self.peer, self.header(proxies.header)))
 
     def route_in(self, routes: Routes) -> Route:
         host = host_name(self.header("Host")) if routes.rulebook.names_hosts else ""
-        route: Route | None = routes.by_path.get(key := (self.method, self.path, host))
+        key = (self.method, self.path, host)
+        route: Route | None = routes.by_path.get(key)
         if route is None:
-            routes.remember(
-                key, "".join(key), route := routes.of(self.match(routes.rulebook, host))
-            )
+            route = routes.of(self.match(routes.rulebook, host))
+            routes.remember(key, "".join(key), route)
         return route
 
     def match(self, rulebook: Rulebook, host: str) -> tuple[Rule, ...]:
@@ -86,29 +83,28 @@ class ServiceRequest(Incoming):
         return self.find(parts, caller)
 
     def find(self, parts: Container[str], caller: Caller) -> Steps[None]:
-        identify, warn = self._gateway.identify, self._gateway.process.warn_once
+        identify = self.gateway.identify
         try:
             identity = (yield partial(identify, self.raw)) if identify else None
         except Exception as error:  # As on a bad token.
-            warn(f"`identify` raised {type(error).__name__}; the caller is anonymous.")
-            caller.tier = ANONYMOUS
-            return
-        if identity is None or (isinstance(identity, tuple | list) and len(identity) == 2):
-            self.fill_in(caller, *(identity or (None, None)))
+            problem = f"raised {type(error).__name__}"
         else:
+            if identity is None or (isinstance(identity, tuple | list) and len(identity) == 2):
+                self.fill_in(caller, *(identity or (None, None)))
+                return
             problem = f"returned a {type(identity).__name__}, and not (user_id, tier)"
-            warn(f"`identify` {problem}; the caller is anonymous.")
-            caller.tier = ANONYMOUS
+        self.gateway.process.warn_once(f"`identify` {problem}; the caller is anonymous.")
+        caller.tier = ANONYMOUS
 
     def fill_in(self, caller: Caller, user: object, tier: object) -> None:
         caller.user = None if user is None else str(user)
         if user is None:
             caller.lacks |= {USER}
         built_in = ANONYMOUS if user is None else AUTHENTICATED
-        named = self._gateway.process.rulebook.tier_named(str(tier)) if tier else None
+        named = self.gateway.process.rulebook.tier_named(str(tier)) if tier else None
         caller.tier = named if named and named not in BUILT_IN_TIERS else built_in
         if caller.user:
-            anchor = UNKNOWN_ANCHOR if self._gateway.process.settings.has_billing_days else None
+            anchor = UNKNOWN_ANCHOR if self.gateway.process.settings.has_billing_days else None
             caller.clients[USER] = Client(ClientId(USER, caller.user), "", caller.tier, anchor)
 
 
@@ -145,40 +141,30 @@ class Gateway:
         self._threads = runs_between_requests() if threads is None else threads
         self.identify = identify
         self.route = f"({name})"
-        self._proxies = Proxies(trusted_proxies, address_header)
+        self.proxies = Proxies(trusted_proxies, address_header)
         if sentinels and cluster:
             raise ValueError("Redis has either Sentinel or Cluster, not both.")
-        pool = (
-            _sentinel_pool(
-                redis_url, sentinels, {**(sentinel_kwargs or {}), **own_options(timeout)}
-            )
-            if sentinels
-            else ConnectionPool.from_url(redis_url)
-        )
-        self._redis: Callable[[], RedisStore] = lambda: RedisStore(
-            (ClusterConnections if cluster else Connections)(pool, timeout),
-            key_prefix,
-        )
+        if sentinels:
+            options = {**(sentinel_kwargs or {}), **own_options(timeout)}
+            pool = _sentinel_pool(redis_url, sentinels, options)
+        else:
+            pool = ConnectionPool.from_url(redis_url)
+        self._connect = partial(ClusterConnections if cluster else Connections, pool, timeout)
+        self._key_prefix = key_prefix
         self._processes: dict[int, Service] = {}
         self._lock = threading.Lock()
 
     @property
     def process(self) -> Service:
-        """One for each process, made at its first request and so after any fork."""
+        """This process's `Service`. The first request makes it, so that it follows any fork."""
         pid = os.getpid()
         if pid not in self._processes:
             with self._lock:
                 if pid not in self._processes:
-                    self._processes = {
-                        pid: Service(self._redis(), self._proxies, self.at_edge, self._threads)
-                    }
+                    redis = RedisStore(self._connect(), self._key_prefix)
+                    service = Service(redis, self.proxies, self.at_edge, self._threads)
+                    self._processes = {pid: service}
         return self._processes[pid]
-
-    def unidentified(self, request: ServiceRequest) -> Caller:
-        return Caller(self._proxies.client(request.peer, request.header(self._proxies.header)))
-
-    def ticket_for(self, request: ServiceRequest) -> Ticket:
-        return Ticket(self.process.engine, self.unidentified(request))
 
     def arrive(self, request: ServiceRequest, ticket: Ticket, terms: Terms) -> Steps[Decision]:
         process = self.process
@@ -187,35 +173,38 @@ class Gateway:
         if not (route := request.route_in(process.engine.routes)).is_idle:
             yield from decide_all(ticket, route, request, terms)
         if not ticket.decision.allowed:
-            yield from self._record(request, ticket)
+            yield from record(process, ticket, request.method, self.route)
         return ticket.decision
 
     def answer(
         self, request: ServiceRequest, ticket: Ticket, status: int, location: str
     ) -> Steps[None]:
-        """The application has begun its response."""
+        """Count the status of the response that the application has begun."""
         if status in (301, 307, 308) and _only_slash_differs(request.path, location):
             yield from ticket.cancel()  # The client pays when it follows the redirect.
         elif ticket.states:
             yield from ticket.count(request, status)
-        yield from self._record(request, ticket)
+        yield from record(self.process, ticket, request.method, self.route)
 
-    def _record(self, request: ServiceRequest, ticket: Ticket) -> Steps[None]:
-        ticket.record(request.method, self.route)
-        for state in ticket.states.values():
-            state.settled()
-        yield from self.process.save_if_need_be()
+
+def record(process: Process, ticket: Ticket, method: str, route: str) -> Steps[None]:
+    """Report a request, or a socket's message, whose outcome and cost are final."""
+    ticket.record(method, route)
+    for state in ticket.states.values():
+        state.settled()
+    yield from process.save_if_need_be()
 
 
 def _sentinel_pool(
     url: str, sentinels: Sequence[tuple[str, int]], options: dict[str, Any]
 ) -> ConnectionPool:
-    """The URL's host is the name under which Sentinel knows the primary."""
+    """A pool for the primary that Sentinel knows under the name of the URL's host."""
     if not all(isinstance(each, tuple | list) and len(each) == 2 for each in sentinels):
         raise ValueError(f"sentinels is a list of (host, port), not {sentinels!r}.")
-    parts, manager = urlsplit(url), Sentinel(sentinels, sentinel_kwargs=options)
+    parts = urlsplit(url)
     name = parts.netloc.rpartition("@")[2].partition(":")[0]  # `hostname` is in lower case.
     tls = {"connection_class": SentinelManagedSSLConnection} if parts.scheme == "rediss" else {}
+    manager = Sentinel(sentinels, sentinel_kwargs=options)
     return SentinelConnectionPool(name, manager, **parse_url(url) | tls)
 
 
@@ -227,6 +216,7 @@ def one_of_repeated(values: Sequence[str]) -> str | Unclear:
 
 
 def with_ours(headers: Sequence[tuple[str, str]], decision: Decision) -> list[tuple[str, str]]:
+    """Add the decision's headers to a response's, unless a shared cache may store it."""
     ours = decision.headers()
     joined: dict[str, str] = {}
     for name, value in headers:  # A header may be repeated.
@@ -242,10 +232,20 @@ def refusal_headers(decision: Decision) -> list[tuple[str, str]]:
 
 
 def encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    """As ASGI has them."""
+    """Headers in the form that ASGI takes."""
     return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+
+
+async def send_refusal(send: Any, decision: Decision, kind: str = "http.response") -> None:
+    """Answer a refused request, or a socket's handshake, through ASGI's `send`."""
+    headers = encoded(refusal_headers(decision))
+    await send({"type": f"{kind}.start", "status": decision.status, "headers": headers})
+    await send({"type": f"{kind}.body", "body": decision.as_refusal[0]})
 
 
 def _only_slash_differs(path: str, location: str) -> bool:
     other = path.removesuffix("/") if path.endswith("/") else f"{path}/"
-    return bool(other) and unquote(urlsplit(location).path).endswith(other)
+    try:
+        return bool(other) and unquote(urlsplit(location).path).endswith(other)
+    except ValueError:  # The application may redirect to what a client has sent.
+        return False

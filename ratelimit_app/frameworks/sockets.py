@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ratelimit_app.frameworks.code.check import adjusted
-from ratelimit_app.frameworks.gateway import encoded, refusal_headers
+from ratelimit_app.frameworks.gateway import encoded, record, send_refusal
 from ratelimit_app.process.base import Process
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decide import ASYNC, decide, decide_all
@@ -23,7 +23,7 @@ from ratelimit_app.stores.steps import Steps
 OnLimit = Callable[[Any, Any, Decision], Any]
 
 POLICY_VIOLATION = 1008
-_SAME_FOR_APPLICATIONS = 4008
+_OWN_POLICY_VIOLATION = 4008  # The same, in the range of codes that applications may use.
 _IDENTIFIED_SECONDS = 30  # Then the caller is identified again, for a tier that code gives.
 _SPEND_NOW = ASYNC._replace(adjust=partial(adjusted, cost=None, with_slots=False, may_lock=True))
 
@@ -41,44 +41,54 @@ class Handshake(Incoming):
         raise NotImplementedError
 
     def find(self, parts: Container[str], caller: Caller) -> Steps[None]:
-        """What `identify` does for a request."""
+        """Fill in the caller from the handshake's credentials."""
         raise NotImplementedError
 
     def has_credentials(self) -> bool:
         return True  # Browsers can set no header on a socket, so they may be anywhere.
 
     def identify(self, parts: Container[str], caller: Caller) -> Steps[None] | None:
-        return (
-            None
-            if caller is self._known and parts is self._asked
-            else self._identify(parts, caller)
-        )
+        if caller is self._known and parts is self._asked:
+            return None
+        return self._identify(parts, caller)
 
     def _identify(self, parts: Container[str], caller: Caller) -> Steps[None]:
         yield from self.find(parts, caller)
         known = self._known
         if known and known.user and not caller.user:  # A token has expired, but the socket is open.
-            caller.user, caller.username, caller.tier = known.user, known.username, known.tier
-            caller.clients, caller.values = known.clients, caller.values | known.values
+            caller.user = known.user
+            caller.username = known.username
+            caller.tier = known.tier
+            caller.clients = known.clients
+            caller.values = caller.values | known.values
             caller.lacks = known.lacks
-        self._known, self._asked = caller, parts
+        self._known = caller
+        self._asked = parts
 
 
 class Socket:
     """Stands between the server and the application, for one connection."""
 
     def __init__(self, process: Process, handshake: Handshake, on_limit: OnLimit | None) -> None:
-        self._process, self._handshake, self._on_limit = process, handshake, on_limit
+        self._process = process
+        self._handshake = handshake
+        self._on_limit = on_limit
         self._ticket = Ticket(process.engine, handshake.unidentified())
-        self._publication: object = None  # The one that the next three were worked out under.
+        self._publication: object = (
+            None  # The rules from which the route and the caller were found.
+        )
         self._route = process.engine.routes.of(())
-        self._caller, self._caller_ends = self._ticket.caller, 0.0
+        self._caller = self._ticket.caller
+        self._caller_ends = 0.0
         self._deciding: asyncio.Task[Any] | None = None
         self._closed_with: int | None = None  # The code, once a limit has closed the socket.
 
     async def serve(self, app: Any, scope: Any, receive: Any, send: Any) -> None:
-        self._scope, self._from_client, self._to_client = scope, receive, send
-        ticket, drive = self._ticket, self._process.engine.adrive
+        self._scope = scope
+        self._from_client = receive
+        self._to_client = send
+        ticket = self._ticket
+        drive = self._process.engine.adrive
         try:
             await drive(self._open())
             if ticket.decision.allowed:
@@ -93,7 +103,8 @@ class Socket:
     # The handshake.
 
     def _open(self) -> Steps[None]:
-        process, ticket = self._process, self._ticket
+        process = self._process
+        ticket = self._ticket
         if not process.ready:
             yield process.get_ready
         route = self._handshake.route_in(process.engine.routes)
@@ -109,14 +120,10 @@ class Socket:
     async def _deny(self, decision: Decision) -> None:
         if (await self._from_client())["type"] != "websocket.connect":
             return
-        if "websocket.http.response" not in (self._scope.get("extensions") or ()):
+        if "websocket.http.response" in (self._scope.get("extensions") or ()):
+            await send_refusal(self._to_client, decision, "websocket.http.response")
+        else:
             await self._to_client({"type": "websocket.close"})  # The server answers 403.
-            return
-        start = {"status": decision.status, "headers": encoded(refusal_headers(decision))}
-        await self._to_client({"type": "websocket.http.response.start", **start})
-        await self._to_client(
-            {"type": "websocket.http.response.body", "body": decision.as_refusal[0]}
-        )
 
     async def _send(self, message: Any) -> None:
         if self._closed_with:  # The application may not have heard yet.
@@ -141,9 +148,9 @@ class Socket:
                     return message
                 self._deciding = asyncio.create_task(self._admit(message))
             # An application that stops waiting, as with a timeout, gets the message next time.
-            await asyncio.shield(self._deciding)
-            decided, self._deciding = self._deciding, None
-            if message := decided.result():
+            message = await asyncio.shield(self._deciding)
+            self._deciding = None
+            if message:
                 return message
         return {"type": "websocket.disconnect", "code": self._closed_with}
 
@@ -171,15 +178,15 @@ class Socket:
         process = self._process
         if not process.ready:
             yield process.get_ready
-        engine, now = process.engine, process.engine.clock.monotonic()
+        engine = process.engine
+        now = engine.clock.monotonic()
         if process.publication is not self._publication or now >= self._caller_ends:
-            self._publication, routes = process.publication, engine.routes
+            self._publication = process.publication
+            routes = engine.routes
             covering = self._handshake.route_in(routes).rules
             self._route = routes.of(tuple(rule for rule in covering if rule.unit == MESSAGES))
-            self._caller, self._caller_ends = (
-                self._handshake.unidentified(),
-                now + _IDENTIFIED_SECONDS,
-            )
+            self._caller = self._handshake.unidentified()
+            self._caller_ends = now + _IDENTIFIED_SECONDS
         ticket = Ticket(engine, self._caller)
         yield from decide(ticket, self._route, self._handshake, _SPEND_NOW)
         for rule in ticket.rules:
@@ -190,7 +197,7 @@ class Socket:
         return ticket.decision
 
     async def _reply(self, message: Any) -> None:
-        """Send for a limit. A client that has gone is no error: its disconnect follows."""
+        """Answer a refused message. It is no error if the client has gone."""
         if message["type"] != "websocket.close":
             with suppress(OSError):
                 await self._send(message)
@@ -202,10 +209,7 @@ class Socket:
         except Exception:
             # Daphne sends only 1000 and the applications' own codes, and raises a bare Exception.
             with suppress(Exception):
-                await self._to_client({**message, "code": _SAME_FOR_APPLICATIONS})
+                await self._to_client({**message, "code": _OWN_POLICY_VIOLATION})
 
     def _record(self, ticket: Ticket) -> Steps[None]:
-        ticket.record("GET", self._handshake.route())
-        for state in ticket.states.values():
-            state.settled()
-        yield from self._process.save_if_need_be()
+        return record(self._process, ticket, "GET", self._handshake.route())

@@ -5,7 +5,7 @@ from datetime import date, datetime, time, tzinfo
 from typing import NamedTuple
 
 THE_FIRST = date(2000, 1, 1)  # The anchor of a client that has none.
-UNKNOWN_ANCHOR = date.min  # A service cannot look a user's anchor up, so the keeper does.
+UNKNOWN_ANCHOR = date.min  # For the keeper to look up, which a service cannot do.
 
 
 class Month(NamedTuple):
@@ -27,7 +27,8 @@ class BillingCalendar(NamedTuple):
     months: int = 1  # In a period. Longer ones follow the anchor's month too, and have no `last`.
 
     def month_of(self, today: date) -> Month:
-        last, day = self.last, self.anchor.day
+        last = self.last
+        day = self.anchor.day
         if last and not last.start < self.anchor <= today:
             if last.start <= today < last.end:
                 return last
@@ -37,8 +38,8 @@ class BillingCalendar(NamedTuple):
             if last.end <= today < end:
                 return Month(last.end, end)
         behind = int(today < _on_day(today, day))
-        first = _number(self.anchor) if self.anchor > THE_FIRST else 0
-        behind += (_number(today) - behind - first) % self.months
+        first = _month_number(self.anchor) if self.anchor > THE_FIRST else 0
+        behind += (_month_number(today) - behind - first) % self.months
         return Month(_on_day(today, day, -behind), _on_day(today, day, self.months - behind))
 
     def after(self, month: Month) -> Month:
@@ -54,11 +55,11 @@ def midnight(day: date, zone: tzinfo) -> int:
     return int(datetime.combine(day, time(), zone).timestamp())
 
 
-def _number(day: date) -> int:
+def _month_number(day: date) -> int:
     return day.year * 12 + day.month - 1
 
 
 def _on_day(within: date, day: int, months: int = 0) -> date:
-    """That day of a month, or the month's last day if it is too short."""
-    year, month = divmod(_number(within) + months, 12)
+    """That day of the month that is `months` later, or its last day if it is too short."""
+    year, month = divmod(_month_number(within) + months, 12)
     return date(year, month + 1, min(day, monthrange(year, month + 1)[1]))

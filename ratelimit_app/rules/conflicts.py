@@ -136,7 +136,7 @@ def _abuse_conflicts(rule: Rule, has_middleware: bool) -> Iterator[Problem]:
 
 
 def _edge_conflicts(rule: Rule) -> Iterator[Problem]:
-    """Envoy asks before it forwards a request, and tells nothing of what follows."""
+    """What the edge cannot do. Envoy asks before it forwards a request, and tells no more."""
 
     def problem(field: str, reason: str, row: int | None = None) -> Problem:
         return Problem(field, _("%s Change this, or switch off “edge”.") % reason, row)

@@ -8,12 +8,12 @@ MAX_HOST = 253
 
 
 def host_name(text: str) -> str:
-    """Without case, port or final dot."""
+    """The host in lower case, without its port or a final dot."""
     return _PORT.sub("", text.strip().lower()).removesuffix(".")
 
 
 def matches(host: str, patterns: Iterable[str]) -> bool:
-    """`*.example.com` is any depth below that name, and not the name itself."""
+    """Whether a pattern fits. `*.example.com` fits every name below it, but not itself."""
     return any(
         host.endswith(pattern[1:]) if pattern.startswith("*.") else host == pattern
         for pattern in patterns

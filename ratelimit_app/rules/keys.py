@@ -39,7 +39,7 @@ class Need(IntEnum):
 
 
 class Owner(Enum):
-    """Whose a counter is."""
+    """Who shares a counter."""
 
     CALLER = auto()  # One user's or address's. Resetting that client resets the counter.
     CREDENTIAL = auto()  # Whoever sends a value that stays the same for all of their requests.
@@ -48,7 +48,7 @@ class Owner(Enum):
 
 
 class Unclear(NamedTuple):
-    """In place of a value that cannot be read, or that a view could read in several ways."""
+    """Stands for a value that cannot be read, or that a view could read in several ways."""
 
     candidates: tuple[object, ...] = ()  # Each of them is charged. With none, the address is.
     repeats: tuple[object, ...] = ()  # Further values, which only `only_with` looks at.
@@ -60,7 +60,7 @@ class RequestData:
     method = path = ""
 
     def header(self, name: str) -> str:
-        """Empty if the request lacks it, as for `query`."""
+        """A header's value. It is empty if the request lacks it, and so is that of `query`."""
         return ""
 
     def header_value(self, name: str) -> str | Unclear:
@@ -103,7 +103,7 @@ def _plain_text(value: object) -> str | None:
 
 
 def _id_text(value: object) -> str | None:
-    """The spellings that Django reads as one integer or one UUID are equal."""
+    """An id, normalised so that all spellings of one integer or one UUID are equal."""
     if value is None:
         return None
     text = str(value).strip()
@@ -239,12 +239,12 @@ class KeyPart(NamedTuple):
 
     @property
     def is_value(self) -> bool:
-        """Its clients are named by the hash of a value, and not by a user or an address."""
+        """Whether its clients are named by a value's hash, and not by a user or an address."""
         return self.kind.owner in (Owner.CREDENTIAL, Owner.TARGET)
 
     @property
     def names_account(self) -> bool:
-        """It holds the username of a login form, which support must be able to see."""
+        """Whether it holds the username of a login form, which support must be able to see."""
         return self.kind.reads_body and is_account_field(self.name)
 
     @property
@@ -280,9 +280,7 @@ class KeyPart(NamedTuple):
             is_whole_number = isinstance(value, float) and value.is_integer()  # 1.0 is also 1.
             # A normalised value may be cut short, so the whole is tried too.
             whole = f"{value:.0f}" if is_whole_number else str(value).strip()
-            if self.patterns.match(whole) or (
-                normalised != whole and self.patterns.match(normalised)
-            ):
+            if any(map(self.patterns.match, {whole, normalised})):
                 return True
         return False
 
@@ -296,13 +294,14 @@ def _matches(condition: str, value: object) -> bool:
 def key_part(text: str) -> KeyPart:
     plain, _, values = text.partition(EQUALS)
     word, _, name = plain.partition(":")
-    kind, patterns = KINDS.get(word, _SITES_OWN), values.split("\n")
+    kind = KINDS.get(word, _SITES_OWN)
+    patterns = values.split("\n")
     spellings = dict.fromkeys(filter(None, (*patterns, *map(kind.normalise, patterns))))
     return KeyPart(text, kind, name, Patterns(spellings) if values else None)
 
 
 def conditions_of(entries: Iterable[str]) -> tuple[str, ...]:
-    """One text for each part that the entries name, with a line for each value that will do."""
+    """Join the entries of `only_with`: one text for each part, with a line for each value."""
     by_part: dict[str, tuple[str, list[str]]] = {}
     for entry in entries:
         part, _, value = entry.partition(EQUALS)

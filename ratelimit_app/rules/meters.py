@@ -46,7 +46,7 @@ class Phase(IntEnum):
 
     BOTH = 0
     TEST = 1  # Can refuse, and spends nothing.
-    SPEND = 2  # Spends, and cannot refuse. For a slot, renews the lease.
+    SPEND = 2  # Spends, and cannot refuse. For a slot, renews it.
     WATCH = 3  # For a lock: refuses while one lasts, and starts none.
 
 
@@ -109,10 +109,8 @@ class Meter:
     def _prefetches(self) -> bool:
         if not self.rule.prefetch or self.rule.is_guard or self.shadow or self.can_never_fit:
             return False
-        return self.phase is Phase.BOTH and self.kind in (
-            MeterKind.TOKEN_BUCKET,
-            MeterKind.FIXED_WINDOW,
-        )
+        can_prefetch = self.kind in (MeterKind.TOKEN_BUCKET, MeterKind.FIXED_WINDOW)
+        return can_prefetch and self.phase is Phase.BOTH
 
     def _policy(self) -> str:
         """This meter's item in `RateLimit-Policy`."""
@@ -156,11 +154,11 @@ class Meter:
         return start.toordinal(), end.toordinal()
 
     def nearest_edge(self, moment: int) -> int:
-        """Stores count in windows of average length when an overdraft lasts several windows."""
+        """Round to a calendar edge. Stores count a long overdraft in windows of average length."""
         return min(self.edges(moment / MICROSECONDS), key=lambda edge: abs(edge - moment))
 
     def countable(self, units: int) -> int:
-        """A log stores each unit. More than it could ever admit would change no wait."""
+        """Cap the units for a log, which stores each one. More would change no wait."""
         is_log = self.kind is MeterKind.SLIDING_LOG
         return min(units, max(self.amount, MAX_LOG_AMOUNT)) if is_log else units
 
@@ -169,9 +167,8 @@ class Meter:
         if not self.follows_calendar:
             return self
         is_monthly = self.period.unit == "month"
-        calendar = (
-            BillingCalendar(anchor, None, self.period.count) if anchor and is_monthly else None
-        )
+        months = self.period.count
+        calendar = BillingCalendar(anchor, None, months) if anchor and is_monthly else None
         return self.but(ledger=ledger, calendar=calendar, takes_grants=takes_grants)
 
     def allowing(self, quota: int, limit: int) -> "Meter":
@@ -200,8 +197,9 @@ _variant: Callable[..., Meter] = lru_cache(maxsize=4096)(replace)
 
 
 def meters_of(rule: Rule, tier: str, zone: tzinfo, naming: Naming) -> Iterator[Meter]:
+    """The meters that hold a caller of this tier: the rule's lock, if any, and then its rows."""
     limits = rule.limits_for(tier)
-    # A rule that admits nothing refuses clients that have never failed.
+    # A rule that admits nothing must test everyone, even clients that have never failed.
     is_open = all(row.rate.amount >= rule.cost for row in limits if row.rate)
     suspects = naming.lock(rule) if rule.tests_only_suspects and is_open else ""
     if rule.lockout and not all(limit.unlimited for limit in limits):

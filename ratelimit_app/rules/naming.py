@@ -57,7 +57,7 @@ class Naming:
         return f"{rule.name}~{digest(str(rule.identity), 6)}" if rule.source else self.of_rule(rule)
 
     def left_out_of_ledger(self, rule: Rule) -> str | None:
-        """The field because of which the ledger would not keep the rule, even if it is enforced."""
+        """The name of a field that keeps the rule out of the ledger, whatever its mode."""
         is_quota = any(row.rate and row.rate.period.seconds >= DAY for row in rule.limits)
         reasons = {
             "key": len(rule.key) != 1 or not self._follows_client(rule),

@@ -24,7 +24,10 @@ def pattern_segments(pattern: str, languages: Collection[str] = ()) -> list[str]
 
 
 def readings_of(raw_path: str) -> set[str]:
-    """Django only decodes a path. Other servers also drop what follows ; or #, and resolve dots."""
+    """Each way in which a server might read a path.
+
+    Django only decodes it. Other servers also drop what follows ; or #, and resolve dots.
+    """
     readings = {unquote(raw_path), unquote(raw_path.partition("#")[0])}
     for path in list(readings):
         plain = re.sub(";[^/]*", "", path.replace("\\", "/"))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Patterns:
-    """Alternatives. Matching never goes back in the text, so it takes linear time."""
+    """Tests whether a text fits any of some patterns. It never goes back, so time is linear."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._exact: set[str] = set()
@@ -32,7 +32,8 @@ class Patterns:
 
 def _fits(text: str, first: str, *rest: str) -> bool:
     *middle, last = rest
-    start, end = len(first), len(text) - len(last)
+    start = len(first)
+    end = len(text) - len(last)
     if start > end or not (text.startswith(first) and text.endswith(last)):
         return False
     for piece in middle:

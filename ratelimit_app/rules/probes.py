@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ratelimit_app.rules.keys import RequestData
 
-_SAMPLE = 16  # Of so many embedded files, one keeps its own path.
+_SAMPLE = 16  # One in this many embedded files keeps its own path.
 _PASSIVE_FILE = re.compile(r"\.(a?png|jpe?g|gif|webp|avif|svg|ico|woff2?|[ot]tf|(js|css)\.map)\Z")
 # No hidden file or folder, and no ending but one that a page can load.
 _LOADABLE = re.compile(r"(?!.*/\.).*(/[^./]*|\.(css|m?js|mp[34]|webm|ogg|vtt))", re.DOTALL)

@@ -16,7 +16,7 @@ BUILT_IN_TIERS = (ANONYMOUS, AUTHENTICATED)
 # The rows for a pass, in a rule with a challenge. Code and overrides cannot put a caller in it.
 VERIFIED_BROWSER = "verified-browser"
 CHALLENGED = "(challenged)"  # Stands in for a tier in the totals. No tier can be called this.
-ROW_TIERS = (*BUILT_IN_TIERS, VERIFIED_BROWSER)  # Those that a row can name on every site.
+ROW_TIERS = (*BUILT_IN_TIERS, VERIFIED_BROWSER)  # The tiers that a row can name on every site.
 
 REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
 MESSAGES = "messages"  # The unit that each incoming WebSocket message spends.
@@ -53,11 +53,6 @@ class Algorithm(StrEnum):
     SLIDING_LOG = "sliding_log"
     LEAKY_BUCKET = "leaky_bucket"
 
-    @classmethod
-    def default_for(cls, rate: Rate) -> "Algorithm":
-        """From a day up a rate is a quota, which people expect to reset with the calendar."""
-        return cls.FIXED_WINDOW if rate.period.seconds >= DAY else cls.TOKEN_BUCKET
-
 
 @dataclass(frozen=True)
 class Limit:
@@ -76,14 +71,16 @@ class Limit:
 
     @property
     def algorithm(self) -> Algorithm | None:
-        return self.chosen_algorithm or (Algorithm.default_for(self.rate) if self.rate else None)
+        if self.chosen_algorithm or not self.rate:
+            return self.chosen_algorithm
+        # From a day up a rate is a quota, which people expect to reset with the calendar.
+        return Algorithm.FIXED_WINDOW if self.rate.period.seconds >= DAY else Algorithm.TOKEN_BUCKET
 
     @property
     def is_calendar_quota(self) -> bool:
-        is_window = self.algorithm is Algorithm.FIXED_WINDOW
-        return bool(
-            is_window and self.rate and self.rate.amount and self.rate.period.follows_calendar
-        )
+        if self.rate is None or self.algorithm is not Algorithm.FIXED_WINDOW:
+            return False
+        return self.rate.amount > 0 and self.rate.period.follows_calendar
 
     @property
     def queues(self) -> bool:
@@ -91,7 +88,7 @@ class Limit:
 
     @property
     def counter(self) -> str:
-        """What tells this row's counter from others. Never the amount: edits keep usage."""
+        """This row's part of its counter's name. It has no amount, so that edits keep usage."""
         if self.rate:
             return f"{self.rate.period.label}.{self.algorithm}"
         return "concurrent" if self.concurrent else UNLIMITED
@@ -151,7 +148,7 @@ class Rule:
 
     @cached_property
     def needed_parts(self) -> tuple[KeyPart, ...]:
-        """Those of the key, and those that decide whether the rule applies."""
+        """The parts of the key, and the parts that decide whether the rule applies."""
         # Hooks are asked by their plain names, and a field that never appears is reported.
         tested = map(key_part, self.conditions)
         plain = [part.plain for part in tested if part.kind.need > Need.ADDRESS]
@@ -188,7 +185,7 @@ class Rule:
 
     @cached_property
     def tiers(self) -> frozenset[str]:
-        """Those that it has rows for."""
+        """The tiers that it has rows for."""
         return frozenset(limit.tier for limit in self.limits if limit.tier)
 
     @cached_property
@@ -197,7 +194,7 @@ class Rule:
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
-        """What makes two rules the same rule, which a request pays only once."""
+        """Equal for two rules that count as one, so that a request pays only once."""
         counters = tuple(limit.counter for limit in self.limits) if self.source else ()
         return self.source, self.name, self.key, self.unit, counters
 
@@ -278,7 +275,10 @@ class Rule:
         return replace(self, mode=Mode.ENFORCE)
 
     def with_address_tiers(self, tiers: Collection[str]) -> "Rule":
-        """A guard need not wait for the caller if its tiers are of these, which only lists give."""
+        """Mark a guard whose tiers are all among these, which only address lists give.
+
+        Such a guard need not wait for the caller to be identified.
+        """
         has_only = self.is_guard and self.has_tiers and self.tiers.issubset(tiers)
         is_same = has_only == self.has_only_address_tiers
         return self if is_same else replace(self, has_only_address_tiers=has_only)
@@ -305,7 +305,7 @@ class Rule:
         return all(limit.unlimited for limit in self.limits_for(tier))
 
     def learnt_period(self, tier: str) -> Period:
-        """The tier's shortest period, or else the rule's; a day at most, as a week is kept."""
+        """The period to learn rates for: the tier's shortest, or the rule's, up to a day."""
         for rows in (self.limits_for(tier), self.limits):
             if periods := [row.rate.period.seconds for row in rows if row.rate]:
                 return Period.of(min(*periods, DAY))
@@ -313,11 +313,11 @@ class Rule:
 
     def as_data(self) -> dict[str, Any]:
         """The rule as a file holds it: plain values in their usual spelling, without defaults."""
-        defaults, left_out = vars(Rule("")), ("limits", "has_only_address_tiers")
-        data = {name: getattr(self, name) for name in defaults if name not in left_out}
-        return {name: _plain(value) for name, value in data.items() if value != defaults[name]} | {
-            "limits": [limit.as_data() for limit in self.limits]
-        }
+        defaults = vars(Rule(""))
+        names = [name for name in defaults if name not in ("limits", "has_only_address_tiers")]
+        changed = [name for name in names if getattr(self, name) != defaults[name]]
+        data = {name: _plain(getattr(self, name)) for name in changed}
+        return data | {"limits": [limit.as_data() for limit in self.limits]}
 
 
 def _plain(value: object) -> object:

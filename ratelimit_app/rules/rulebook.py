@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from datetime import UTC, tzinfo
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimit_app.rules.naming import Naming
@@ -82,16 +83,15 @@ class Rulebook:
         host: str = "",
         at_edge: bool = False,
     ) -> tuple[Rule, ...]:
-        """The rules of one layer that cover a request, given each way to spell its path."""
-        rules = {
-            r.name: r
-            for r in self.covering(spellings, view)
-            if r.edge == at_edge and r.covers_method(method) and r.covers_host(host)
-        }
-        return tuple([rules[name] for name in sorted(rules)])
+        """The rules that cover a request, given each way to spell its path."""
+        return _in_order(
+            rule
+            for rule in self.covering(spellings, view)
+            if rule.edge == at_edge and rule.covers_method(method) and rule.covers_host(host)
+        )
 
     def covering(self, spellings: Collection[str], view: View | None) -> list[Rule]:
-        """The rules for a path or its view, whatever their methods, hosts and layer."""
+        """The rules for a path or its view, whatever their methods, hosts and `edge`."""
         found = self.find(self._paths, spellings)
         if view:
             found += [rule for name in view.names for rule in self._views.get(name, ())]
@@ -100,19 +100,18 @@ class Rulebook:
         return [rule for rule in found if rule not in excluding] if excluding else found
 
     def match_at_edge(self, method: str, raw_path: str, host: str) -> tuple[Rule, ...]:
-        """The edge cannot know how the upstream reads a path, so each reading's rules apply."""
+        """The edge's rules for every reading of a path, since the upstream's is not known."""
         found = (self.match(method, (path,), None, host, True) for path in readings_of(raw_path))
-        rules = {rule.name: rule for each in found for rule in each}
-        return tuple(rules[name] for name in sorted(rules))
+        return _in_order(rule for each in found for rule in each)
 
     def tier_named(self, name: str) -> str | None:
-        """For a name that code gives. Code may still use the first name of a renamed tier."""
+        """The tier that code means by a name, which may be the first name of a renamed tier."""
         if name in self.tiers or name in BUILT_IN_TIERS:
             return name
         return next((now for now, first in self.naming.tiers.items() if first == name), None)
 
     def level_of(self, tier: str) -> int:
-        """Lower levels are shed first: anonymous, authenticated, then the site's tiers by rank."""
+        """A tier's place in the order of shedding: anonymous, authenticated, then by rank."""
         return self._levels.get(tier, 1)
 
     def find(self, tree: PathTree[T], spellings: Iterable[str]) -> list[T]:
@@ -123,3 +122,8 @@ class Rulebook:
             if segments and segments[0] in self.languages:
                 found += tree.find(segments, 1)
         return found
+
+
+def _in_order(rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    """The rules by name, without repeats."""
+    return tuple(sorted(set(rules), key=attrgetter("name")))

@@ -7,7 +7,7 @@ MAX_SHOWN = 150
 
 
 def printable(text: str, most: int = MAX_SHOWN) -> str:
-    """Short, and safe in a log line or a database row."""
+    """Cut the text short, and make it safe in a log line or a database row."""
     text = text[:most]
     return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
 

@@ -105,7 +105,8 @@ def read_rule(data: Mapping[str, Any], site: Site) -> Rule:
 
 
 def _read(data: Mapping[str, Any], readers: Readers) -> tuple[dict[str, Any], list[Problem]]:
-    fields, problems = {}, []
+    fields = {}
+    problems = []
     for name, value in data.items():
         try:
             known_name = values.one_of(name, readers)

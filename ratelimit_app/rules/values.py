@@ -74,9 +74,11 @@ def one_of(value: object, known: Collection[str]) -> str:
     if len(alike) == 1:
         return alike[0]
     if close := difflib.get_close_matches(word, known, n=1):
-        message, hint = _("%(value)s is unknown. Did you mean %(hint)s?"), repr(str(close[0]))
+        message = _("%(value)s is unknown. Did you mean %(hint)s?")
+        hint = repr(str(close[0]))
     else:
-        message, hint = _("%(value)s is unknown. Choose from: %(hint)s."), ", ".join(known)
+        message = _("%(value)s is unknown. Choose from: %(hint)s.")
+        hint = ", ".join(known)
     raise ValueError(message % {"value": shown(value), "hint": hint})
 
 
@@ -93,7 +95,7 @@ def items(value: object) -> list[object]:
 
 
 def methods(value: object) -> tuple[str, ...]:
-    """An empty list stands for all."""
+    """Read a list of HTTP methods. The empty tuple stands for all of them."""
     words = [word for item in items(value) for word in re.split(r"[\s,;/|]+", text(item)) if word]
     named = many([w for w in words if w.lower() not in _ALL], lambda word: one_of(word, _METHODS))
     return named if not any(word.lower() in _ALL for word in words) else ()
@@ -195,7 +197,7 @@ def _folded(word: str) -> str:
 
 
 def valid_cost(cost: Any, may_be_refused: bool = False) -> int:
-    """A cost that code has given. With `may_be_refused`, a huge one is left for the limits."""
+    """Check a cost that code gives. With `may_be_refused`, the limits refuse a huge one."""
     if isinstance(cost, bool) or not hasattr(cost, "__index__") or cost < 0:
         raise ValueError(f"A cost is a whole number from 0 up, not {cost!r:.40}.")
     if cost > MAX_AMOUNT and not may_be_refused:

@@ -25,7 +25,7 @@ def gettext_noop(message: str) -> str:
 
 @contextmanager
 def in_english() -> Iterator[None]:
-    """For text that goes into a log."""
+    """Switch translation off inside the block, as for text that goes into a log."""
     token = _is_english.set(True)
     try:
         yield

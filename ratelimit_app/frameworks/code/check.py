@@ -31,12 +31,12 @@ class _GivenKey(Incoming):
 
 
 class Check:
-    """One key's dealings with one `Limiter`: it can look, spend, or hold a slot."""
+    """One call of a `Limiter`, for one key. It can look, spend, or hold a slot."""
 
     def __init__(
         self, engine: Engine, route: Route, caller: Caller, request: Incoming | None = None
     ) -> None:
-        """`request` is the key, if that is one. Otherwise the caller is complete."""
+        """Give `request` if the key is a request. Otherwise the caller must be complete."""
         self.ticket = Ticket(engine, caller)
         self._request = request or _GivenKey()
         self._route = route
@@ -46,14 +46,15 @@ class Check:
         self, op: Op, cost: int | None, with_slots: bool = True, may_lock: bool = True
     ) -> Steps[Decision]:
         self.ticket.op = op
-        # What is settled has been used already, so it neither waits nor is held up.
+        # `settle` uses LOOK. Its units are used already, so no line or pause holds it up.
         self.ticket.turn = None if op is Op.LOOK else self._turn(cost)
         return self._decide(cost, with_slots, may_lock)
 
     def pause(self, seconds: float) -> Steps[Decision]:
         if not 0 <= (seconds := float(seconds)) <= MAX_SECONDS:
             raise ValueError(f"A pause is from 0 seconds to a year, not {seconds}.")
-        self.ticket.op, self.ticket.turn = Op.LOOK, self._turn(None, pause=_whole(seconds))
+        self.ticket.op = Op.LOOK
+        self.ticket.turn = self._turn(None, pause=_microseconds(seconds))
         return self._decide(None, with_slots=True, may_lock=False)
 
     def take(self, timeout: float, cost: int | None) -> Steps[Decision]:
@@ -64,15 +65,6 @@ class Check:
         if not decision.allowed:
             raise RateLimited(decision)
         return decision
-
-    def _finish(self, cost: int | None) -> None:
-        """There is no response to wait for, so the cost is final."""
-        ticket = self.ticket
-        for rule in ticket.rules if ticket.states else ():
-            ticket.note_paid(rule, rule.cost if cost is None else valid_cost(cost), ticket.now)
-        ticket.record()
-        for state in ticket.states.values():
-            state.closed()
 
     def _spend_within(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
         if math.isnan(timeout):
@@ -85,17 +77,26 @@ class Check:
             decision = yield from self._decide(cost, with_slots, may_lock=True)
         for rule in ticket.rules:
             ticket.note_asked(rule, min(cost or rule.cost, MAX_AMOUNT))
-        self._finish(cost if decision.allowed else 0)
+        # There is no response to wait for, so the cost is final.
+        if ticket.states:
+            for rule in ticket.rules:
+                units = valid_cost(cost or rule.cost) if decision.allowed else 0
+                ticket.note_paid(rule, units, ticket.now)
+        ticket.record()
+        for state in ticket.states.values():
+            state.closed()
         paid = cost or sum(rule.cost for rule in ticket.rules)
         return decision.with_receipt(paid, ticket.now) if decision.allowed else decision
 
     def _wait_in_line(self, timeout: float, cost: int | None, with_slots: bool) -> Steps[Decision]:
-        ticket, clock, waiter = self.ticket, self.ticket.engine.clock, secrets.token_urlsafe(9)
-        deadline = _whole(clock.time()) + _whole(min(timeout, _LONGEST_TIMEOUT))
+        ticket = self.ticket
+        clock = ticket.engine.clock
+        waiter = secrets.token_urlsafe(9)
+        deadline = _microseconds(clock.time()) + _microseconds(min(timeout, _LONGEST_TIMEOUT))
         ticket.engine.waiters.add(waiter)
         try:
             while True:
-                patience = max(0, deadline - _whole(clock.time()))
+                patience = max(0, deadline - _microseconds(clock.time()))
                 ticket.turn = self._turn(cost, patience, waiter=waiter)
                 # A caller who is willing to wait for a turn must not be locked out for asking.
                 decision = yield from self._decide(cost, with_slots, may_lock=False)
@@ -116,7 +117,7 @@ class Check:
             ticket.engine.waiters.discard(waiter)
 
     def _sleep_for(self, wait: float) -> float:
-        """Those ahead may leave, and a pause may end, so a waiter asks again before its time."""
+        """How long a waiter sleeps. It asks early, as those ahead may leave or a pause may end."""
         engine = self.ticket.engine
         between_asking = max(1, len(engine.waiters) / _ASKS_A_SECOND) * MICROSECONDS
         return min(wait, between_asking) if engine.clock.is_real else wait
@@ -127,11 +128,11 @@ class Check:
     def _turn(
         self, cost: int | None, patience: int = 0, pause: int = 0, waiter: str = ""
     ) -> Turn | None:
-        """A shadow rule holds nobody up, so it has no line."""
-        for rule in self._route.enforced:
-            units = rule.cost if cost is None else valid_cost(cost, may_be_refused=True)
-            return Turn(self._route.rulebook.naming.line(rule), units, patience, pause, waiter)
-        return None
+        if not self._route.enforced:  # A shadow rule holds nobody up, so it has no line.
+            return None
+        rule = self._route.enforced[0]
+        units = rule.cost if cost is None else valid_cost(cost, may_be_refused=True)
+        return Turn(self._route.rulebook.naming.line(rule), units, patience, pause, waiter)
 
     def _decide(self, cost: int | None, with_slots: bool, may_lock: bool) -> Steps[Decision]:
         if cost is not None and (cost := valid_cost(cost, may_be_refused=True)) == 0:
@@ -146,13 +147,14 @@ class Check:
         return self.ticket.decision
 
 
-def _whole(seconds: float) -> int:
+def _microseconds(seconds: float) -> int:
     return round(seconds * MICROSECONDS)
 
 
 def adjusted(
     charges: list[Charge], cost: int | None, with_slots: bool, may_lock: bool
 ) -> list[Charge]:
+    """The charges for a call that has no response to wait for, and so spends at once."""
     charges = [
         (_spending_now(meter, cost), client)
         for meter, client in charges
@@ -165,9 +167,7 @@ def adjusted(
 
 
 def _spending_now(meter: Meter, cost: int | None) -> Meter:
-    """There is no response to wait for, so even a rule that counts statuses spends at once."""
-    if meter.kind in (MeterKind.SLOTS, MeterKind.LOCK) or (
-        cost is None and meter.phase is Phase.BOTH
-    ):
+    is_ready = cost is None and meter.phase is Phase.BOTH
+    if is_ready or meter.kind in (MeterKind.SLOTS, MeterKind.LOCK):
         return meter
     return meter.but(cost=cost or meter.cost, phase=Phase.BOTH)

@@ -1,4 +1,4 @@
-"""The keys that code gives a `Limiter`, as the callers that requests would be."""
+"""Turns the keys that code gives a `Limiter` into callers, like those of requests."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ Values = dict[str, Any]  # By key part.
 def checks_for(
     rule: Rule | None, keys: Sequence[object], tier: str, runtime: Runtime
 ) -> Steps[list[Check]]:
-    """Raises ValueError for a key that cannot stand for a client of this rule."""
+    """Make a check for each key. Raises ValueError for a key that is no client of this rule."""
     rulebook = runtime.rulebook
     if rule is None:
         route = runtime.engine.routes.of((), is_request=False)
@@ -47,7 +47,9 @@ class _Finder:
     """Finds callers for one rule."""
 
     def __init__(self, rule: Rule, tier: str, runtime: Runtime) -> None:
-        self._rule, self._tier, self._runtime = rule, tier, runtime
+        self._rule = rule
+        self._tier = tier
+        self._runtime = runtime
         self._kinds = {
             part: kind
             for part in rule.key
@@ -64,8 +66,9 @@ class _Finder:
 
     def checks(self, keys: Sequence[object]) -> list[Check]:
         given = {n: self._values(key) for n, key in enumerate(keys) if not _is_request(key)}
-        for part in (USER, *self._kinds) if self._takes_pks else ():
-            self._load(part, [values for values in given.values() if _is_plain(values.get(part))])
+        if self._takes_pks:
+            for part in (USER, *self._kinds):
+                self._load(part, [each for each in given.values() if _is_plain(each.get(part))])
         return [
             self._check(self._caller(given[n])) if n in given else self._check_of_request(key)
             for n, key in enumerate(keys)
@@ -75,7 +78,7 @@ class _Finder:
         return dict(key) if isinstance(key, Mapping) else dict.fromkeys(self._rule.key, key)
 
     def _check(self, caller: Caller, source: DjangoRequest | None = None) -> Check:
-        rule = _apart(self._rule, caller.is_opaque)
+        rule = _variant_for(self._rule, caller.is_opaque)
         route = self._runtime.engine.routes.of((rule,), is_request=False)
         caller.chosen_tier = self._tier
         caller.tier = self._tier or caller.tier
@@ -94,13 +97,13 @@ class _Finder:
 
     def _load(self, part: str, given: list[Values]) -> None:
         """Put each primary key's row in its place, and find their tiers together."""
-        runtime, config = self._runtime, self._runtime.config
-        kind = self._kinds.get(part) or config.users
+        runtime = self._runtime
+        kind = self._kinds.get(part) or runtime.config.users
         model = kind.model if kind else get_user_model()
         pks = [(values, valid_pk(model, values[part])) for values in given]
         wanted = {pk for _, pk in pks if pk is not None}
         rows = {pk: model(pk=pk) for pk in wanted}  # Enough, unless the site's code looks at it.
-        needs_rows = bool(rows and (kind or config.tier))
+        needs_rows = bool(rows and (kind or runtime.config.tier))
         with suppress(Error), database.in_request():
             if needs_rows and runtime.database_answers:
                 rows = model._base_manager.using(database.alias_for(model)).in_bulk(wanted)
@@ -130,7 +133,7 @@ class _Finder:
                 own = identity.username_of(owner) if key_part(part).names_account else ""
                 caller.values[part] = key_part(part).kind.normalise(own or caller.user)
         if self._lacks_rows:
-            _doubt(caller)
+            _mark_as_guessed(caller)
         return caller
 
     def _is_owner(self, part: str, value: object) -> bool:
@@ -155,7 +158,8 @@ class _Finder:
                 f"so a {value.__class__.__name__} is not a key for it."
             )
         elif part == USER:
-            caller.user, caller.is_opaque = str(value), True
+            caller.user = str(value)
+            caller.is_opaque = True
         elif part in BY_ADDRESS and origin_of(str(value)).address:
             caller.origin = origin_of(str(value))
         else:
@@ -166,8 +170,8 @@ class _Finder:
 
 
 @lru_cache(maxsize=1024)
-def _apart(rule: Rule, is_opaque: bool) -> Rule:
-    """An inline limiter counts the number 7 apart from user 7."""
+def _variant_for(rule: Rule, is_opaque: bool) -> Rule:
+    """The rule for one sort of key. An inline limiter counts the number 7 apart from user 7."""
     if not rule.source or USER not in rule.key:
         return rule
     return variants_of(replace(rule, former_source=rule.source))[is_opaque]
@@ -178,8 +182,8 @@ def variants_of(rule: Rule) -> list[Rule]:
     return [replace(rule, source=f"{rule.former_source} {name}") for name in ("client", "key")]
 
 
-def _doubt(caller: Caller) -> None:
-    """The site's code has seen only an empty row, so its tier and anchor are guesses."""
+def _mark_as_guessed(caller: Caller) -> None:
+    """Mark the tier and anchors as unknown, because the site's code saw only an empty row."""
     caller.is_tier_unknown = True
     for part, client in caller.clients.items():
         if client and client.anchor:

@@ -69,7 +69,7 @@ def named(
 
 
 def in_force(runtime: Runtime, given: Rule | Named) -> Rule | None:
-    """Deleting a rule in the admin must not break the code that names it, but is reported."""
+    """The rule to apply, if any. A named rule that is missing is reported, and raises nothing."""
     if not runtime.config.enabled:
         return None
     rule = runtime.rulebook.rules.get(given.name) if isinstance(given, Named) else given
