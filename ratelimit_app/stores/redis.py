@@ -3,7 +3,6 @@
 import struct
 import time
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from typing import Any
 
 from redis.exceptions import InvalidResponse
@@ -15,11 +14,10 @@ from ratelimit_app.stores.cluster import ClusterConnections
 from ratelimit_app.stores.connections import Command, Connections
 from ratelimit_app.stores.scripts import Script
 
-SCRIPT = Script(files(__package__).joinpath("decide.lua").read_bytes())
+SCRIPT = Script.load(__package__, "decide.lua")
 _TOTAL = struct.Struct("<HdddBBdddd")
 _HEAD = struct.Struct("<BBBdddd")
 _TURN = struct.Struct("<ddd")
-_INTEGERS = frozenset([int])
 _MAX_PACKED = 20_000
 _REPACK_AFTER = 60.0 * MICROSECONDS  # Packed calendar edges go out of date.
 OnFailure = Callable[[Call, Exception], Reply]
@@ -46,7 +44,11 @@ class RedisStore:
 
     def ask(self, call: Call, on_failure: OnFailure = _raise) -> Reply:
         """Answer one call. `on_failure` answers it if Redis does not."""
-        (answer,) = SCRIPT.run(self._send, [self._command(call)])
+        commands = [self._command(call)]
+        try:
+            (answer,) = SCRIPT.run(self.connections.send, commands)
+        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
+            answer = error
         return _reply(call, answer) or on_failure(call, _as_error(answer))
 
     def run(self, calls: Sequence[Call], on_failure: OnFailure = _raise) -> list[Reply]:
@@ -61,7 +63,7 @@ class RedisStore:
         """Return an answer or an error for each command."""
         try:
             return self.connections.send(commands)
-        except Exception as error:  # Not only RedisError: TLS and credential code raise too.
+        except Exception as error:
             return [error] * len(commands)
 
     def _command(self, call: Call) -> Command:
@@ -90,10 +92,10 @@ class RedisStore:
         if turn := call.turn:
             keys.append(f"{self.prefix}{{{call.charges[0][1]}}}{turn.line}")
             packed_turn = _TURN.pack(turn.cost, turn.patience, turn.pause) + turn.waiter.encode()
-            return SCRIPT.command(keys, (packed, call.slot_id, packed_totals, packed_turn))
-        if call.slot_id or packed_totals:
-            return SCRIPT.command(keys, (packed, call.slot_id, packed_totals))
-        return SCRIPT.command(keys, (packed,))
+            more: Command = (call.slot_id, packed_totals, packed_turn)
+        else:
+            more = (call.slot_id, packed_totals) if call.slot_id or packed_totals else ()
+        return (b"EVALSHA", SCRIPT.digest, len(keys), *keys, packed, *more)
 
     def _pack(self, meter: Meter, now: float) -> bytes:
         edges = meter.edges(now / MICROSECONDS)
@@ -110,10 +112,12 @@ class RedisStore:
 
 def _reply(call: Call, numbers: Any) -> Reply | None:
     """Read the script's answer. None if it is not a list of the right number of integers."""
-    if type(numbers) is not list or not _INTEGERS.issuperset(map(type, numbers)):
-        return None
-    length = len(numbers)
+    length = len(numbers) if type(numbers) is list else 0
     if length % 3 != 2 or length < 3 * len(call.charges):
+        return None
+    try:
+        sum(numbers)  # The quickest test that each item is a number.
+    except TypeError:
         return None
     readings = []
     at = 2

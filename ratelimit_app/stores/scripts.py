@@ -1,7 +1,8 @@
 """Running Lua scripts in Redis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from hashlib import sha1
+from importlib.resources import files
 from typing import Any
 
 from redis.exceptions import NoScriptError
@@ -14,13 +15,14 @@ class Script:
 
     def __init__(self, text: bytes) -> None:
         self.text = text
-        self._digest = sha1(text, usedforsecurity=False).hexdigest().encode()
+        self.digest = sha1(text, usedforsecurity=False).hexdigest().encode()
 
-    def command(self, keys: Sequence[str], arguments: Command) -> Command:
-        return (b"EVALSHA", self._digest, len(keys), *keys, *arguments)
+    @classmethod
+    def load(cls, package: str, name: str) -> "Script":
+        return cls(files(package).joinpath(name).read_bytes())
 
     def run(self, send: Callable[[list[Command]], list[Any]], commands: list[Command]) -> list[Any]:
-        """Send commands of this script, and return an answer or an error for each."""
+        """Send this script's EVALSHA commands, and return an answer or an error for each."""
         answers = send(commands)
         if NoScriptError in map(type, answers):  # Those commands did not run, so repeat them.
             missed = [i for i, answer in enumerate(answers) if type(answer) is NoScriptError]
