@@ -9,7 +9,8 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.subjects import Subject, of_row
 from ratelimit_app.features.history.standing import Standing
-from ratelimit_app.features.usage import granting, reading
+from ratelimit_app.features.usage import reading
+from ratelimit_app.features.usage.granting import ClientQuota
 from ratelimit_app.features.usage.models import Grant
 from ratelimit_app.features.usage.quota_forms import OwnQuotaForm, QuotaForm, TopUpForm
 from ratelimit_app.features.usage.statements import running_grants
@@ -24,7 +25,8 @@ class Quotas:
     """The quotas that take grants: the subject's own, and those of its organisation."""
 
     def __init__(self, subject: Subject, standings: Sequence[Standing], runtime: Runtime) -> None:
-        self._subject, self._runtime = subject, runtime
+        self._subject = subject
+        self._runtime = runtime
         self._standings = {
             each.rule: each
             for each in standings
@@ -33,7 +35,7 @@ class Quotas:
         }
 
     def forms(self, last_refused_by: str = "", data: Any = None) -> dict[str, QuotaForm]:
-        """By the name of their action. They start on the quota that most needs units."""
+        """The forms, by the name of their action. The quota that most needs units is first."""
 
         def urgency(each: Standing) -> tuple[bool, ...]:
             quotas = [r for r in each.decision.readings if r.meter.takes_grants]
@@ -53,11 +55,12 @@ class Quotas:
         return bool(self._standings)
 
     def grants(self) -> list[dict[str, Any]]:
-        """The latest first."""
+        """The rows of the table of grants, with the latest first."""
         others = {each.client: self._words(rule)["who"] for rule, each in self._standings.items()}
         names = dict.fromkeys(self._subject.clients, self._subject.label) | others
         rows = Grant.objects.using(primary()).filter(client__in=names).order_by("-pk")
-        today, rule_names = reading.today(self._runtime), reading.RuleNames(self._runtime)
+        today = reading.today(self._runtime)
+        rule_names = reading.RuleNames(self._runtime)
         return [
             {
                 "row": row,
@@ -70,12 +73,11 @@ class Quotas:
         ]
 
     def top_up(self, rule: str, units: int, rolls_over: bool, note: str, click: str) -> str | None:
-        """Negative units are taken back. Returns what was done; None for a repeated click."""
-        owner, runtime = self.owner_of(rule), self._runtime
+        """Grant units, or take them back. Returns a message, or None for a repeated click."""
+        owner = self.owner_of(rule)
         with owner.in_its_tenant():
-            its_id = f"{click} {units} {rolls_over}"
-            row = granting.grant(runtime, owner.row, rule, units, its_id, rolls_over, note)
-            quota = granting.quota_for(runtime, owner.row, rule)
+            quota = ClientQuota(self._runtime, owner.row, rule)
+            row = quota.grant(units, f"{click} {units} {rolls_over}", rolls_over, note)
         if row is None:
             return None
         words = self._words(rule) | {"units": intcomma(abs(row.units))}
@@ -88,10 +90,11 @@ class Quotas:
         return done
 
     def set_own(self, rule: str, units: int | None) -> str:
-        """Returns what was done."""
-        owner, words = self.owner_of(rule), self._words(rule)
+        """Set the client's own quota, or end it. Returns a message."""
+        owner = self.owner_of(rule)
         with owner.in_its_tenant():
-            granting.set_quota(self._runtime, owner.row, rule, units)
+            ClientQuota(self._runtime, owner.row, rule).set_amount(units)
+        words = self._words(rule)
         if units is None:
             return _("Under %(rule)s, %(who)s has the quota of its tier.") % words
         words["units"] = intcomma(units)
@@ -109,7 +112,7 @@ class Quotas:
 
     def _words(self, rule: str) -> dict[str, str]:
         standing = self._standings[rule]
-        owner, who = standing.owner, self._subject.label
-        if owner and owner.id != self._subject.id:
+        who = self._subject.label
+        if (owner := standing.owner) and owner.id != self._subject.id:
             who = owner.name or str(owner.id)
         return {"rule": rule, "unit": standing.meters[0].rule.unit, "who": who}

@@ -21,6 +21,8 @@ ENTRIES_A_BATCH = 5000
 SHORTEST_MONTH = 28  # Days.
 _MAX_REMEMBERED = 50_000
 
+Id = str | int | UUID | None  # What a site calls a grant or a settlement, so that it counts once.
+
 
 class Account(NamedTuple):
     """One client's use of one rule."""
@@ -209,7 +211,7 @@ class Ledger:
         return [self.entries.pop(key) for key in list(islice(self.entries, most))]
 
 
-def once_key(action: str, rule: str, client: str, its_id: object) -> str:
+def once_key(action: str, rule: str, client: str, its_id: Id) -> str:
     """What stands for the `id` of a grant or a settlement. Empty if there is none."""
     if its_id is None:
         return ""

@@ -14,13 +14,31 @@ from ratelimit_app.request.decide import Terms
 from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules import values
-from ratelimit_app.rules.rule import REQUESTS
+from ratelimit_app.rules.rule import MAX_QUEUE_SECONDS, REQUESTS
 from ratelimit_app.stores.steps import Steps
 
 logger = logging.getLogger("ratelimit_app")
 
 
-def charge(request: Any, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
+def charge(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    """Make this request cost `cost` in all. If that does not fit, the view ends with a 429."""
+    return current().engine.drive(_charge(request, cost, unit, max_wait=None))
+
+
+async def acharge(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    return await current().engine.adrive(_charge(request, cost, unit, MAX_QUEUE_SECONDS))
+
+
+def settle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    """Make `cost` the request's true cost in all. Refund the rest, or spend past the limit."""
+    return current().engine.drive(_settle(request, cost, unit))
+
+
+async def asettle(request: Any, cost: int, unit: str = REQUESTS) -> Decision:
+    return await current().engine.adrive(_settle(request, cost, unit))
+
+
+def _charge(request: Any, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
     unit = values.unit(unit)
     cost = values.valid_cost(cost, may_be_refused=unit == REQUESTS)
     if (ticket := (yield from _ticket(request, "charge", unit, max_wait))) is None:
@@ -36,8 +54,9 @@ def charge(request: Any, cost: int, unit: str, max_wait: float | None) -> Steps[
     return decision
 
 
-def settle(request: Any, cost: int, unit: str) -> Steps[Decision]:
-    unit, cost = values.unit(unit), values.valid_cost(cost)
+def _settle(request: Any, cost: int, unit: str) -> Steps[Decision]:
+    unit = values.unit(unit)
+    cost = values.valid_cost(cost)
     if (ticket := (yield from _ticket(request, "settle", unit, 0))) is None:
         return NO_LIMITS
     decision = yield from costs.settle(ticket, cost, unit)
@@ -47,7 +66,9 @@ def settle(request: Any, cost: int, unit: str) -> Steps[Decision]:
 
 
 def _ticket(request: Any, call: str, unit: str, max_wait: float | None) -> Steps[Ticket | None]:
-    request, runtime = drf.django_request(request), current()
+    """The ticket that the call pays on. None, with a warning, if the call can do nothing."""
+    request = drf.django_request(request)
+    runtime = current()
     if visit := open_visit(request):
         yield from visit.apply_shadow_rules(Terms(max_wait))
     ticket, is_late = ticket_to_pay(request)

@@ -14,7 +14,7 @@ from ratelimit_app.rules.rates import MAX_AMOUNT
 
 
 class UnitsField(forms.IntegerField):
-    """A whole number, whose thousands may be set apart."""
+    """A whole number, which may have separators between its thousands."""
 
     widget = forms.TextInput
 
@@ -29,7 +29,7 @@ class UnitsField(forms.IntegerField):
 
 
 class QuotaForm(forms.Form):
-    """`quotas` has a label for each rule's name. The form starts on the first."""
+    """A form with a choice of quotas, given as labels by rule name. The first is selected."""
 
     rule = forms.ChoiceField(label=_("Quota"))
 

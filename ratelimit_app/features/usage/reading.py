@@ -9,14 +9,16 @@ from django.db.models import Max, Min, QuerySet, Sum
 from django.utils import timezone
 
 from ratelimit_app import spreadsheet
-from ratelimit_app.callers import identity, tenants
+from ratelimit_app.callers import identity, subjects, tenants
 from ratelimit_app.features.usage.models import DailyUsage, Usage
 from ratelimit_app.models.database import primary
+from ratelimit_app.process.runtime import up_to_date
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.clients import ClientId, scoped
 from ratelimit_app.rules.calendar import day_of
 
-CURRENT, PREVIOUS = "current", "previous"
+CURRENT = "current"
+PREVIOUS = "previous"
 _CHUNK = 500
 _ONE_DAY = timedelta(days=1)
 
@@ -38,7 +40,7 @@ class UsageRow(TypedDict):
 
 
 class Span(NamedTuple):
-    """Each client's own billing month, or else some days."""
+    """The time that a report covers: each client's own billing month, or a range of days."""
 
     period: str = CURRENT
     since: date | None = None
@@ -48,7 +50,7 @@ class Span(NamedTuple):
     def of(
         cls, period: str | None = None, since: date | None = None, until: date | None = None
     ) -> "Span":
-        """Raises ValueError if they contradict each other."""
+        """The span that a user has asked for. Raises ValueError if it contradicts itself."""
         since, until = _as_day(since), _as_day(until)
         if period and (since or until):
             raise ValueError("Give either a period or dates.")
@@ -57,23 +59,33 @@ class Span(NamedTuple):
         return cls("" if since or until else period or CURRENT, since, until)
 
 
+def usage(client: Any, since: date | None = None, until: date | None = None) -> list[UsageRow]:
+    """What a user or another client has used of each rule, from the ledger.
+
+    Without dates, that is for its running billing month. Both dates are included.
+    """
+    runtime = up_to_date()
+    if runtime.kinds.id_of(client) is None:
+        raise ValueError(f"A {client.__class__.__name__} is no user, and of no kind of client.")
+    own = subjects.of_row(client, runtime).clients
+    return list(rows(runtime, Span.of(since=since, until=until), client__in=own))
+
+
 def today(runtime: Runtime) -> date:
     return day_of(runtime.engine.clock.time(), timezone.get_default_timezone())
 
 
 def months(period: str, runtime: Runtime) -> QuerySet[Usage]:
     """A row for each client and rule, for the client's current or previous billing month."""
-    rows, day = Usage.objects.using(primary()).exclude(used=0), today(runtime)
+    rows = Usage.objects.using(primary()).exclude(used=0)
+    day = today(runtime)
     if period == PREVIOUS:
         return rows.filter(end__lte=day, next_end__gt=day)
     return rows.filter(start__lte=day, end__gt=day)
 
 
-def rows(
-    runtime: Runtime, span: Span, clients: Collection[str] | None = None, **only: Any
-) -> Iterator[UsageRow]:
-    """For these clients, as counters name them, or for all. It holds few rows at a time."""
-    only |= {} if clients is None else {"client__in": clients}
+def rows(runtime: Runtime, span: Span, **only: Any) -> Iterator[UsageRow]:
+    """A row for each client and rule that matches the filters. It holds few rows at a time."""
     if span.period:
         chunks = _by_month(months(span.period, runtime).filter(**only))
     else:
@@ -132,7 +144,8 @@ def _by_month(found: QuerySet[Usage]) -> Iterator[Sequence[Any]]:
 
 def _by_days(span: Span, days: QuerySet[DailyUsage], latest: date) -> Iterator[Sequence[Any]]:
     days = days.filter(day__range=(span.since or date.min, span.until or date.max))
-    clients, last = days.order_by("client").values_list("client", flat=True).distinct(), ""
+    clients = days.order_by("client").values_list("client", flat=True).distinct()
+    last = ""
     while page := list(clients.filter(client__gt=last)[:_CHUNK]):
         last = page[-1]
         groups = days.filter(client__in=page).order_by("client", "rule", "unit")

@@ -44,7 +44,7 @@ class UsageRecorder(RequestState):
     """Passes each of a request's payments to the ledger."""
 
     def __init__(self, ledger: Ledger, zone: tzinfo) -> None:
-        self.lines: dict[Rule, _Payment] = {}
+        self.payments: dict[Rule, _Payment] = {}
         self._ledger = ledger
         self._zone = zone
         self._shares: Sequence[float] = ()  # Of a quota: those that the site is told of.
@@ -67,7 +67,7 @@ class UsageRecorder(RequestState):
             meters = tuple(meter for meter in own if meter.kind is not MeterKind.LOCK)
             client = caller.clients.get(rule.key[0])
             anchor = (client and client.anchor) or THE_FIRST
-            self.lines[rule] = _Payment(
+            self.payments[rule] = _Payment(
                 Account(caller.client(rule.key), kept.name, rule.unit),
                 Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal()),
                 kept.counters - {meter.counter for meter in meters},
@@ -78,11 +78,11 @@ class UsageRecorder(RequestState):
                 self.paid(rule, rule.cost, ticket.now)
 
     def total(self, rule: Rule) -> int:
-        return sum(self.lines[rule].by_day.values())
+        return sum(self.payments[rule].by_day.values())
 
     def paid(self, rule: Rule, total: int, now: float) -> None:
         """Make this the request's whole cost. A refund comes off the days that were billed."""
-        if (line := self.lines.get(rule)) is None:
+        if (line := self.payments.get(rule)) is None:
             return
         more = total - sum(line.by_day.values())
         if more > 0:
@@ -102,7 +102,7 @@ class UsageRecorder(RequestState):
         paid_at = receipt.at / MICROSECONDS
         is_dated = units < 0 and paid_at
         day = _day(int(paid_at if is_dated else now) // _QUARTER_HOUR, self._zone)
-        for rule, line in self.lines.items():
+        for rule, line in self.payments.items():
             line.by_day[day] = units
             customer, then = _on(day, line), receipt.overage
             if then and then[1] <= day.toordinal() < then[2] and (is_dated or not customer.overage):
@@ -127,7 +127,7 @@ class UsageRecorder(RequestState):
 
     def cancelled(self) -> None:
         self.closed()
-        self.lines, self._readings, self._is_closed = {}, (), False
+        self.payments, self._readings, self._is_closed = {}, (), False
 
     def settled(self) -> None:
         self.closed()
@@ -142,7 +142,7 @@ class UsageRecorder(RequestState):
         self._ledger.add(line.account, day, _on(day, line), units)
 
     def _conclude(self) -> None:
-        for line in self.lines.values():
+        for line in self.payments.values():
             for counter in line.uncounted if line.by_day else ():
                 self._ledger.mark_for_restore((line.account.client, counter))
         if not self._shares:
@@ -152,12 +152,16 @@ class UsageRecorder(RequestState):
             is_used_up = reading.remaining < meter.rule.cost or not meter.capacity
             used = 1 if is_used_up else (meter.capacity - reading.remaining) / meter.capacity
             is_near = used >= self._shares[0]
-            if is_near and meter.rule in self.lines and is_quota(meter) and not reading.short:
+            if is_near and meter.rule in self.payments and is_quota(meter) and not reading.short:
                 self._note_milestones(reading, [share for share in self._shares if share <= used])
 
     def _note_milestones(self, reading: Reading, shares: Iterable[float]) -> None:
         meter, rule = reading.meter, reading.meter.rule
-        if self.total(rule) <= 0 or reading.outage or (rule.has_tiers and self.lines[rule].plans):
+        if (
+            self.total(rule) <= 0
+            or reading.outage
+            or (rule.has_tiers and self.payments[rule].plans)
+        ):
             return
         seconds = meter.period.seconds
         edges = meter.edges(self._now)
@@ -167,7 +171,7 @@ class UsageRecorder(RequestState):
         for share in shares:
             key = f"{reading.client} {meter.counter} {size} {round(share, 3)} {ends:.0f}"
             if not self._ledger.has_passed(key):
-                owner = self.lines[rule].customer.owner
+                owner = self.payments[rule].customer.owner
                 words = (owner, rule.name, rule.unit, share, meter.capacity)
                 self._ledger.note(Milestone(key, *words, renews_at, ends))
 
