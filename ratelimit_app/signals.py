@@ -30,6 +30,6 @@ outage_changed = _Signal()
 # Argument: `alert`, with its `kind` and `text`. Sent by one worker, from a background thread.
 alert_raised = _Signal()
 
-# A client has used 90% or 100% of a quota. Arguments: `client` and `quota`. Sent once a period, by
-# one worker, from a background thread.
+# A client has used one of the shares of a quota in `QUOTA_WARNINGS`. Arguments: `client` and
+# `quota`. Sent once a period, by one worker, from a background thread.
 quota_reached = _Signal()

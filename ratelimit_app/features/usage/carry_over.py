@@ -53,7 +53,7 @@ class Move(NamedTuple):
 
 
 class CarryOver:
-    """Checks once in each process: for the admin's rules at start-up, for code's at first use."""
+    """Starts any move that is due: for the admin's rules at start-up, for code's at first use."""
 
     def __init__(self, process: Runtime) -> None:
         store = process.engine.store
@@ -66,7 +66,7 @@ class CarryOver:
 
     @property
     def _markers(self) -> Collection[str]:
-        """Empty until this process has read the database."""
+        """The names of the site's markers. Empty until this process has read the database."""
         return self._process.snapshot.markers
 
     def follow(self, rulebook: Rulebook) -> None:
@@ -101,11 +101,11 @@ class CarryOver:
             self._waiting.stop()
 
     def _may_have_moved(self, rule: Rule) -> bool:
-        markers, keys = self._markers, self._process.config.keys
+        markers = self._markers
         return HAD_FIRST_RELEASE in markers or any(
             HAD_ANY_FUNCTION in markers or _function_marker(part) in markers
             for part in rule.key
-            if part in keys
+            if part in self._process.config.keys
         )
 
     def _note_functions(self, rulebook: Rulebook) -> None:
@@ -154,7 +154,10 @@ class _Sweep:
 
     def __init__(self, redis: RedisStore, flag: str, stamp: str, moves: dict[str, Move]) -> None:
         self.is_done = False
-        self._redis, self._flag, self._stamp, self._moves = redis, flag, stamp, moves
+        self._redis = redis
+        self._flag = flag  # The key that holds `stamp` once the moves have been made.
+        self._stamp = stamp
+        self._moves = moves
         self._again_at: float | None = None
 
     def look(self) -> None:
@@ -182,9 +185,12 @@ class _Sweep:
             self.is_done = True
 
     def _move_all(self) -> int:
+        """Returns how many former counters it has found."""
+        if not self._moves:
+            return 0
         pattern = re.sub(r"[*?\[\]\\]", r"\\\g<0>", self._redis.prefix) + "{*"
         moved = 0
-        for node in self._redis.connections.key_for_each_node() if self._moves else ():
+        for node in self._redis.connections.key_for_each_node():
             cursor = None
             while cursor != b"0":
                 scan = ("SCAN", cursor or b"0", "MATCH", pattern, "COUNT", _KEYS_AT_ONCE)
@@ -212,10 +218,12 @@ def _function_marker(name: str) -> str:
 
 
 def _moves(variants: Sequence[Rule], rulebook: Rulebook) -> Iterator[tuple[str, Move]]:
-    """By former counter. `variants` are the rules that have taken one former rule's place."""
-    rule, naming = variants[0], rulebook.naming
+    """Each former counter with its move. `variants` are the rules that replace one former rule."""
+    rule = variants[0]
+    naming = rulebook.naming
     for row in rule.limits:
         if row.rate and row.algorithm and (former := naming.former_counter(rule, row)):
             counters = tuple(naming.counter(each, row) for each in variants)
-            kind, period = MeterKind[row.algorithm.name], row.rate.period.seconds * MICROSECONDS
+            kind = MeterKind[row.algorithm.name]
+            period = row.rate.period.seconds * MICROSECONDS
             yield former, Move(counters, int(kind), row.rate.amount, period)

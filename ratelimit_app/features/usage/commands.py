@@ -41,7 +41,7 @@ def _day(text: str | None) -> date | None:
 
 
 def _json_list(items: Iterable[object]) -> Iterator[str]:
-    """A line for each item, so that the list is never whole in memory."""
+    """A JSON list with a line for each item, so that the list is never whole in memory."""
     before = "["
     for item in items:
         yield before + json.dumps(item, default=str)

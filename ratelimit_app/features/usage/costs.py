@@ -8,23 +8,18 @@ from ratelimit_app.features.usage.record import UsageRecorder
 from ratelimit_app.features.usage.steps import spare_quotas
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.meters import Meter, MeterKind, Phase
+from ratelimit_app.rules.meters import MICROSECONDS, MeterKind, Phase
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.rules.values import valid_cost
 from ratelimit_app.stores.base import Call, Charge, Op, Reading, Reply
 from ratelimit_app.stores.steps import Steps
 
 
-def rules_in(ticket: Ticket, unit: str) -> list[Rule]:
-    """The rules of this unit that have admitted the request."""
-    return [r for r in _asked_of(ticket, unit) if r.name not in ticket.decision.shadowed_by]
-
-
 def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Steps[Decision]:
     """Spend what is missing for the request to have paid `cost` to each rate, if that fits."""
-    for rule in _asked_of(ticket, unit):
+    for rule in _rules_in(ticket, unit):
         ticket.note_asked(rule, max(cost, ticket.asked.get(rule, rule.cost_on_admission)))
-    rules = rules_in(ticket, unit)
+    rules = _admitting(ticket, unit)
     whole = [(r.meter.but(cost=cost, phase=Phase.BOTH), r.client) for r in _rates(ticket, rules)]
     rest = spare_quotas(ticket.caller, _still_to_pay(ticket, whole))
     if rest:
@@ -32,8 +27,8 @@ def charge(ticket: Ticket, cost: int, unit: str, max_wait: float | None) -> Step
         yield from ticket.charge_in_turn(rest, max_wait)
         if not ticket.decision.allowed:
             return (yield from _refusal(ticket, whole, before))
-    for rule in rules if ticket.decision.allowed else ():
-        if cost > ticket.paid(rule):
+    for rule in rules:
+        if ticket.decision.allowed and cost > ticket.paid(rule):
             ticket.note_paid(rule, valid_cost(cost), ticket.now)
     decision = _in_unit(ticket.decision, unit)
     paid = max(map(ticket.paid, rules), default=0)
@@ -45,16 +40,10 @@ def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
 
     It is a single step, so a request that is cancelled meanwhile has still settled.
     """
-    for rule in _asked_of(ticket, unit):
+    for rule in _rules_in(ticket, unit):
         ticket.note_asked(rule, cost)
-    rules = rules_in(ticket, unit)
-    changes = [
-        (
-            (r.meter, r.client),
-            r.meter.countable(cost) - r.meter.countable(ticket.paid(r.meter.rule)),
-        )
-        for r in _rates(ticket, rules)
-    ]
+    rules = _admitting(ticket, unit)
+    changes = [change(r, cost, ticket.paid(r.meter.rule)) for r in _rates(ticket, rules)]
     ticket.keep(rules)
     for rule in rules:
         ticket.note_paid(rule, cost, ticket.engine.clock.time())
@@ -65,30 +54,42 @@ def settle(ticket: Ticket, cost: int, unit: str) -> Steps[Decision]:
     return (yield from pay_difference(ticket, changes, ticket.refund_calls(less)))
 
 
+def change(reading: Reading, cost: int, paid: int) -> tuple[Charge, int]:
+    """The reading's counter, with the units that it must gain to go from `paid` to `cost`."""
+    meter = reading.meter
+    return (meter, reading.client), meter.countable(cost) - meter.countable(paid)
+
+
 def pay_difference(
     ticket: Ticket, changes: Sequence[tuple[Charge, int]], refunds: list[Call]
 ) -> Steps[Decision]:
     """Make the refunds, spend the changes that are above zero, and read what is then left."""
     more = [(m.but(cost=units, phase=Phase.SPEND), c) for (m, c), units in changes if units > 0]
-    usual = [(_usual(meter), client) for (meter, client), _ in changes]
+    usual = [(m.but(cost=m.rule.cost, phase=Phase.TEST), c) for (m, c), _ in changes]
     calls = [*refunds, *([Call(Op.SPEND, more)] if more else []), Call(Op.LOOK, usual)]
     replies: list[Reply] = yield calls
     if more:
         ticket.receipts += (replies[-2],)
-    left, now = as_served(replies[-1].readings), replies[-1].now
+    left = as_served(replies[-1].readings)
+    now = replies[-1].now
     if ticket.decision.allowed:
         ticket.take_up(left, now)
     if record := ticket.states.get(UsageRecorder):
-        record.note(ticket.readings if ticket.decision.allowed else left, now / 1e6)
+        record.note(ticket.readings if ticket.decision.allowed else left, now / MICROSECONDS)
     return Decision(left, now)
 
 
-def _asked_of(ticket: Ticket, unit: str) -> list[Rule]:
+def _rules_in(ticket: Ticket, unit: str) -> list[Rule]:
     return [rule for rule in ticket.rules if rule.unit == unit and not rule.is_guard]
 
 
+def _admitting(ticket: Ticket, unit: str) -> list[Rule]:
+    """The rules of this unit that have admitted the request."""
+    return [r for r in _rules_in(ticket, unit) if r.name not in ticket.decision.shadowed_by]
+
+
 def _rates(ticket: Ticket, rules: Sequence[Rule]) -> list[Reading]:
-    """A throttle with a clock of its own is left out."""
+    """The readings of these rules' rates, except those of a throttle with its own clock."""
     timed = {r.meter.rule for each in ticket.receipts if each.has_own_clock for r in each.readings}
     return [
         reading
@@ -121,14 +122,12 @@ def _refusal(ticket: Ticket, whole: Sequence[Charge], before: Decision) -> Steps
     if not refusal.locks:  # A retry will need the whole cost, not only what was missing.
         afresh = yield from ticket.engine.look(whole)
         refusal = refusal if afresh.allowed else afresh
-    # Once the response has begun, the request stays admitted.
-    ticket.decision = before if ticket.is_recorded else refusal
-    ticket.readings = before.everything if ticket.is_recorded else ticket.readings
+    if ticket.is_recorded:  # The response has begun, so the request stays admitted.
+        ticket.decision = before
+        ticket.readings = before.everything
+    else:
+        ticket.decision = refusal
     return refusal
-
-
-def _usual(meter: Meter) -> Meter:
-    return meter.but(cost=meter.rule.cost, phase=Phase.TEST)
 
 
 def as_served(readings: Sequence[Reading]) -> list[Reading]:

@@ -41,16 +41,16 @@ class UsageAdmin(ConsoleAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         runtime = self.runtime_for(request)
-        period = (
-            reading.PREVIOUS if request.GET.get("period") == reading.PREVIOUS else reading.CURRENT
-        )
+        is_previous = request.GET.get("period") == reading.PREVIOUS
+        period = reading.PREVIOUS if is_previous else reading.CURRENT
         only = {n: printable(request.GET[n]) for n in ("rule", "tier") if request.GET.get(n)}
         if "csv" in request.GET:
-            month = reading.today(runtime).replace(day=1) - timedelta(period == reading.PREVIOUS)
+            month = reading.today(runtime).replace(day=1) - timedelta(days=1 if is_previous else 0)
             name = slugify(" ".join(["usage", f"{month:%Y-%m}", *only.values()]))
             return _export(request, reading.rows(runtime, reading.Span(period), **only), name)
 
-        rule_names, months = reading.RuleNames(runtime), reading.months(period, runtime)
+        rule_names = reading.RuleNames(runtime)
+        months = reading.months(period, runtime)
         groups = months.order_by().values("rule", "unit", "tier")
         totals: list[Any] = list(
             groups.annotate(
@@ -94,7 +94,8 @@ class UsageAdmin(ConsoleAdmin):
 
 def charts(subject: Subject, runtime: Runtime) -> list[dict[str, Any]]:
     """For each rule that the subject has used lately, a bar for each day."""
-    today, rule_names = reading.today(runtime), reading.RuleNames(runtime)
+    today = reading.today(runtime)
+    rule_names = reading.RuleNames(runtime)
     days = [today - timedelta(days=back) for back in reversed(range(_CHARTED_DAYS))]
     own = DailyUsage.objects.using(primary()).filter(client__in=subject.clients, day__gte=days[0])
     used: defaultdict[tuple[str, str], dict[date, int]] = defaultdict(dict)
@@ -120,7 +121,7 @@ def charts(subject: Subject, runtime: Runtime) -> list[dict[str, Any]]:
 
 
 def _bar(place: int, day: date, used: int, peak: int) -> dict[str, Any]:
-    """Its geometry is text, so that it is not localised."""
+    """One day's bar in a chart. Its geometry is text, so that it is not localised."""
     height = max(0.6, 100 * used / peak)
     geometry = {"x": str(place * 10 + 1), "y": f"{100 - height:.2f}", "height": f"{height:.2f}"}
     return {"day": day, "used": used, **geometry}

@@ -38,7 +38,8 @@ from ratelimit_app.stores.steps import Inquiry, Steps, drive
 _MAX_REMEMBERED = 100_000
 _MAX_FOLLOWED = 5000
 _QUESTIONS_AT_ONCE = 500  # The keeper must answer them within a request's patience.
-_FOLLOW_SECONDS, _FOLLOW_PAUSE_SECONDS = 60, 1
+_FOLLOW_SECONDS = 60  # In an outage, a local counter follows the ledger for so long after its use.
+_FOLLOW_PAUSE_SECONDS = 1
 Totals = Mapping[Key, LedgerTotal] | None
 
 
@@ -47,7 +48,7 @@ class LedgerQuestion(NamedTuple):
 
     accounts: list[Account]
     since: int
-    # Clients. Where the asker does not know the anchor, each has its id; otherwise "".
+    # The clients whose months are wanted. Each has its id if its anchor is wanted too, or else "".
     months_of: dict[str, str]
 
     @classmethod
@@ -67,7 +68,7 @@ class Balance(NamedTuple):
     drawn: list[tuple[int, int]]  # Days, each with granted units that were used on it.
 
     def allowance(self, plan: int, used: int, first: int, last: int, anchor: int) -> Allowance:
-        """For a window of these days, in which so much has been used."""
+        """The client's limit in the window from day `first` until `last`, where it has `used`."""
         # A new subscription ends earlier grants, which the ledger may not have saved yet.
         left = sum(units for day, units in self.left if not 0 < day < first == anchor)
         quota = plan if self.own_quota is None else self.own_quota
@@ -78,14 +79,14 @@ class Balance(NamedTuple):
 
 
 class LedgerAnswer(NamedTuple):
-    """What the ledger says."""
+    """The keeper's answer to a `LedgerQuestion`."""
 
     counted: list[list[tuple[int, int]]]  # For each account: days, and their units.
     last_months: dict[str, tuple[int, int]]  # By client: the start and the end.
     # By client, the anchors that the asker does not know. By account's `name`, a `Balance` or None.
     # They share a field because services of release 0.3 read an answer of exactly four.
     details: dict[str, Any]
-    is_whole: bool
+    is_whole: bool  # All the batches that were waiting had been saved.
 
 
 class _Billing(NamedTuple):
@@ -93,21 +94,22 @@ class _Billing(NamedTuple):
     month: Month
 
 
-LookUp = Callable[
-    [LedgerQuestion], LedgerAnswer | None
-]  # It may block. None if the keeper is slow or down.
+# It may block. It returns None if the keeper is slow or down.
+LookUp = Callable[[LedgerQuestion], LedgerAnswer | None]
 AnswerAll = Callable[[list[LedgerQuestion]], list[LedgerAnswer | None]]
 
 
 class Restorer:
-    """Stands between a request and the store, for the calls that have calendar quotas."""
+    """Makes the store calls that have calendar quotas, and asks the ledger when a check is due."""
 
     def __init__(
         self, ledger: Ledger, store: Store, look_up: LookUp, clock: Callable[[], float]
     ) -> None:
         self.trusted_since = time.monotonic()  # Earlier checks no longer hold.
-        self.restarted_at = -math.inf  # When Redis last did, or failed over.
-        self._ledger, self._store, self._clock = ledger, store, clock
+        self.restarted_at = -math.inf  # When Redis last restarted or failed over.
+        self._ledger = ledger
+        self._store = store
+        self._clock = clock
         self._answer_all = partial(_answer_all, look_up)
         self.forget()
 
@@ -139,16 +141,18 @@ class Restorer:
         if is_due:
             totals = yield from self._totals(own, self._answer_all)
             reply = yield self._prepared(call, totals, unbroken_since)
-        for meter, client in own if reply.local and self._store.fault else ():
-            self._used_in_outage[client, meter.counter] = (meter, client), time.monotonic()
+        if reply.local and self._store.fault:
+            for meter, client in own:
+                self._used_in_outage[client, meter.counter] = (meter, client), time.monotonic()
         return reply
 
     def follow_ledger(self, look_up: LookUp) -> None:
         """In an outage: add what other processes have saved to the local counters in use."""
-        now, charges = time.monotonic(), []
+        now = time.monotonic()
         if now - self._followed_at < _FOLLOW_PAUSE_SECONDS:
             return
         self._followed_at = now
+        charges = []
         for key, (charge, used_at) in list(self._used_in_outage.items()):
             if self._store.fault and now - used_at < _FOLLOW_SECONDS:
                 charges.append(charge)
@@ -170,12 +174,13 @@ class Restorer:
     def _knows_month(self, meter: Meter, client: str) -> bool:
         if (known := self._billing.get(client)) is None or not meter.calendar:
             return False
-        today, (anchor, month) = day_of(self._clock(), meter.zone), known
+        anchor, month = known
+        today = day_of(self._clock(), meter.zone)
         is_running = today < month.end and not month.start < anchor <= today
         return is_running and meter.calendar.anchor in (anchor, UNKNOWN_ANCHOR)
 
     def _totals(self, charges: Sequence[Charge], answer_all: AnswerAll) -> Steps[Totals]:
-        """None if the ledger does not answer. The call then goes on, and restores nothing."""
+        """The ledger's total for each counter. None if it does not answer: nothing is restored."""
         now = self._clock()
         months_of = {
             client: self.owners.get(client, "") if meter.calendar.anchor == UNKNOWN_ANCHOR else ""
@@ -190,21 +195,24 @@ class Restorer:
         if answer is None:
             return None
 
-        totals, counted = {}, dict(zip(accounts, answer.counted, strict=True))
+        totals = {}
+        counted = dict(zip(accounts, answer.counted, strict=True))
         intact_for = (time.monotonic() - self.restarted_at) * MICROSECONDS
         for asked, client in charges:
             anchor = self._note_month(asked, client, answer, now) if asked.calendar else THE_FIRST
             if asked.ledger:
                 meter = self._in_its_month(asked, client)
-                (first, last), (start, end, _) = meter.days(now), meter.edges(now)
-                days = counted[_account(meter, client)]
-                used = max(0, sum(units for day, units in days if first <= day < last))
+                account = _account(meter, client)
+                first, last = meter.days(now)
+                start, end, _ = meter.edges(now)
+                used = max(0, sum(units for day, units in counted[account] if first <= day < last))
                 # With no month in the ledger, any window so far has only been assumed.
                 is_first_month = bool(asked.calendar) and client not in answer.last_months
                 restarts = is_first_month or first == anchor.toordinal()
-                allowance, name = NO_ALLOWANCE, _account(meter, client).name
-                is_whole = answer.is_whole and name in answer.details  # A 0.3 keeper has no grants.
-                if meter.takes_grants and (balance := answer.details.get(name)):
+                # A keeper of release 0.3 says nothing of grants, so its answer is not whole.
+                is_whole = answer.is_whole and account.name in answer.details
+                allowance = NO_ALLOWANCE
+                if meter.takes_grants and (balance := answer.details.get(account.name)):
                     allowance = Balance(*balance).allowance(
                         meter.plan_amount, used, first, last, anchor.toordinal()
                     )
@@ -214,11 +222,13 @@ class Restorer:
         return totals
 
     def _note_month(self, meter: Meter, client: str, answer: LedgerAnswer, now: float) -> date:
-        """Returns the client's anchor."""
+        """Remember the client's running billing month, and return its anchor."""
         assert meter.calendar
-        told, days = answer.details.get(client), answer.last_months.get(client)
+        told = answer.details.get(client)
         anchor = date.fromordinal(told) if told else meter.calendar.anchor
-        last, today = Month(*map(date.fromordinal, days)) if days else None, day_of(now, meter.zone)
+        days = answer.last_months.get(client)
+        last = Month(*map(date.fromordinal, days)) if days else None
+        today = day_of(now, meter.zone)
         month = BillingCalendar(anchor, last).month_of(today)
         self._billing[client] = _Billing(anchor, month)
         if month != last:  # An entry under no rule fixes the month, whether or not it is used.
@@ -238,9 +248,11 @@ class Restorer:
         )
 
     def _prepared(self, call: Call, totals: Totals, unbroken_since: float) -> Call:
+        """The call with these totals, the age at which a check is due, and its clients' months."""
         seconds = time.monotonic() - max(self.trusted_since, unbroken_since)
         seconds = min(seconds, _FOLLOW_SECONDS) if self._store.fault else seconds
-        call.ledger_totals, call.trusted_for = totals, seconds * MICROSECONDS
+        call.ledger_totals = totals
+        call.trusted_for = seconds * MICROSECONDS
         if not self._billing:
             return call
         return replace(call, charges=[(self._in_its_month(m, c), c) for m, c in call.charges])
@@ -258,7 +270,7 @@ def mark(store: Store, keys: Sequence[Key]) -> None:
 
 
 def _answer_all(look_up: LookUp, questions: list[LedgerQuestion]) -> list[LedgerAnswer | None]:
-    """Many clients' questions go to the keeper as one, since each costs it a turn."""
+    """Ask the keeper many clients' questions as one, because each question costs it a turn."""
     answers: list[LedgerAnswer | None] = []
     for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
         some = questions[start : start + _QUESTIONS_AT_ONCE]
@@ -271,7 +283,7 @@ def _answer_all(look_up: LookUp, questions: list[LedgerQuestion]) -> list[Ledger
 
 
 def _earliest_day(meter: Meter, now: float) -> int:
-    """Without the ledger's answer, a billing period's start is known only to within its length."""
+    """The earliest day on which the window can have begun. The ledger has the exact day."""
     return meter.days(now)[0] - (meter.period.count * 31 + 31 if meter.calendar else 0)
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, date
 from functools import partial
 
 from ratelimit_app.features.usage import stored_ledger
-from ratelimit_app.features.usage.costs import as_served, pay_difference
+from ratelimit_app.features.usage.costs import as_served, change, pay_difference
 from ratelimit_app.features.usage.ledger import Account, Customer, Id, LedgerEntry, once_key
 from ratelimit_app.features.usage.receipts import Receipt
 from ratelimit_app.features.usage.record import UsageRecorder
@@ -52,15 +52,13 @@ def settle_later(check: Check, cost: int, reserved: int | str, its_id: Id) -> St
         if once and (yield from _is_repeat(once, client)):
             return unchanged
         ticket.correct_asked(rule, cost - paid)
-        charges = [
-            (r.meter, r.client) for r in looked.everything if r.meter.kind is not MeterKind.LOCK
-        ]
-        changes = [((m, c), m.countable(cost) - m.countable(paid)) for m, c in charges]
+        rates = [r for r in looked.everything if r.meter.kind is not MeterKind.LOCK]
+        changes = [change(reading, cost, paid) for reading in rates]
         less = [(m.but(cost=-units), c) for (m, c), units in changes if units < 0]
         ticket.engine.refusal_cache.bypass_for(less)
         spend = Reply(receipt.at, []) if receipt.at else None
         refunds = [Call(Op.REFUND, less, spend)] if less else []
-        return (yield from pay_difference(ticket, changes, refunds)) if charges else looked
+        return (yield from pay_difference(ticket, changes, refunds)) if rates else looked
     finally:
         ticket.close_soon()
 

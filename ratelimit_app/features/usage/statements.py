@@ -29,7 +29,8 @@ class Statement:
 
     @property
     def used(self) -> int:
-        meter, remaining = self.reading.meter, self.reading.remaining
+        meter = self.reading.meter
+        remaining = self.reading.remaining
         used = max(0, meter.capacity - remaining)
         # A store does not say how far past the limit a client is.
         return max(used, self.billed["counted"]) if meter.ledger and not remaining else used
@@ -52,7 +53,7 @@ class Statement:
 
     @cached_property
     def balance(self) -> int | None:
-        """None unless this is the quota that takes grants."""
+        """The granted units that are left. None unless this is the quota that takes grants."""
         meter = self.reading.meter
         today = day_of(self.now / MICROSECONDS, meter.zone)
         return balance_of(self._account, today) if meter.takes_grants else None

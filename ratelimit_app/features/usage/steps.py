@@ -37,7 +37,8 @@ class Metering(Feature):
             self.ledger, process.engine.store, self._look_up, process.engine.clock.time
         )
         self._quotas = ""  # A digest of the ledger's counters.
-        self._has_asked_redis = self._has_told_redis = False
+        self._has_asked_redis = False
+        self._has_told_redis = False  # Of the present `_quotas`.
         process.engine.ask_with_ledger = self.restorer.ask
 
     @property
@@ -49,21 +50,21 @@ class Metering(Feature):
         kept = (rule for rule in rulebook.rules.values() if naming.in_ledger(rule))
         quotas = digest(str(sorted({naming.counter(r, row) for r in kept for row in r.limits})))
         if quotas != self._quotas:  # A counter that comes back has missed what was used meanwhile.
-            self._quotas, self._has_told_redis = quotas, False
+            self._quotas = quotas
+            self._has_told_redis = False
             self.restorer.trusted_since = time.monotonic()
 
     def checked_in(self, exchange: Exchange, is_back: bool) -> None:
-        """Redis also knows what has changed before this process started."""
+        """Ask Redis since when checks hold. It also knows of changes before this process began."""
         if self.process.publication and (is_back or not self._has_told_redis):
             # A service sees only some of the rules.
             quotas = self._quotas if self.process.has_django else ""
             unchanged, intact = exchange.seconds_unchanged(quotas)
             since = time.monotonic() - unchanged
             self.restorer.restarted_at = time.monotonic() - intact
-            is_first, self._has_asked_redis = not self._has_asked_redis, True
-            self.restorer.trusted_since = (
-                since if is_first else max(since, self.restorer.trusted_since)
-            )
+            if since > self.restorer.trusted_since or not self._has_asked_redis:
+                self.restorer.trusted_since = since
+            self._has_asked_redis = True
             self._has_told_redis = True
 
     def attach(self, route: Route) -> None:
@@ -105,7 +106,8 @@ class Metering(Feature):
         changed = []
         for meter, client in charges:
             if meter.follows_calendar:
-                key, kept = meter.rule.key, rules_with_ledger.get(meter.rule)
+                key = meter.rule.key
+                kept = rules_with_ledger.get(meter.rule)
                 name = kept.name if kept and caller.billed_as(key) else ""
                 anchor = owner.anchor if (owner := caller.owner(key)) else None
                 if owner and anchor == UNKNOWN_ANCHOR:
@@ -124,7 +126,7 @@ class Metering(Feature):
         route: Route,
         request: Incoming,
     ) -> None:
-        """A caller on the allow list is not limited, but is billed."""
+        """Start billing the request. A caller on the allow list is billed too."""
         is_known = ticket.caller.user is not None or ticket.caller.clients
         if is_known and (ticket.decision.allowed or ticket.op is Op.LOOK):
             if UsageRecorder not in ticket.states:
@@ -133,7 +135,7 @@ class Metering(Feature):
 
 
 def spare_quotas(caller: Caller, charges: list[Charge]) -> list[Charge]:
-    """A caller of unknown tier may have a larger plan, so its quotas count and do not refuse."""
+    """Let quotas count but not refuse if the tier is unknown, since its plan may be larger."""
     if not caller.is_tier_unknown:
         return charges
     return [(_spared(m) if m.rule.has_tiers and is_quota(m) else m, c) for m, c in charges]
@@ -155,7 +157,7 @@ def _calendar_counters(route: Route, rule: Rule) -> list[str]:
 
 
 def _log_lost(entries: Iterable[LedgerEntry]) -> None:
-    """The log is then the only record of this usage."""
+    """Log usage that will never be saved. The log is then its only record."""
     for entry in entries:
         if entry.used:
             account = entry.account
