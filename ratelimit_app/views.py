@@ -11,7 +11,6 @@ from rest_framework.views import APIView
 
 from ratelimit_app.callers import identity
 from ratelimit_app.features.usage import own_limits
-from ratelimit_app.features.usage.own_limits import OwnLimit
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.incoming import RequestValues
 from ratelimit_app.frameworks.django.joining import visit_of
@@ -25,7 +24,7 @@ from ratelimit_app.stores.steps import Steps
 from ratelimit_app.throttling import RuleThrottle, rules_of
 
 
-class RateLimitSerializer(serializers.Serializer[OwnLimit]):
+class RateLimitSerializer(serializers.Serializer[own_limits.OwnLimit]):
     """One limit, and what is left of it. An unlimited plan has only what is used."""
 
     name = serializers.CharField()
@@ -87,6 +86,6 @@ class LimitsView(APIView):
 
 
 def _is_callers_own(rule: Rule) -> bool:
-    """Not a counter that everyone shares, nor one that depends on which URL or body is sent."""
+    """Whether the rule counts this caller alone, whichever URL or body it sends."""
     is_counting = rule.mode is Mode.ENFORCE and rule.shows_quota and not rule.edge
     return is_counting and rule.owners <= {Owner.CALLER, Owner.CREDENTIAL}

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any
 
-from ratelimit_app.features.usage.billing_months import BATCH, of_clients
+from django.db.models import QuerySet
+
 from ratelimit_app.features.usage.ledger import Account, LedgerEntry
-from ratelimit_app.features.usage.models import AccountRow, Draw, Grant, OwnQuota
+from ratelimit_app.features.usage.models import BATCH, Draw, Grant, OwnQuota, Row, of_clients
 from ratelimit_app.features.usage.restore import Balance, LedgerQuestion
 from ratelimit_app.models.database import primary
 
-# Usage is saved in the order that it arrives. Only a backlog is known to be older than a grant.
+# A grant pays only for later usage. Usage counts as earlier if it began this long before the grant.
 _BACKLOG_SECONDS = 5
 
 
@@ -23,7 +23,9 @@ class Purse:
     own_quota: int | None = None
     grants: dict[int, Grant] = field(default_factory=dict)  # By primary key.
     draws: list[Draw] = field(default_factory=list)  # Oldest first.
-    changed: dict[int, Grant | Draw] = field(default_factory=dict)  # By `id`: new rows have no key.
+    changed: dict[int, Grant | Draw] = field(
+        default_factory=dict
+    )  # By `id()`: new rows lack a key.
 
     def drawn(self, first: int, end: int) -> int:
         """The granted units that were used on these days, which are ordinals."""
@@ -37,7 +39,7 @@ class Purse:
         from_quota = min(entry.counted, max(0, room))
         self._draw(entry, None, from_quota)
         owed = past_quota = entry.counted - from_quota
-        for grant in sorted(self.grants.values(), key=soonest_ending):
+        for grant in sorted(self.grants.values(), key=_soonest_ending):
             if grant.at < entry.counted_since + _BACKLOG_SECONDS:
                 units = min(owed, grant.left_on(entry.day))
                 self._draw(entry, grant, units)
@@ -47,7 +49,8 @@ class Purse:
 
     def refund(self, entry: LedgerEntry, first: int) -> int:
         """Undo the latest draws since the day `first`. Returns what has gone back to grants."""
-        owed, returned = -entry.counted, 0
+        owed = -entry.counted
+        returned = 0
         for draw in reversed(self.draws):
             if owed and first <= draw.day.toordinal() <= entry.day.toordinal():
                 units = min(owed, draw.units)
@@ -73,22 +76,23 @@ class Purse:
             self.changed[id(grant)] = grant
 
 
-def soonest_ending(grant: Grant) -> tuple[date, int]:
+def _soonest_ending(grant: Grant) -> tuple[date, int]:
     return grant.ends or date.max, grant.pk
 
 
-def purses(accounts: Collection[Account], since: date, to_change: bool) -> dict[Account, Purse]:
-    """Of those accounts that have one. It holds what matters to windows that began `since`."""
+def purses(accounts: Collection[Account], since: int, to_change: bool) -> dict[Account, Purse]:
+    """The purses of the accounts that have one, for windows that begin on day `since` or later."""
+    first_day = date.fromordinal(since)
     found: defaultdict[Account, Purse] = defaultdict(Purse)
-    for account, own in _rows(OwnQuota.objects.all(), accounts):
-        found[account].own_quota = own.units
-    for account, draw in _rows(Draw.objects.filter(day__gte=since), accounts):
-        found[account].draws.append(draw)
+    for own in _rows(OwnQuota.objects.all(), accounts):
+        found[own.account].own_quota = own.units
+    for draw in _rows(Draw.objects.filter(day__gte=first_day), accounts):
+        found[draw.account].draws.append(draw)
     drawn_from = {draw.grant_id for purse in found.values() for draw in purse.draws}
-    grants = Grant.objects.filter(units__gt=0).exclude(ends__lte=since)
-    for account, grant in _rows(grants.select_for_update() if to_change else grants, accounts):
+    grants = Grant.objects.filter(units__gt=0).exclude(ends__lte=first_day)
+    for grant in _rows(grants.select_for_update() if to_change else grants, accounts):
         if grant.unused or grant.pk in drawn_from:
-            found[account].grants[grant.pk] = grant
+            found[grant.account].grants[grant.pk] = grant
     return dict(found)
 
 
@@ -101,9 +105,8 @@ def save(changed: Collection[Purse]) -> None:
     Draw.objects.using(primary()).bulk_create([each for each in draws if not each.pk], BATCH)
 
 
-def of_questions(questions: Collection[LedgerQuestion], today: date) -> dict[Account, Balance]:
-    accounts = {account for question in questions for account in question.accounts}
-    since = date.fromordinal(min(question.since for question in questions))
+def of_question(question: LedgerQuestion, today: date) -> dict[Account, Balance]:
+    found = purses(set(question.accounts), question.since, to_change=False)
     return {
         account: Balance(
             purse.own_quota,
@@ -113,13 +116,10 @@ def of_questions(questions: Collection[LedgerQuestion], today: date) -> dict[Acc
             ],
             [(draw.day.toordinal(), draw.units) for draw in purse.draws if draw.grant_id],
         )
-        for account, purse in purses(accounts, since, to_change=False).items()
+        for account, purse in found.items()
     }
 
 
-def _rows(rows: Any, accounts: Collection[Account]) -> Iterator[tuple[Account, Any]]:
-    row: AccountRow
+def _rows(rows: QuerySet[Row], accounts: Collection[Account]) -> Iterator[Row]:
     for some in of_clients(rows.using(primary()).order_by("pk"), {a.client for a in accounts}):
-        for row in some:
-            if (account := Account(row.client, row.rule, row.unit)) in accounts:
-                yield account, row
+        yield from (row for row in some if row.account in accounts)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from ratelimit_app.process.feature import Batch
+from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR
 from ratelimit_app.rules.rule import AUTHENTICATED
-from ratelimit_app.rules.text import digest
+from ratelimit_app.rules.text import digest, printable
 from ratelimit_app.stores.base import Key, Store
 from ratelimit_app.stores.cache import Cache
 
@@ -22,6 +23,8 @@ SHORTEST_MONTH = 28  # Days.
 _MAX_REMEMBERED = 50_000
 
 Id = str | int | UUID | None  # What a site calls a grant or a settlement, so that it counts once.
+Quota = tuple[int, int]  # A limit's amount, and its length in days. 0 days stands for a month.
+Window = tuple[int, int, int]  # A quota's amount, its window's first day, and the next window's.
 
 
 class Account(NamedTuple):
@@ -42,29 +45,32 @@ class Customer(NamedTuple):
     owner: str  # The client's id.
     tier: str = ""
     anchor: int = THE_FIRST.toordinal()
-    # The amount and the days of the longest limit; 0 days is a month.
-    quota: tuple[int, int] | None = None
-    # The amount of a quota that admits overage, its window's first day, and the next one's.
-    overage: tuple[int, int, int] | None = None
-    window: tuple[int, int, int] | None = None  # The same, of the quota that takes grants.
+    quota: Quota | None = None  # The longest limit.
+    overage: Window | None = None  # Of the quota that admits overage.
+    window: Window | None = None  # Of the quota that takes grants.
     # If the tier could not be looked up: each tier, with its `quota`, `overage` and `window`.
     plans: tuple[tuple[str, Any, Any, Any], ...] = ()
+    key: str = ""  # With `plans`: the rule's key, which decides whose code names the tier.
 
     @property
     def has_anchor(self) -> bool:
         return self.anchor != UNKNOWN_ANCHOR.toordinal()
 
+    @property
+    def stored_owner(self) -> str:
+        return printable(self.owner, MAX_CLIENT_ID)
+
     def on_tier(self, tier: str) -> "Customer":
-        """This customer of unknown tier, now that it is known."""
+        """For a customer of unknown tier: the same customer, on this tier's plan."""
         plans = {name: terms for name, *terms in self.plans}
         return Customer(self.owner, tier, self.anchor, *(plans.get(tier) or plans[AUTHENTICATED]))
 
     @classmethod
     def from_data(cls, data: Sequence[Any], day: int) -> "Customer":
-        """A batch from release 0.3 has no `window`, so it is taken to be the longest limit's."""
         customer = cls(*data)
         if len(data) == len(cls._fields) or not customer.quota:
             return customer
+        # A batch from release 0.3 has no `window`, so it is taken to be the longest limit's.
         amount, days = customer.quota
         first = day - (day - 1) % days if days else day
         # The keeper puts the exact days into a month's window.
@@ -79,13 +85,13 @@ class LedgerEntry:
     day: date
     customer: Customer
     used: int = 0  # What is billed.
-    counted: int = 0  # What a counter is restored to, unless it has been reset since this time:
-    counted_since: float = field(default_factory=time.time)
+    counted: int = 0  # What a counter is restored to.
+    counted_since: float = field(default_factory=time.time)  # A later reset cancels `counted`.
     once: str = ""  # Of all the entries with this key, only the first is saved.
     # The keeper works these out: the parts that were past the quota, and that grants have paid.
     overage: int = 0
     granted: int = 0
-    moves_limit: bool = False  # It is a refund past the quota, to a client that has a balance.
+    needs_recheck: bool = False  # It has changed the client's limit, and the counter cannot tell.
 
     def as_data(self) -> list[Any]:
         amounts = (self.used, self.counted, self.counted_since, self.once)
@@ -98,25 +104,8 @@ class LedgerEntry:
         return cls(Account(*account), date.fromordinal(day), customer, *amounts)
 
 
-class Unsettled(NamedTuple):
-    """Usage that is saved, but whose overage waits for the client's tier. It travels as JSON."""
-
-    account: Account
-    day: int  # An ordinal.
-    owner: str
-    anchor: int
-    by_tier: dict[str, tuple[Any, int]]  # What each tier makes of it: a `quota`, and the overage.
-
-    def on_tier(self, tier: str) -> LedgerEntry:
-        quota, overage = self.by_tier.get(tier) or self.by_tier[AUTHENTICATED]
-        customer = Customer(self.owner, tier, self.anchor, quota)
-        return LedgerEntry(
-            Account(*self.account), date.fromordinal(self.day), customer, overage=overage
-        )
-
-
-class Milestone(NamedTuple):
-    """A client has used a share of a quota."""
+class PassedShare(NamedTuple):
+    """A share of a quota that a client has used. It is saved as a `Milestone`."""
 
     key: str  # The same for all workers, throughout the quota's period.
     owner: str
@@ -129,14 +118,14 @@ class Milestone(NamedTuple):
 
 
 class Ledger:
-    """This process's part of the ledger, since its last batch."""
+    """What this process has to add to the ledger, since its last batch."""
 
     def __init__(self, store: Store, on_first_entry: Callable[[], None]) -> None:
         self.entries: dict[Hashable, LedgerEntry] = {}
         self.resets: dict[Account, tuple[float, int]] = {}  # When, and since which day.
         self.marks: Cache[Key, bool] = Cache(MAX_ENTRIES)  # Counters that disagree with the usage.
         self.has_more = False  # The last batch could not take all.
-        self._milestones: list[Milestone] = []
+        self._milestones: list[PassedShare] = []
         self._store = store
         self._on_first_entry = on_first_entry  # Of each batch.
         self._passed: Cache[str, bool] = Cache(_MAX_REMEMBERED)
@@ -157,7 +146,7 @@ class Ledger:
             self._on_first_entry()
 
     def add_apart(self, entry: LedgerEntry) -> None:
-        """An entry that is not added up with others."""
+        """Add an entry that must not be merged with others."""
         with self._lock:
             self.entries[object()] = entry
         self._on_first_entry()
@@ -167,18 +156,19 @@ class Ledger:
             self.marks[key] = True
 
     def reset(self, account: Account, since: int) -> None:
-        """What the client has used since that day stays billed, but is restored to no counter."""
+        """Note a reset. Usage since that day stays billed, but is not restored to a counter."""
         with self._lock:
             now = time.time()
             self.resets[account] = now, min(since, self.resets.get(account, (now, since))[1])
             for entry in list(self.entries.values()):
                 if entry.account == account:
-                    entry.counted, entry.counted_since = 0, now
+                    entry.counted = 0
+                    entry.counted_since = now
 
     def has_passed(self, key: str) -> bool:
         return key in self._passed
 
-    def note(self, milestone: Milestone) -> None:
+    def note(self, milestone: PassedShare) -> None:
         with self._lock:
             self._passed[milestone.key] = True
             self._milestones.append(milestone)
@@ -187,7 +177,8 @@ class Ledger:
         for key in self._store.take_missed():
             self.mark_for_restore(key)
         with self._lock:
-            entries, resets, self.resets = self._take_entries(ENTRIES_A_BATCH), self.resets, {}
+            entries = self._take_entries(ENTRIES_A_BATCH)
+            resets, self.resets = self.resets, {}
             batch: Batch = {"resets": [(account, *reset) for account, reset in resets.items()]}
             self.has_more = bool(self.entries)
             if not self.has_more:  # Whoever restores a marked counter must find its usage saved.
@@ -196,14 +187,16 @@ class Ledger:
         return batch | {"usage": [entry.as_data() for entry in entries]}
 
     def take_excess(self) -> list[LedgerEntry]:
-        """The oldest entries, where there are too many."""
+        """Remove and return the oldest entries, if there are too many."""
         with self._lock:
             excess = self._take_entries(max(0, len(self.entries) - MAX_ENTRIES))
             del self._milestones[:-MAX_ENTRIES]
         return excess
 
     def forget(self) -> None:
-        self.entries, self.resets, self._milestones = {}, {}, []
+        self.entries = {}
+        self.resets = {}
+        self._milestones = []
         self.marks.clear()
         self._passed.clear()
 
@@ -212,7 +205,7 @@ class Ledger:
 
 
 def once_key(action: str, rule: str, client: str, its_id: Id) -> str:
-    """What stands for the `id` of a grant or a settlement. Empty if there is none."""
+    """The key that is saved for the `id` of a grant or a settlement. Empty if there is no id."""
     if its_id is None:
         return ""
     if not isinstance(its_id, str | int | UUID) or its_id == "":

@@ -1,21 +1,28 @@
-"""The ledger. It holds clients' ids and no names, so a deleted client leaves only amounts."""
+"""The ledger's tables. They hold ids and no names, so a deleted client leaves only amounts."""
 
+from collections.abc import Collection, Iterator
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import models
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
+from ratelimit_app.features.usage.ledger import Account
 from ratelimit_app.models.names import renamed
 from ratelimit_app.models.requirements import NEEDS_JSON
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.request.clients import MAX_CLIENT_ID
 from ratelimit_app.rules.values import MAX_NAME, MAX_UNIT
 
+T = TypeVar("T")
+Row = TypeVar("Row", bound="AccountRow")
+BATCH = 500  # Rows or parameters in one query.
+BILLED = ("used", "overage", "granted")  # The columns that a month sums up from its days.
+
 
 class AccountRow(models.Model):
-    """The base of rows about one client's use of one rule: a `ledger.Account`."""
+    """The base of rows about one client's use of one rule."""
 
     client = models.CharField(max_length=32)
     rule = models.CharField(max_length=MAX_NAME + 16)
@@ -27,6 +34,10 @@ class AccountRow(models.Model):
     def __str__(self) -> str:
         return f"{self.client} {self.rule}"
 
+    @property
+    def account(self) -> Account:
+        return Account(self.client, self.rule, self.unit)
+
 
 class DailyUsage(AccountRow):
     """What was used on one day."""
@@ -34,7 +45,7 @@ class DailyUsage(AccountRow):
     day = models.DateField(db_index=True)
     owner = models.CharField(max_length=MAX_CLIENT_ID)
     used = models.BigIntegerField(default=0)
-    # What a counter is restored to: without what a reset has forgiven.
+    # What a counter is restored to. It leaves out what a reset has forgiven.
     counted = models.BigIntegerField(default=0)
     overage = models.BigIntegerField(default=0, db_default=0)  # Of `used`.
     granted = models.BigIntegerField(default=0, db_default=0)  # Of `used`: what grants have paid.
@@ -49,8 +60,8 @@ class DailyUsage(AccountRow):
 class Usage(AccountRow):
     """The sum of the days in one of the client's billing months.
 
-    These rows are also the record of where each client's months begin and end. A row with no rule
-    is only that.
+    These rows also record where each client's months begin and end. A row with no rule records
+    nothing else.
     """
 
     start = models.DateField()
@@ -107,7 +118,7 @@ class Grant(AccountRow):
 class Draw(AccountRow):
     """Where some of a client's units came from. A refund undoes the latest draws.
 
-    Only clients with grants have them. One with no grant is of the quota, or past it.
+    Only clients with grants have draws. A draw with no grant is from the quota, or is overage.
     """
 
     day = models.DateField(db_index=True)
@@ -157,7 +168,7 @@ class Doubt(models.Model):
 
 
 class Once(models.Model):
-    """A grant or a settlement with an id has been made."""
+    """The id of a settlement that has been saved, or of a grant that release 0.3 has made."""
 
     key = models.CharField(max_length=32, primary_key=True)
     at = models.FloatField(db_index=True)
@@ -170,7 +181,7 @@ class Once(models.Model):
 
 
 class Milestone(models.Model):
-    """A client has passed a share of a quota. By its key, the workers announce it once."""
+    """A share of a quota that a client has used. Its key lets only one worker announce it."""
 
     key = models.CharField(max_length=80, primary_key=True)
     details = models.JSONField()
@@ -183,6 +194,17 @@ class Milestone(models.Model):
 
     def __str__(self) -> str:
         return self.key
+
+
+def of_clients(
+    rows: models.QuerySet[Row], clients: Collection[str]
+) -> Iterator[models.QuerySet[Row]]:
+    """These clients' rows, in as many queries as it takes."""
+    return (rows.filter(client__in=some) for some in in_batches(sorted(clients)))
+
+
+def in_batches(items: list[T]) -> Iterator[list[T]]:
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
 
 
 @receiver(renamed, sender=Tier)

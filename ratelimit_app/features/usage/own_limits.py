@@ -1,53 +1,31 @@
-"""A caller's limits and usage, as `LimitsView` reports them."""
+"""A caller's limits and usage, with the fields of `views.RateLimitSerializer`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from django.db.models import Sum
 
 from ratelimit_app.features.lists.steps import Lists
-from ratelimit_app.features.usage.billing_months import anchor_after
+from ratelimit_app.features.usage import billing_months
 from ratelimit_app.features.usage.ledger import Account
-from ratelimit_app.features.usage.models import DailyUsage, Usage
+from ratelimit_app.features.usage.models import DailyUsage
+from ratelimit_app.features.usage.record import window_end
 from ratelimit_app.features.usage.statements import Statement, balance_of
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import (
-    THE_FIRST,
-    UNKNOWN_ANCHOR,
-    BillingCalendar,
-    Month,
-    day_of,
-    midnight,
-)
+from ratelimit_app.rules.calendar import THE_FIRST, day_of, midnight
 from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import Reading
 
-
-@dataclass
-class OwnLimit:
-    """One limit; or, where the caller has none under a rule, what it has used this month."""
-
-    name: str
-    unit: str
-    used: int
-    renews_at: datetime | None
-    limit: int | None = None
-    period: int | None = None
-    burst: int | None = None
-    remaining: int | None = None
-    more_in: int | None = None
-    balance: int | None = None
-    tier: str = ""  # Of the client that the rule counts, which need not be the caller's own.
-    paths: Sequence[str] = ()
+OwnLimit = dict[str, Any]  # A field that is missing is sent as null.
 
 
 def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -> list[OwnLimit]:
+    """An item for each limit, and for each rule that bills the caller without limiting it."""
     limited = {reading.meter.rule for reading in decision.readings}
     unlimited = [
         (rule, _without_limit(rule, name, caller, runtime))
@@ -60,49 +38,40 @@ def report(route: Route, caller: Caller, decision: Decision, runtime: Runtime) -
     found = [(reading.meter.rule, _limit(reading, decision.now)) for reading in decision.readings]
     tier_under = runtime.feature(Lists).tier_under
     return [
-        replace(own, tier=tier_under(route, rule, caller), paths=rule.paths)
+        own | {"unit": rule.unit, "tier": tier_under(route, rule, caller), "paths": rule.paths}
         for rule, own in found + unlimited
     ]
 
 
 def _limit(reading: Reading, now: int) -> OwnLimit:
-    meter, statement = reading.meter, Statement(reading, now)
-    seconds, renews_at = meter.period.seconds, None
-    if edges := meter.edges(now / MICROSECONDS):
-        renews_at = edges[1] // MICROSECONDS
-    elif meter.kind is MeterKind.FIXED_WINDOW:
-        renews_at = (now // MICROSECONDS // seconds + 1) * seconds
-    return OwnLimit(
-        name=meter.name,
-        unit=meter.rule.unit,
-        used=statement.used,
-        renews_at=_moment(renews_at),
-        limit=meter.amount,
-        period=None if meter.kind is MeterKind.SLOTS else seconds,
-        burst=meter.capacity,
-        remaining=reading.remaining,
-        more_in=reading.seconds,
-        balance=statement.balance,
-    )
+    meter = reading.meter
+    statement = Statement(reading, now)
+    renews_at = datetime.fromtimestamp(window_end(meter, now / MICROSECONDS), UTC)
+    return {
+        "name": meter.name,
+        "used": statement.used,
+        "renews_at": renews_at if meter.kind is MeterKind.FIXED_WINDOW else None,
+        "limit": meter.amount,
+        "period": None if meter.kind is MeterKind.SLOTS else meter.period.seconds,
+        "burst": meter.capacity,
+        "remaining": reading.remaining,
+        "more_in": reading.seconds,
+        "balance": statement.balance,
+    }
 
 
 def _without_limit(rule: Rule, in_ledger: str, caller: Caller, runtime: Runtime) -> OwnLimit:
-    zone, client, owner = (
-        runtime.rulebook.zone,
-        caller.client(rule.key),
-        caller.owner(rule.key),
-    )
-    months = Usage.objects.using(primary()).filter(client=client).order_by("-start")
-    last = next((Month(*days) for days in months.values_list("start", "end")[:1]), None)
+    """What the caller has used in its running billing month."""
+    account = Account(caller.client(rule.key), in_ledger, rule.unit)
+    owner = caller.owner(rule.key)
     anchor = owner.anchor if owner and owner.anchor else THE_FIRST
-    calendar = BillingCalendar(anchor_after(last) if anchor == UNKNOWN_ANCHOR else anchor, last)
-    today = day_of(runtime.engine.clock.time(), zone)
-    month, account = calendar.month_of(today), Account(client, in_ledger, rule.unit)
+    last = billing_months.last_months({account.client}).get(account.client)
+    today = day_of(runtime.engine.clock.time(), runtime.rulebook.zone)
+    month, _ = billing_months.month_and_next(anchor.toordinal(), last, today)
     days = DailyUsage.objects.using(primary()).filter(**account._asdict(), day__gte=month.start)
-    used = int(days.aggregate(total=Sum("used"))["total"] or 0)
-    renews_at = _moment(midnight(month.end, zone))
-    return OwnLimit(rule.name, rule.unit, used, renews_at, balance=balance_of(account, today))
-
-
-def _moment(unix_time: int | None) -> datetime | None:
-    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)
+    return {
+        "name": rule.name,
+        "used": int(days.aggregate(total=Sum("used", default=0))["total"]),
+        "renews_at": datetime.fromtimestamp(midnight(month.end, runtime.rulebook.zone), UTC),
+        "balance": balance_of(account, today),
+    }

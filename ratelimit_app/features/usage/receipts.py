@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from ratelimit_app.features.usage.ledger import Window
+
 _RECEIPT = re.compile(r"([0-9]{1,13})-([0-9]{1,16})(?:-([0-9]{1,13})-(7[0-9]{5})-(7[0-9]{5}))?")
 
 
@@ -11,7 +13,7 @@ class Receipt(NamedTuple):
 
     units: int
     at: int = 0  # In microseconds; 0 if that is not known.
-    overage: tuple[int, int, int] | None = None  # As in `ledger.Customer`.
+    overage: Window | None = None  # Of the quota that admitted overage then.
 
     @classmethod
     def of(cls, reserved: int | str) -> "Receipt":

@@ -6,7 +6,14 @@ from datetime import date, tzinfo
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ratelimit_app.features.usage.ledger import Account, Customer, Ledger, LedgerEntry, Milestone
+from ratelimit_app.features.usage.ledger import (
+    Account,
+    Customer,
+    Ledger,
+    LedgerEntry,
+    PassedShare,
+    Window,
+)
 from ratelimit_app.features.usage.receipts import Receipt
 from ratelimit_app.process.publication import QUOTA_WARNINGS
 from ratelimit_app.request.route import Route
@@ -27,10 +34,15 @@ class _Payment:
 
     account: Account
     customer: Customer
+    key: str
     uncounted: frozenset[str]  # The rule's counters that this caller's limits do not spend from.
     meters: tuple[Meter, ...]
     plans: Mapping[str, tuple[Meter, ...]]  # If the tier is unknown: what each tier would give.
     by_day: dict[date, int] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_day.values())
 
 
 class InLedger(NamedTuple):
@@ -55,7 +67,7 @@ class UsageRecorder(RequestState):
     def open(
         self, rules_with_ledger: Mapping[Rule, InLedger], ticket: Ticket, route: Route
     ) -> None:
-        """Start a line for each of these rules, which have just admitted the request."""
+        """Start a payment for each of these rules, which have just admitted the request."""
         caller = ticket.caller
         self._shares = route.rulebook.lists.get(QUOTA_WARNINGS, ())
         is_unsure = caller.is_tier_unknown and not caller.chosen_tier
@@ -70,6 +82,7 @@ class UsageRecorder(RequestState):
             self.payments[rule] = _Payment(
                 Account(caller.client(rule.key), kept.name, rule.unit),
                 Customer(str(owner), caller.tier_under(rule.key), anchor.toordinal()),
+                rule.key[0],
                 kept.counters - {meter.counter for meter in meters},
                 meters,
                 {tier: tuple(m for m in each if m.rule is rule) for tier, each in by_tier.items()},
@@ -77,20 +90,18 @@ class UsageRecorder(RequestState):
             if rule.spends_on_admission and ticket.op is Op.SPEND:
                 self.paid(rule, rule.cost, ticket.now)
 
-    def total(self, rule: Rule) -> int:
-        return sum(self.payments[rule].by_day.values())
-
     def paid(self, rule: Rule, total: int, now: float) -> None:
         """Make this the request's whole cost. A refund comes off the days that were billed."""
-        if (line := self.payments.get(rule)) is None:
+        if (payment := self.payments.get(rule)) is None:
             return
-        more = total - sum(line.by_day.values())
+        more = total - payment.total
         if more > 0:
-            self._add(line, _day(int(now) // _QUARTER_HOUR, self._zone), more)
-        for day in sorted(line.by_day, reverse=True) if more < 0 else ():
-            refund = min(-more, line.by_day[day])
-            self._add(line, day, -refund)
-            more += refund
+            self._add(payment, _day(int(now) // _QUARTER_HOUR, self._zone), more)
+        elif more < 0:
+            for day in sorted(payment.by_day, reverse=True):
+                refund = min(-more, payment.by_day[day])
+                self._add(payment, day, -refund)
+                more += refund
 
     def correct(
         self, units: int, before: Sequence[Reading], now: float, receipt: Receipt, once: str
@@ -102,12 +113,13 @@ class UsageRecorder(RequestState):
         paid_at = receipt.at / MICROSECONDS
         is_dated = units < 0 and paid_at
         day = _day(int(paid_at if is_dated else now) // _QUARTER_HOUR, self._zone)
-        for rule, line in self.payments.items():
-            line.by_day[day] = units
-            customer, then = _on(day, line), receipt.overage
+        for rule, payment in self.payments.items():
+            payment.by_day[day] = units
+            customer = _customer_on(day, payment)
+            then = receipt.overage
             if then and then[1] <= day.toordinal() < then[2] and (is_dated or not customer.overage):
                 customer = customer._replace(overage=then)
-            entry = LedgerEntry(line.account, day, customer, units, units, once=once)
+            entry = LedgerEntry(payment.account, day, customer, units, units, once=once)
             own = [r for r in before if r.meter.rule is rule and r.meter.ledger]
             if is_dated:
                 entry.counted_since = paid_at
@@ -117,8 +129,9 @@ class UsageRecorder(RequestState):
             self._ledger.add_apart(entry)
 
     def note(self, readings: Sequence[Reading], now: float) -> None:
-        """How the client's quotas stand after the latest payment."""
-        self._readings, self._now = readings, now
+        """Remember how the client's quotas stand after the latest payment."""
+        self._readings = readings
+        self._now = now
         if self._is_closed:
             self._conclude()
 
@@ -127,7 +140,9 @@ class UsageRecorder(RequestState):
 
     def cancelled(self) -> None:
         self.closed()
-        self.payments, self._readings, self._is_closed = {}, (), False
+        self.payments = {}
+        self._readings = ()
+        self._is_closed = False
 
     def settled(self) -> None:
         self.closed()
@@ -137,14 +152,16 @@ class UsageRecorder(RequestState):
             self._is_closed = True
             self._conclude()
 
-    def _add(self, line: _Payment, day: date, units: int) -> None:
-        line.by_day[day] = line.by_day.get(day, 0) + units
-        self._ledger.add(line.account, day, _on(day, line), units)
+    def _add(self, payment: _Payment, day: date, units: int) -> None:
+        payment.by_day[day] = payment.by_day.get(day, 0) + units
+        self._ledger.add(payment.account, day, _customer_on(day, payment), units)
 
     def _conclude(self) -> None:
-        for line in self.payments.values():
-            for counter in line.uncounted if line.by_day else ():
-                self._ledger.mark_for_restore((line.account.client, counter))
+        """Mark the counters that lack this usage, and note any milestones."""
+        for payment in self.payments.values():
+            if payment.by_day:
+                for counter in payment.uncounted:
+                    self._ledger.mark_for_restore((payment.account.client, counter))
         if not self._shares:
             return
         for reading in self._readings:
@@ -156,24 +173,19 @@ class UsageRecorder(RequestState):
                 self._note_milestones(reading, [share for share in self._shares if share <= used])
 
     def _note_milestones(self, reading: Reading, shares: Iterable[float]) -> None:
-        meter, rule = reading.meter, reading.meter.rule
-        if (
-            self.total(rule) <= 0
-            or reading.outage
-            or (rule.has_tiers and self.payments[rule].plans)
-        ):
+        meter = reading.meter
+        rule = meter.rule
+        payment = self.payments[rule]
+        if payment.total <= 0 or reading.outage or (rule.has_tiers and payment.plans):
             return
-        seconds = meter.period.seconds
-        edges = meter.edges(self._now)
-        ends = edges[1] / MICROSECONDS if edges else (self._now // seconds + 1) * seconds
+        ends = window_end(meter, self._now)
         renews_at = ends if meter.kind is MeterKind.FIXED_WINDOW else None
         size = "" if rule.adaptive else meter.capacity  # A larger plan has milestones of its own.
         for share in shares:
             key = f"{reading.client} {meter.counter} {size} {round(share, 3)} {ends:.0f}"
             if not self._ledger.has_passed(key):
-                owner = self.payments[rule].customer.owner
-                words = (owner, rule.name, rule.unit, share, meter.capacity)
-                self._ledger.note(Milestone(key, *words, renews_at, ends))
+                words = (payment.customer.owner, rule.name, rule.unit, share, meter.capacity)
+                self._ledger.note(PassedShare(key, *words, renews_at, ends))
 
 
 def is_quota(meter: Meter) -> bool:
@@ -189,6 +201,13 @@ def quota_of(meters: Iterable[Meter]) -> Meter | None:
     return max(quotas, key=lambda meter: meter.period.seconds, default=None)
 
 
+def window_end(meter: Meter, now: float) -> float:
+    """The Unix time at which the meter's present period ends."""
+    if edges := meter.edges(now):
+        return edges[1] / MICROSECONDS
+    return (now // meter.period.seconds + 1) * meter.period.seconds
+
+
 @lru_cache(maxsize=4096)
 def _terms(meters: tuple[Meter, ...], day: date) -> tuple[Any, Any, Any]:
     """The `quota`, `overage` and `window` that these meters give a `Customer` on this day."""
@@ -200,17 +219,17 @@ def _terms(meters: tuple[Meter, ...], day: date) -> tuple[Any, Any, Any]:
     return (longest.plan_amount, days), _window(overage, day), _window(quota_of(meters), day)
 
 
-def _window(meter: Meter | None, day: date) -> tuple[int, int, int] | None:
+def _window(meter: Meter | None, day: date) -> Window | None:
     return (meter.plan_amount, *meter.days(midnight(day, meter.zone))) if meter else None
 
 
-def _on(day: date, line: _Payment) -> Customer:
-    """The line's customer, with the terms that its limits give it on this day."""
-    owner, tier, anchor, *_ = line.customer
-    if not line.plans:
-        return Customer(owner, tier, anchor, *_terms(line.meters, day))
-    plans = tuple((tier, *_terms(meters, day)) for tier, meters in line.plans.items())
-    return Customer(owner, "", anchor, plans=plans)
+def _customer_on(day: date, payment: _Payment) -> Customer:
+    """The payment's customer, with the terms that its limits give it on this day."""
+    owner, tier, anchor, *_ = payment.customer
+    if not payment.plans:
+        return Customer(owner, tier, anchor, *_terms(payment.meters, day))
+    plans = tuple((tier, *_terms(meters, day)) for tier, meters in payment.plans.items())
+    return Customer(owner, "", anchor, plans=plans, key=payment.key)
 
 
 def _meters_by_tier(route: Route, ticket: Ticket) -> dict[str, list[Meter]]:

@@ -1,28 +1,26 @@
 """Usage in a Django process: saving it, answering questions from the ledger, and its upkeep."""
 
 from collections.abc import Callable, Mapping
-from datetime import date
 from typing import Any
-
-from django.utils import timezone
 
 from ratelimit_app.features.usage import (
     balances,
     billing_months,
     milestones,
+    reading,
     stored_ledger,
     unknowns,
 )
 from ratelimit_app.features.usage.billing_months import anchor_after
 from ratelimit_app.features.usage.carry_over import CarryOver
-from ratelimit_app.features.usage.ledger import Account, LedgerEntry, Unsettled
-from ratelimit_app.features.usage.restore import LedgerAnswer, LedgerQuestion, counters_of, mark
+from ratelimit_app.features.usage.ledger import Account, LedgerEntry
+from ratelimit_app.features.usage.restore import LedgerAnswer, LedgerQuestion, counters_of
+from ratelimit_app.features.usage.sources import Unsettled
 from ratelimit_app.features.usage.steps import Metering
 from ratelimit_app.process import saving
 from ratelimit_app.process.feature import SiteFeature
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.route import Route
-from ratelimit_app.rules.calendar import day_of
 from ratelimit_app.rules.rulebook import Rulebook
 
 
@@ -57,26 +55,22 @@ class SavedUsage(SiteFeature, Metering):
         }
 
     def after_saving(self) -> None:
-        store = self.process.engine.store
         self.restorer.follow_ledger(lambda question: self._answer([question], is_whole=False)[0])
         # Only now, so that whoever restores a marked counter finds its usage in the ledger.
-        while not store.fault and (marked := stored_ledger.marks()):
-            mark(store, [(each.client, each.counter) for each in marked])
-            if not store.fault:
-                stored_ledger.drop_marks([each.pk for each in marked])
+        stored_ledger.send_marks(self.process.engine.store)
 
     def watch(self) -> None:
         if self._has_milestones:
             self.check()
 
     def check(self) -> None:
-        """It also announces the milestones that a process has saved just before it ended."""
+        """Announce milestones, including any that another process saved just before it ended."""
         self._has_milestones = False
         if milestones.announce(self.process.kinds):
             self._has_milestones = True
 
     def tidy(self) -> None:
-        stored_ledger.prune(self.process.config.usage_days, self._today())
+        stored_ledger.prune(self.process.config.usage_days, reading.today(self.process))
 
     def forget(self) -> None:
         self.ledger.forget()
@@ -86,32 +80,39 @@ class SavedUsage(SiteFeature, Metering):
         entries = [LedgerEntry.from_data(item) for item in items]
         unknowns.fill_in(entries, self.process)
         saving.put_aside("unsettled", stored_ledger.add(entries))
-        # A counter cannot tell when usage of an earlier day, or past the quota, changes a balance.
-        today, rulebook = self._today(), self.process.rulebook
-        moved = {e.account for e in entries if e.moves_limit or (e.granted and e.day < today)}
+        self._recheck_counters(entries)
+
+    def _settle(self, items: list[Any]) -> None:
+        unsettled = [Unsettled.from_data(item) for item in items]
+        self._recheck_counters(unknowns.settle(unsettled, self.process))
+
+    def _recheck_counters(self, saved: list[LedgerEntry]) -> None:
+        """A counter cannot tell when an earlier day's usage, or a refund, changes a balance."""
+        today = reading.today(self.process)
+        rulebook = self.process.rulebook
+        moved = {e.account for e in saved if e.needs_recheck or (e.granted and e.day < today)}
         for client, name, _ in moved:
             for rule in rulebook.rules.values():
                 if rulebook.naming.in_ledger(rule) == name:
                     stored_ledger.keep_marks(counters_of(client, rule, rulebook.naming))
 
-    def _settle(self, items: list[Any]) -> None:
-        unknowns.settle([Unsettled(*item) for item in items], self.process)
-
     def _save_milestones(self, items: list[Any]) -> None:
-        stored_ledger.keep_milestones(items)
+        milestones.save(items)
         self._has_milestones = True
 
     def _answer(self, items: list[Any], is_whole: bool) -> list[LedgerAnswer]:
         questions = [
             LedgerQuestion([Account(*a) for a in accounts], *rest) for accounts, *rest in items
         ]
-        counted = stored_ledger.counted(questions)
-        found = balances.of_questions(questions, self._today())
-        last = billing_months.last_months({client for q in questions for client in q.months_of})
+        together = LedgerQuestion.joined(questions)
+        today = reading.today(self.process)
+        counted = stored_ledger.counted(together)
+        found = balances.of_question(together, today)
+        last = billing_months.last_months(set(together.months_of))
         anchors = unknowns.anchors(
             {owner for q in questions for owner in q.months_of.values() if owner}, self.process
         )
-        for row in billing_months.assumed(last, self._today()):
+        for row in billing_months.assumed(last, today):
             last.pop(row.client, None)
         months = {c: (start.toordinal(), end.toordinal()) for c, (start, end) in last.items()}
         return [
@@ -128,6 +129,3 @@ class SavedUsage(SiteFeature, Metering):
             )
             for question in questions
         ]
-
-    def _today(self) -> date:
-        return day_of(self.process.engine.clock.time(), timezone.get_default_timezone())

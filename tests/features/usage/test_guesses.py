@@ -1,14 +1,16 @@
 """A figure that is behind replaces none that is right, and no guess is saved as a fact."""
 
+from contextlib import contextmanager
 from datetime import date
 
 import pytest
+from django.contrib.auth.models import User
 from django.db import OperationalError
 
 from ratelimit_app import api, signals
 from ratelimit_app.api import Limiter
 from ratelimit_app.callers import members
-from ratelimit_app.clients import Users
+from ratelimit_app.clients import ClientKind, Users
 from ratelimit_app.features.usage import stored_ledger
 from ratelimit_app.features.usage.saving import SavedUsage
 from ratelimit_app.models import DailyUsage, Tier, Unsaved, Usage
@@ -140,6 +142,84 @@ def test_overage_waits_while_the_sites_own_code_cannot_name_the_tier(
     assert (billed(ada), Unsaved.objects.count()) == ([(30, 20)], 0)
 
 
+@pytest.fixture
+def tier_unknown(configure):
+    """Inside the block the site's code cannot name the tier. After it, the keeper tries again."""
+    outages = []
+
+    def tier(request):
+        if outages:
+            raise ConnectionRefusedError
+        return "small"
+
+    @contextmanager
+    def outage():
+        outages.append(True)
+        yield
+        runtime.catch_up()
+        outages.clear()
+        saving.save_unsaved(runtime.current().features)
+
+    configure(TIER=tier)
+    Tier.objects.create(name="small")
+    return outage
+
+
+def test_overage_that_waits_for_the_tier_is_past_the_clients_own_quota(
+    use, ada, rule, tier_unknown
+):
+    rule(*PLANS[:3])
+    api.set_quota(ada, "api", 25)
+    with tier_unknown():
+        assert use(30) == 30
+    assert billed(ada) == [(30, 5)]
+    assert Usage.objects.values_list("quota", flat=True).get() == 25
+
+
+@pytest.mark.parametrize(
+    ("costs", "overage", "granted"),
+    [([8, 6], 0, 4), ([8, 6, 9], 8, 5), ([18, -4], 0, 4), ([18, -10], 0, 0), ([18, -10, 9], 2, 5)],
+)
+@pytest.mark.parametrize("known_at_first", [0, 1, 3])
+def test_usage_that_waits_for_the_tier_is_paid_from_grants(
+    ada, rule, tier_unknown, costs, overage, granted, known_at_first
+):
+    def pay(some):
+        for cost in some:
+            quota.settle(ada, max(cost, 0), reserved=max(-cost, 0))
+
+    rule(*PLANS[:3], unit="tokens")
+    api.grant(ada, "api", 5)
+    pay(costs[:known_at_first])
+    with tier_unknown():
+        pay(costs[known_at_first:])
+    (row,) = api.usage(ada)
+    assert (row["used"], row["overage"], row["granted"]) == (sum(costs), overage, granted)
+    assert api.balance(ada, "api") == 5 - granted
+
+
+def test_a_late_refund_of_granted_units_makes_no_credit_of_overage(ada, rule, tier_unknown):
+    small = {"tier": "small", "rate": "6/day", "overage": True}
+    rule("99/month", small, {"tier": "small", "rate": "10/month"}, unit="tokens")
+    api.grant(ada, "api", 4)
+    with tier_unknown():
+        for cost, reserved in [(18, 0), (0, 2), (0, 14)]:
+            quota.settle(ada, cost, reserved)
+    assert (billed(ada), api.balance(ada, "api")) == ([(2, 0)], 4)
+
+
+def test_granted_units_that_were_used_without_a_tier_are_not_given_again(
+    use, ada, rule, tier_unknown
+):
+    rule("20/month", {"tier": "small", "rate": "10/month"})
+    api.grant(ada, "api", 5)
+    with tier_unknown():
+        assert use(13) == 13
+        lose_the_counters()
+        quota.peek(ada, tier="small")
+    assert (api.balance(ada, "api"), use(5)) == (2, 2)
+
+
 class Subscribers(Users):
     failures = 0
 
@@ -228,6 +308,33 @@ def test_a_task_that_cannot_read_its_clients_row_bills_no_guess(ada, rule, confi
         patch.setattr(runtime.current(), "save_now", lambda: None)
         assert quota.spend(ada.pk, cost=70)
     assert billed(ada) == [(70, 0)]
+
+
+class Payers(ClientKind):
+    model = User
+    is_down = False
+
+    def from_request(self, request):
+        return request.user
+
+    def tier(self, client):
+        if self.is_down:
+            raise ConnectionRefusedError
+        return "small"
+
+
+def test_a_tier_that_is_looked_up_late_is_the_one_that_a_request_gets(
+    use, ada, rule, configure, monkeypatch
+):
+    configure(KEYS={"payer": Payers}, TIER=lambda request: "pro")
+    Tier.objects.create(name="small")
+    rule(*PLANS[:3], key=["payer"])
+    assert use(12) == 12
+    with monkeypatch.context() as patch:
+        patch.setattr(Payers, "is_down", True)
+        assert use(3) == 3
+    saving.save_unsaved(runtime.current().features)
+    assert Usage.objects.values_list("tier", "used", "overage").get() == ("small", 15, 5)
 
 
 def test_a_bug_in_a_saver_discards_nothing(use, ada, rule, monkeypatch, caplog):
