@@ -19,7 +19,10 @@ from ratelimit_app.rules.probes import probed_path
 from ratelimit_app.rules.text import digest
 
 # These four describe the caller, so `request.caller.Caller` holds their values.
-IP, NETWORK, USER, GLOBAL = "ip", "network", "user", "global"
+IP = "ip"
+NETWORK = "network"
+USER = "user"
+GLOBAL = "global"
 BY_ADDRESS = frozenset([IP, NETWORK])
 ROUTE = "route"
 MAX_FIELD = 1000  # Characters of a submitted value that count.
@@ -57,7 +60,8 @@ class Unclear(NamedTuple):
 class RequestData:
     """What a kind can read from a request. Django, the wrappers and logs each give their own."""
 
-    method = path = ""
+    method = ""
+    path = ""
 
     def header(self, name: str) -> str:
         """A header's value. It is empty if the request lacks it, and so is that of `query`."""

@@ -18,7 +18,8 @@ VERIFIED_BROWSER = "verified-browser"
 CHALLENGED = "(challenged)"  # Stands in for a tier in the totals. No tier can be called this.
 ROW_TIERS = (*BUILT_IN_TIERS, VERIFIED_BROWSER)  # The tiers that a row can name on every site.
 
-REQUESTS, FAILED_LOGINS = "requests", "failed_logins"
+REQUESTS = "requests"
+FAILED_LOGINS = "failed_logins"
 MESSAGES = "messages"  # The unit that each incoming WebSocket message spends.
 
 MAX_LIMITS = 100

@@ -101,7 +101,9 @@ class Prefetcher:
         if call.op is not Op.SPEND or call.now is not None:
             return (yield from self._ask_store(call))
         now = self._clock()
-        handed, readings, rest = [], [], []
+        handed = []  # The stocks that have served, and their readings.
+        readings = []
+        rest = []
         waits = call.turn and call.turn.waiter  # Its place in the line is in the store.
         with self._lock:
             for meter, client in call.charges:
@@ -205,7 +207,8 @@ class Prefetcher:
 
     def _counter(self, meter: Meter, client: str) -> _Demand:
         key = meter.stock_terms, client
-        self._counters[key] = counter = self._counters.get(key) or _Demand()
+        counter = self._counters.get(key) or _Demand()
+        self._counters[key] = counter  # Setting it again keeps it in the cache.
         return counter
 
     def _keep(
@@ -217,8 +220,9 @@ class Prefetcher:
             seconds = min(seconds, taken.wait / MICROSECONDS)
         if units * SHARE > 2 * taken.remaining:  # Others have spent much since the last answer.
             seconds = 0
+        stock = _Stock(taken, receipt, 0, asked_at, asked_at + seconds)
         with self._lock:
-            counter.stock = stock = _Stock(taken, receipt, 0, asked_at, asked_at + seconds)
+            counter.stock = stock
             counter.own_stocks(receipt.now)  # This drops the older times.
             counter.taken_at.append(receipt.now)
         self._hold(stock, units)

@@ -26,8 +26,8 @@ _LONGEST_TIMEOUT = 10 * MAX_SECONDS  # Stands in for infinity, which stores cann
 class _GivenKey(Incoming):
     """Stands in for a request. The caller has its values already, so there is nothing to read."""
 
-    def read(self, parts: Sequence[KeyPart], caller: Caller) -> Steps[None]:
-        yield from ()
+    def read(self, parts: Sequence[KeyPart], caller: Caller) -> tuple[()]:
+        return ()
 
 
 class Check:
