@@ -5,8 +5,10 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from ratelimit_app.features.address_lists import files, loading
+from ratelimit_app.features.address_lists import loading
 from ratelimit_app.features.address_lists.models import MAX_LIST_NAME, AddressList
+from ratelimit_app.features.lists.overriding import no_tier
+from ratelimit_app.features.lists.parsing import read_networks
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.rules import Tier
 from ratelimit_app.rules.rates import parse_period
@@ -29,7 +31,8 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _list(options: Options) -> Iterable[str]:
-    name, tier = options["name"], options["tier"]
+    name = options["name"]
+    tier = options["tier"]
     if not (0 < len(name) <= MAX_LIST_NAME and name.isprintable()):
         raise ValueError(f"A list's name is one line of 1 to {MAX_LIST_NAME} characters.")
     if options["delete"] == bool(options["file"]):
@@ -38,16 +41,16 @@ def _list(options: Options) -> Iterable[str]:
         return _delete(loading.stored(name))
     tiers = list(Tier.objects.using(primary()).values_list("name", flat=True))
     if tier is not None and tier not in tiers:
-        raise ValueError(f"There is no tier {tier!r}. The tiers are: {', '.join(tiers) or 'none'}.")
+        raise ValueError(no_tier(tier, tiers))
     action = "tier" if tier else "allow" if options["allow"] else "deny"
     period = None if options["length"] is None else parse_period(options["length"])
     with opened(options["file"]) as file:
-        text = files.text_of(file)
-    networks, left_out = loading.without_own(files.networks_in(text), action)
+        text = loading.text_of(file)
+    networks, left_out = loading.without_own(read_networks(text), action)
     try:
         if not options["force"]:
-            files.check_whole(text, networks, loading.stored(name))
-    except files.LooksCutOff as error:
+            loading.check_whole(text, networks, loading.stored(name))
+    except ValueError as error:
         raise ValueError(f"{error} If it is whole, add --force.") from None
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
     row = loading.load(name, networks, action, tier or "", ends)

@@ -5,9 +5,9 @@ which a process reads only when their version changes.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ratelimit_app.features.address_lists.table import matches
@@ -22,38 +22,53 @@ _REMEMBERED_ADDRESSES = 4096
 
 
 class AddressMatch(NamedTuple):
-    """A single entry or a named list that has an address."""
+    """A single entry or a named list that holds an address."""
 
     action: str  # "allow", "deny" or "tier".
     prefix_length: int
     name: str = ""  # The list's. A single entry has none.
     tier: str = ""
+    ends: float | None = None  # When the list ends, as a Unix time.
 
 
 class LoadedLists:
     """One version of the lists, with their networks."""
 
     def __init__(self, version: str = "", lists: Sequence[Any] = (), table: bytes = b"") -> None:
-        self.version, self.lists, self.table = version, lists, table
-        self._matches = lru_cache(_REMEMBERED_ADDRESSES)(lambda each: tuple(matches(table, each)))
+        self.version = version
+        self.table = table
+        self.matches = lru_cache(_REMEMBERED_ADDRESSES)(partial(_matches, lists, table))
 
-    def listings(self, address: Address, now: float) -> Iterator[AddressMatch]:
-        for prefix_length, number in self._matches(address):
-            name, action, tier, ends = self.lists[number]
-            if ends is None or ends > now:
-                yield AddressMatch(action, prefix_length, name, tier)
+
+def _matches(lists: Sequence[Any], table: bytes, address: Address) -> tuple[AddressMatch, ...]:
+    found = []
+    for prefix_length, number in matches(table, address):
+        name, action, tier, ends = lists[number]
+        found.append(AddressMatch(action, prefix_length, name, tier, ends))
+    return tuple(found)
 
 
 class AddressLists(Feature):
-    """Keeps `loaded` up to date. The last lists stay in force until the next can be had."""
+    """Keeps `loaded` up to date. The old lists stay in force until the new ones are fetched."""
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
         self.loaded = LoadedLists()
         self.published: Mapping[str, Any] = {}  # The `version` and the `lists`, if there are any.
         store = process.engine.store
-        # As the exchange's keys do, ours keeps this prefix while a site's tests change the store's.
+        # A site's tests change the store's prefix. Our key keeps the first, as the exchange's do.
         self._prefix = store.redis.prefix if isinstance(store, SharedStore) else ""
+
+    def holding(self, address: Address, now: float) -> list[AddressMatch]:
+        """The lists in force that hold this address."""
+        tiers = self.process.rulebook.tiers
+        return [
+            each
+            for each in self.loaded.matches(address)
+            if each.ends is None or each.ends > now
+            # A tier may have been deleted, and code or SQL can store any action.
+            if each.action in ("allow", "deny") or (each.action == "tier" and each.tier in tiers)
+        ]
 
     def follow(self, rulebook: Rulebook) -> None:
         self.published = rulebook.address_lists
@@ -64,7 +79,7 @@ class AddressLists(Feature):
             exchange.call_keeper()
 
     def catch_up(self) -> bool:
-        """Returns whether the published lists are in force."""
+        """Fetch the published lists if they are new. Returns whether they are now in force."""
         published = self.published
         if published.get("version", "") == self.loaded.version:
             return True

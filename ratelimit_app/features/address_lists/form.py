@@ -7,10 +7,10 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimit_app.admin_base.editing import VersionedForm
 from ratelimit_app.admin_base.fields import LengthField, end_of, say_zone
-from ratelimit_app.features.address_lists import files, loading
+from ratelimit_app.features.address_lists import loading
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.entry_form import SHUTS_OUT_SUPERUSER
-from ratelimit_app.features.lists.shutting_out import shuts_out, shuts_out_superuser
+from ratelimit_app.features.lists import shutting_out
+from ratelimit_app.features.lists.parsing import read_networks
 from ratelimit_app.models.rules import Tier
 
 
@@ -70,35 +70,33 @@ class ListForm(VersionedForm):
             raise forms.ValidationError(str(error).splitlines()) from None
 
     def _read(self) -> None:
-        data, old = self.cleaned_data, self.instance
-        file, pasted = data["file"], data["addresses"].strip()
-        if (file and pasted) or not (file or pasted or old.pk):
+        data = self.cleaned_data
+        old = self.instance
+        file = data["file"]
+        is_pasted = bool(data["addresses"].strip())
+        has_new = bool(file or is_pasted)
+        if (file and is_pasted) or not (has_new or old.pk):
             raise ValueError(_("Give either addresses or a file."))
-        if data.get("force") and not (file or pasted):  # A browser forgets a refused form's file.
+        if data.get("force") and not has_new:  # A browser forgets a refused form's file.
             raise ValueError(_("Choose the file again."))
-        text = files.text_of(file) if file else data["addresses"]
-        networks = files.networks_in(text) if file or pasted else old.networks.split()
-        self.networks, self.left_out = networks, ""
-        if file or pasted or data["action"] != old.action:
-            peer = self.request.META.get("REMOTE_ADDR", "")
-            self.networks, self.left_out = loading.without_own(networks, data["action"], peer)
-        self.is_load = bool(file or pasted or self.left_out)
+        text = loading.text_of(file) if file else data["addresses"]
+        self.networks = read_networks(text) if has_new else old.networks.split()
+        self.left_out = ""  # A sentence about the networks that are not saved.
+        if has_new or data["action"] != old.action:
+            self.networks, self.left_out = loading.without_own(
+                self.networks, data["action"], self.request
+            )
+        self.is_load = has_new or bool(self.left_out)
         if file and not data.get("force"):
-            files.check_whole(text, self.networks, old)
+            loading.check_whole(text, self.networks, old)
 
     def _check(self) -> None:
-        action, ends = self.cleaned_data["action"], self.cleaned_data["ends"]
+        data = self.cleaned_data
         loading.check_total(self.instance, len(self.networks))
-        if action == "allow" and not self.request.user.has_perm("ratelimit_app.change_addresslist"):
+        may_change = self.request.user.has_perm("ratelimit_app.change_addresslist")
+        if data["action"] == "allow" and not may_change:
             raise ValueError(_("Allowing can lift bans. It needs the permission to change lists."))
-        new = AddressList(action=action, ends=ends, networks="\n".join(self.networks))
-        if shuts_out(self.request, [new], [self.instance]):
-            raise ValueError(
-                _(
-                    "This would shut you out, now or when an entry that allows you ends. Allow "
-                    "your own address for at least as long, or leave it out."
-                )
-            )
-        is_superuser = getattr(self.request.user, "is_superuser", False)
-        if not is_superuser and shuts_out_superuser([new], [self.instance]):
-            raise ValueError(SHUTS_OUT_SUPERUSER)
+        new = AddressList(action=data["action"], ends=data["ends"])
+        new.name = self.instance.name or data["name"]
+        new.networks = "\n".join(self.networks)
+        shutting_out.check(self.request, [new], [self.instance])

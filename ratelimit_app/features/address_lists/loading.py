@@ -1,21 +1,27 @@
 """Loading a named list, for the command and the admin."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
+from typing import IO
 
 from django.db import transaction
 from django.db.models import Sum
+from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ratelimit_app.callers.addresses import origin_of
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.networks import MAX_ENTRIES, own_networks
+from ratelimit_app.features.lists.networks import own_networks
+from ratelimit_app.features.lists.parsing import MAX_NETWORKS, is_json
 from ratelimit_app.models.database import primary
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.process import runtime
 
-MAX_LISTED = MAX_ENTRIES  # In all lists together.
+MAX_LISTED = MAX_NETWORKS  # In all lists together.
+MAX_MEGABYTES = 64
+MOST_TYPED = 20  # More networks than this are taken for a downloaded list.
 _NAMED = 20
 
 
@@ -29,9 +35,14 @@ def load(
         row = stored(name)
         check_total(row, len(new))
         old = set(row.networks.split())
-        row.added, row.removed = len(new.keys() - old), len(old - new.keys())
-        row.networks, row.size, row.loaded_at = "\n".join(new), len(new), timezone.now()
-        row.action, row.tier, row.ends = action, tier, ends
+        row.added = len(new.keys() - old)
+        row.removed = len(old - new.keys())
+        row.networks = "\n".join(new)
+        row.size = len(new)
+        row.loaded_at = timezone.now()
+        row.action = action
+        row.tier = tier
+        row.ends = ends
         row.save(using=primary())
     return row
 
@@ -41,8 +52,34 @@ def stored(name: str) -> AddressList:
     return AddressList.objects.using(primary()).filter(name=name).first() or AddressList(name=name)
 
 
+def text_of(file: IO[bytes]) -> str:
+    data = file.read(MAX_MEGABYTES * 2**20 + 1)
+    if len(data) > MAX_MEGABYTES * 2**20:
+        raise ValueError(_("The file is over %d MB.") % MAX_MEGABYTES)
+    if b"\0" in data:
+        raise ValueError(_("The file is not plain text. Save it as UTF-8."))
+    return data.decode("utf-8-sig", "replace")
+
+
+def check_whole(text: str, networks: list[str], old: AddressList) -> None:
+    """Raise ValueError if the file looks cut off.
+
+    A file of lines has no mark for its end, so it is compared with the stored list.
+    """
+    if is_json(text) and not re.search(r"\}\s*\{", text):
+        return  # It is one document, and the parser has seen its end.
+    stops_in_a_line = not text.endswith(("\n", "\r", "}"))
+    has_shrunk = old.size > max(len(networks), MOST_TYPED)
+    has_half_a_prefix = re.search(r"/[1-3]$", text[-2:])  # `/24` has become `/2`.
+    if stops_in_a_line and (has_shrunk or has_half_a_prefix):
+        raise ValueError(_("The file looks cut off: it stops in the middle of a line."))
+    is_its_beginning = old.networks.startswith("\n".join(networks) + "\n")
+    if is_its_beginning and old.size - len(networks) > MOST_TYPED:
+        raise ValueError(_("The file looks cut off: it is only the beginning of the stored list."))
+
+
 def check_total(row: AddressList, size: int) -> None:
-    """Raises ValueError if the list cannot grow to this size. An upgrade may have left more."""
+    """Raise ValueError if this size makes the lists too large. They may be so from an upgrade."""
     others = AddressList.objects.using(primary()).exclude(pk=row.pk)
     total = size + others.aggregate(total=Sum("size", default=0))["total"]
     if total > MAX_LISTED and size > row.size:
@@ -50,16 +87,19 @@ def check_total(row: AddressList, size: int) -> None:
         raise ValueError(message % {"total": f"{total:,}", "most": f"{MAX_LISTED:,}"})
 
 
-def without_own(networks: list[str], action: str, peer: str = "") -> tuple[list[str], str]:
+def without_own(
+    networks: list[str], action: str, request: HttpRequest | None = None
+) -> tuple[list[str], str]:
     """The networks to load, and a sentence about those that a deny list leaves out.
 
     Lists for firewalls have the private ranges, where the site's own proxies are.
     """
     proxies = runtime.current().config.proxies
+    peer = request.META.get("REMOTE_ADDR", "") if request else ""
     nearest = origin_of(peer).address if proxies.trusts(peer) else None
     trusted = [*proxies.listed, str(nearest)] if nearest else proxies.listed
     own = dict.fromkeys(own_networks(networks, trusted) if action == "deny" else ())
-    if len(own) in (0, len(networks)):  # A list of only such is meant.
+    if len(own) in (0, len(networks)):  # A list of nothing else must be meant as it is.
         return networks, ""
     message = _(
         "Left out, because they hold private addresses or this site’s proxies: %s. "
@@ -70,5 +110,6 @@ def without_own(networks: list[str], action: str, peer: str = "") -> tuple[list[
 
 
 def last_load(row: AddressList) -> str:
+    """A sentence with the list's size, and what its last load changed."""
     figures = {name: f"{getattr(row, name):,}" for name in ("size", "added", "removed")}
     return _("%(size)s listed: %(added)s added, %(removed)s removed.") % figures

@@ -45,7 +45,7 @@ class AddressList(Watched):
         return self.name
 
     def among(self, networks: Iterable[str]) -> list[str]:
-        """Those of these networks that the list has."""
+        """The given networks that are on this list."""
         lines = f"\n{self.networks}\n"
         return [network for network in networks if f"\n{network}\n" in lines]
 

@@ -1,5 +1,6 @@
 """The admin pages of named lists."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin, messages
@@ -11,11 +12,11 @@ from ratelimit_app.admin_base.editing import EditingAdmin
 from ratelimit_app.features.address_lists import loading
 from ratelimit_app.features.address_lists.form import ListForm
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.networks import containing, read_networks
-from ratelimit_app.features.lists.shutting_out import shuts_out
+from ratelimit_app.features.lists.networks import containing
+from ratelimit_app.features.lists.parsing import read_networks
+from ratelimit_app.features.lists.shutting_out import obstacles_to_deleting
 
 _SHOWN = 20
-_SHUTS_OUT = _("Your own access: without this list you would be denied.")
 
 
 class ListAdmin(EditingAdmin):
@@ -31,7 +32,9 @@ class ListAdmin(EditingAdmin):
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, has_repeats = super().get_search_results(request, queryset, search_term)
-        networks = containing(search_term) or read_networks(search_term[:100])[0]
+        networks = containing(search_term)
+        with suppress(ValueError):  # The search is for a name.
+            networks = networks or read_networks(search_term[:100])
         holding = [row.pk for row in queryset.all() if networks and row.among(networks)]
         return found | queryset.filter(pk__in=holding), has_repeats
 
@@ -65,9 +68,8 @@ class ListAdmin(EditingAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *rest, protected = super().get_deleted_objects(objs, request)
-        if shuts_out(request, [], list(objs)):
-            protected = [*protected, str(_SHUTS_OUT)]
-        return *rest, protected
+        own_access = _("Your own access: without this list you would be denied.")
+        return *rest, [*protected, *obstacles_to_deleting(request, list(objs), str(own_access))]
 
     @admin.display(description=_("Size, and last change"), ordering="size")
     def last_load(self, row: AddressList) -> str:

@@ -19,12 +19,13 @@ from ratelimit_app.process.site import Runtime
 from ratelimit_app.rules.rates import DAY
 from ratelimit_app.rules.text import digest
 
-# Its `config` tells which process has read the lists. One that is ending is no longer the current.
+# Sent when the lists have been read. `config` says by which process, since one that is ending is
+# no longer `runtime.current()`.
 _read = Signal()
 
 
 def published_with_rules(config: Config) -> dict[str, Any]:
-    """What the lists do. It reads their networks only if nobody has packed this version yet."""
+    """The lists without their networks. Those are read only if nobody has packed this version."""
     rows = list(AddressList.objects.using(primary()).defer("networks").order_by("pk"))
     if not rows:
         return {"address_lists": {}}
@@ -40,7 +41,7 @@ def published_with_rules(config: Config) -> dict[str, Any]:
 
 
 def _given_only_by_address(tiers: set[str], config: Config) -> list[str]:
-    """Those that no known client can be in. A site's own code could name any tier."""
+    """The tiers that no known client can be in. If the site's code names tiers, there are none."""
     kinds = (kind for kind in (config.users, *config.keys.values()) if isinstance(kind, ClientKind))
     if config.tier or any(type(kind).tier is not ClientKind.tier for kind in kinds):
         return []
@@ -53,9 +54,7 @@ class SavedAddressLists(SiteFeature, AddressLists):
 
     def __init__(self, process: Runtime) -> None:
         super().__init__(process)
-        self._packed = (
-            LoadedLists()
-        )  # What this process has packed itself, and does not follow yet.
+        self._packed = LoadedLists()  # Packed by this process, but not in force yet.
         _read.connect(self._on_read)
 
     def _on_read(self, config: Config, version: str, lists: Sequence[Any], **kwargs: Any) -> None:
@@ -63,7 +62,7 @@ class SavedAddressLists(SiteFeature, AddressLists):
             self.share(version, lists)
 
     def share(self, version: str, lists: Sequence[Any]) -> None:
-        """Have the networks in Redis, or else at least in this process."""
+        """Unless Redis has this version of the networks, pack it, keep it and store it there."""
         process = self.process
         if process.exchange and not process.exchange.site:
             process.keeper.learn_site()
@@ -82,7 +81,7 @@ class SavedAddressLists(SiteFeature, AddressLists):
         return packed if packed.version == version else super().fetch(version, lists)
 
     def check(self) -> None:
-        """Redis may have evicted the networks, or a slow process may have stored older ones."""
+        """Store the networks again if Redis has evicted them, or holds an older version."""
         if published := self.published:
             self.share(**published)
             self.catch_up()

@@ -9,14 +9,15 @@ from struct import Struct
 
 from ratelimit_app.request.caller import Address
 
-# A row has a network's first address, its prefix length and its list's number. Last comes how many
-# rows before it the nearest network is that contains it, or 0. Rows are sorted.
-_IPV4, _IPV6 = Struct(">4sBII"), Struct(">16sBII")
+# Rows are sorted. Each has a network's first address, its prefix length, its list's number, and
+# the distance in rows back to the nearest network that contains it. That is 0 if there is none.
+_IPV4 = Struct(">4sBII")
+_IPV6 = Struct(">16sBII")
 _START = 4  # A table begins with the size of its IPv4 rows. The IPv6 rows follow those.
 
 
 def pack(lists: Iterable[str]) -> bytes:
-    """Each list has one network on a line. Code or SQL can store anything, which is left out."""
+    """Make the table from texts with one network on each line. Invalid lines are left out."""
     rows: dict[Struct, list[bytes]] = {_IPV4: [], _IPV6: []}
     for number, text in enumerate(lists):
         for line in StringIO(text):
@@ -33,7 +34,8 @@ def pack(lists: Iterable[str]) -> bytes:
 
 def matches(table: bytes, address: Address) -> Iterator[tuple[int, int]]:
     """The prefix length and list's number of each network that has the address, longest first."""
-    middle, packed = _START + int.from_bytes(table[:_START]), address.packed
+    middle = _START + int.from_bytes(table[:_START])
+    packed = address.packed
     if address.version == 4:
         layout, places = _IPV4, range(_START, middle, _IPV4.size)
     else:
@@ -48,6 +50,7 @@ def matches(table: bytes, address: Address) -> Iterator[tuple[int, int]]:
 
 
 def _linked(layout: Struct, rows: list[bytes]) -> bytearray:
+    """Sort the rows, and link each to the nearest network that contains it."""
     rows.sort()
     table = bytearray()
     wider: list[tuple[bytes, int, int]] = []  # The networks that may contain the next one.

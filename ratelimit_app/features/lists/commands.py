@@ -9,6 +9,7 @@ from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.history import standing
 from ratelimit_app.features.lists import conflicts, listing, managing
 from ratelimit_app.features.lists.entries import ListAction
+from ratelimit_app.features.lists.parsing import NoNetworks
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import parse_period
 from ratelimit_app.subcommands import AddCommand, Options
@@ -37,8 +38,12 @@ def _deny(options: Options) -> Iterator[str]:
 
 def _enlist(action: ListAction, options: Options) -> Iterator[str]:
     active = runtime.up_to_date()
-    networks = managing.networks_in(options["who"])
-    client = None if networks else lookup.one_client(options["who"], active)
+    client = None
+    networks = []
+    try:
+        networks = listing.networks_in(options["who"])
+    except NoNetworks:
+        client = lookup.one_client(options["who"], active)
     period = options["length"] and parse_period(options["length"])
     ends = managing.moment_of(timedelta(seconds=period.seconds)) if period else None
     entries = listing.entries_for(action, client or networks, f"ratelimit {action}", ends)

@@ -1,43 +1,36 @@
 """Entries that say the opposite about the same callers, and which of them wins."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimit_app.features.address_lists.following import AddressLists
 from ratelimit_app.features.address_lists.models import AddressList
+from ratelimit_app.features.lists import verdicts
 from ratelimit_app.features.lists.entries import ListAction
 from ratelimit_app.features.lists.models import AccessEntry
-from ratelimit_app.features.lists.networks import Network, containing, numbers_of
+from ratelimit_app.features.lists.networks import Network, numbers_of
 from ratelimit_app.models.database import primary
-from ratelimit_app.process import runtime
 
 _NAMED = 5
-_ON_A_LIST = 0  # A primary key older than any other: for one network, a single entry wins.
 
 
 class EntryConflict(NamedTuple):
-    """The narrower entry wins, and of two for the same target, the newer."""
+    """Two entries that disagree. The narrower one wins or, for the same target, the newer."""
 
     winner: AccessEntry
     loser: AccessEntry
 
     def __str__(self) -> str:
         words = {"winner": described(self.winner), "loser": described(self.loser)}
-        if self.winner.target == self.loser.target and self.loser.pk != _ON_A_LIST:
+        if self.winner.target == self.loser.target and not self.loser.list_name:
             return _("%(winner)s overrules %(loser)s, which is older.") % words
         return _("%(winner)s is an exception to %(loser)s.") % words
-
-
-def in_force() -> QuerySet[AccessEntry]:
-    return AccessEntry.objects.using(primary()).filter(Q(ends=None) | Q(ends__gt=timezone.now()))
 
 
 def described(entry: AccessEntry) -> str:
@@ -45,47 +38,36 @@ def described(entry: AccessEntry) -> str:
 
 
 def conflicts_of(entries: Sequence[AccessEntry]) -> list[EntryConflict]:
-    """Between these, which have one action and may not be saved yet, and what is stored."""
+    """The conflicts between these entries and what is stored.
+
+    The entries all have the same action, and need not be saved yet.
+    """
     first = entries[0]
-    others = in_force().exclude(action=first.action).exclude(pk=first.pk).order_by("pk")
+    opposite = ListAction.DENY if first.action == ListAction.ALLOW else ListAction.ALLOW
+    others = verdicts.in_force().filter(action=opposite).exclude(pk=first.pk).order_by("pk")
     if not first.network:
         own = others.filter(network="", user=first.user, client=first.client)
         return [_between(first, old) for old in own]
-    stored = [*_on_lists(entries), *others.exclude(network="")]
+    stored = [*_near_on_lists(entries, opposite), *others.exclude(network="")]
     found = [_between(new, old) for new, old in _inside(entries, stored)]
     return found + [
-        EntryConflict(a, b) for a, b in _inside(stored, entries) if a.network != b.network
+        EntryConflict(old, new)
+        for old, new in _inside(stored, entries)
+        if old.network != new.network
     ]
 
 
-def stand_in(action: str, network: str, name: str) -> AccessEntry:
-    """A network of a named list, as an entry for messages. It is never saved."""
-    note = _("on the list “%s”") % name
-    return AccessEntry(pk=_ON_A_LIST, action=action, network=network, note=note)
-
-
-def around(network: str) -> list[str]:
-    """The network and all that contain it, by prefix length."""
-    parsed = ip_network(network)
-    return containing(str(parsed.network_address))[: parsed.prefixlen + 1]
-
-
-def _on_lists(entries: Sequence[AccessEntry]) -> Iterator[AccessEntry]:
-    """Networks of named lists that say the opposite, and that may overlap these entries."""
-    opposite = ListAction.DENY if entries[0].action == ListAction.ALLOW else ListAction.ALLOW
-    loaded, beginnings = runtime.current().feature(AddressLists).loaded, set()
+def _near_on_lists(entries: Sequence[AccessEntry], action: str) -> Iterator[AccessEntry]:
+    """The networks of lists with this action that contain these entries, or may be inside them."""
     for entry in entries:
-        network, wider = ip_network(entry.network), around(entry.network)
-        for each in loaded.listings(network.network_address, time.time()):
-            if each.action == opposite and each.prefix_length <= network.prefixlen:
-                yield stand_in(opposite, wider[each.prefix_length], each.name)
-        if network.num_addresses > 1:
-            beginnings.add(_beginning(network))
-    if beginnings:  # Only a network can have a list's networks inside it.
-        lists = AddressList.objects.using(primary()).filter(action=opposite)
+        yield from (each for each in verdicts.on_lists(entry.network) if each.action == action)
+    networks = (ip_network(entry.network) for entry in entries)
+    # A single address has nothing inside it, so it needs no reading of the lists.
+    if beginnings := tuple({_beginning(each) for each in networks if each.num_addresses > 1}):
+        lists = AddressList.objects.using(primary()).filter(action=action)
         for row in lists.filter(Q(ends=None) | Q(ends__gt=timezone.now())):
-            near = (n for n in row.networks.split() if n.startswith(tuple(beginnings)))
-            yield from (stand_in(opposite, each, row.name) for each in near)
+            near = (each for each in row.networks.split() if each.startswith(beginnings))
+            yield from (verdicts.stand_in(row.name, action, each, row.ends) for each in near)
 
 
 def _beginning(network: Network) -> str:
@@ -97,8 +79,8 @@ def _beginning(network: Network) -> str:
 
 
 def _between(new: AccessEntry, old: AccessEntry) -> EntryConflict:
-    """For an entry whose target is the other's, or a part of it."""
-    is_older = new.network == old.network and new.pk and new.pk < old.pk
+    """The conflict of `new` with `old`, whose target is the same or wider."""
+    is_older = new.network == old.network and new.pk and old.pk and new.pk < old.pk
     return EntryConflict(old, new) if is_older else EntryConflict(new, old)
 
 

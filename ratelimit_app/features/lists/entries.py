@@ -1,7 +1,7 @@
 """The allow and deny list: callers that are never limited, and callers that are always refused."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any
@@ -10,6 +10,7 @@ from ratelimit_app.features.address_lists.following import AddressLists, Address
 from ratelimit_app.features.lists.networks import numbers_of
 from ratelimit_app.request.caller import Address
 from ratelimit_app.request.clients import ClientId
+from ratelimit_app.rules.rulebook import Rulebook
 
 
 class ListAction(StrEnum):
@@ -19,7 +20,7 @@ class ListAction(StrEnum):
     DENY = "deny"
 
 
-_ORDER = ("deny", "allow", "tier")  # Between lists on one network.
+_ORDER = ("deny", "allow", "tier")  # Which list wins, of several with the same network.
 _VERDICTS = {verdict.value: verdict for verdict in ListAction}
 # For one client or network: each entry's verdict and the Unix time at which it ends, oldest first.
 Ends = list[tuple[ListAction, float]]
@@ -35,76 +36,66 @@ class AccessList:
     def __init__(
         self, entries: Iterable[Sequence[Any]] = (), named: AddressLists | None = None
     ) -> None:
-        """Each entry holds the arguments of `add`."""
+        """The entries come oldest first. Of those in force for one target, the newest wins."""
         self._named = named
         self.users: dict[str, Ends] = {}  # By a user's primary key, or by any other client's id.
-        self.kinds: set[str] = set()  # Of those other clients.
+        self.kinds: set[str] = set()  # The kinds of those other clients.
         self.clients_listed_until = dict.fromkeys(ListAction, 0.0)
         self.networks: dict[int, dict[int, dict[int, Ends]]] = {}  # By version, host bits, prefix.
-        for entry in entries:
-            self.add(*entry)
+        for action, network, user, ends in entries:
+            self._add(ListAction(action), network, user, ends or math.inf)
 
-    def add(self, verdict: str, network: str, user: str | None, ends: float | None) -> None:
-        """Of the entries in force for one target, the one that was added last wins."""
+    def _add(self, action: ListAction, network: str, user: str | None, ends: float) -> None:
         if user is not None:
-            own = self.users.setdefault(user, [])
-            until = self.clients_listed_until
-            until[ListAction(verdict)] = max(until[ListAction(verdict)], ends or math.inf)
+            self.users.setdefault(user, []).append((action, ends))
+            self.clients_listed_until[action] = max(self.clients_listed_until[action], ends)
             if (client := ClientId.parse(user)).id:
                 self.kinds.add(client.kind)
         else:
             version, host_bits, prefix = numbers_of(network)
-            sizes = self.networks.setdefault(version, {})
-            if host_bits not in sizes:
-                sizes = self.networks[version] = dict(sorted({**sizes, host_bits: {}}.items()))
-            own = sizes[host_bits].setdefault(prefix, [])
-        own.append((ListAction(verdict), ends or math.inf))
+            prefixes = self.networks.setdefault(version, {}).setdefault(host_bits, {})
+            prefixes.setdefault(prefix, []).append((action, ends))
 
     @property
     def has_addresses(self) -> bool:
         return bool(self.networks or (self._named and self._named.published))
 
     def deciding(self, address: Address | None, now: float) -> AddressMatch | None:
-        """The entry or named list that decides an address, if any has it.
-
-        The longest prefix wins, but a tier lifts no denial: only an allowance makes an exception.
-        """
-        if address is None:
+        """The entry or named list that decides an address, if any holds it."""
+        if address is None or self._named is None:
             return None
-        found = list(self._entries_with(address, now))
-        if self._named and self._named.published:
-            tiers = self._named.process.rulebook.tiers
-            listings = self._named.loaded.listings(address, now)
-            # A tier may have been deleted, and code or SQL can store any action.
-            found += [
-                each
-                for each in listings
-                if each.action in _VERDICTS or (each.action == "tier" and each.tier in tiers)
-            ]
-        if len(found) < 2:
-            return found[0] if found else None
-        found.sort(key=self._precedence)
-        verdict = next((each for each in found if each.action in _VERDICTS), found[0])
-        return verdict if verdict.action == ListAction.DENY else found[0]
-
-    def of_address(self, address: Address | None, now: float) -> ListAction | None:
-        listing = self.deciding(address, now)
-        return _VERDICTS.get(listing.action) if listing else None
-
-    def _entries_with(self, address: Address, now: float) -> Iterator[AddressMatch]:
+        found = self._named.holding(address, now) if self._named.published else []
         number = int(address)
         for host_bits, prefixes in self.networks.get(address.version, {}).items():
-            if (own := prefixes.get(number >> host_bits)) and (verdict := _in_force(own, now)):
-                yield AddressMatch(verdict, address.max_prefixlen - host_bits)
+            if (own := prefixes.get(number >> host_bits)) and (action := _in_force(own, now)):
+                found.append(AddressMatch(action, address.max_prefixlen - host_bits))
+        return winner(found, self._named.process.rulebook) if found else None
 
-    def _precedence(self, each: AddressMatch) -> tuple[object, ...]:
-        level = self._named.process.rulebook.level_of(each.tier) if self._named else 0
-        return -each.prefix_length, bool(each.name), _ORDER.index(each.action), -level, each.tier
+    def of_address(self, address: Address | None, now: float) -> ListAction | None:
+        match = self.deciding(address, now)
+        return _VERDICTS.get(match.action) if match else None
 
     def of_clients(self, names: Iterable[str | None], now: float) -> ListAction | None:
-        """For one caller's user, organisation and so on. Deny wins."""
+        """The verdict on one caller's clients, such as its user and organisation. Deny wins."""
         found = {_in_force(self.users[name], now) for name in names if name in self.users}
         return next((v for v in (ListAction.DENY, ListAction.ALLOW) if v in found), None)
+
+
+def winner(matches: Sequence[AddressMatch], rulebook: Rulebook) -> AddressMatch:
+    """The match that decides an address.
+
+    The longest prefix wins, and then a single entry over a list. But a tier lifts no denial.
+    """
+    if len(matches) == 1:
+        return matches[0]
+
+    def precedence(each: AddressMatch) -> tuple[object, ...]:
+        level = rulebook.level_of(each.tier)
+        return -each.prefix_length, bool(each.name), _ORDER.index(each.action), -level, each.tier
+
+    ranked = sorted(matches, key=precedence)
+    verdict = next((each for each in ranked if each.action in _VERDICTS), ranked[0])
+    return verdict if verdict.action == ListAction.DENY else ranked[0]
 
 
 def is_valid(verdict: str, network: str, user: str | None, ends: float | None) -> bool:

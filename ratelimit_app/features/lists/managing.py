@@ -1,4 +1,4 @@
-"""Listing a client, overriding its limits and changing its tier: for the admin, `api` and commands.
+"""Lists a client, overrides its limits or changes its tier, for the admin, `api` and commands.
 
 Each act is logged when its transaction commits. With a user `by`, it is in the admin's log too.
 """
@@ -22,8 +22,9 @@ from ratelimit_app.callers import membership, subjects
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.lists import listing, overriding
 from ratelimit_app.features.lists.models import AccessEntry, Override
-from ratelimit_app.features.lists.networks import TooMany, read_networks
+from ratelimit_app.features.lists.parsing import NoNetworks
 from ratelimit_app.models.database import primary
+from ratelimit_app.models.markers import Marker
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.text import printable
 
@@ -43,26 +44,15 @@ def client_of(row: Any) -> Subject:
 def target_of(who: Who) -> Target:
     if isinstance(who, Model):
         return client_of(who)
-    if networks := networks_in(str(who)):
-        return networks
-    raise ValueError(f"{who!r} is not an address or a network. For a client, pass its object.")
-
-
-def networks_in(text: str) -> list[str]:
-    """Empty if the text is something else, such as a name."""
     try:
-        networks, bad = read_networks(text)
-    except TooMany:
-        raise ValueError(listing.too_many()) from None
-    if len(networks) > listing.MAX_ADDRESSES:
-        raise ValueError(listing.too_many())
-    if bad and bad[0].widened:
-        raise ValueError(f"{bad[0].text} would mean all of {bad[0].widened}. If so, write that.")
-    return [] if bad else networks
+        return listing.networks_in(str(who))
+    except NoNetworks:
+        message = f"{who!r} is not an address or a network. For a client, pass its object."
+        raise ValueError(message) from None
 
 
 def moment_of(ends: End) -> datetime:
-    """A time that is still to come, as the database stores it."""
+    """The end as the database stores it. Raises ValueError unless it is still to come."""
     if isinstance(ends, timedelta):
         ends = timezone.now() + ends
     if not isinstance(ends, datetime):
@@ -94,15 +84,18 @@ def unlist(target: Target, by: Any = None) -> int:
     return count
 
 
-def override(granted: Override, by: Any = None) -> bool:
-    """False if the same has just been granted."""
-    _check_note(granted.note)
-    if problems := overriding.problems_of(granted, runtime.current().rulebook):
+def override(new: Override, by: Any = None) -> bool:
+    """Save an override. Returns False if the same has just been saved, as by a double click."""
+    _check_note(new.note)
+    if problems := overriding.problems_of(new, runtime.current().rulebook):
         raise ValueError(" ".join(message for _field, message in problems))
     with transaction.atomic(primary()):
-        if is_new := overriding.grant(granted):
-            log(granted.who, f"{granted}{_terms(granted)}", by, granted)
-    return is_new
+        Marker.revise(Marker.OVERRIDES)  # Its row lock makes the second click wait for the first.
+        if overriding.is_repeat(new):
+            return False
+        new.save()
+        log(new.who, f"{new}{_terms(new)}", by, new)
+    return True
 
 
 def set_tier(subject: Subject, name: str | None, by: Any = None) -> None:

@@ -45,6 +45,7 @@ class AccessEntry(Watched):
     who = models.CharField(max_length=MAX_SHOWN, blank=True, default="", editable=False)
     note = models.CharField(_("note"), max_length=200, blank=True)
     ends = models.DateTimeField(_("ends"), null=True, blank=True)
+    list_name = ""  # Set on an unsaved entry that stands for a network of a named list.
 
     class Meta:
         ordering = ["-pk"]
@@ -58,12 +59,18 @@ class AccessEntry(Watched):
         if self.user and (tenant := tenants.owning(self.user.__class__)):
             # The foreign key would lead to the public schema's user of the same number.
             self.client = str(ClientId(USER, str(self.user.pk), tenant))
-            self.who, self.user = scoped(tenant, self.user.get_username())[:MAX_SHOWN], None
+            self.who = scoped(tenant, self.user.get_username())[:MAX_SHOWN]
+            self.user = None
         super().save(**kwargs)
 
     @property
     def target(self) -> str:
         return str(self.user or self.who or self.client or self.network)
+
+    @property
+    def listed_as(self) -> str | None:
+        """Its client's name in `Caller.listed_as`. None if the entry is for a network."""
+        return self.client or (None if self.user_id is None else str(self.user_id))
 
 
 class Override(Watched):

@@ -1,4 +1,4 @@
-"""Overrides, which are granted on the client page and listed here."""
+"""The admin pages of overrides, and the client page's forms for overrides and entries."""
 
 from copy import copy
 from typing import Any
@@ -56,14 +56,15 @@ class OverrideForm(VersionedForm):
         if self.errors:
             return
         override = copy(self.instance)
-        override.multiplier, override.tier = data["multiplier"], data["tier"]
+        override.multiplier = data["multiplier"]
+        override.tier = data["tier"]
         override.rules = data["rules"]
         for field, message in overriding.problems_of(override, runtime.up_to_date().rulebook):
             self.add_error(field, message)
 
 
 class EditOverrideForm(OverrideForm):
-    """The same, with its end."""
+    """The form that edits a saved override, and also its end."""
 
     length = LengthField(label=_("Or extend by"))
 
@@ -79,7 +80,7 @@ class EditOverrideForm(OverrideForm):
 
 
 class QuickOverrideForm(OverrideForm):
-    """The form on the client page that grants an override for a chosen duration."""
+    """The form on the client page that adds an override for a chosen duration."""
 
     seconds = forms.TypedChoiceField(label=_("Duration"), choices=_LENGTHS, coerce=int, initial=DAY)
     field_order = ["multiplier", "tier", "seconds"]
@@ -113,7 +114,8 @@ class OverrideAdmin(ClientRowsAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         listing = super().get_changelist_instance(request)
-        rulebook, others = runtime.up_to_date().rulebook, list(overriding.unexpired())
+        rulebook = runtime.up_to_date().rulebook
+        others = list(overriding.unexpired())
         for each in listing.result_list:
             each.effect = overriding.effect(each, rulebook, others)
         return listing
@@ -129,9 +131,9 @@ class OverrideAdmin(ClientRowsAdmin):
 
     @admin.display(description=_("In force"))
     def in_force(self, override: Any) -> Any:
-        return (
-            in_words(override.effect) if override.ends > timezone.now() else _("No: it has ended.")
-        )
+        if override.ends <= timezone.now():
+            return _("No: it has ended.")
+        return in_words(override.effect)
 
 
 def in_words(effect: overriding.Effect) -> Any:

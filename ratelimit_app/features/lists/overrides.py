@@ -11,7 +11,7 @@ from ratelimit_app.rules.rule import Rule
 
 
 @dataclass(frozen=True)
-class Override:
+class ActiveOverride:
     """Another tier or a multiplier for one client, until a given time."""
 
     clients: Collection[str]  # The names under which the client is counted, and its id if any.
@@ -19,7 +19,7 @@ class Override:
     multiplier: float = 1
     tier: str = ""
     rules: Collection[str] = ()  # If empty, it applies to the client's own limits.
-    for_user: bool = False  # Or for another client that is known only after authentication.
+    for_user: bool = False  # Its client is a user, or another that needs authentication.
 
     def applies(self, rule: Rule, caller: Caller) -> bool:
         if self.rules:
@@ -31,27 +31,28 @@ class Override:
 class Overrides:
     """The overrides in force, indexed by client."""
 
-    def __init__(self, overrides: Iterable[Override] = ()) -> None:
-        """Where several apply to a rule, the last one given does."""
+    def __init__(self, overrides: Iterable[ActiveOverride] = ()) -> None:
+        """The overrides come oldest first. Of several that apply to a rule, the newest wins."""
         self.all = list(overrides)
-        self.by_client: dict[str, list[tuple[int, Override]]] = {}
+        self.by_client: dict[str, list[tuple[int, ActiveOverride]]] = {}
         # By rule name: until when an override for a signed-in client names that rule.
         self.need_caller_until: dict[str, float] = {}
-        self.kinds: set[str] = set()  # Those of clients with an override on rules that it names.
+        self.kinds: set[str] = set()  # The kinds of the clients whose overrides name rules.
         for order, override in enumerate(self.all):
             for client in override.clients:
                 self.by_client.setdefault(client, []).append((order, override))
-            for name in override.rules if override.for_user else ():
-                until = self.need_caller_until.get(name, 0)
-                self.need_caller_until[name] = max(until, override.ends)
             if override.for_user and override.rules:
+                for name in override.rules:
+                    until = self.need_caller_until.get(name, 0)
+                    self.need_caller_until[name] = max(until, override.ends)
                 self.kinds.update(ClientId.parse(c).kind for c in override.clients if ":" in c)
 
     def may_concern(self, rules: Iterable[Rule]) -> bool:
         names = {rule.name for rule in rules}
         return bool(names) and any(not o.rules or not names.isdisjoint(o.rules) for o in self.all)
 
-    def of(self, route: Route, caller: Caller, now: float) -> dict[Rule, Override]:
+    def of(self, route: Route, caller: Caller, now: float) -> dict[Rule, ActiveOverride]:
+        """The override that applies to this caller, for each rule that has one."""
         keys = {
             (USER,),
             (IP,),

@@ -1,10 +1,9 @@
-"""What an override really changes."""
+"""Checks stored overrides: whether one is valid, and on which rules it has an effect."""
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 from django.utils.translation import gettext as _
@@ -13,7 +12,6 @@ from ratelimit_app import models
 from ratelimit_app.callers.subjects import Subject
 from ratelimit_app.features.lists.models import Override
 from ratelimit_app.models.database import primary
-from ratelimit_app.models.markers import Marker
 from ratelimit_app.request.clients import ClientId
 from ratelimit_app.rules.keys import GLOBAL, IP, USER
 from ratelimit_app.rules.rule import BUILT_IN_TIERS, Mode, Rule
@@ -32,11 +30,11 @@ class Effect(NamedTuple):
 
 def unexpired() -> QuerySet[Override]:
     rows = Override.objects.using(primary()).filter(ends__gt=timezone.now())
-    return rows.exclude(multiplier=1, tier="")  # A process of release 0.3 saves a top-up so.
+    return rows.exclude(multiplier=1, tier="")  # Release 0.3 saves a top-up in this form.
 
 
 def effect(override: Override, rulebook: Rulebook, others: Sequence[Override]) -> Effect:
-    """`others` are unexpired overrides of any clients."""
+    """The rules that an override changes. `others` are unexpired overrides, of any clients."""
     newer = [each for each in others if each.pk > override.pk and _have_one_client(each, override)]
     reached = [rule for rule in rulebook.rules.values() if _reaches(override, rule, rulebook)]
     replaced = [rule for rule in reached if any(_reaches(each, rule, rulebook) for each in newer)]
@@ -54,8 +52,9 @@ def blank_for(subject: Subject) -> Override:
 
 
 def problems_of(override: Override, rulebook: Rulebook) -> list[tuple[str | None, str]]:
-    """Why it cannot be granted. Each reason comes with the field that it is about."""
-    multiplier, tier = override.multiplier, override.tier
+    """Why the override cannot be saved. Each reason comes with the field that it is about."""
+    multiplier = override.multiplier
+    tier = override.tier
     if not (isinstance(multiplier, int | float) and 0.01 <= multiplier <= 10_000):
         return [("multiplier", _("The multiplier is a number from 0.01 to 10,000."))]
     if multiplier == 1 and not tier:
@@ -82,8 +81,7 @@ def _obstacle(override: Override, rule: Rule, rulebook: Rulebook) -> str | None:
     names_account = any(part.names_account for part in rule.parts)
     if _is_for_known_client(override) and rule.acts_before_authentication and not names_account:
         return _("It acts before the caller is known. Grant the override to the address instead.")
-    is_for_value = not _is_for_known_client(override) and _is_for_value(override)
-    if is_for_value and not any(part.is_value or part.text == USER for part in rule.parts):
+    if _is_for_value(override) and not _may_count_value(rule):
         return _("Its key does not have this value.")
     if override.multiplier == 1 and not (rule.has_tiers or rule.shed_load):
         return _("It has the same limits for every tier. Give a multiplier instead.")
@@ -95,20 +93,13 @@ def _obstacle(override: Override, rule: Rule, rulebook: Rulebook) -> str | None:
     return None
 
 
-def grant(override: Override) -> bool:
-    """Save it, unless the same has just been saved, as by a double click."""
-    with transaction.atomic(primary()):
-        Marker.revise(Marker.OVERRIDES)  # Its row lock makes the second click wait for the first.
-        own = unexpired().filter(who=override.who).order_by("-pk")
-        latest = next((each for each in own if _have_one_client(each, override)), None)
-        if (
-            latest
-            and _terms(latest) == _terms(override)
-            and abs(latest.ends - override.ends) < _SAME_CLICK
-        ):
-            return False
-        override.save()
-    return True
+def is_repeat(override: Override) -> bool:
+    """Whether the client's latest override is the same, and ends within seconds of this one."""
+    own = unexpired().filter(who=override.who).order_by("-pk")
+    latest = next((each for each in own if _have_one_client(each, override)), None)
+    if latest is None or _terms(latest) != _terms(override):
+        return False
+    return abs(latest.ends - override.ends) < _SAME_CLICK
 
 
 def _terms(override: Override) -> tuple[object, ...]:
@@ -124,16 +115,22 @@ def _is_for_known_client(override: Override) -> bool:
 
 
 def _is_for_value(override: Override) -> bool:
-    return all(client.startswith("#") for client in override.clients)
+    """Whether it is for a key's value, such as a header's, and for no address or known client."""
+    are_digests = all(client.startswith("#") for client in override.clients)
+    return are_digests and not _is_for_known_client(override)
+
+
+def _may_count_value(rule: Rule) -> bool:
+    return any(part.is_value or part.text == USER for part in rule.parts)
 
 
 def _reaches(override: Override, rule: Rule, rulebook: Rulebook) -> bool:
-    """What `Override.applies` would find, as far as is known without a request."""
+    """Whether `ActiveOverride.applies` would be true, as far as is known without a request."""
     if override.rules or rule.protects_login or GLOBAL in rule.key:
         return rule.name in override.rules
     if _is_for_known_client(override):
         kind = ClientId.parse(override.client).kind if override.client else USER
         return kind in rule.key or (USER in rule.key and kind not in rulebook.naming.kinds)
     if _is_for_value(override):
-        return any(part.is_value or part.text == USER for part in rule.parts)
+        return _may_count_value(rule)
     return IP in rule.key or USER in rule.key

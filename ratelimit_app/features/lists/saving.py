@@ -17,17 +17,11 @@ from ratelimit_app.process.feature import SiteFeature
 
 def _stored_entries() -> list[Any]:
     rows = AccessEntry.objects.using(primary()).order_by("pk")
-    entries = (
-        (
-            action,
-            network,
-            client or (None if user is None else str(user)),
-            ends.timestamp() if ends else None,
-        )
-        for network, user, client, action, ends in rows.values_list(
-            "network", "user", "client", "action", "ends"
-        )
-    )
+    fields = ("action", "network", "user", "client", "ends")
+    entries = []
+    for action, network, user, client, ends in rows.values_list(*fields):
+        listed_as = client or (None if user is None else str(user))
+        entries.append((action, network, listed_as, ends.timestamp() if ends else None))
     return [entry for entry in entries if is_valid(*entry)]  # Code or SQL can store anything.
 
 
@@ -58,4 +52,3 @@ class SavedLists(SiteFeature, Lists):
             delete_old(model.objects.filter(ends__lt=long_ago))
             self.process.kinds.forget_deleted(model)
         superusers.drop_expired()
-        superusers.addresses()  # This deletes those that have expired.

@@ -1,12 +1,10 @@
 """What the allow and deny list and the overrides do to a request."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from ratelimit_app.features.address_lists.following import AddressLists, AddressMatch
 from ratelimit_app.features.lists.entries import AccessList, ListAction
-from ratelimit_app.features.lists.overrides import Override, Overrides
+from ratelimit_app.features.lists.overrides import ActiveOverride, Overrides
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature
 from ratelimit_app.request.by_address import reject_caller
@@ -22,22 +20,23 @@ from ratelimit_app.stores.steps import Steps
 
 
 class Lists(Feature):
-    """Adds its steps only while there are entries or overrides that could concern a route."""
+    """Applies the entries and overrides. A route gets its steps only if some could concern it."""
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self.access, self.overrides = AccessList(), Overrides()
-        self._lists: Mapping[str, list[Any]] = {}
+        self.access = AccessList()
+        self.overrides = Overrides()
+        self._entries: object = None  # What `access` was made from.
         self._now = process.engine.clock.time
 
     def follow(self, rulebook: Rulebook) -> None:
-        before, self._lists = self._lists, rulebook.lists
-        if (entries := rulebook.lists.get("access", ())) is not before.get("access"):
+        if (entries := rulebook.lists.get("access", ())) is not self._entries:
+            self._entries = entries
             self.access = AccessList(entries, self.process.feature(AddressLists))
         rulebook.tier_by_address = self._tier_by_address if rulebook.address_lists else None
         # A keeper of release 0.3 also publishes top-ups here, as overrides with `extra` units.
         published = map(dict, rulebook.lists.get("overrides", ()))
-        self.overrides = Overrides(Override(**o) for o in published if not o.pop("extra", 0))
+        self.overrides = Overrides(ActiveOverride(**o) for o in published if not o.pop("extra", 0))
 
     def attach(self, route: Route) -> None:
         if self.overrides.may_concern(route.rules):
@@ -67,8 +66,8 @@ class Lists(Feature):
 
     def tier_under(self, route: Route, rule: Rule, caller: Caller) -> str:
         """The caller's tier under one of the route's rules, which an override may have changed."""
-        granted = self.overrides.of(route, caller, self._now()) if self.overrides.all else {}
-        return _granted_tier(route, granted.get(rule)) or caller.tier_under(rule.key)
+        found = self.overrides.of(route, caller, self._now()) if self.overrides.all else {}
+        return _tier_of(route, found.get(rule)) or caller.tier_under(rule.key)
 
     def _tier_by_address(self, caller: Caller) -> str:
         return _tier_in(self.deciding(caller.origin.address))
@@ -83,11 +82,11 @@ class Lists(Feature):
         return is_worth_asking and self._lists_clients(ListAction.DENY)
 
     def _check_address(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
-        listing = self.access.deciding(ticket.caller.origin.address, self._now())
-        ticket.caller.address_tier = _tier_in(listing)
-        if listing and listing.action == ListAction.DENY:
+        match = self.access.deciding(ticket.caller.origin.address, self._now())
+        ticket.caller.address_tier = _tier_in(match)
+        if match and match.action == ListAction.DENY:
             return ticket.reject(Denial())
-        return ticket.exempt() if listing and listing.action == ListAction.ALLOW else None
+        return ticket.exempt() if match and match.action == ListAction.ALLOW else None
 
     def _check_clients(self, ticket: Ticket, route: Route, request: Incoming) -> Steps[None] | None:
         verdict = self.access.of_clients(ticket.caller.listed_as(), self._now())
@@ -96,20 +95,21 @@ class Lists(Feature):
         return ticket.exempt() if verdict is ListAction.ALLOW else None
 
     def _apply_overrides(self, route: Route, caller: Caller, charges: list[Charge]) -> list[Charge]:
-        if not (granted := self.overrides.of(route, caller, self._now())):
+        if not (found := self.overrides.of(route, caller, self._now())):
             return charges
         changed = []
         for rule in route.rules:
-            override, client = granted.get(rule), caller.client(rule.key)
-            meters = route.meters(rule, _granted_tier(route, override) or caller.rows_under(rule))
+            override = found.get(rule)
+            client = caller.client(rule.key)
+            meters = route.meters(rule, _tier_of(route, override) or caller.rows_under(rule))
             changed += [(m.scaled(override.multiplier) if override else m, client) for m in meters]
         return changed
 
 
-def _tier_in(listing: AddressMatch | None) -> str:
-    return listing.tier if listing and listing.action == "tier" else ""
+def _tier_in(match: AddressMatch | None) -> str:
+    return match.tier if match and match.action == "tier" else ""
 
 
-def _granted_tier(route: Route, override: Override | None) -> str | None:
+def _tier_of(route: Route, override: ActiveOverride | None) -> str | None:
     # An override's tier may have been deleted.
     return route.rulebook.tier_named(override.tier) if override else None

@@ -21,7 +21,7 @@ _PREFIX = "superuser:"
 
 
 def addresses() -> list[str]:
-    """Those whose sessions may still last."""
+    """The addresses at which a superuser's session may still be valid."""
     notes = (value.split() for value in _markers().values_list("value", flat=True))
     return [address for until, address in notes if int(until) > time.time()]
 

@@ -6,7 +6,7 @@ import pytest
 from django.utils import timezone
 
 from ratelimit_app.decorators import limit
-from ratelimit_app.features.lists.networks import read_networks
+from ratelimit_app.features.lists.parsing import read_networks
 from ratelimit_app.models import AccessEntry
 from ratelimit_app.testing import Limits
 from tests.helpers import NO, OK, stats, statuses, without_middleware
@@ -104,10 +104,8 @@ def test_a_list_is_read_as_people_paste_it():
         '\ufeff# from the firewall\r\n 192.0.2.1, "192.0.2.2";192.0.2.3:443\r\n\r\n'
         "198.51.100.7 / 24 ; SBL1\n2001:DB8:0::1/128\t192.0.2.1 # again\n10.0.0.0 - 10.0.0.255\n"
     )
-    assert read_networks(pasted) == (
-        ["192.0.2.1", "192.0.2.2", "192.0.2.3", "198.51.100.0/24", "2001:db8::1", "10.0.0.0/24"],
-        [],
-    )
+    addresses = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
+    assert read_networks(pasted) == [*addresses, "198.51.100.0/24", "2001:db8::1", "10.0.0.0/24"]
 
 
 def add(admin_client, addresses="", action="deny", **fields):

@@ -12,7 +12,7 @@ from django.utils import timezone
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ratelimit_app.features.lists.networks import read_networks
+from ratelimit_app.features.lists.parsing import read_networks
 from ratelimit_app.models import AccessEntry, Override
 from tests.helpers import OK, command, grant
 from tests.site import urls
@@ -145,7 +145,7 @@ def test_a_published_list_leaves_out_private_networks_and_the_sites_proxies(
     ],
 )
 def test_lists_in_json(text):
-    assert read_networks(text) == (["1.2.3.0/24", "2001:db8::/32"], [])
+    assert read_networks(text) == ["1.2.3.0/24", "2001:db8::/32"]
 
 
 def test_json_with_a_bad_address_or_with_none(admin_client):

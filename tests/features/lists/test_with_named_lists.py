@@ -3,14 +3,16 @@
 from datetime import timedelta
 
 import pytest
+from django.contrib.auth.models import Permission
 from django.db import connection
+from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from ratelimit_app import api
 from ratelimit_app.features.address_lists.loading import load
 from ratelimit_app.features.address_lists.models import AddressList
-from ratelimit_app.features.lists.shutting_out import shuts_out
+from ratelimit_app.features.lists import shutting_out
 from ratelimit_app.models import AccessEntry
 from tests.features.lists.test_saving import LIST, add
 from tests.helpers import command, find
@@ -60,11 +62,28 @@ def test_the_guard_judges_changes_to_lists(rf, admin_user):
     request = rf.get("/")
     request.user = admin_user
     wide = AddressList(name="wide", action="deny", networks="127.0.0.0/8")
-    assert shuts_out(request, [wide])
+    with pytest.raises(ValueError, match="/8 includes you"):
+        shutting_out.check(request, [wide])
     office = load("office", ["127.0.0.1"], "allow")
-    assert not shuts_out(request, [wide])
+    shutting_out.check(request, [wide])
     load("wide", ["127.0.0.0/8"], "deny")
-    assert shuts_out(request, [], [office])
+    with pytest.raises(ValueError, match="would shut you out"):
+        shutting_out.check(request, [], [office])
+
+
+def test_staff_cannot_delete_the_list_that_lets_a_superuser_in(client, admin_user, member):
+    login = {"username": "admin", "password": "password"}
+    Client(REMOTE_ADDR="5.5.5.5").post("/admin/login/", login)
+    office = load("office", ["5.5.5.0/24"], "allow")
+    load("feed", ["5.5.0.0/16"], "deny")
+    staff = member("sam")
+    staff.is_staff = True
+    staff.save()
+    staff.user_permissions.add(Permission.objects.get(codename="delete_addresslist"))
+    client.force_login(staff)
+    page = client.post(f"/admin/ratelimit_app/addresslist/{office.pk}/delete/", {"post": "yes"})
+    assert "Only a superuser" in page.text
+    assert AddressList.objects.count() == 2
 
 
 def test_a_denial_from_code_reads_no_list():
