@@ -25,7 +25,10 @@ def add_commands(add: AddCommand) -> None:
     action.add_argument("--tier", help="give anonymous callers this tier")
     action.add_argument("--delete", action="store_true", help="delete the list")
     command.add_argument(
-        "--for", dest="length", metavar="TIME", help="such as 1d (default: permanently)"
+        "--for",
+        dest="length",
+        metavar="TIME",
+        help="such as 1d (default: permanently, on each load)",
     )
     command.add_argument("--force", action="store_true", help="load a file that looks cut off")
 
@@ -47,14 +50,17 @@ def _list(options: Options) -> Iterable[str]:
     with opened(options["file"]) as file:
         text = loading.text_of(file)
     networks, left_out = loading.without_own(read_networks(text), action)
+    old = loading.stored(name)
     try:
         if not options["force"]:
-            loading.check_whole(text, networks, loading.stored(name))
+            loading.check_whole(text, networks, old)
     except ValueError as error:
         raise ValueError(f"{error} If it is whole, add --force.") from None
     ends = timezone.now() + timedelta(seconds=period.seconds) if period else None
     row = loading.load(name, networks, action, tier or "", ends)
-    return filter(None, [f"{name}: {loading.last_load(row)}", left_out])
+    if warning := loading.warning_about_end(row, old.ends):
+        warning += " To keep it temporary, load it with --for each time."
+    return filter(None, [f"{name}: {loading.last_load(row)}", warning, left_out])
 
 
 def _delete(row: AddressList) -> list[str]:

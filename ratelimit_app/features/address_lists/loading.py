@@ -109,6 +109,15 @@ def without_own(
     return [network for network in networks if network not in own], message % named
 
 
+def warning_about_end(row: AddressList, old_end: datetime | None) -> str:
+    """A sentence if a save has made a temporary list permanent, or has left it ended."""
+    if old_end and not row.ends:
+        return _("This list was temporary, and is now permanent.")
+    if row.ends and row.ends <= timezone.now():
+        return _("This list has ended, so it is not in force. Give it a new duration.")
+    return ""
+
+
 def last_load(row: AddressList) -> str:
     """A sentence with the list's size, and what its last load changed."""
     figures = {name: f"{getattr(row, name):,}" for name in ("size", "added", "removed")}

@@ -49,6 +49,8 @@ class ListAdmin(EditingAdmin):
         return [*first, "action", "tier", "addresses", "file", *force, "length", "ends"]
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        if warning := loading.warning_about_end(obj, form.initial.get("ends")):
+            self.message_user(request, warning, messages.WARNING)
         if not form.is_load:
             obj.save(update_fields=["action", "tier", "ends"])
             return

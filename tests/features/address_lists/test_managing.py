@@ -65,6 +65,27 @@ def test_loading_again_replaces_and_deleting_touches_nothing_else(pipe):
         command("list", "feed", "--delete")
 
 
+def test_a_load_that_makes_a_temporary_list_permanent_says_so(pipe, admin_client):
+    pipe(LINES, "--deny", "--for", "1d")
+    assert "permanent" not in pipe(LINES, "--deny", "--for", "1d")
+    assert "is now permanent. To keep it temporary, load it with --for" in pipe(LINES)
+    assert "permanent" not in pipe(LINES)
+    row = loading.load("feed", FEED, "deny", ends=timezone.now() + timedelta(days=1))
+    assert "now permanent" not in save(admin_client, row, LINES, ends=as_shown(row.ends))
+    assert loading.stored("feed").ends == row.ends
+    assert "is now permanent" in save(admin_client, row, LINES)
+
+
+def test_loading_a_list_that_has_ended_says_that_it_is_not_in_force(admin_client):
+    row = loading.load("feed", FEED, "deny", ends=timezone.now() - timedelta(days=1))
+    assert "it is not in force" in save(admin_client, row, LINES, ends=as_shown(row.ends))
+    assert "not in force" not in save(admin_client, row, LINES, length="1d")
+
+
+def as_shown(moment):
+    return timezone.localtime(moment).strftime("%Y-%m-%dT%H:%M")
+
+
 @pytest.mark.parametrize(("data", "why"), UNUSABLE, ids=range(len(UNUSABLE)))
 def test_an_unusable_file_replaces_nothing(pipe, admin_client, data, why):
     row = loading.load("feed", FEED, "deny")
