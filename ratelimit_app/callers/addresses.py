@@ -87,7 +87,7 @@ class Proxies:
         self.are_absent = trusted == 0
 
     def client(self, peer: str, forwarded: str | None) -> Origin:
-        """Walk the header from the right, for as long as the hops are trusted."""
+        """The client's address. The header is read from the right, while its hops are trusted."""
         origin = origin_of(peer)
         if not forwarded:
             return origin
@@ -96,7 +96,8 @@ class Proxies:
         for earlier in hops_in(self.header, forwarded):
             if earlier.address is None or (hops <= 0 and not self._lists(origin.address)):
                 break
-            origin, hops = earlier, hops - 1
+            origin = earlier
+            hops -= 1
         return origin
 
     def trusts(self, peer: str) -> bool:

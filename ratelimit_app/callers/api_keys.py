@@ -27,7 +27,7 @@ class ApiKeys(ClientKind):
 
 @cache
 def models() -> tuple[Any, ...]:
-    """The package's own model, and the site's."""
+    """The models of API keys: the package's own, and the site's."""
     if not (package := sys.modules.get("rest_framework_api_key.models")):
         return ()
     own = (m for m in apps.get_models() if issubclass(m, package.AbstractAPIKey))
@@ -43,12 +43,12 @@ def kinds() -> dict[str, ClientKind]:
 
 
 def id_field(model: type[Model]) -> str:
-    """A key's primary key holds the hash of its secret. Its prefix is safe to show."""
+    """The field that names a client. An API key's primary key holds a hash of its secret."""
     return "prefix" if issubclass(model, models()) else "pk"
 
 
 def presented(request: HttpRequest, permission_classes: Iterable[Any]) -> list[tuple[Any, str]]:
-    """Each model and key that the view would check. Where it checks none, what any view could."""
+    """Each model and key that the view would check. If it checks none, those of all models."""
     package = import_module("rest_framework_api_key.permissions")
     own = [
         cls() for cls in _flattened(permission_classes) if issubclass(cls, package.BaseHasAPIKey)
@@ -72,7 +72,7 @@ def verify(model: Any, key: str) -> Any:
 
 
 def find(model: Any, key: str) -> Any:
-    """Also a key that is revoked, or has expired."""
+    """The row of this key, even if it is revoked or has expired."""
     found = model.objects.filter(prefix=key.partition(".")[0]).first()
     return found if found and found.is_valid(key) else None
 

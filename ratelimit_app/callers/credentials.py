@@ -69,7 +69,7 @@ def already_signed_in(request: HttpRequest) -> Any:
 
 
 def shown(request: HttpRequest) -> Credentials:
-    """What a request that counts as anonymous has had to show."""
+    """Whether a request that counts as anonymous had credentials, and if they were verified."""
     state = vars(request)
     if "auth" not in state:
         return Credentials.UNCHECKED if signs.tokens(request) else Credentials.NONE
@@ -84,7 +84,7 @@ def is_user(value: object) -> bool:
 
 
 def can_hold(value: object) -> bool:
-    """Whether credentials can stand for this with no code from the site."""
+    """Whether this can have credentials of its own: a user, an API key or an application."""
     return is_user(value) or isinstance(value, api_keys.models()) or oauth.is_application(value)
 
 
@@ -103,7 +103,7 @@ def _attribute(credential: Any, name: str) -> Any:
 
 
 def _verified(request: HttpRequest, directory: Directory) -> Any:
-    """The credential that the view will verify, but will not tell us of."""
+    """The request's valid API key or access token. The view checks these without telling us."""
     with suppress(Exception):  # The view will meet the same failure, and answer for it.
         for presented in _presented(request):
             if row := directory.verified.get(*presented, may_ask=directory.database_answers):

@@ -12,9 +12,7 @@ from django.urls import ResolverMatch
 
 ViewFunction = Callable[..., Any]
 
-
 _KNOWN_PACKAGES = ("rest_framework", "rest_framework_simplejwt", "oauth2_provider")
-
 
 # True while we run a view's authentication classes, which the view will run again.
 is_authenticating_early = ContextVar("ratelimit_early", default=False)
@@ -38,7 +36,7 @@ def has_only_known(view: Any, setting: str) -> bool:
 
 
 def failed_authentication(response: Any) -> bool:
-    """DRF sends bad credentials as 403 when the first authentication class has no challenge."""
+    """Whether a 403 means bad credentials. DRF sends that if its first class has no challenge."""
     request = (getattr(response, "renderer_context", None) or {}).get("request")
     if request is None or response.status_code != 403 or not response.exception:
         return False
@@ -54,7 +52,9 @@ def instance_of(match: ResolverMatch, request: HttpRequest) -> tuple[Any, Any]:
     function: Any = match.func
     view = function.cls(**function.initkwargs)
     view.action_map = getattr(function, "actions", {})
-    view.request, view.args, view.kwargs = request, match.args, match.kwargs
+    view.request = request
+    view.args = match.args
+    view.kwargs = match.kwargs
     view.request = view.initialize_request(request, *match.args, **match.kwargs)
     return view, view.request
 
@@ -70,7 +70,8 @@ def could_tell_more(request: HttpRequest) -> bool:
 @contextmanager
 def authenticated(request: HttpRequest) -> Iterator[None]:
     """Inside the block, `request.user` is whoever DRF's authentication classes find."""
-    match, state = request.resolver_match, vars(request)
+    match = request.resolver_match
+    state = vars(request)
     in_api_view = match is not None and is_api_view(match.func)
     borrowed = ("user", "auth", "csrf_processing_done")
     before = {name: state[name] for name in borrowed if name in state}

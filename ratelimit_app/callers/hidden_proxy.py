@@ -53,7 +53,8 @@ class Arrival:
     """How one request reached the site, read from its WSGI environ or Django's `META`."""
 
     def __init__(self, meta: Mapping[str, str], proxies: Proxies) -> None:
-        self._meta, self._proxies = meta, proxies
+        self._meta = meta
+        self._proxies = proxies
         self.peer = origin_of(meta.get("REMOTE_ADDR") or "")
         self.origin = proxies.client(meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key))
         known = {meta_key(name): name for name in (*ADDRESS_HEADERS, proxies.header)}
@@ -69,7 +70,7 @@ class Arrival:
 
     @property
     def names_someone_else(self) -> bool:
-        """Its headers name another client than the one that it counts as."""
+        """Whether its headers name another client than the one that it counts as."""
         named = {address for own in self._named.values() for address in own}
         if self.origin.name == self.peer.name and not self.is_public:
             named.discard(self.peer.name)  # One local proxy may have named the one before it.
@@ -77,12 +78,12 @@ class Arrival:
 
     @property
     def _is_from_uwsgi_pass(self) -> bool:
-        """Then the peer is nginx's own client, and nginx ignores `proxy_set_header`."""
+        """Whether nginx uses `uwsgi_pass`. The peer is then nginx's own client."""
         return "uwsgi.version" in self._meta and "DOCUMENT_ROOT" in self._meta
 
     @property
     def _is_forgeable(self) -> bool:
-        """nginx is counted as a proxy, but leaves the header to its client."""
+        """Whether nginx is trusted as a proxy, but lets its client write the header."""
         is_counted = self._is_from_uwsgi_pass and bool(self._proxies.hops)
         return is_counted and not self._meta.get(self._proxies.meta_key)
 
@@ -109,7 +110,9 @@ class Arrival:
         return meta.get("SERVER_PROTOCOL") != "HTTP/1.0" and all(map(_is_local, hosts))
 
     def finding(self) -> SuspectedProxy:
-        proxies, address = self._proxies, self.origin.address
+        """The proxy that this request suggests, and the setting that would trust it."""
+        proxies = self._proxies
+        address = self.origin.address
         telling = [name for name, own in self._named.items() if set(own) - {self.origin.name}]
         header = telling[0] if telling else proxies.header
         trusted: int | list[str]
@@ -132,7 +135,7 @@ class Arrival:
 
 
 def advice(finding: SuspectedProxy) -> str:
-    """A sentence, and then each line to add on a line of its own."""
+    """What to tell the admin: a sentence, and below it each line to add."""
     if finding.is_forgeable:
         sentence = _(
             "Clients can choose their own address, because nginx passes their X-Forwarded-For on "
@@ -174,8 +177,6 @@ def log_advice(meta: Mapping[str, str], proxies: Proxies) -> bool:
 
 def _is_local(host: str) -> bool:
     address = parse_address(host)
-    return (
-        address.is_loopback
-        if address and not address.is_unspecified
-        else matches(host_name(host), _LOCAL_HOSTS)
-    )
+    if address and not address.is_unspecified:
+        return address.is_loopback
+    return matches(host_name(host), _LOCAL_HOSTS)

@@ -27,7 +27,7 @@ FAILED: Any = object()  # In place of the answer of a hook that has raised.
 
 
 def text_from(hook: Callable[[Any], object], argument: Any) -> Any:
-    """Text, None or `FAILED`."""
+    """The hook's answer: text, None or `FAILED`."""
     try:
         return _text(hook(argument))
     except Exception as error:
@@ -77,7 +77,7 @@ def has_billing_days(kind: ClientKind) -> bool:
 
 
 def anchor_from(kind: ClientKind, client: Any) -> date | None:
-    """None if the kind has no billing days, and `UNKNOWN_ANCHOR` if its method raises."""
+    """The client's billing anchor. None if its kind has none; `UNKNOWN_ANCHOR` on an error."""
     if not has_billing_days(kind):
         return None
     try:
@@ -105,10 +105,11 @@ def showing(request: HttpRequest, user: Any, credential: Any) -> Iterator[None]:
 
 def bare_request(owner: Any = None) -> HttpRequest:
     """A request that holds nothing but a user, or a credential such as an API key."""
-    request, is_user = HttpRequest(), getattr(owner, "is_authenticated", False)
-    vars(request).update(
-        user=owner if is_user else AnonymousUser(), auth=None if is_user else owner
-    )
+    request = HttpRequest()
+    if getattr(owner, "is_authenticated", False):
+        vars(request).update(user=owner, auth=None)
+    else:
+        vars(request).update(user=AnonymousUser(), auth=owner)
     tenants.stamp(request)
     return request
 

@@ -27,11 +27,12 @@ _user_model = cache(get_user_model)
 
 def unidentified(request: HttpRequest, directory: Directory) -> Caller:
     """The caller as far as is known before authentication."""
-    proxies, meta = directory.config.proxies, request.META
-    peer, forwarded = meta.get("REMOTE_ADDR") or "", meta.get(proxies.meta_key)
+    proxies = directory.config.proxies
+    peer = request.META.get("REMOTE_ADDR") or ""
+    forwarded = request.META.get(proxies.meta_key)
     origin = proxies.client(peer, forwarded) if forwarded else origin_of(peer)
     if directory.may_warn_of_proxy and (forwarded or origin.address is None):
-        directory.may_warn_of_proxy = not hidden_proxy.log_advice(meta, proxies)
+        directory.may_warn_of_proxy = not hidden_proxy.log_advice(request.META, proxies)
     caller = Caller(origin, tenant=tenants.of_request(request) if directory.has_tenants else "")
     if by_address := directory.rulebook.tier_by_address:  # Not every route has the lists' step.
         caller.address_tier = by_address(caller)
@@ -49,7 +50,7 @@ def identify(
 
 
 def remember_name(request: HttpRequest, directory: Directory, caller: Caller) -> None:
-    """For an admitted request: keep the name that it has proved. This authenticates nothing."""
+    """Remember whom an admitted request's credentials have proved. This authenticates nothing."""
     if (key := signs.key(request, caller.tenant)) is None:
         return
     if caller.user is not None:
@@ -58,7 +59,9 @@ def remember_name(request: HttpRequest, directory: Directory, caller: Caller) ->
     elif not caller.tier and not recall_name(request, directory, caller):
         user = credentials.already_signed_in(request)
         if (its_id := directory.kinds.id_of(user)) and (counted := counted_as(user, its_id)):
-            caller.user, caller.username = directory.names[key] = counted, name_of(user, its_id)
+            caller.user = counted
+            caller.username = name_of(user, its_id)
+            directory.names[key] = caller.user, caller.username
 
 
 def recall_name(request: HttpRequest, directory: Directory, caller: Caller) -> bool:
@@ -72,11 +75,13 @@ def add_client(caller: Caller, part: str, client: Any, directory: Directory) -> 
     """Make this instance, or None, the caller's client of the kind that `part` names."""
     kind: Any = directory.config.keys[part]
     if client is None or (its_id := directory.kinds.id_of(client)) is None:
-        caller.clients[part] = caller.values[part] = None
+        caller.clients[part] = None
+        caller.values[part] = None
         return
     # The primary key, as a function in `KEYS` would return it: both then use one counter.
     caller.values[part] = scoped(its_id.tenant, str(client.pk))
-    tier, anchor = _tier(kind, client, its_id, caller, directory), hooks.anchor_from(kind, client)
+    tier = _tier(kind, client, its_id, caller, directory)
+    anchor = hooks.anchor_from(kind, client)
     caller.clients[part] = Client(its_id, name_of(client, its_id), tier, anchor)
 
 
@@ -101,10 +106,8 @@ def counted_as(owner: Any, its_id: ClientId | None) -> str | None:
     if isinstance(owner, _user_model()) or not isinstance(owner, Model):
         return scoped(its_id.tenant if its_id else tenants.current(), str(pk))
     # Another model's row must not share counters with the user who has the same key.
-    tenant, label = tenants.owning(owner.__class__), owner._meta.label
-    if credentials.is_user(owner):
-        return scoped(tenant, f"{label}:{pk}")
-    return "#" + digest(scoped(tenant, f"{label}:{pk}"))  # A token's primary key may be secret.
+    name = scoped(tenants.owning(owner.__class__), f"{owner._meta.label}:{pk}")
+    return name if credentials.is_user(owner) else "#" + digest(name)  # A token's pk may be secret.
 
 
 def _describe(
@@ -122,8 +125,9 @@ def _describe(
         with hooks.showing(request, user, credential):
             found = hooks.client_from(config.users, request)
         has_failed = found is hooks.FAILED
-        before, user = user, None if has_failed else found
-        owner = user or (None if before else owner)
+        owner = None if user else owner  # The site's kind replaces a user, but no credential.
+        user = None if has_failed else found
+        owner = user or owner
     with hooks.showing(request, user, credential):
         tier = config.tier and hooks.tier_from(config.tier, request, directory.rulebook, caller)
         _add_owner(caller, owner, tier, directory)
@@ -147,10 +151,10 @@ def _add_owner(caller: Caller, owner: Any, tier: str | None, directory: Director
         return
     caller.clients.pop(USER, None)
     caller.tier = tier or (ANONYMOUS if owner is None else AUTHENTICATED)
-    is_secret = caller.user and caller.user.startswith("#")
-    caller.username = (
-        f"credential {fingerprint(caller.user or '')}" if is_secret else username_of(owner)
-    )
+    if caller.user and caller.user.startswith("#"):  # A digest of something secret.
+        caller.username = f"credential {fingerprint(caller.user)}"
+    else:
+        caller.username = username_of(owner)
 
 
 def _ids_of(owner: Any, directory: Directory) -> tuple[ClientId | None, str | None]:

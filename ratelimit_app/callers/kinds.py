@@ -20,7 +20,7 @@ _BATCH = 500
 
 
 class ClientKinds:
-    """Each model has one kind here, whose name is the first half of its clients' ids."""
+    """The site's kinds, one for each model. A kind's name is the first half of a client's id."""
 
     def __init__(self, config: Config) -> None:
         own = {name: key for name, key in config.keys.items() if isinstance(key, ClientKind)}
@@ -32,22 +32,22 @@ class ClientKinds:
         for name, kind in [*listed, *api_keys.kinds().items(), *oauth.kinds().items()]:
             if (model := kind.model._meta.concrete_model) not in self._names:
                 name = kind.model._meta.label_lower if name in self.by_name else name
-                self.by_name[name], self._names[model] = kind, name
+                self.by_name[name] = kind
+                self._names[model] = name
 
     def id_of(self, client: Any) -> ClientId | None:
-        """None if the client is of no kind. A user need not be a row: a token may describe one."""
+        """The client's id, or None if it is of no kind. It may be a token's user, with no row."""
         if not isinstance(client, Model):
             return self._id_of_token_user(client)
         for model in client.__class__.__mro__:  # Not `type`: `request.user` is a lazy object.
             if (name := self._names.get(model)) and client.pk is not None:
                 own = self.by_name[name].model
-                return ClientId(
-                    name, str(getattr(client, api_keys.id_field(own))), tenants.owning(own)
-                )
+                value = getattr(client, api_keys.id_field(own))
+                return ClientId(name, str(value), tenants.owning(own))
         return None
 
     def fetch(self, kind: str, ids: Collection[str], only_ids: bool = False) -> dict[str, Any]:
-        """Those of these clients of the current tenant that exist, by id."""
+        """The rows of these clients in the current tenant, by id. Deleted ones are left out."""
         rows = self.rows(kind)
         field = api_keys.id_field(rows.model)
         rows = rows.only(field) if only_ids else rows
@@ -64,7 +64,7 @@ class ClientKinds:
         return model._base_manager.using(alias_for(model))
 
     def fetch_all(self, clients: Iterable[ClientId], only_ids: bool = False) -> dict[ClientId, Any]:
-        """Those of these clients that exist, of any kinds and tenants."""
+        """The rows of clients of any kinds and tenants. Deleted ones are left out."""
         groups: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         for client in clients:
             if client.kind in self.by_name:

@@ -26,7 +26,7 @@ _MOST_WORDS = 5
 
 
 def of_id(text: str, directory: Directory) -> Subject | None:
-    """By an id such as `organisation:7`."""
+    """The client with an id such as `organisation:7`."""
     wanted = ClientId.parse(text)
     tenant = tenants.find(wanted.tenant) if wanted.tenant else tenants.current()
     if wanted.kind not in directory.kinds.by_name or not wanted.id or tenant is None:
@@ -37,7 +37,7 @@ def of_id(text: str, directory: Directory) -> Subject | None:
 
 
 def one_user(text: str, directory: Directory) -> Subject | None:
-    """By username or e-mail address. A ValueError lists the users if several match."""
+    """The user with this username or e-mail address. Raises ValueError if several match."""
     tenant, name = split_tenant(text.strip())
     with tenants.entered(tenant):
         users = [of_row(row, directory) for row in users_matching(name)]
@@ -47,7 +47,7 @@ def one_user(text: str, directory: Directory) -> Subject | None:
 
 
 def one_client(text: str, directory: Directory) -> Subject:
-    """The same for a client of any kind, by its id or its whole name."""
+    """The client of any kind with this id or whole name. Raises ValueError unless there is one."""
     found = [each for each in rows_matching(text.strip(), directory, "iexact") if each.is_visible]
     if len(found) > 1:
         raise _several(text, {str(each.id): each for each in found})
@@ -77,10 +77,8 @@ def rows_matching(text: str, directory: Directory, lookup: str) -> list[Subject]
         rows = users_matching(text, lookup)
         for name, kind in directory.kinds.by_name.items():
             if kind.search_fields:
-                matching = directory.kinds.rows(name).filter(
-                    _alike(kind.search_fields, lookup, text)
-                )
-                rows += matching.distinct()[:MOST_FOUND]
+                alike = _alike(kind.search_fields, lookup, text)
+                rows += directory.kinds.rows(name).filter(alike).distinct()[:MOST_FOUND]
         rows += filter(None, (api_keys.find(model, text) for model in api_keys.models()))
         return [of_row(row, directory) for row in dict.fromkeys(rows)]
 
@@ -101,14 +99,14 @@ def owners_of_token(key: str, directory: Directory) -> list[Subject]:
 
 
 def split_tenant(text: str) -> tuple[Any, str]:
-    """`acme/ada` is ada in the tenant acme. A name without one is in the current tenant."""
+    """Split `acme/ada` into the tenant acme and a name. The default is the current tenant."""
     name, slash, rest = text.partition("/")
     tenant = tenants.find(name) if slash else None
     return (tenant, rest) if tenant else (tenants.current(), text)
 
 
 def users_matching(text: str, lookup: str = "iexact") -> list[Any]:
-    """By username or e-mail, where the exact username wins. Or in part, and also by name."""
+    """Users by username or e-mail. An exact username wins; `icontains` also searches names."""
     model = get_user_model()
     users = model._default_manager.all()
     if not text or not text.isprintable():
@@ -118,16 +116,15 @@ def users_matching(text: str, lookup: str = "iexact") -> list[Any]:
             return exact
     fields = {field.name for field in model._meta.fields}
     alike = _alike(fields & {model.USERNAME_FIELD, model.get_email_field_name()}, lookup, text)
-    if lookup == "icontains" and (
-        names := fields & {"first_name", "last_name", "name", "full_name"}
-    ):
+    names = fields & {"first_name", "last_name", "name", "full_name"}
+    if lookup == "icontains" and names:
         words = re.split(r"[\s,]+", text)[:_MOST_WORDS]
         alike |= reduce(and_, (_alike(names, lookup, word) for word in words))
     return list(users.filter(alike)[:MOST_FOUND])
 
 
 def _alike(fields: Iterable[str], lookup: str, text: str) -> Q:
-    """SQLite, and PostgreSQL in some locales, ignore case only in ASCII."""
+    """A filter for the text in its usual cases, as some databases ignore case only in ASCII."""
     text = unicodedata.normalize("NFC", text)
     cases = () if text.isascii() else (text.lower(), text.upper(), text.title(), text.capitalize())
     return reduce(or_, (Q((f"{f}__{lookup}", each)) for f in fields for each in {text, *cases}))

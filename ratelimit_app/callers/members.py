@@ -25,7 +25,7 @@ Membership = tuple[ClientId, str, str | None]  # With the tier, and any group th
 
 
 def groups_field() -> "django_models.ManyToManyField[Any, Any] | None":
-    """A custom user model need not have groups."""
+    """The user model's `groups` field. A custom model need not have one."""
     fields = get_user_model()._meta.many_to_many
     return next((f for f in fields if f.name == "groups" and f.related_model is Group), None)
 
@@ -63,7 +63,7 @@ def _of_site_users(users: list[Any]) -> list[Membership]:
 
 
 def _by_tenants_groups(tenant: str, users: list[str]) -> list[Membership]:
-    """A tenant numbers its own groups, so they are matched with a tier's by name."""
+    """The tiers that a tenant's groups give. Groups match by name, as their numbers differ."""
     if not groups_field():
         return []
     with tenants.entered(tenant, primary()):
@@ -95,7 +95,7 @@ class Members:
         self._expired_at = 0.0
 
     def remembered(self, client: ClientId) -> str | None:
-        """None if it is time to look the tier up."""
+        """The client's tier, or None if it is time to look it up."""
         tier, at = self._tiers.get(client) or (None, 0)
         return tier if at > self._expired_at and 0 <= time.time() - at < CACHE_SECONDS else None
 
@@ -113,7 +113,7 @@ class Members:
         return found
 
     def expire(self) -> None:
-        """Each tier is looked up again at its next use. It stands until that succeeds."""
+        """Have each tier looked up again at its next use. The old one holds until that succeeds."""
         self._expired_at = time.time()
 
     def forget(self) -> None:

@@ -16,7 +16,7 @@ from ratelimit_app.rules.text import MAX_SHOWN
 
 
 def tier_of(subject: Subject, caller: Caller) -> str:
-    """A client that holds no credentials has its own tier, and not the caller's."""
+    """The subject's tier. One without credentials, such as an organisation, has its own."""
     own = (
         c.tier for part, c in caller.clients.items() if c and c.id == subject.id and part != USER
     )
@@ -26,7 +26,8 @@ def tier_of(subject: Subject, caller: Caller) -> str:
 
 def decided_by_code(subject: Subject, directory: Directory) -> str | None:
     """The name of the site's function that gives the subject its tier, if one does."""
-    rulebook, hook = directory.rulebook, directory.config.tier
+    rulebook = directory.rulebook
+    hook = directory.config.tier
     with subject.in_its_tenant():
         is_caller = subject.holds_credentials or not subject.id
         if hook and is_caller and hooks.tier_from(hook, subject.request(), rulebook):
@@ -47,9 +48,9 @@ def tier_reason(subject: Subject, tier: str, directory: Directory) -> str:
     groups = [group for _id, name, group in memberships([subject.id]) if name == tier]
     if tier == AUTHENTICATED or not groups:
         return _("signed in, and in no other tier") if subject.username else _("in no other tier")
-    return (
-        _("assigned to the tier") if None in groups else _("member of the group “%s”") % groups[0]
-    )
+    if None in groups:
+        return _("assigned to the tier")
+    return _("member of the group “%s”") % groups[0]
 
 
 def assigned_tier(subject: Subject) -> str:

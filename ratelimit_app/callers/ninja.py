@@ -13,6 +13,6 @@ def has_ninja() -> bool:
 def is_ninja_request(request: HttpRequest) -> bool:
     """Whether the request has gone to Ninja. Its test client resolves no real URL."""
     match = request.resolver_match
-    return not isinstance(match, ResolverMatch) or str(
-        getattr(match.func, "__module__", "")
-    ).startswith(("ninja.", "ninja_extra."))
+    if not isinstance(match, ResolverMatch):
+        return True
+    return str(getattr(match.func, "__module__", "")).startswith(("ninja.", "ninja_extra."))

@@ -25,7 +25,7 @@ class Applications(ClientKind):
 
 @cache
 def token_model() -> Any:
-    """None unless the package is installed."""
+    """The model of access tokens, or None if the package is not installed."""
     if not apps.is_installed("oauth2_provider"):
         return None
     return import_module("oauth2_provider.models").get_access_token_model()

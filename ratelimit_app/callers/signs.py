@@ -21,7 +21,7 @@ def _session(request: HttpRequest) -> str | None:
 
 
 def key(request: HttpRequest, tenant: str) -> int | None:
-    """Equal for requests with the same credentials, and None without any. It holds no secret."""
+    """A hash of the request's credentials, or None if it has none. It holds no secret."""
     sent = tokens(request)
     if request.META.get("HTTP_COOKIE") and (session := _session(request)):
         sent.append(session)

@@ -38,7 +38,7 @@ class Subject:
 
     @property
     def other_client(self) -> str:
-        """The id, if they cannot."""
+        """The id as text, if our foreign keys cannot refer to the row."""
         return str(self.id) if self.id and not is_site_user(self.id) else ""
 
     @property
@@ -71,7 +71,7 @@ class Subject:
 
     @property
     def is_visible(self) -> bool:
-        """A tenant's staff see only that tenant's clients."""
+        """Whether the current staff may see it. A tenant's staff see only its own clients."""
         return tenants.current() in ("", self.id and self.id.tenant)
 
     @property
@@ -124,7 +124,7 @@ class Subject:
 
 
 def of_row(row: Any, directory: Directory) -> Subject:
-    """For a row of the current tenant, or of none."""
+    """The subject for a user or another client, which is in the current tenant or in none."""
     its_id = directory.kinds.id_of(row)
     assert its_id is not None
     name = identity.name_of(row, its_id) or str(its_id)
@@ -169,6 +169,6 @@ def _clients_named(part: KeyPart, *names: str) -> set[str]:
 
 
 def _email_of(row: Any) -> str:
-    """A login form may take it in place of the username."""
+    """A user's e-mail address, which a login form may take in place of the username."""
     has_email = hasattr(row, "get_email_field_name")
     return getattr(row, row.get_email_field_name(), "") if has_email else ""

@@ -36,7 +36,7 @@ def _refuse_tenants_members(sender: Any, action: str, **kwargs: Any) -> None:
 
 
 def _keep_public_rows(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
-    """Django is about to delete the rows that refer to this number, though they mean another."""
+    """Copy our rows that Django is about to delete. They refer to the public schema's row."""
     if not tenants.owning(sender):
         return
     relation: Any = Tier.groups if sender is Group else Tier.users

@@ -18,10 +18,10 @@ class BeforeAuthentication:
     """A request as it is before anything has authenticated it."""
 
     def __init__(self, request: HttpRequest) -> None:
-        self._state = state = vars(request)
-        self._user = state.get("user")
+        self._state = vars(request)
+        self._user = self._state.get("user")
         self._sets_csrf_cookie = request.META.get(_CSRF_COOKIE_IS_DUE, False)
-        session = state.get("session")
+        session = self._state.get("session")
         self._unread: Any = None
         if session is not None and getattr(session, "accessed", True) is False:
             # Reading a session drops its key if that is not valid. Without one, it changes nothing.
@@ -29,11 +29,13 @@ class BeforeAuthentication:
 
     def hide_reading(self) -> None:
         """Make the session count as unread until the site reads it, or asks for the user."""
-        state, session = self._state, self._state.get("session")
+        state = self._state
+        session = state.get("session")
         if self._unread is None or session is None or not session.accessed or session.modified:
             return
         if session.session_key != self._unread.session_key:  # Its key was not valid.
-            state["session"] = session = self._unread
+            session = self._unread
+            state["session"] = session
         session.accessed = False
         state.pop("_cached_user", None)
         if type(user := state.get("user")) is SimpleLazyObject:

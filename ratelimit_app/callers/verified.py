@@ -22,7 +22,7 @@ Key = tuple[str, Any, str]  # The tenant, the model, and a digest of the secret.
 
 
 def has_expired(row: Any) -> bool:
-    """Of an access token, or an API key."""
+    """Whether an access token or an API key has expired."""
     return bool(row.is_expired() if hasattr(row, "is_expired") else row.has_expired)
 
 
@@ -37,7 +37,8 @@ class Verified:
         self, model: Any, secret: str, verify: Callable[[], Any], reread: Reread, may_ask: bool
     ) -> Any:
         """The row that this secret proves, or None. Without the database, the last known row."""
-        key, now = (tenants.owning(model), model, digest(secret, size=24)), time.time()
+        key = (tenants.owning(model), model, digest(secret, size=24))
+        now = time.time()
         row, at = self._rows.get(key) or (None, 0)
         if may_ask and not (at > self._expired_at and 0 <= now - at < CACHE_SECONDS):
             with suppress(Error), in_request():

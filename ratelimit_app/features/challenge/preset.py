@@ -1,13 +1,11 @@
 """The preset "Challenge crowds"."""
 
 from typing import Any
-from urllib.parse import urlsplit
 
-from django.conf import settings
 from django.contrib.syndication.views import Feed
-from django.urls import get_script_prefix
 
 from ratelimit_app.features.challenge.passes import HAS_PASS
+from ratelimit_app.features.suspects.preset import file_folders
 from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.rules.rule import ANONYMOUS, VERIFIED_BROWSER
 
@@ -46,10 +44,8 @@ def crowds_preset() -> list[dict[str, Any]]:
 
 
 def _left_out() -> list[str]:
-    """Files, and what programs fetch. Neither can answer a challenge."""
-    urls = (urlsplit(url or "").path for url in (settings.STATIC_URL, settings.MEDIA_URL))
-    folders = (url.removeprefix(get_script_prefix()).strip("/") for url in urls)
-    files = [f"/{folder}/**" for folder in folders if folder]
-    feeds = [route.pattern for route in site_routes() if isinstance(route.match.func, Feed)]
+    """The paths of files, and of what programs fetch. Neither can answer a challenge."""
+    patterns = (route.pattern for route in site_routes() if isinstance(route.match.func, Feed))
     # A pattern of wildcards alone would leave out pages too.
-    return list(dict.fromkeys([*files, *_FOR_PROGRAMS, *(f for f in feeds if f.strip("/*"))]))
+    feeds = [pattern for pattern in patterns if pattern.strip("/*")]
+    return list(dict.fromkeys([*file_folders(), *_FOR_PROGRAMS, *feeds]))

@@ -58,7 +58,7 @@ def _script() -> str:
 
 
 def _script_url() -> str:
-    """For a policy that forbids inline scripts. Empty unless the site's own host has the file."""
+    """The script's URL, for sites that forbid inline scripts. Empty if it is on another host."""
     try:
         url = static(_SCRIPT)
     except (ImproperlyConfigured, ValueError):  # No STATIC_URL, or not collected yet.

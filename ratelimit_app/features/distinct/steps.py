@@ -22,8 +22,8 @@ class Distinct(Feature):
     def attach(self, route: Route) -> None:
         rules = [rule for rule in route.rules if rule.distinct and route.is_request]
         if any(rule.count == FAILED_LOGINS for rule in rules):
-            # States count in the order of their making. A repeat must be refunded before the
-            # login's own state starts a lockout.
+            # States count in the order in which they were made. A repeat must be refunded before
+            # the login's own state starts a lockout.
             route.add_step(_watch_login)
         if any(key_part(text).kind.reads_body for rule in rules for text in rule.distinct):
             route.after_spending.append(_read_fields)
@@ -32,7 +32,7 @@ class Distinct(Feature):
 
 
 class SiteDistinct(SiteFeature, Distinct):
-    """The same in a Django process."""
+    """`Distinct` in a Django process."""
 
 
 class Repeats(RequestState):
@@ -46,7 +46,7 @@ class Repeats(RequestState):
     def count(self, ticket: Ticket, request: Incoming, status: int | None) -> Steps[None] | None:
         if not self.may_be_login:
             return None
-        # A login's state has the number. Of several failures, the values describe one at most.
+        # `LoginAttempt` counts them. If several logins have failed, the values fit only one.
         failed_logins = sum(getattr(state, "failures", 0) for state in ticket.states.values())
         if failed_logins == 1 and ticket.decision.allowed:
             return self._refund_repeated_login(ticket, request)
@@ -90,14 +90,14 @@ class Repeats(RequestState):
         return _once_per_period(longest.meter), "#" + request.fingerprint(text)
 
 
-@lru_cache(maxsize=1024)  # The stores' own caches go by a meter's identity.
+@lru_cache(maxsize=1024)  # The stores' caches need the same meter object each time.
 def _once_per_period(limit: Meter) -> Meter:
     kind = MeterKind.FIXED_WINDOW if limit.kind is MeterKind.FIXED_WINDOW else MeterKind.SLIDING_LOG
     return Meter(limit.rule, limit.name, "seen", kind, 1, 1, limit.period, limit.zone)
 
 
 def _read(ticket: Ticket, request: Incoming, rule: Rule) -> Steps[Caller]:
-    """The values go into a caller of their own, so that they change no other rule."""
+    """Read the rule's `distinct` values into a new caller, so that they change no other rule."""
     found = Caller(ticket.caller.origin, tenant=ticket.caller.tenant)
     yield from request.read([p for p in map(key_part, rule.distinct) if p.kind.read], found)
     return found

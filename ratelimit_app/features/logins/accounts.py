@@ -57,7 +57,10 @@ def owner_of_issued_token(data: object) -> Any:
 
 
 def _spelt_like(field: str, folded: str) -> Q:
-    """Names that may fold to this. Databases fold little beyond ASCII, and none `ß` to `ss`."""
+    """A filter for the names that may equal this one when case is ignored.
+
+    Databases ignore case in little more than ASCII, and none takes `ß` for `ss`.
+    """
     if folded.isascii() and "ss" not in folded:
         return Q(**{f"{field}__iexact": folded})
     pattern = ""

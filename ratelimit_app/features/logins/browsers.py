@@ -36,7 +36,8 @@ class Cookie:
     def __init__(self, request: HttpRequest, tenant: str) -> None:
         browser, *marks = request.COOKIES.get(COOKIE, "").split(".")[: _MAX_MARKS + 1]
         self.browser = browser if _is_well_formed(browser) else secrets.token_hex(_LENGTH // 2)
-        self._marks, self._tenant = list(filter(_is_well_formed, marks)), tenant
+        self._marks = list(filter(_is_well_formed, marks))
+        self._tenant = tenant
 
     def has(self, kind: str, value: object) -> bool:
         keys = (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
@@ -75,7 +76,7 @@ def recognise(ticket: Ticket, route: Route, request: Incoming) -> Steps[None]:
     ticket.state(BrowserLogin)
     cookie = Cookie(request.request, caller.tenant)
     for rule in (rule for rule in route.rules if rule.known_browsers):
-        for name in _submitted(caller, rule):
+        for name in submitted_names(caller, rule):
             # A name can pass to another account, so its owner is looked up each time.
             pk = (yield partial(only_account_named, name)) if cookie.has("name", name) else None
             if pk is not None and cookie.has("account", pk):
@@ -83,6 +84,7 @@ def recognise(ticket: Ticket, route: Route, request: Incoming) -> Steps[None]:
 
 
 def own_counters(caller: Caller, charges: list[Charge]) -> list[Charge]:
+    """The charges, moved to the browser's own counter under the rules that know it."""
     changed = []
     for meter, client in charges:
         browser = caller.values.get(_note(meter.rule))
@@ -93,7 +95,9 @@ def own_counters(caller: Caller, charges: list[Charge]) -> list[Charge]:
 def _remember(user: Any, ticket: Ticket, request: HttpRequest, response: HttpResponseBase) -> None:
     own = (str(user.get_username()), getattr(user, user.get_email_field_name(), None))
     names = [name for name in map(field_text, own) if name]
-    names += [n for r in ticket.rules if r.known_browsers for n in _submitted(ticket.caller, r)]
+    for rule in ticket.rules:
+        if rule.known_browsers:
+            names += submitted_names(ticket.caller, rule)
     response.set_cookie(
         COOKIE,
         Cookie(request, ticket.caller.tenant).with_account(user.pk, names),
@@ -105,12 +109,12 @@ def _remember(user: Any, ticket: Ticket, request: HttpRequest, response: HttpRes
     )
 
 
-def _submitted(caller: Caller, rule: Rule) -> list[str]:
+def submitted_names(caller: Caller, rule: Rule) -> list[str]:
     return [name for part in rule.body_parts if (name := caller.values.get(part.text))]
 
 
 def _note(rule: Rule) -> str:
-    """Where among a caller's values its browser is noted."""
+    """The key in `Caller.values` under which a known browser is noted for this rule."""
     return f"browser:{rule.name}"
 
 

@@ -22,7 +22,8 @@ class InFlight(Meter):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.is_hidden, self.is_in_headers = True, False
+        self.is_hidden = True
+        self.is_in_headers = False
 
 
 def count_in_flight(caller: Caller, charges: list[Charge]) -> list[Charge]:
@@ -42,7 +43,7 @@ def by_client(ticket: Ticket) -> dict[tuple[Rule, str], list[Reading]]:
 
 
 def wait_for_room(ticket: Ticket, route: Route, request: Incoming) -> Steps[None]:
-    """An attempt that is refused while others are in flight waits to see how those end."""
+    """Try a refused attempt again for a while, if others are in flight and may be refunded."""
     for _ in range(round(MAX_SYNC_WAIT_SECONDS / _PAUSE_SECONDS)):
         if not _is_crowded_out(ticket):
             return
@@ -57,8 +58,8 @@ def wait_for_room(ticket: Ticket, route: Route, request: Incoming) -> Steps[None
 
 @lru_cache(maxsize=1024)
 def _in_flight(meter: Meter) -> InFlight:
-    counter, most = f"{meter.counter}.flight", MAX_LOG_AMOUNT
-    sizes = (most, most, _LONGEST_LOGIN, meter.zone)
+    counter = f"{meter.counter}.flight"
+    sizes = (MAX_LOG_AMOUNT, MAX_LOG_AMOUNT, _LONGEST_LOGIN, meter.zone)
     return InFlight(
         meter.rule, meter.name, counter, MeterKind.SLIDING_LOG, *sizes, phase=Phase.SPEND
     )
@@ -75,6 +76,6 @@ def _is_crowded_out(ticket: Ticket) -> bool:
 
 
 def _as_busy(reading: Reading) -> Reading:
-    """A refusal for too many requests, with a short wait. It speaks of no wrong password."""
+    """The reading as a refusal for too many requests, and not for wrong passwords."""
     rule = replace(reading.meter.rule, count=REQUESTS, headers=False)
     return replace(reading, meter=replace(reading.meter, rule=rule), wait=MICROSECONDS)

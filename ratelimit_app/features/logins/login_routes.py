@@ -29,7 +29,7 @@ class LoginRoute(NamedTuple):
 
 
 def login_routes(routes: list[UrlRoute] | None = None) -> list[LoginRoute]:
-    """Of routes with the same path, only the first is ever reached, so its form is the one read."""
+    """The routes that check passwords. Of several with one path, the first serves and is read."""
     first: dict[str, UrlRoute] = {}
     found: dict[str, LoginRoute] = {}
     for route in site_routes() if routes is None else routes:
@@ -71,17 +71,16 @@ def _as_login(route: UrlRoute, takes_logins: bool = False) -> LoginRoute | None:
     prefix = getattr(view_class, "login_prefix", "")  # Oscar's page has two forms.
     if prefix and (fields := _account_fields(getattr(view_class, "login_form_class", None))):
         return LoginRoute(path, [f"{prefix}-{name}" for name in fields])
-    declared = _declared_form(view_class, getattr(view, "view_initkwargs", {}))
+    arguments = getattr(view, "view_initkwargs", {})
+    declared = _declared_form(view_class, arguments)
     if fields := _account_fields(declared):
-        if prefix := getattr(view, "view_initkwargs", {}).get(
-            "prefix", getattr(view_class, "prefix", "")
-        ):
+        if prefix := arguments.get("prefix", getattr(view_class, "prefix", "")):
             return LoginRoute(path, [f"{prefix}-{name}" for name in fields])
-        # dj-rest-auth declares both, but leaves to allauth's settings which it reads.
+        # dj-rest-auth declares both fields, and allauth's settings say which it reads.
         allowed = allauth.login_methods() if len(fields) > 1 else None
         return LoginRoute(path, [name for name in fields if name in (allowed or fields)] or fields)
     if _field_names(declared):
-        return None  # It takes no password, as a social login does not.
+        return None  # It takes no password. It may be a social login.
     guesses = dict.fromkeys([get_user_model().USERNAME_FIELD, "username", "email"])
     return LoginRoute(path, list(guesses), is_sure=False)
 

@@ -16,16 +16,12 @@ def field_warnings(rule: Rule) -> list[str]:
         "%(fields)s. Give that route a rule with that key, as the preset “Protect login” does."
     )
     key = ", ".join(part.text for part in rule.body_parts)
-    return [
-        text
-        % {
-            "rule": rule.name,
-            "key": key,
-            "path": route.path,
-            "fields": " or ".join(f"field:{name}" for name in route.fields),
-        }
-        for route in wrong_fields(rule)
-    ]
+    warnings = []
+    for route in wrong_fields(rule):
+        fields = " or ".join(f"field:{name}" for name in route.fields)
+        words = {"rule": rule.name, "key": key, "path": route.path, "fields": fields}
+        warnings.append(text % words)
+    return warnings
 
 
 def notices(request: HttpRequest, active: Runtime) -> Iterator[str]:

@@ -19,14 +19,15 @@ def login_rules() -> list[dict[str, Any]]:
     rules: list[dict[str, Any]] = []
     for field in dict.fromkeys(field for route in routes for field in route.fields):
         own = [route for route in routes if field in route.fields]
-        part, suffix = f"field:{field}", f"-{field}" if rules else ""
+        part = f"field:{field}"
+        suffix = f"-{field}" if rules else ""
         shared: dict[str, Any] = {"paths": [route.path for route in own], **failures}
         if not all(route.always_has_field for route in own):
             shared["only_with"] = [part]
         # Only with the address in the key, so that a stranger cannot lock a user out.
         strict = {"key": ["ip", part], "limits": [{"rate": "5/15 minutes"}], **locks}
         rules.append({"name": as_name(f"login{suffix}"), **shared, **strict})
-        if field != "phone":  # Nothing says whose a number is, so no browser could be known.
+        if field != "phone":  # A number's account cannot be looked up, so no browser is known.
             wide = {"key": [part], "known_browsers": True, "limits": [{"rate": "30/hour"}]}
             rules.append({"name": as_name(f"login-by-account{suffix}"), **shared, **wide})
     # An address that tries a few passwords on each of many accounts.

@@ -102,8 +102,9 @@ class LoginAttempt(RequestState):
         yield from _end_failed_attempt(ticket, rules)
 
     def _refund(self, ticket: Ticket, rules: list[Rule]) -> Steps[None]:
-        """The attempt costs nothing. A login also clears the earlier failures at its account."""
-        user, self._user = self._user, None
+        """Refund an attempt that has not failed. A login also clears its account's failures."""
+        user = self._user
+        self._user = None
         # If the body can be read in two ways, it is not known which name the view has used.
         clears = user is not None and not (ticket.caller.other_readings or ticket.caller.calls)
         # Guessers share a counter that has no address in its key, and must get no new allowance.
@@ -111,9 +112,8 @@ class LoginAttempt(RequestState):
         earlier = {rule: _used_before(ticket, rule) for rule in own if clears}
         yield from ticket.refund(rules)
         for rule, charges in earlier.items():
-            names = filter(None, (ticket.caller.values.get(p.text) for p in rule.body_parts))
-            for name in names if charges else ():
-                if (yield partial(only_account_named, name)) == user.pk:
+            for name in browsers.submitted_names(ticket.caller, rule):
+                if charges and (yield partial(only_account_named, name)) == user.pk:
                     yield from ticket.engine.look(charges, Op.RESET)
 
 
@@ -128,7 +128,7 @@ def _is_for_one_field(rule: Rule) -> bool:
 
 
 def _need_one_field(rules: list[Rule], ticket: Ticket, route: Route, request: Incoming) -> None:
-    """Of rules for alternative fields, the first applies to a login that has none, by address."""
+    """If a login has none of these rules' fields, let the first rule count it by its address."""
     caller = ticket.caller
     if all(not caller.lacks.isdisjoint(rule.conditions) for rule in rules):
         caller.lacks -= set(rules[0].conditions)
@@ -158,7 +158,7 @@ def _count_again(ticket: Ticket, rules: Collection[Rule], times: int) -> Steps[N
 
 
 def _end_failed_attempt(ticket: Ticket, rules: Collection[Rule]) -> Steps[None]:
-    """It is no longer in flight. Start the lockouts of the rules that failures have used up."""
+    """Stop counting the attempt as in flight, and start the lockouts of rules that are used up."""
     groups = [own for (rule, _), own in crowds.by_client(ticket).items() if rule in rules]
     flights = (r for own in groups for r in own if isinstance(r.meter, crowds.InFlight))
     ends = ticket.refund_calls({(r.client, r.meter.counter): math.inf for r in flights})
@@ -180,9 +180,8 @@ def _tests(readings: list[Reading]) -> list[Charge]:
 
 
 def _one_use(meter: Meter) -> int:
-    return (
-        1 if meter.kind is MeterKind.LOCK or isinstance(meter, crowds.InFlight) else meter.rule.cost
-    )
+    counts_attempts = meter.kind is MeterKind.LOCK or isinstance(meter, crowds.InFlight)
+    return 1 if counts_attempts else meter.rule.cost
 
 
 def _used_before(ticket: Ticket, rule: Rule) -> list[Charge]:

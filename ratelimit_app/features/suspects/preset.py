@@ -7,15 +7,20 @@ from django.conf import settings
 from django.urls import get_script_prefix
 
 
+def file_folders() -> list[str]:
+    """Path patterns for the site's media and static files."""
+    paths = (urlsplit(url or "").path for url in (settings.MEDIA_URL, settings.STATIC_URL))
+    folders = (path.removeprefix(get_script_prefix()).strip("/") for path in paths)
+    return [f"/{folder}/**" for folder in folders if folder]
+
+
 def scanners_preset() -> dict[str, Any]:
-    """A page can ask for any number of missing files, so those count little or not at all."""
-    prefixes = (urlsplit(url or "").path for url in (settings.MEDIA_URL, settings.STATIC_URL))
-    own = (prefix.removeprefix(get_script_prefix()).strip("/") for prefix in prefixes)
+    """A rule on 404s. Missing files count little or not at all, since a page can ask for many."""
     return {
         "name": "scanners",
         "mode": "shadow",
         "paths": ["/**"],
-        "exclude": [*(f"/{prefix}/**" for prefix in own if prefix), "/favicon.ico"],
+        "exclude": [*file_folders(), "/favicon.ico"],
         "key": ["ip"],
         "count": ["404"],
         "distinct": ["probed_path"],
