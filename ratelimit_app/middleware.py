@@ -24,7 +24,9 @@ class RateLimitMiddleware:
         from ratelimit_app.process.backend import check_store
         from ratelimit_app.process.runtime import current
 
-        self._current, self._serve, self._before_view = current, serve.serve, serve.before_view
+        self._current = current
+        self._serve = serve.serve
+        self._before_view = serve.before_view
         # No connection and no thread here: a preloading server's workers would inherit them.
         check_store()  # Production servers run no checks; fail at start-up, not at each request.
         self.get_response = get_response
@@ -41,11 +43,11 @@ class RateLimitMiddleware:
         return runtime.engine.drive(self._serve(request, self.get_response, runtime, SYNC))
 
     def _process_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        work = self._before_view(request, request.resolver_match, SYNC)
+        work = self._before_view(request, SYNC)
         return self._current().engine.drive(work) if work else None
 
     async def _aprocess_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
-        work = self._before_view(request, request.resolver_match, ASYNC)
+        work = self._before_view(request, ASYNC)
         return await self._current().engine.adrive(work) if work else None
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:

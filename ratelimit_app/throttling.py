@@ -17,7 +17,7 @@ from rest_framework.settings import api_settings
 from ratelimit_app.conf import in_tests
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.code import inline
-from ratelimit_app.frameworks.django.ending import end, end_after
+from ratelimit_app.frameworks.django.ending import end
 from ratelimit_app.frameworks.django.joining import join_or_begin, visit_of
 from ratelimit_app.frameworks.django.refusals import as_exception
 from ratelimit_app.frameworks.django.visit import Visit
@@ -42,10 +42,7 @@ class Throttle(throttling.BaseThrottle):
 
     def allow_request(self, request: "Request", view: "APIView") -> bool:
         request.user  # noqa: B018  A view may have put off authentication.
-        visit, must_answer = join_or_begin(request)
-        if must_answer and drf.is_dispatching(view):
-            end_after(visit, view)
-            must_answer = False
+        visit, must_answer = join_or_begin(request, view)
         try:
             self._decide(request, view, visit, is_alone=must_answer)
         finally:
@@ -57,12 +54,20 @@ class Throttle(throttling.BaseThrottle):
         return self._decision.allowed
 
     def _decide(self, request: "Request", view: "APIView", visit: Visit, is_alone: bool) -> None:
-        is_first, visit.api_view = view is not visit.api_view, view
-        asks_view = is_first and not is_alone and hasattr(view, "get_throttles")
-        with_rules, has_others, together = False, False, []
-        for throttle in (self, *(view.get_throttles() if asks_view else ())):
+        """Decide for this throttle. The first of a view's throttles decides for the others too."""
+        throttles: list[Any] = [self]
+        if view is not visit.api_view and not is_alone and hasattr(view, "get_throttles"):
+            throttles += view.get_throttles()
+        visit.api_view = view
+        with_rules = False
+        has_others = False
+        together = []
+        for throttle in throttles:
+            if type(throttle) is RuleThrottle:
+                with_rules = True
+                continue
             has_others |= not isinstance(throttle, Throttle)
-            if throttle is self or type(throttle) is RuleThrottle or drf.is_ours(throttle):
+            if throttle is self or drf.is_ours(throttle):
                 with_rules |= isinstance(throttle, RuleThrottle)
                 if isinstance(throttle, SimpleRateThrottle) and not _has_own_timer(throttle):
                     together.append(throttle)
@@ -153,7 +158,7 @@ def _rule(scope: str, amount: int, seconds: float) -> Rule:
 
 
 def _refund_if_throttled(view: Any, visit: Visit) -> None:
-    """A request that someone else's throttle refuses spends nothing of ours."""
+    """Refund the request if a throttle that is not ours refuses it."""
     throttled = view.throttled
 
     def refund_first(request: "Request", wait: float) -> None:

@@ -16,7 +16,7 @@ def django_request(request: Any) -> Any:
 
 
 def is_request_type(cls: type) -> bool:
-    """Django's request class or DRF's, or a subclass."""
+    """Whether this is Django's request class or DRF's, or a subclass."""
     api_requests = sys.modules.get("rest_framework.request")
     return issubclass(cls, (HttpRequest, api_requests.Request) if api_requests else HttpRequest)
 
@@ -34,7 +34,8 @@ def is_dispatching(view: Any) -> bool:
 
 def after_view(view: Any, done: Callable[[Any], None]) -> None:
     """Call `done` once with the running view's response, or with None if the view raises."""
-    finalize, handle = view.finalize_response, view.handle_exception
+    finalize = view.finalize_response
+    handle = view.handle_exception
 
     def finalize_response(*args: Any, **kwargs: Any) -> Any:
         del view.finalize_response, view.handle_exception
@@ -53,7 +54,8 @@ def after_view(view: Any, done: Callable[[Any], None]) -> None:
             done(None)
             raise
 
-    view.finalize_response, view.handle_exception = finalize_response, handle_exception
+    view.finalize_response = finalize_response
+    view.handle_exception = handle_exception
 
 
 def is_ours(throttle: Any) -> bool:
@@ -87,7 +89,8 @@ def scopes_of(view: Any, method: str) -> tuple[str, ...]:
 
 def live_scopes_of(view: Any) -> tuple[str, ...]:
     """The scopes of a running view, which may have worked out its own."""
-    basename, action = getattr(view, "basename", None), getattr(view, "action", None)
+    basename = getattr(view, "basename", None)
+    action = getattr(view, "action", None)
     return _scopes(getattr(view, "throttle_scope", None), basename, action)
 
 

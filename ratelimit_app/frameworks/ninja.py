@@ -1,4 +1,4 @@
-"""django-ninja. It is imported only if the site has imported it."""
+"""Support for django-ninja, which is imported only if the site has imported it."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -12,10 +12,11 @@ from django.urls import ResolverMatch
 
 from ratelimit_app.callers.ninja import has_ninja, is_ninja_request
 from ratelimit_app.process.runtime import current
+from ratelimit_app.request.decide import ASYNC, SYNC, Terms
 from ratelimit_app.request.decision import Decision, RateLimited
 from ratelimit_app.stores.steps import Steps
 
-Decide = Callable[[bool], Steps[HttpResponse | None]]  # Given whether the operation is async.
+Decide = Callable[[Terms], Steps[HttpResponse | None]]
 
 _WAITING = "ratelimit_after_authentication"  # The request's attribute for what is to be decided.
 
@@ -37,7 +38,7 @@ def after_authentication(request: HttpRequest, decide: Decide) -> bool:
 
 
 def let_refusals_through(request: HttpRequest) -> None:
-    """Ninja would answer `RateLimited` with 500, under `DEBUG` or a handler for all exceptions."""
+    """Have Ninja raise `RateLimited`. Under `DEBUG` or a catch-all handler, it would send 500."""
     if operation := _operation_of(request):
         operation.api._exception_handlers.setdefault(RateLimited, _raise)
 
@@ -56,8 +57,8 @@ def _operation_of(request: HttpRequest) -> Any:
 
 @lru_cache(maxsize=4096)
 def _watched_operations(view: Any) -> Sequence[Any]:
-    """Ninja has no hook after authentication that async code can wait in, so this adds one."""
-    with suppress(AttributeError, KeyError):  # A release with other insides is decided earlier.
+    """The view's operations, each given a hook after authentication, which Ninja lacks."""
+    with suppress(AttributeError, KeyError):  # If Ninja has changed, we decide before it.
         inner = inspect.unwrap(view)  # Before 1.5, it is a method and not a closure.
         owner = getattr(inner, "__self__", None) or inspect.getclosurevars(inner).nonlocals["self"]
         operations: list[Any] = owner.operations
@@ -69,23 +70,23 @@ def _watched_operations(view: Any) -> Sequence[Any]:
 
 def _then_decide(run_checks: Any) -> Any:
     def checks(request: HttpRequest) -> Any:
-        return run_checks(request) or current().engine.drive(_decide(request, is_async=False))
+        return run_checks(request) or current().engine.drive(_decide(request, SYNC))
 
     async def async_checks(request: HttpRequest) -> Any:
         error = await run_checks(request)
-        return error or await current().engine.adrive(_decide(request, is_async=True))
+        return error or await current().engine.adrive(_decide(request, ASYNC))
 
     return async_checks if inspect.iscoroutinefunction(run_checks) else checks
 
 
-def _decide(request: HttpRequest, is_async: bool) -> Steps[HttpResponse | None]:
+def _decide(request: HttpRequest, terms: Terms) -> Steps[HttpResponse | None]:
     for decide in vars(request).pop(_WAITING, ()):
-        if (refusal := (yield from decide(is_async))) is not None:
+        if (refusal := (yield from decide(terms))) is not None:
             return refusal  # type: ignore[no-any-return]
     return None
 
 
 def as_exception(decision: Decision) -> Exception:
-    """Ninja may paginate whatever an operation returns, so a refusal must be raised."""
+    """A refusal for an operation to raise. Ninja might paginate one that was returned."""
     error: Exception = import_module("ninja.errors").HttpError(decision.status, decision.detail)
     return error

@@ -34,19 +34,16 @@ Refusal = tuple[str, Reading | None, Decision]  # The kind, and its cause. The d
 
 
 def refusals_in(decision: Decision, lockouts: Sequence[Decision] = ()) -> list[Refusal]:
-    """For each rule that refused, its longest wait; and the lockouts that have begun."""
+    """One refusal for each rule, with its longest wait, and one for each lockout that began."""
     if isinstance(decision, Denial):
         return [(BLOCKED, None, decision)]
     found: list[Refusal] = []
     for reading in decision.longest_waits:
         found.append((WOULD_BLOCK if reading.meter.shadow else BLOCKED, reading, decision))
-    if decision.locks or lockouts:
-        found += [
-            (LOCKED_OUT, lock, each)
-            for each in (decision, *lockouts)
-            for lock in each.locks
-            if lock.starts_lock and not lock.meter.shadow
-        ]
+    for each in (decision, *lockouts):
+        for lock in each.locks:
+            if lock.starts_lock and not lock.meter.shadow:
+                found.append((LOCKED_OUT, lock, each))
     return found
 
 

@@ -29,7 +29,9 @@ def spread(charges: list[Charge], caller: Caller) -> list[Charge]:
 
 def note_cost(ticket: "Ticket", route: "Route", request: Incoming) -> None:
     """Tell the ledger, and a later `charge` or `settle`, what a batch has paid."""
-    for rule in route.rules if ticket.caller.calls else ():
+    if not ticket.caller.calls:
+        return
+    for rule in route.rules:
         if rule.reads_body and _pays_by_call(rule):
             cost = rule.cost * min(_calls_by_client(ticket.caller, rule).values(), default=0)
             ticket.note_asked(rule, cost)
@@ -38,7 +40,7 @@ def note_cost(ticket: "Ticket", route: "Route", request: Incoming) -> None:
 
 
 def refuse_unreadable(ticket: "Ticket", route: "Route", request: Incoming) -> Steps[None] | None:
-    """A body past our bounds could hide any number of calls."""
+    """Refuse a body that is past the bounds on reading. It could hide any number of calls."""
     if not request.unreadable:
         return None
     rules = (rule for rule in route.enforced if rule.protects_account or not ticket.is_exempt)
@@ -47,9 +49,14 @@ def refuse_unreadable(ticket: "Ticket", route: "Route", request: Incoming) -> St
 
 
 def refuse_mixed_costs(ticket: "Ticket", route: "Route", request: Incoming) -> Steps[None] | None:
-    """A view reports one cost for a request, so each budget would be billed for all of a batch."""
+    """Refuse a batch whose calls spend one unit from different budgets.
+
+    A view reports one cost for a request, so each budget would be billed for the whole batch.
+    """
+    if not ticket.caller.calls:
+        return None
     priced = [rule for rule in route.enforced if rule.reads_body and rule.unit != REQUESTS]
-    for unit in {rule.unit for rule in priced} if ticket.caller.calls else ():
+    for unit in {rule.unit for rule in priced}:
         rules = [rule for rule in priced if rule.unit == unit]
         budgets = {
             tuple((r, call.client(r.key)) for r in rules if call.lacks.isdisjoint(r.conditions))
@@ -79,5 +86,5 @@ def _times(meter: Meter, calls: int) -> Meter:
 
 
 def _pays_by_call(rule: Rule) -> bool:
-    """Other rules spend what the view reports."""
+    """Whether each call of a batch pays the rule's cost. Other rules spend after the view."""
     return rule.spends_on_admission and not rule.is_guard

@@ -1,4 +1,8 @@
-"""A refusal by address must be the same for right and wrong credentials, or guessing is free."""
+"""Rules by address that have waited for the user.
+
+Their refusal must be the same for right and wrong credentials, or a refused client could go on
+guessing passwords.
+"""
 
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.request.incoming import Incoming
@@ -10,9 +14,10 @@ from ratelimit_app.stores.steps import Steps
 
 
 def hide_caller(ticket: Ticket) -> None:
-    """If a rule by address has refused, the answer leaves out the rules that need the user."""
+    """Leave the rules that need the user out of the answer, if a rule by address has refused."""
     if _refuses_address(ticket.decision):
-        ticket.decision, ticket.is_rejected = ticket.decision.before_authentication(), True
+        ticket.decision = ticket.decision.before_authentication()
+        ticket.is_rejected = True
 
 
 def expects_refusal(ticket: Ticket, route: Route, later: Route, known: Need) -> bool:
@@ -28,7 +33,7 @@ def expects_refusal(ticket: Ticket, route: Route, later: Route, known: Need) -> 
 
 
 def forget_if_admitted(ticket: Ticket, later: Route) -> None:
-    """The refusal has ended early, as after a reset, so the rules can share one call again."""
+    """Forget a cached refusal that has ended early, so that the rules share one call again."""
     if ticket.decision.allowed:
         ticket.engine.refusal_cache.forget(later.without_user.charges(ticket.caller))
 

@@ -10,10 +10,8 @@ from ratelimit_app.rules.rule import ANONYMOUS, VERIFIED_BROWSER, Rule
 from ratelimit_app.rules.text import digest, printable
 
 EVERYONE = "*"
-
-
-Address = IPv4Address | IPv6Address
 UNKNOWN = "unknown"
+Address = IPv4Address | IPv6Address
 
 
 class Origin:
@@ -106,7 +104,7 @@ class Caller:
         return rule.challenge and self.user is None and self._own_rows(rule) == ANONYMOUS
 
     def _own_rows(self, rule: Rule) -> str:
-        """A tier by address counts only if the rule has rows for it."""
+        """`rows_under`, without a pass. A tier by address counts if the rule has rows for it."""
         if self.address_tier and not self.chosen_tier:
             is_anonymous = self.tier_by_address and not self.owner(rule.key)
             if is_anonymous or rule.acts_before_authentication:
@@ -129,7 +127,7 @@ class Caller:
         return [self.user, *self.client_ids()]
 
     def note(self, part: str, values: list[str] | None) -> None:
-        """Take up what `KeyPart.values_in` has found."""
+        """Store what `KeyPart.values_in` has found for a part."""
         self.values[part] = values[0] if values else None
         if values is None:
             self.lacks |= {part}
@@ -137,7 +135,10 @@ class Caller:
             self.other_readings += tuple((part, other) for other in values[1:])
 
     def test(self, conditions: Iterable[KeyPart]) -> None:
-        """For conditions on what the site's hooks have answered. One that has raised fits all."""
+        """Test conditions on the values from the site's hooks, and note the result in `lacks`.
+
+        A hook that has raised meets every condition.
+        """
         for part in conditions:
             value = self.values.get(part.plain)
             fails = part.plain in self.lacks or (value is not None and not part.may_match(value))
@@ -173,7 +174,8 @@ class Caller:
         return printable(scoped(self.tenant, name) if name else self.username)
 
     def _described(self, part: str) -> str:
-        client, value = self._part(part), self.values.get(part)
+        client = self._part(part)
+        value = self.values.get(part)
         if part == GLOBAL:
             return "everyone"
         if part == USER and self.is_opaque:
@@ -218,5 +220,5 @@ def opaque_name(client: str) -> str:
 
 
 def value_client(part: str, value: str) -> str:
-    """Values are hashed: they can be secret, huge or full of odd bytes."""
+    """The client that a value names. It is a hash, since values can be secret, huge or odd."""
     return "#" + digest(f"{part}={value}")

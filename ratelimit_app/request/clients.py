@@ -8,7 +8,7 @@ CREDENTIAL = "credential"  # In place of a kind, for a verified caller that is o
 
 
 class ClientId(NamedTuple):
-    """Names one client for good. As text it is `organisation:7`, or `acme/user:7` in a tenant."""
+    """A client's lasting name. As text it is `organisation:7`, or `acme/user:7` in a tenant."""
 
     kind: str
     id: str
@@ -19,7 +19,7 @@ class ClientId(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "ClientId":
-        """The id is empty if the text has no colon."""
+        """Read what `str` has written. The id is empty if the text has no colon."""
         before, _, own = text.strip().partition(":")
         tenant, _, kind = before.rpartition("/")
         return cls(kind, own.strip(), tenant)

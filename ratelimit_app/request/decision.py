@@ -36,7 +36,8 @@ class Decision:
     paid: tuple[int, int] = (0, 0)  # For the receipt: the units, and the time in microseconds.
 
     def __init__(self, readings: Sequence[Reading], now: int = 0) -> None:
-        self.everything = self.readings = readings  # `readings` leaves out locks and shadow rules.
+        self.everything = readings
+        self.readings = readings  # Without locks and shadow rules.
         self.now = now
         has_hidden = False
         for reading in readings:
@@ -51,31 +52,33 @@ class Decision:
         """This refusal as the caller is told it, without the rules that depend on who that is."""
         shown = Decision([r for r in self.everything if r.meter.rule.need < Need.USER], self.now)
         # The history still gets all that has happened.
-        shown.everything, shown.locks = self.everything, self.locks
-        shown.longest_waits, shown.blocked_by = self.longest_waits, self.blocked_by
-        shown.shadowed, shown.shadowed_by = self.shadowed, self.shadowed_by
+        shown.everything = self.everything
+        shown.locks = self.locks
+        shown.longest_waits = self.longest_waits
+        shown.blocked_by = self.blocked_by
+        shown.shadowed = self.shadowed
+        shown.shadowed_by = self.shadowed_by
         return shown
 
     def _sort_out(self) -> None:
-        limits = [
-            reading for reading in self.everything if reading.meter.kind is not MeterKind.LOCK
-        ]
+        """Find out which readings refuse, and which would if they were enforced."""
+        limits = [r for r in self.everything if r.meter.kind is not MeterKind.LOCK]
         self.locks = tuple(r for r in self.everything if r.short and r.meter.kind is MeterKind.LOCK)
         for lock in self.locks:
-            _lock_out(
-                lock, [reading for reading in limits if reading.meter.rule is lock.meter.rule]
-            )
+            _lock_out(lock, [r for r in limits if r.meter.rule is lock.meter.rule])
         self.readings = [reading for reading in limits if not reading.meter.shadow]
         self.refusing = tuple(reading for reading in self.readings if reading.short)
         self.shadowed = tuple(r for r in limits if r.short and r.meter.shadow)
         by_wait = sorted(self.refusing + self.shadowed, key=lambda reading: reading.wait)
         self.longest_waits = tuple({reading.meter.rule: reading for reading in by_wait}.values())
-        self.blocked_by, self.shadowed_by = _names(self.refusing), _names(self.shadowed)
+        self.blocked_by = _names(self.refusing)
+        self.shadowed_by = _names(self.shadowed)
         if self.refusing:
             is_our_fault = all(
                 r.outage or r.overload or r.meter.rule.is_breaker for r in self.refusing
             )
-            self.allowed, self.status = False, 503 if is_our_fault else 429
+            self.allowed = False
+            self.status = 503 if is_our_fault else 429
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -109,13 +112,13 @@ class Decision:
 
     @property
     def receipt(self) -> str:
-        """For `Limiter.settle`: what was paid, when, and under which quota with overage."""
+        """Text for `Limiter.settle`: what was paid, when, and under which quota with overage."""
         meters = (r.meter for r in self.readings if r.meter.admits_overage and self.paid[0])
         quotas = ((m.renewed_amount, *m.days(self.paid[1] / MICROSECONDS)) for m in meters)
         return "-".join(map(str, (*self.paid, *next(quotas, ()))))
 
     def with_receipt(self, units: int, now: float) -> "Decision":
-        """For an admission. `now` serves if no store was asked."""
+        """This admission, with what was paid. `now` is the time if no store was asked."""
         own = Decision(()) if self is NO_LIMITS else self
         own.paid = units, self.now or int(now * MICROSECONDS)
         return own
@@ -164,27 +167,30 @@ class Decision:
             "violated-policies": self.violated,
         }
 
-    def body(self) -> bytes:
-        return json.dumps(self.problem()).encode()
-
     @cached_property
     def as_refusal(self) -> tuple[bytes, dict[str, str]]:
         """The body and the headers. They are kept, since a flood's requests share one refusal."""
-        return self.body(), NOT_STORED | self.headers()
+        return json.dumps(self.problem()).encode(), NOT_STORED | self.headers()
 
     def headers(self) -> dict[str, str]:
-        shown: dict[str, Reading] = {}
-        policies, states, tightest = [], [], None
+        """The quota headers, and `Retry-After` for a refusal."""
+        shown: dict[str, Reading] = {}  # By counter.
         for reading in self.readings:
-            if (meter := reading.meter).is_in_headers:
-                other = shown.get(meter.counter)  # A batch may spend for several clients.
-                shown[meter.counter] = (other and _tightest([other, reading])) or reading
+            meter = reading.meter
+            if meter.counter in shown:  # A batch has spent for several clients.
+                reading = _tightest([shown[meter.counter], reading]) or reading
+            if meter.is_in_headers:
+                shown[meter.counter] = reading
+        policies = []
+        states = []
+        tightest = None
         for tightest in shown.values():
             seconds = (tightest.wait + _ROUND_UP) // MICROSECONDS
             policies.append(tightest.meter.policy)
             states.append(f'"{tightest.meter.name}";r={tightest.remaining};t={seconds}')
+        if len(shown) > 1:
+            tightest = _tightest(shown.values())
         headers = {}
-        tightest = _tightest(shown.values()) if len(shown) > 1 else tightest
         # Where no counter was read, nothing is known of what is left.
         if tightest and not (tightest.outage or tightest.overload):
             headers = {
@@ -209,7 +215,10 @@ class Rejection(Decision):
 
     def __init__(self, status: int, rules: tuple[str, ...], detail: str) -> None:
         super().__init__(())
-        self.allowed, self.status, self.blocked_by, self.detail = False, status, rules, detail
+        self.allowed = False
+        self.status = status
+        self.blocked_by = rules
+        self.detail = detail
 
     def problem(self) -> dict[str, Any]:
         title = HTTPStatus(self.status).phrase
@@ -233,13 +242,14 @@ class RateLimited(Exception):
 
 
 def _never_fits(meter: Meter) -> bool:
-    """For a meter that refuses. A renewal does not bring granted units back."""
+    """Whether a meter that refuses always will. A renewal does not bring granted units back."""
     return meter.can_never_fit or (meter.extra > 0 and meter.cost > meter.renewed_amount)
 
 
 def _tightest(readings: Iterable[Reading]) -> Reading | None:
     """The limit that holds the client back longest, or else has fewest requests left."""
-    tightest, least = None, 0
+    tightest = None
+    least = 0
     for reading in readings:
         left = -1 if reading.short else reading.remaining // (reading.meter.cost or 1)
         if left > 0 and not reading.meter.counts_requests:
@@ -253,7 +263,9 @@ def _lock_out(lock: Reading, own: list[Reading]) -> None:
     """Show a locked rule's limits as used up, until both the lock and the limit allow more."""
     lock.wait = max([lock.wait, *(reading.wait for reading in own if reading.short)])
     for reading in own:
-        reading.short, reading.remaining, reading.wait = 1, 0, lock.wait
+        reading.short = 1
+        reading.remaining = 0
+        reading.wait = lock.wait
 
 
 def _names(readings: Sequence[Reading]) -> tuple[str, ...]:

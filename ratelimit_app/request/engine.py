@@ -4,19 +4,19 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 
 from ratelimit_app.request.decision import NO_LIMITS, Decision
-from ratelimit_app.request.events import Event
+from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.request.held_slots import HeldSlots
 from ratelimit_app.request.refusal_cache import RefusalCache
 from ratelimit_app.request.route import Routes
 from ratelimit_app.rules.meters import MICROSECONDS
-from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS
+from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, MAX_SYNC_WAITERS, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores import steps
 from ratelimit_app.stores.background import Background
@@ -24,9 +24,13 @@ from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store, Turn
 from ratelimit_app.stores.prefetch import Prefetcher
 from ratelimit_app.stores.steps import Steps, Wait
 
+if TYPE_CHECKING:
+    from ratelimit_app.request.ticket import Ticket
+
 T = TypeVar("T")
+Ask = Callable[[Call], Steps[Reply]]
 Split = Callable[[Sequence[Charge]], tuple[Sequence[Charge], Sequence[Charge]]]
-# More would make Python's garbage collector run, and pause the site, on our account.
+# If more events waited, they would make Python's garbage collector run and pause the site.
 EVENTS_AT_ONCE = 150
 _MAX_EVENTS = 50_000  # If their reader hangs, in a log handler say, the oldest are dropped.
 
@@ -60,7 +64,10 @@ class Driver(Protocol):
 
 
 class Engine:
-    """One for each process. `drive` runs a generator, and `adrive` does so on an event loop."""
+    """What a process needs to decide requests.
+
+    `drive` runs a generator of steps, and `adrive` does so on an event loop.
+    """
 
     def __init__(
         self, store: Store, clock: Clock | None = None, background: Background | None = None
@@ -70,7 +77,7 @@ class Engine:
         self.now: Callable[[], float] = time.time if clock.is_real else clock.time
         self.background = background or Background()
         self.routes = Routes(Rulebook())  # An edit replaces them.
-        self.on_request: Callable[[Any], None] | None = None  # Gets a ticket that is final.
+        self.on_request: Callable[[Ticket], None] | None = None  # Gets a ticket that is final.
         self.refusal_cache = RefusalCache(clock.monotonic)
         self.prefetcher = Prefetcher(store, self.ask, self.background, clock.monotonic)
         self.held_slots = HeldSlots(store, self.background)
@@ -78,11 +85,11 @@ class Engine:
         self.waiting_threads = threading.Semaphore(MAX_SYNC_WAITERS)
         self.waiters: set[str] = set()  # The calls of a `Limiter` that wait in a line.
         # Asks the store in place of `ask`, for quotas that the ledger can restore.
-        self.ask_with_ledger: Callable[[Call], Steps[Reply]] | None = None
-        # For rules that test only suspects: which charges are tested and which not, and what asks
-        # the store in place of `ask_of_stocks`.
+        self.ask_with_ledger: Ask | None = None
+        # For rules that test only suspects: divides charges into the tested and the untested.
         self.split_by_suspicion: Split = lambda charges: (charges, ())
-        self.ask_of_suspects: Callable[[Call], Steps[Reply]] = self.ask_of_stocks
+        # Asks the store for those rules, and learns from the reply who has failed.
+        self.ask_of_suspects: Ask = self.ask_of_stocks
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.near_share = 0.9  # A client that has used this share of a limit is near it.
         self.events_at_once = EVENTS_AT_ONCE
@@ -104,14 +111,19 @@ class Engine:
         has_stocks = any(meter.stock_terms for meter, _ in call.charges)
         return self.prefetcher.ask(call) if has_stocks else self.ask(call)
 
-    def way_to_ask(self, charges: Sequence[Charge]) -> Callable[[Call], Steps[Reply]] | None:
-        """What stands between these charges and the store, if anything does."""
-        ask = None
+    def way_to_ask(self, charges: Sequence[Charge]) -> Ask | None:
+        """The outermost layer that these charges need. None if they go straight to the store.
+
+        Each layer calls the next: suspects, then stocks, then the ledger.
+        """
+        ask: Ask | None = None
         for meter, _ in charges:
             if meter.suspects:
                 return self.ask_of_suspects
-            if meter.stock_terms or meter.needs_ledger:
-                ask = self.ask_of_stocks
+            if meter.stock_terms:
+                ask = self.prefetcher.ask
+            elif meter.needs_ledger:
+                ask = ask or self.ask_with_ledger
         return ask
 
     def look(
@@ -131,6 +143,47 @@ class Engine:
         max_wait = MAX_SYNC_WAIT_SECONDS if max_wait is None else max_wait
         reply = yield from self.ask(Call(op, charges, max_wait=max_wait * MICROSECONDS, turn=turn))
         return Decision(reply.readings, reply.now)
+
+    def record(
+        self,
+        ticket: "Ticket",
+        method: str,
+        route: str,
+        status: int,
+        credentials: Credentials,
+        covering: tuple[Rule, ...],
+    ) -> None:
+        """Queue a request's event for the features, which read it in the background."""
+        if self.on_request and method:
+            self.on_request(ticket)
+        decision = ticket.decision
+        is_notable = decision.shadowed or not decision.allowed
+        for reading in decision.readings:
+            capacity = reading.meter.capacity
+            if capacity - reading.remaining + 1 > capacity * self.near_share:
+                is_notable = True
+        event = Event(
+            self.now(),
+            ticket.rules,
+            ticket.caller,
+            decision if is_notable else NO_LIMITS,
+            ticket.asked,
+            ticket.lockouts,
+            method,
+            route,
+            status,
+            credentials,
+            covering,
+        )
+        self.events.append(event)
+        if len(self.events) >= self.events_at_once:
+            self.on_many_events()
+
+    def record_correction(self, ticket: "Ticket", more: Mapping[Rule, int]) -> None:
+        about = (self.clock.time(), tuple(more), ticket.caller, ticket.decision, more)
+        self.events.append(Event(*about, is_request=False))
+        if len(self.events) >= self.events_at_once:
+            self.on_many_events()
 
     def close(self) -> None:
         self.background.stop()

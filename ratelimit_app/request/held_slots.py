@@ -1,12 +1,19 @@
 """Renews the concurrency slots of long requests, which would otherwise expire."""
 
+import secrets
 import time
+import weakref
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ratelimit_app.rules.meters import LEASE, Phase
+from ratelimit_app.rules.meters import LEASE, MeterKind, Phase
 from ratelimit_app.stores.background import Background
-from ratelimit_app.stores.base import Call, Op, Reply, Store
+from ratelimit_app.stores.base import Call, Charge, Op, Reply, Store
+
+if TYPE_CHECKING:
+    from ratelimit_app.request.ticket import Ticket
 
 RENEW_SECONDS = LEASE.seconds / 4
 
@@ -21,13 +28,26 @@ class HeldSlots:
         self._renewed_at = time.monotonic()
         self.job = background.add("slots", self._release_and_renew, RENEW_SECONDS / 2)
 
-    def hold(self, release: Call) -> None:
-        self._held.setdefault(release.slot_id, []).append(release)
+    def hold(self, ticket: "Ticket", charges: Sequence[Charge]) -> Call | None:
+        """Note the call that releases the slots among these charges, and return it.
+
+        This comes before the store is asked for them, in case the request is cancelled meanwhile.
+        """
+        slots = [charge for charge in charges if charge[0].kind is MeterKind.SLOTS]
+        if not slots:
+            return None
+        if not ticket.slot_id:
+            ticket.slot_id = secrets.token_urlsafe(9)
+            # However the request ends, its slots must not be renewed for longer than it exists.
+            weakref.finalize(ticket, self.release_soon, ticket.slot_id)
+        release = Call(Op.REFUND, slots, slot_id=ticket.slot_id)
+        self._held.setdefault(ticket.slot_id, []).append(release)
         self.job.start()
+        return release
 
     def stop_renewing(self, slot_id: str) -> list[Call]:
-        """Returns the calls that release the slots, for the caller to make."""
-        return self._held.pop(slot_id, [])
+        """Forget a request's slots. Returns the calls that release them, for the caller to make."""
+        return [call for call in self._held.pop(slot_id, ()) if call.charges]
 
     def release_soon(self, slot_id: str) -> None:
         """Have the job release the slots. This is safe on an event loop and in a finalizer."""
@@ -37,14 +57,13 @@ class HeldSlots:
 
     def _release_and_renew(self) -> None:
         while self._to_release:
-            releases = self.stop_renewing(self._to_release.popleft())
-            self._store.run([call for call in releases if call.charges])
+            self._store.run(self.stop_renewing(self._to_release.popleft()))
         if time.monotonic() - self._renewed_at >= RENEW_SECONDS:
             self._renew()
             self._renewed_at = time.monotonic()
 
     def _renew(self) -> None:
-        """A renewal also puts back a slot that Redis has lost, or has missed in an outage."""
+        """Renew all slots. That also puts back those that Redis has lost, or never heard of."""
         held = []
         for own in list(self._held.values()):
             granted = [(call, call.receipt) for call in own if call.charges and call.receipt]

@@ -36,7 +36,7 @@ class Incoming(RequestData):
         return None
 
     def name(self, caller: Caller) -> Steps[None] | None:
-        """For the history alone: fill in the caller's user, if that is not known yet."""
+        """Fill in the caller's user if that is not known yet. Only the history uses the name."""
         return None
 
     def has_credentials(self) -> bool:
@@ -48,7 +48,7 @@ class Incoming(RequestData):
         return False
 
     def credentials_key(self) -> Hashable:
-        """Equal for requests that carry the same credentials. None if there are none."""
+        """A value that is equal for requests with the same credentials. None without any."""
         return None
 
     def kind_of_work(self) -> str:
@@ -81,7 +81,7 @@ class Incoming(RequestData):
                 caller.note(part.text, part.values_in(self))
 
     def _read_calls(self, part: KeyPart, caller: Caller) -> None:
-        """The request as a whole has a part if any of its calls has."""
+        """Read a part from each call of a batch. The request has it if any of its calls has."""
         caller.calls = caller.calls or tuple(Caller(caller.origin) for _ in self.calls)
         found = [part.values_in(call) for call in self.calls]
         for call, values in zip(caller.calls, found, strict=True):

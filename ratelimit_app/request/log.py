@@ -14,13 +14,18 @@ class LineBudget:
         self._left_out = 0
 
     def take(self, subject: object, times: int = 1) -> int | None:
-        """None if this line must be left out. Otherwise, how many were since the last one."""
+        """Ask to log a line. Returns None if it must be left out.
+
+        Otherwise returns how many lines have been left out since the last one.
+        """
         # No lock: a race costs a line more or less.
         if (now := time.monotonic()) >= self._ends:
-            self._subjects, self._ends = set(), now + 60
+            self._subjects = set()
+            self._ends = now + 60
         if subject in self._subjects or len(self._subjects) >= _LINES_A_MINUTE:
             self._left_out += times
             return None
         self._subjects.add(subject)
-        left_out, self._left_out = self._left_out, times - 1
+        left_out = self._left_out
+        self._left_out = times - 1
         return left_out

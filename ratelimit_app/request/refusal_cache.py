@@ -38,7 +38,8 @@ class RefusalCache:
 
     def get(self, charges: Sequence[Charge]) -> Decision | None:
         """The refusal that the store would give, if that is known."""
-        now, found = self._clock(), []
+        now = self._clock()
+        found = []
         for meter, client in charges:
             seen = self.readings.get((meter.terms, client))
             if not seen or seen.fresh_until <= now or self._bypassed_until.get(client, 0) > now:
@@ -59,8 +60,10 @@ class RefusalCache:
                 return self._bypassed_until.get(client, 0) <= now
         return False
 
-    def put(self, charges: Sequence[Charge], reply: Reply) -> None:
-        refusal = Decision(reply.readings, reply.now)
+    def put(self, charges: Sequence[Charge], reply: Reply, refusal: Decision) -> None:
+        """Remember the reply that has led to this refusal, unless it could soon be wrong."""
+        if refusal.everything is not reply.readings:  # Leave out the request's earlier calls.
+            refusal = Decision(reply.readings, reply.now)
         if (
             reply.local
             or refusal.allowed
@@ -69,7 +72,8 @@ class RefusalCache:
             or any(_is_often_refunded(reading.meter) for reading in refusal.refusing)
         ):
             return
-        now, longest = self._clock(), max(reading.wait for reading in refusal.refusing)
+        now = self._clock()
+        longest = max(reading.wait for reading in refusal.refusing)
         # A reading's meter may have been given the client's billing month, and so other terms.
         asked = {(meter.counter, client): meter for meter, client in charges}
         for reading in reply.readings:
@@ -89,7 +93,7 @@ class RefusalCache:
             self.readings.pop((meter.terms, client), None)
 
     def bypass_for(self, charges: Sequence[Charge]) -> None:
-        """These clients have had a refund or a reset, and another could end a refusal early."""
+        """Do not answer for these clients for a while: a refund or a reset may end a refusal."""
         for client in {client for meter, client in charges if not meter.shadow}:
             self._bypassed_until[client] = self._clock() + _BYPASS_SECONDS
 

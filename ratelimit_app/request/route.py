@@ -31,7 +31,7 @@ _MAX_PATH_LENGTH = 200
 
 
 class Stage(NamedTuple):
-    """How a route's unpaid rules divide at one point of a request."""
+    """A route's unpaid rules at one point of a request: those due now, and those that wait."""
 
     due: "Route"
     later: "Route"
@@ -41,17 +41,16 @@ class Stage(NamedTuple):
 class Route:
     """Some rules that apply together, and the steps that features have attached to them."""
 
-    is_idle = True  # Nothing is ever to be done for its requests.
+    is_idle = True  # Its requests need no work at all.
 
     def __init__(self, rules: tuple[Rule, ...], routes: "Routes", is_request: bool) -> None:
-        """`is_request` is False where code asks about a key, which no list or shedding concerns."""
-        self.rules, self.rulebook, self.is_request = rules, routes.rulebook, is_request
+        """`is_request` is False where code asks about a key. Lists and shedding then stay out."""
+        self.rules = rules
+        self.rulebook = routes.rulebook
+        self.is_request = is_request
         self.enforced = tuple(rule for rule in rules if rule.is_enforced)
         self.key_parts = {part.text for rule in rules for part in rule.needed_parts}
         self.holds_slots = any(limit.concurrent for rule in rules for limit in rule.limits)
-        self.needs_response = any(rule.needs_response for rule in rules)
-        needs = {rule.need for rule in self.enforced if not rule.is_guard}
-        self.may_be_decided_on_arrival = Need.ADDRESS in needs
         self.always_needs_caller = any(r.need is Need.USER and not r.only_with for r in rules)
         self.has_rules_without_user = any(r.limits and r.need < Need.USER for r in self.enforced)
         self.mixes_address_and_user = (
@@ -59,29 +58,35 @@ class Route:
             and any(rule.is_by_address for rule in self.enforced)
             and any(rule.need is Need.USER for rule in self.enforced)
         )
+        self.needs_response = any(rule.needs_response for rule in rules)
         self.tests_only_suspects = is_request and any(r.tests_only_suspects for r in rules)
         self.queues = any(limit.queues for rule in rules for limit in rule.limits)
+        # Whether anything can be done once the view is known that could not be done on arrival.
+        self.needs_view = any(p.kind.need is Need.VIEW for r in rules for p in r.needed_parts)
 
-        # Features add to these lists. `decide` says when each is used.
+        # Features add to these lists, which are given here in the order of their use.
+        # 1. The steps of each point: those from `add_step`, and then reading the key's values and
+        #    `after_reading`. At the last point, identifying the caller and `after_identifying`.
         self.steps: dict[Need, list[Step]] = {point: [] for point in Need}
         self.after_reading: list[Step] = []
-        self.after_identifying: list[Step] = []
-        self.before_spending: list[Step] = []
-        self.after_spending: list[Step] = []
-        self.changes: list[Callable[[Caller, list[Charge]], list[Charge]]] = []
-        # Each gives rules that must wait for the caller just now, though their keys do not.
-        self.postponers: list[Callable[[Ticket], Collection[Rule]]] = []
         # Each says whether to identify the caller, though no rule depends on who that is.
         self.caller_checks: list[Callable[[Ticket, Incoming], bool]] = []
+        self.after_identifying: list[Step] = []
+        # 2. Each gives rules that must wait for the caller just now, though their keys do not.
+        self.postponers: list[Callable[[Ticket], Collection[Rule]]] = []
+        # 3. The rules that are due are paid for.
+        self.before_spending: list[Step] = []
+        self.changes: list[Callable[[Caller, list[Charge]], list[Charge]]] = []
+        self.after_spending: list[Step] = []
 
         self._routes = routes
         self._with_limits = tuple(rule for rule in rules if rule.limits)
-        self._acts_at: dict[Need, bool] = {}
         self._meters: dict[tuple[Rule, str], tuple[Meter, ...]] = {}
         self._stages: Cache[Hashable, Stage] = Cache(_MAX_STAGES)
 
     def add_step(self, step: Step, since: Need = Need.ADDRESS) -> None:
         """Run a step before the caller is identified, at each point from `since` on."""
+        self.needs_view |= since is Need.VIEW
         for point in Need:
             if point >= since:
                 self.steps[point].append(step)
@@ -97,12 +102,13 @@ class Route:
             self._stages[key] = stage = self._divide(*key)
         return stage
 
-    def may_act_at(self, known: Need) -> bool:
-        """False if `decide` would do nothing for any request, when only this much is known."""
-        if known not in self._acts_at:
-            due = self._divide(known, Need.ADDRESS, (), (), frozenset()).due
-            self._acts_at[known] = bool(self.steps[known] or due.rules)
-        return self._acts_at[known]
+    @cached_property
+    def first_point(self) -> Need:
+        """How much of a request must be known before `decide` can do anything for it."""
+        for known in (Need.ADDRESS, Need.VIEW):
+            if self.steps[known] or self._divide(known).due.rules:
+                return known
+        return Need.USER
 
     @cached_property
     def without_user(self) -> "Route":
@@ -143,10 +149,10 @@ class Route:
     def _divide(
         self,
         known: Need,
-        earliest: Need,
-        postponed: tuple[Rule, ...],
-        paid: tuple[Rule, ...],
-        lacks: frozenset[str],
+        earliest: Need = Need.ADDRESS,
+        postponed: tuple[Rule, ...] = (),
+        paid: tuple[Rule, ...] = (),
+        lacks: frozenset[str] = frozenset(),
     ) -> Stage:
         identities = {rule.identity for rule in paid}
         unpaid = [rule for rule in self.rules if rule.identity not in identities]
@@ -157,7 +163,7 @@ class Route:
         point = max([earliest, *(needs[rule] for rule in rules if rule.is_enforced)])
         due = [r for r in rules if (r.need if r.is_guard else max(point, needs[r])) <= known]
         later = [rule for rule in rules if rule not in due]
-        # What is lacking of the caller may turn up when it is identified again.
+        # A part that needs the user may still be found, when the caller is identified again.
         unread = {part for part in lacks if key_part(part).kind.need < Need.USER}
         needs_caller = any(
             needs[r] is Need.USER and unread.isdisjoint(r.conditions) for r in unpaid
@@ -229,7 +235,8 @@ def _read_values(
     readable: list[tuple[KeyPart, Rule]], ticket: "Ticket", route: Route, request: Incoming
 ) -> Steps[None] | tuple[()]:
     """Read each part once, unless only rules that skip this request need it."""
-    caller, unread = ticket.caller, {}
+    caller = ticket.caller
+    unread = {}
     for part, rule in readable:
         if part.text not in caller.values and caller.lacks.isdisjoint(rule.conditions):
             unread[part.text] = part

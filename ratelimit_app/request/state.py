@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class RequestState:
     """A feature's part of one request. A step makes it with `ticket.state`.
 
-    The ticket then calls these methods as things happen. It must not keep the ticket.
+    The ticket then calls these methods as things happen. A state must not keep the ticket.
     """
 
     def paid(self, rule: Rule, total: int, now: float) -> None:
@@ -41,7 +41,7 @@ class RequestState:
         """The outcome is final."""
 
     def settled(self) -> None:
-        """In a service: what the request has paid is final, since its code cannot settle."""
+        """What the request has paid is final. Only services call this, since they cannot settle."""
 
     def closed(self) -> None:
         """The request's work has ended. This may be called twice, and from any thread."""

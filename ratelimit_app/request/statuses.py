@@ -6,6 +6,7 @@ from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.state import RequestState
 from ratelimit_app.rules.meters import MeterKind, Phase
 from ratelimit_app.rules.rule import Rule
+from ratelimit_app.stores.base import Reading
 from ratelimit_app.stores.steps import Steps
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class StatusCount(RequestState):
         statuses = yield from request.statuses(status, rules)
         rules = [rule for rule in rules if any(map(rule.counts_status, statuses))]
         self._counted.update(rules)
-        ticket.take_up_untested()
+        _take_up_untested(ticket)
         for state in list(ticket.states.values()):
             repeats = yield from state.repeats(ticket, request, rules)
             rules = [rule for rule in rules if rule not in repeats]
@@ -58,3 +59,11 @@ class StatusCount(RequestState):
         is_by_address = any(rule.is_by_address and rule.counts_only_failures for rule in rules)
         if charges and is_by_address and status not in _BAD_CREDENTIALS:
             yield from request.name(ticket.caller) or ()
+
+
+def _take_up_untested(ticket: "Ticket") -> None:
+    """Give the limits that were not tested the readings of a client that has used nothing."""
+    if ticket.untested:
+        unused = [Reading(meter, client, 0, meter.capacity, 0) for meter, client in ticket.untested]
+        ticket.take_up(unused, ticket.decision.now)
+        ticket.untested = ()

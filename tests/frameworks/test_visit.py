@@ -56,6 +56,18 @@ def test_a_request_is_decided_once_if_no_rule_waits(either_client, rule, monkeyp
     assert decide.call_count == 1
 
 
+@pytest.mark.parametrize(("other_key", "passes"), [("header:X-Team", 2), ("route", 3)])
+def test_rules_are_gone_through_at_the_view_only_if_one_needs_it(
+    either_client, rule, monkeypatch, other_key, passes
+):
+    rule("9/hour", name="scanners", key=["ip"], count=["404"])
+    rule("1/hour", key=["user", other_key])
+    monkeypatch.setattr(visit_module, "decide", decide := Mock(wraps=visit_module.decide))
+    assert either_client.get("/page/").status_code == OK
+    assert decide.call_count == passes
+    assert either_client.get("/page/").status_code == NO
+
+
 def answer_from_cache(get_response):
     return lambda request: HttpResponse()
 

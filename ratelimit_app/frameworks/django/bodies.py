@@ -83,8 +83,11 @@ def calls(request: Any, names: Collection[str], api_view: Any = None) -> list[Fi
 
 
 def field_holding(request: Any, text: str, api_view: Any = None) -> str:
-    """For a body that is not large. Empty unless exactly one field has this value."""
-    for reading in () if is_large(request) else _readings(request, (), api_view)[0]:
+    """The name of the only field that has this value. Empty otherwise, or if the body is large."""
+    if is_large(request):
+        return ""
+    readings, _ = _readings(request, (), api_view)
+    for reading in readings:
         with suppress(Exception):
             # Of two, either could be a decoy.
             (name,) = (name for name, value in _flattened(reading()) if field_text(value) == text)
@@ -136,7 +139,7 @@ def _form(twin: Any) -> Any:
 
 
 def _parsed_form(request: Any) -> Any:
-    """None if the body is not a form."""
+    """The fields and files that Django has parsed. None if the body is not a form."""
     if request.content_type not in ("multipart/form-data", "application/x-www-form-urlencoded"):
         return None
     form = request._post.copy()
@@ -149,7 +152,9 @@ def _unread_copy(request: Any, body: bytes) -> Any:
     twin = copy.copy(request)
     for name in ("_post", "_files"):
         vars(twin).pop(name, None)
-    twin._body, twin._stream, twin._read_started = body, BytesIO(body), False
+    twin._body = body
+    twin._stream = BytesIO(body)
+    twin._read_started = False
     twin.upload_handlers = [MemoryFileUploadHandler(twin)]  # The site's own must run only once.
     return twin
 
@@ -172,7 +177,7 @@ def _scan_json(request: Any, names: Collection[str], encoding: str | None) -> ob
 
 
 def _text_encoding(name: str | None) -> str:
-    """Raises LookupError for a charset such as bz2, which could unpack to any size."""
+    """The charset to use. Raises LookupError for one like bz2, which could unpack to any size."""
     "".encode(name := name or settings.DEFAULT_CHARSET)
     return name
 
@@ -184,7 +189,8 @@ def _stream_of(request: Any) -> Iterator[Any]:
         yield BytesIO(request._body)
         return
     if not request._stream.seekable():
-        source, request._stream = request._stream, SpooledTemporaryFile(_MAX_HELD_BYTES)  # noqa: SIM115
+        source = request._stream
+        request._stream = SpooledTemporaryFile(_MAX_HELD_BYTES)  # noqa: SIM115
         weakref.finalize(request, request._stream.close)
         if "wsgi.input" in request.META:  # For a view that passes the request on to a WSGI app.
             request.META["wsgi.input"] = request._stream

@@ -12,10 +12,11 @@ Body = Mapping[str, object]
 
 
 class Fields(RequestData):
-    """The fields of one call. `is_exhaustive` if one that no reading has is sure to be missing."""
+    """The fields of one call. If `is_exhaustive`, a field that no reading has is surely missing."""
 
     def __init__(self, readings: Sequence[Body] = (), is_exhaustive: bool = False) -> None:
-        self._readings, self._is_exhaustive = readings, is_exhaustive
+        self._readings = readings
+        self._is_exhaustive = is_exhaustive
 
     def field(self, name: str) -> object:
         found = (_at(path, body) for body in self._readings for path in paths_of(name))
@@ -29,12 +30,12 @@ class Fields(RequestData):
 
 
 def paths_of(name: str) -> list[Path]:
-    """A body that has both could use one as a decoy, so both count."""
+    """What a name can mean: one key, or with dots, nested keys. Either could be a decoy."""
     return [(name,), tuple(name.split("."))] if "." in name else [(name,)]
 
 
 def calls_in(parsed: Sequence[object], names: Collection[str], is_exhaustive: bool) -> list[Fields]:
-    """One for each call. A JSON array is a batch of calls if any of its objects has a field."""
+    """The fields of each call. A JSON array is a batch if any of its objects has a named field."""
     readings = [_calls(each, names) for each in parsed if isinstance(each, Mapping | list)]
     return [
         Fields([calls[n] for calls in readings if n < len(calls)], is_exhaustive)

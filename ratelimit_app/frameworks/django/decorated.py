@@ -11,7 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from ratelimit_app.frameworks import drf, ninja
 from ratelimit_app.frameworks.code import inline
 from ratelimit_app.frameworks.django import routing
-from ratelimit_app.frameworks.django.ending import end, end_after
+from ratelimit_app.frameworks.django.ending import end
 from ratelimit_app.frameworks.django.joining import join_or_begin
 from ratelimit_app.frameworks.django.refusals import answer, as_exception
 from ratelimit_app.frameworks.django.visit import Visit
@@ -35,14 +35,17 @@ class DecoratedCall:
         view: Callable[[], Any],
         returns_data: bool,
     ) -> None:
-        self._rule, self._request, self._view = rule, request, view
+        self._rule = rule
+        self._request = request
+        self._view = view
         self._returns_data = returns_data  # It is the function of a Ninja operation.
         self._was_stopped = False
         self._waits_for_ninja = False
 
     def run(self) -> Any:
         visit, must_answer = self._enter()
-        drive, response = visit.runtime.engine.drive, None
+        drive = visit.runtime.engine.drive
+        response = None
         try:
             drive(self._decide(visit, SYNC))
             response = self._call_view()
@@ -59,7 +62,8 @@ class DecoratedCall:
 
     async def arun(self) -> Any:
         visit, must_answer = self._enter()
-        drive, response = visit.runtime.engine.adrive, None
+        drive = visit.runtime.engine.adrive
+        response = None
         try:
             await drive(self._decide(visit, ASYNC))
             response = await self._view()
@@ -80,36 +84,29 @@ class DecoratedCall:
             raise
 
     def _enter(self) -> tuple[Visit, bool]:
-        visit, must_answer = join_or_begin(self._request)
-        if api_view := drf.view_of(self._request):
-            visit.api_view = api_view
-            if must_answer and drf.is_dispatching(api_view):
-                end_after(visit, api_view)
-                return visit, False
+        api_view = drf.view_of(self._request)
+        visit, must_answer = join_or_begin(self._request, api_view)
+        visit.api_view = api_view or visit.api_view
         return visit, must_answer
 
     def _decide(self, visit: Visit, terms: Terms) -> Steps[None]:
+        """Apply the rule, now or after Ninja's authentication. A refusal is raised."""
         if self._rule is None:
             return
         if not visit.in_middleware and not visit.runtime.ready:
             yield visit.runtime.get_ready
-        rule, rules = inline.in_force(visit.runtime, self._rule), []
+        rule = inline.in_force(visit.runtime, self._rule)
+        rules: tuple[Rule, ...] = ()
         if rule and routing.is_narrowed_to(rule, visit.request):
-            rules.append(_apart_from(visit.ticket.rules, rule))
+            rules = (_apart_from(visit.ticket.rules, rule),)
         may_wait = not self._waits_for_ninja and any(r.need is Need.USER for r in rules)
-        later = partial(self._decide_in_ninja, visit)
+        later = partial(self._decide, visit)
         self._waits_for_ninja = may_wait and ninja.after_authentication(visit.request, later)
         if self._waits_for_ninja:
             return
-        yield from decide_all(
-            visit.ticket, visit.runtime.engine.routes.of(tuple(rules)), visit, terms
-        )
+        yield from decide_all(visit.ticket, visit.runtime.engine.routes.of(rules), visit, terms)
         if not visit.ticket.decision.allowed:
             raise as_exception(visit.ticket.decision, self._request is not visit.request)
-
-    def _decide_in_ninja(self, visit: Visit, is_async: bool) -> Steps[None]:
-        """A refusal passes through Ninja as an exception, and is caught around the operation."""
-        return self._decide(visit, ASYNC if is_async else SYNC)
 
     def _refuse(self, visit: Visit, refusal: RateLimited) -> Steps[HttpResponse]:
         if self._returns_data and not visit.ticket.decision.allowed:
@@ -118,7 +115,7 @@ class DecoratedCall:
 
 
 def _roll_back_request() -> None:
-    """A view that was stopped half-way must not commit what it has written so far.
+    """Roll back what a view has written before a limit stopped it.
 
     Django would see to that, but the decorator catches the exception inside the transaction.
     """
@@ -128,8 +125,10 @@ def _roll_back_request() -> None:
 
 
 def _apart_from(applied: Sequence[Rule], rule: Rule) -> Rule:
-    """Stacked limits with the same period, such as a shadow one over a real one, count apart."""
-    for other in applied if rule.source else ():
+    """The rule, with counters of its own if it is stacked on a limit with the same period."""
+    if not rule.source:
+        return rule
+    for other in applied:
         if other.identity == rule.identity and other.as_data() != rule.as_data():
             rule = _stacked(rule)
     return rule
@@ -141,5 +140,5 @@ def _stacked(rule: Rule) -> Rule:
 
 
 def _if_response(returned: object) -> HttpResponseBase | None:
-    """A Ninja operation, for one, returns plain data."""
+    """What a view has returned, if that is a response. A Ninja operation returns plain data."""
     return returned if isinstance(returned, HttpResponseBase) else None

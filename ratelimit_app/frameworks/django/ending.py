@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.http import HttpResponseBase
 
 from ratelimit_app.callers import credentials, identity
-from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.django import csrf, headers, responses, stages
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.request.events import Credentials
@@ -33,12 +31,12 @@ def end(
 
     There is no response if the view has raised, or has returned plain data.
     """
-    ticket, runtime = visit.ticket, visit.runtime
+    ticket = visit.ticket
     status = None if response is None else response.status_code
     visit.response = response
     try:
         if ticket.caller.values and response and csrf.has_failed(visit.request, response):
-            yield from visit.refund_values()
+            yield from csrf.refund_values(ticket)
         if ticket.states:
             yield from ticket.count(visit, status)
     finally:
@@ -61,29 +59,21 @@ def end(
             responses.on_close(response, send)
         else:
             yield send
-    if runtime.saves_at_once or runtime.in_tests:
-        yield from runtime.save_if_need_be()
-
-
-def end_after(visit: Visit, api_view: Any) -> None:
-    """End the visit when this DRF view does. Without the middleware, only it sees the response."""
-
-    def done(response: HttpResponseBase | None) -> None:
-        # Signals wait, because under ATOMIC_REQUESTS a refusal's transaction is rolled back.
-        visit.runtime.engine.drive(end(visit, response, signals_on_close=True))
-
-    drf.after_view(api_view, done)
+    if visit.runtime.saves_at_once or visit.runtime.in_tests:
+        yield from visit.runtime.save_if_need_be()
 
 
 def _record(visit: Visit, status: int) -> None:
-    request, ticket, caller = visit.request, visit.ticket, visit.ticket.caller
-    state = vars(request)
+    """Name the caller where that needs no query, and send the request's event."""
+    request = visit.request
+    ticket = visit.ticket
+    caller = ticket.caller
     if not ticket.decision.allowed:
         if not caller.tier and visit.runtime.names:
             identity.recall_name(request, visit.runtime, caller)
         if visit.method == "POST" and not (caller.account() or ticket.decision.is_shed):
             caller.submitted_name = _login_name(visit) if ticket.decision.refusing else ""
-    elif caller.user or "auth" in state or "_cached_user" in state:
+    elif caller.user or hasattr(request, "auth") or hasattr(request, "_cached_user"):
         identity.remember_name(request, visit.runtime, caller)
     shown = credentials.shown(request) if caller.tier == ANONYMOUS else Credentials.NONE
     name = visit.destination.name if visit.destination else visit.route()
@@ -106,10 +96,10 @@ def _login_name(visit: Visit) -> str:
 
 
 def _close(visit: Visit, had_response: bool, is_streamed: bool) -> None:
-    ticket, state = visit.ticket, vars(visit.request)
+    ticket = visit.ticket
     # The request and the visit refer to each other, which would delay freeing both.
-    if state.get(VISIT) is visit:
-        state[VISIT] = ClosedVisit(ticket, had_response)
+    if getattr(visit.request, VISIT, None) is visit:
+        setattr(visit.request, VISIT, ClosedVisit(ticket, had_response))
     visit.before_authentication = None
     if ticket.states or ticket.slot_id:
         if is_streamed:

@@ -17,13 +17,13 @@ class _QuotaHeaders(ResponseHeaders):
     """Headers that lose the caller's quota once a shared cache may store the response."""
 
     def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
+        ResponseHeaders.__setitem__(self, name, value)
         if name.lower() in CACHING_HEADERS and may_be_shared(self):
             for quota_header in QUOTA_HEADERS:
                 self.pop(quota_header)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Django's cache pickles a response, and gives the copy to other callers."""
+        """Pickle without the quota, because Django's cache gives the copy to other callers."""
         kept = {name: value for name, value in self.items() if name.lower() not in QUOTA_HEADERS}
         return ResponseHeaders, (kept,)
 
@@ -39,16 +39,21 @@ class _RefusalHeaders(_QuotaHeaders):
 
 
 def add_to(response: HttpResponseBase, decision: Decision) -> None:
-    headers, kind = response.headers, type(response.headers)
+    """Give the response the decision's headers, unless a shared cache may store it."""
+    headers = response.headers
+    kind = type(headers)
     if decision.allowed and (kind is _RefusalHeaders or not decision.readings):
         return  # If a `Limiter` in the view has refused, its headers say why.
     caching = CACHING_HEADERS.intersection(map(str.lower, headers))
     if not decision.allowed:
         for name in caching:
             del headers[name]
+        ours = decision.as_refusal[1]
     elif caching and may_be_shared(headers):
         return
-    for name, value in (decision.headers() if decision.allowed else decision.as_refusal[1]).items():
+    else:
+        ours = decision.headers()
+    for name, value in ours.items():
         headers[name] = value
     # In place, so that a reference to `response.headers` that the site holds stays valid.
     if kind is ResponseHeaders or kind is _QuotaHeaders:

@@ -38,7 +38,9 @@ class RequestValues(Incoming):
     _fields = RequestData()
 
     def __init__(self, request: HttpRequest) -> None:
-        self.request, self.method, self.path = request, request.method or "", request.path_info
+        self.request = request
+        self.method = request.method or ""
+        self.path = request.path_info
 
     @property
     def raw(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -46,7 +48,7 @@ class RequestValues(Incoming):
         return scope if isinstance(scope, dict) else self.request.META
 
     def header(self, name: str) -> str:
-        """Not from `request.headers`, which copies them all."""
+        # `request.headers` would copy them all.
         return str(self.request.META.get(_key_in_meta(name), ""))
 
     def query(self, name: str) -> str | Unclear:
@@ -73,8 +75,10 @@ class RequestValues(Incoming):
         try:
             calls = bodies.calls(self.request, names, self.api_view)
         except PastBounds as error:
-            calls, self.unreadable = [Fields()], str(error)
-        self._fields, self.calls = calls[0], calls if len(calls) > 1 else ()
+            calls = [Fields()]
+            self.unreadable = str(error)
+        self._fields = calls[0]
+        self.calls = calls if len(calls) > 1 else ()
 
     def field_holding(self, value: str) -> str:
         return bodies.field_holding(self.request, value, self.api_view)
@@ -103,10 +107,10 @@ class DjangoRequest(RequestValues):
             caller.user or caller.tier or identity.recall_name(self.request, self.runtime, caller)
         )
         if not is_known and self.has_credentials():
-            yield from self._identify_unseen(
-                (), found := Caller(caller.origin, tenant=caller.tenant)
-            )
-            caller.user, caller.username = found.user, found.username
+            found = Caller(caller.origin, tenant=caller.tenant)
+            yield from self._identify_unseen((), found)
+            caller.user = found.user
+            caller.username = found.username
 
     def has_credentials(self) -> bool:
         request = self.request
@@ -125,6 +129,8 @@ class DjangoRequest(RequestValues):
         self.is_staff_in_admin = is_admin and bool(getattr(user, "is_staff", False))
 
     def _identify_unseen(self, parts: Container[str], caller: Caller) -> Steps[None]:
+        """Identify the caller, and leave no trace of that in the response."""
+
         def identify() -> None:
             before = BeforeAuthentication(self.request)
             self.note_user(identity.identify(self.request, self.runtime, parts, caller))

@@ -8,19 +8,26 @@ from django.http import HttpRequest
 
 from ratelimit_app.frameworks import drf
 from ratelimit_app.frameworks.django import stages
-from ratelimit_app.frameworks.django.ending import ClosedVisit
+from ratelimit_app.frameworks.django.ending import ClosedVisit, end
 from ratelimit_app.frameworks.django.visit import VISIT, Visit
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.ticket import Ticket
 
 
-def join_or_begin(request: Any) -> tuple[Visit, bool]:
-    """For a decorator or a throttle: the visit, and whether it begins here."""
+def join_or_begin(request: Any, api_view: Any) -> tuple[Visit, bool]:
+    """The visit for a decorator or a throttle, and whether that must `end` it."""
     request = drf.django_request(request)
     if visit := _join(request):
         return visit, False
-    vars(request)[VISIT] = visit = Visit(request, current())
-    return visit, True
+    visit = Visit(request, current())
+    setattr(request, VISIT, visit)
+    if not drf.is_dispatching(api_view):
+        return visit, True
+    # Without the middleware, only the DRF view sees the response. Signals wait until that closes,
+    # because under ATOMIC_REQUESTS a refusal's transaction is rolled back.
+    drive = visit.runtime.engine.drive
+    drf.after_view(api_view, lambda response: drive(end(visit, response, signals_on_close=True)))
+    return visit, False
 
 
 def visit_of(request: Any) -> Visit:
@@ -51,7 +58,7 @@ def ticket_to_pay(request: HttpRequest) -> tuple[Ticket | None, bool]:
 
 def _join(request: HttpRequest) -> Visit | None:
     """The visit that is under way, if there is one. An idle one gets its ticket."""
-    visit = vars(request).get(VISIT)
+    visit = getattr(request, VISIT, None)
     if not isinstance(visit, Visit) or visit.stage is stages.ANSWERED:
         return None
     if visit.stage is stages.IDLE:

@@ -51,7 +51,8 @@ def text_of(stream: IO[bytes], encoding: str) -> Iterator[str]:
 def form_fields(text: Iterable[str], names: Collection[str], encoding: str) -> Any:
     found: MultiValueDict[str, str] = MultiValueDict()
     # A character has up to four bytes, and each may be written as %XX.
-    longest_name, size = 12 * max(map(len, names)), 0
+    longest_name = 12 * max(map(len, names))
+    size = 0
     pairs = re.finditer(rb"([^&=]*)=?([^&]*)&?", _in_file(text))
     for pair in islice(pairs, _MAX_FORM_FIELDS):
         is_short = pair.end(1) - pair.start(1) <= longest_name
@@ -67,8 +68,9 @@ def form_fields(text: Iterable[str], names: Collection[str], encoding: str) -> A
 def json_fields(text: Iterable[str], paths: Collection[Path]) -> object:
     """What `json.loads` would give, without all that these paths do not lead to.
 
-    An array is cut off after one item more than `MAX_ITEMS`. Other values than it and an object
-    give None. A broken body raises `msgspec.DecodeError`. So do NaN and half a surrogate pair.
+    An array is cut off after one item more than `MAX_ITEMS`. A body that is neither an array nor
+    an object gives None. A broken body raises `msgspec.DecodeError`, as do NaN and half a
+    surrogate pair.
     """
     chunks = dropwhile(lambda chunk: not chunk.strip(_JSON_LEAD), text)
     first = next(chunks, "").lstrip(_JSON_LEAD)

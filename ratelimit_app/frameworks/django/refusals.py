@@ -26,7 +26,7 @@ _END_OF_BODY = re.compile(r"</body\s*>(?!.*</body)|\Z", re.IGNORECASE | re.DOTAL
 
 
 def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
-    """Without its headers, which are added as the request ends."""
+    """The response to a refusal. Its headers are added later, as the request ends."""
     accepted = request.META.get("HTTP_ACCEPT", "")
     prefers_html = "text/html" in accepted.partition("json")[0]
     if "HTTP_HX_REQUEST" in request.META and (prefers_html or "json" not in accepted):
@@ -37,7 +37,7 @@ def refuse(request: HttpRequest, decision: Decision) -> Steps[HttpResponse]:
 
 
 def answer(request: HttpRequest, refusal: RateLimited) -> Steps[HttpResponse]:
-    """For a view that was stopped, perhaps by a limit other than the request's own."""
+    """The whole response for a view that was stopped, by the request's limits or by another."""
     response = yield from refuse(request, refusal.decision)
     headers.add_to(response, refusal.decision)
     return response
@@ -60,7 +60,7 @@ def as_exception(decision: Decision, in_api_view: bool) -> Exception:
 
 
 def wait_in_words(seconds: int) -> str:
-    """Rounded up, so that it is never too short."""
+    """A wait, such as “3 minutes”. It is rounded up, so that it is never too short."""
     minutes = -(-seconds // 60)
     hours = -(-minutes // 60)
     days = -(-hours // 24)
@@ -78,7 +78,7 @@ def _is_login(decision: Decision) -> bool:
 
 
 def _sentence(decision: Decision) -> str:
-    """For htmx, which puts the response into a page that is open already."""
+    """The refusal as plain text, for htmx, which puts it into a page that is open already."""
     if decision.hopeless:
         return _("This request is more than the limit allows.")
     heading = {

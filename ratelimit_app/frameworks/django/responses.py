@@ -24,7 +24,7 @@ class _Closer(partial[Any]):
 
 
 def on_close(response: Any, function: Callable[[], object]) -> None:
-    """Django has no public hook for the close of one response."""
+    """Call the function when the response closes. Django has no public hook for that."""
     response._resource_closers.append(_Closer(function))
 
 
@@ -46,7 +46,10 @@ def finish(response: Any, ticket: Ticket, close: Callable[..., None], *args: Any
 
 
 def _when_dropped(response: HttpResponseBase, function: Callable[[], None]) -> None:
-    """A response is never closed if a middleware replaces it, or its ASGI client has gone."""
+    """Call the function when the response is freed, or its task ends.
+
+    A response is never closed if a middleware replaces it, or its ASGI client has gone.
+    """
     weakref.finalize(response, function)
     with suppress(RuntimeError):  # No event loop runs in this thread.
         if task := asyncio.current_task():

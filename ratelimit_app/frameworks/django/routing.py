@@ -26,6 +26,7 @@ _LOGOUT = re.compile(r"(?i)(log|sign)[_-]?out(view)?\b")
 
 
 def resolved(request: HttpRequest, path: str | None = None) -> ResolverMatch | None:
+    """The view for the request's path, or for another one. None if there is no such view."""
     if path is None and request.resolver_match:
         return request.resolver_match
     path = path or request.path_info
@@ -45,7 +46,7 @@ _resolve_cached = lru_cache(maxsize=1024)(resolve_in)
 
 
 def is_narrowed_to(rule: Rule, request: HttpRequest) -> bool:
-    """For a rule that code names: whether its methods and hosts include this request's."""
+    """Whether the rule's methods and hosts include this request's. Its paths do not count."""
     is_its_host = not rule.hosts or rule.covers_host(host_of(request))
     return is_its_host and rule.covers_method(request.method or "")
 
@@ -96,7 +97,7 @@ def is_logout(match: ResolverMatch | None) -> bool:
 
 
 def logout_url(request: HttpRequest) -> str:
-    """Empty if the site has none under a usual name. The admin's is only for staff."""
+    """The site's URL for logging out, if it has a usual name. Only staff get the admin's."""
     is_staff = getattr(getattr(request, "user", None), "is_staff", False)
     for name in ("logout", "account_logout", "customer:logout", *(["admin:logout"] * is_staff)):
         with suppress(NoReverseMatch):

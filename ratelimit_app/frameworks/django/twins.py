@@ -31,7 +31,7 @@ class Twin:
 
     @cached_property
     def suffix(self) -> str:
-        """Worked out at the first request, when the URLconf has defined every twin."""
+        """What tells it from its twins. Read it at the first request, when all are defined."""
         if self._birth is None:
             return ""
         births = [twin._birth for twin in _families[self._family] if twin._birth]
@@ -39,7 +39,7 @@ class Twin:
 
 
 def class_suffix(view_class: type) -> str:
-    """The same for a class, among those of its name that have the same root class."""
+    """What tells a class from the others of its name that have the same root class."""
     name = (view_class.__module__, view_class.__name__)
     relatives = dict.fromkeys(_with_subclasses(view_class.__mro__[-2]))
     twins = [cls for cls in relatives if (cls.__module__, cls.__name__) == name]
