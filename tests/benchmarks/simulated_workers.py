@@ -27,13 +27,13 @@ class OneWorker(Gunicorn):
 
 
 def batch_of(chance, clients):
-    from ratelimit_app.features.history.journal import RepeatedBlock as BlockEntry
-    from ratelimit_app.features.usage.ledger import Account, Customer, RepeatedBlock
+    from ratelimit_app.features.history.journal import RepeatedBlock
+    from ratelimit_app.features.usage.ledger import Account, Customer, LedgerEntry
     from ratelimit_app.request.blocks import BLOCKED, Block
 
     def usage(pk):
         customer = Customer(f"user:{pk}", "pro", quota=(1_000_000, 0))
-        return RepeatedBlock(
+        return LedgerEntry(
             Account(f"u{pk}", "api", "requests"), date.today(), customer, 1, 1
         ).as_data()
 
@@ -43,7 +43,7 @@ def batch_of(chance, clients):
     return {
         "usage": [usage(pk) for pk in chance.sample(range(clients), REQUESTS_A_BATCH)],
         "counts": [[[minute, "pro", f"route{n}", ["api"], [], []], 3] for n in range(4)],
-        "blocks": [BlockEntry(block, [], time.time()).as_data()],
+        "blocks": [RepeatedBlock(block, [], time.time()).as_data()],
     }
 
 
