@@ -10,8 +10,9 @@ from ratelimit_app import models
 from ratelimit_app.admin.limits import LimitFormSet
 from ratelimit_app.admin_base.notices import proxy_notice
 from ratelimit_app.admin_base.parsing import read
+from ratelimit_app.features.coverage.mistakes import mistakes_in
+from ratelimit_app.features.coverage.paths import LikelyMistake
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import LikelyMistake, mistakes_in
 from ratelimit_app.rules.keys import BY_ADDRESS, USER
 from ratelimit_app.rules.rule import ANONYMOUS, Mode, Rule
 

@@ -30,9 +30,9 @@ from ratelimit_app.admin_base import sentences
 from ratelimit_app.admin_base.formats import moment
 from ratelimit_app.admin_base.notices import notices
 from ratelimit_app.admin_base.parsing import read
+from ratelimit_app.features.coverage.mistakes import admin_login_warning
 from ratelimit_app.features.coverage.pages import coverage_context
 from ratelimit_app.features.history import totals
-from ratelimit_app.frameworks.django.path_warnings import admin_login_warning
 from ratelimit_app.models.database import primary
 from ratelimit_app.process import runtime
 from ratelimit_app.rules.rates import DAY

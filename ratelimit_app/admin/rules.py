@@ -178,7 +178,7 @@ class RuleAdmin(RuleListAdmin):
         context |= {
             "summary": summary(shown, row.name if row else ""),
             "proxy_warning": formset.proxy_warning,
-            "doubts": formset.mistakes,
+            "mistakes": formset.mistakes,
             "confirmed": request.POST.getlist("despite_path"),
             "routes": json.dumps(list({r.pattern: r.name for r in site_routes()}.items())),
         }

@@ -9,11 +9,11 @@ from django.utils.translation import gettext as _
 from ratelimit_app import models
 from ratelimit_app.admin import plans
 from ratelimit_app.admin_base import sentences
+from ratelimit_app.features.coverage.mistakes import admin_login_warning, coverage_warnings
 from ratelimit_app.features.logins.pages import field_warnings
 from ratelimit_app.features.shedding.advice import order_of_shedding, shedding_warnings
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.coverage import UrlRoute, covered_routes
-from ratelimit_app.frameworks.django.path_warnings import admin_login_warning, coverage_warnings
 from ratelimit_app.process import runtime
 from ratelimit_app.process.snapshot import settings_of
 from ratelimit_app.rules.conflicts import prefetch_conflicts

@@ -9,12 +9,12 @@ from ratelimit_app.admin_base.formats import duration
 from ratelimit_app.admin_base.sentences import condition_in_words
 from ratelimit_app.explain.imagined import ImaginedRequest
 from ratelimit_app.features.challenge import passes
+from ratelimit_app.features.coverage.paths import unlimited_sockets
 from ratelimit_app.features.history.standing import Standing
 from ratelimit_app.features.lists.steps import Lists
 from ratelimit_app.features.shedding import overloads
 from ratelimit_app.features.shedding.steps import Shedding
 from ratelimit_app.frameworks.django import routing, socket_urls
-from ratelimit_app.frameworks.django.path_warnings import unlimited_sockets
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.decision import Decision, Denial, Rejection
 from ratelimit_app.rules.keys import BY_ADDRESS, USER, key_part

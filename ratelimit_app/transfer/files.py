@@ -9,9 +9,9 @@ from django.db import transaction
 from ratelimit_app import models
 from ratelimit_app.callers import tenants
 from ratelimit_app.conf import read_config
+from ratelimit_app.features.coverage.mistakes import coverage_warnings
 from ratelimit_app.features.lists.overriding import unexpired
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import coverage_warnings
 from ratelimit_app.models.database import primary
 from ratelimit_app.process.publication import tidied
 from ratelimit_app.process.snapshot import site_of, stored_rules

@@ -72,7 +72,7 @@ def test_lists_of_paths(save_rule, typed):
 )
 def test_a_doubtful_path_is_saved_only_on_confirmation(admin_client, typed, fix):
     form = rule_form({"rate": "5/hour"}, paths=typed, despite_path="/another/")
-    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["doubts"]
+    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["mistakes"]
     assert (doubt.fix, Rule.objects.exists()) == (fix, False)
     assert ("under “Methods”" in doubt.reason) == (" " in typed)
     admin_client.post(f"{ADMIN}rule/add/", form | {"despite_path": doubt.path})
@@ -122,7 +122,7 @@ def test_full_width_separators(save_rule, comma):
 )
 def test_a_doubtful_exception(admin_client, typed, fix):
     form = rule_form({"rate": "5/hour"}, paths="/**", exclude=f"/robots.txt {typed}")
-    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["doubts"]
+    (doubt,) = admin_client.post(f"{ADMIN}rule/add/", form).context["mistakes"]
     assert (doubt.field, doubt.path, doubt.fix) == ("exclude", typed, fix)
 
 

@@ -182,7 +182,7 @@ def test_a_doubtful_user_agent_is_offered_the_form_that_works(
 ):
     add, entry = "/admin/ratelimit_app/rule/add/", f"header:User-Agent = {typed}"
     form = rule_form({"rate": "0/h"}, only_with=entry)
-    (doubt,) = admin_client.post(add, form).context["doubts"]
+    (doubt,) = admin_client.post(add, form).context["mistakes"]
     assert doubt.fix.splitlines() == [f"header:User-Agent = {each}" for each in meant]
     assert admin_client.post(add, form | {"despite_path": entry}).status_code == 302
     assert passed(client, "/page/", 1, headers=GPTBOT) == 1

@@ -10,7 +10,7 @@ from ratelimit_app.frameworks.django.coverage import site_routes
 from ratelimit_app.rules.rule import ANONYMOUS, VERIFIED_BROWSER
 
 SEARCH_ENGINES = "search-engines"  # The site must have this tier before the rules are saved.
-_FOR_PROGRAMS = (
+FOR_PROGRAMS = (
     *("/robots.txt", "/sitemap.xml", "/favicon.ico", "/.well-known/**"),
     *("/feed/**", "/feeds/**", "/rss/**", "/feed.xml", "/rss.xml", "/atom.xml"),
 )
@@ -48,4 +48,4 @@ def _left_out() -> list[str]:
     patterns = (route.pattern for route in site_routes() if isinstance(route.match.func, Feed))
     # A pattern of wildcards alone would leave out pages too.
     feeds = [pattern for pattern in patterns if pattern.strip("/*")]
-    return list(dict.fromkeys([*file_folders(), *_FOR_PROGRAMS, *feeds]))
+    return list(dict.fromkeys([*file_folders(), *FOR_PROGRAMS, *feeds]))

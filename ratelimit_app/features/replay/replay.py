@@ -15,13 +15,13 @@ from django.http import HttpRequest, QueryDict
 from django.utils import timezone, translation
 
 from ratelimit_app.callers.addresses import Proxies
+from ratelimit_app.features.coverage.mistakes import coverage_warnings
 from ratelimit_app.features.history.totals import FIGURES
 from ratelimit_app.features.replay.accesslog import Hit
 from ratelimit_app.features.replay.senders import Senders
 from ratelimit_app.features.replay.sizing import Sizing
 from ratelimit_app.frameworks.django import routing
 from ratelimit_app.frameworks.django.incoming import RequestValues
-from ratelimit_app.frameworks.django.path_warnings import coverage_warnings
 from ratelimit_app.frameworks.django.target import Target
 from ratelimit_app.process.snapshot import language_prefixes
 from ratelimit_app.request.caller import Caller

@@ -6,8 +6,8 @@ import pytest
 from django.http import HttpResponse
 from django.urls import include, path, re_path
 
+from ratelimit_app.features.coverage.paths import path_mistakes
 from ratelimit_app.frameworks.django.coverage import site_routes
-from ratelimit_app.frameworks.django.path_warnings import path_mistakes
 
 CATCH_ALLS = [
     r"^((?:[\w\-]+/)*)$",  # Wagtail
