@@ -16,7 +16,7 @@ from ratelimit_app.admin.client_quotas import Quotas
 from ratelimit_app.admin.tiers import PlacingForm
 from ratelimit_app.callers import membership
 from ratelimit_app.callers.subjects import Subject
-from ratelimit_app.features.history import search, standing
+from ratelimit_app.features.history import resetting, search, standing
 from ratelimit_app.features.lists import conflicts, listing, managing, overriding
 from ratelimit_app.features.lists.entry_form import check_entries
 from ratelimit_app.features.lists.override_page import QuickEntryForm, QuickOverrideForm, in_words
@@ -79,9 +79,11 @@ class ClientActions(ClientPage):
         if chosen := request.POST.get("counter"):  # A rule, a client and a counter.
             allowed = (each for each in every if not each.is_anothers)
             named = (each for each in allowed if chosen.startswith(f"{each.rule} {each.client} "))
-            count = standing.reset(named, runtime, lambda r: chosen.endswith(f" {r.meter.counter}"))
+            count = resetting.reset(
+                named, runtime, lambda r: chosen.endswith(f" {r.meter.counter}")
+            )
         else:
-            count = standing.unblock(own, runtime)
+            count = resetting.unblock(own, runtime)
         refusing_own = [each for each in standing.read(own, runtime) if each.refuses]
         lacking = [s.rule for s in refusing_own if any(each.needs_grant for each in s.statements)]
         if count:

@@ -29,7 +29,7 @@ from ratelimit_app.admin_base.editing import VERSION
 from ratelimit_app.admin_base.notices import notices
 from ratelimit_app.admin_base.pages import TabularInline
 from ratelimit_app.admin_base.parsing import read
-from ratelimit_app.features.history import standing
+from ratelimit_app.features.history import resetting, standing
 from ratelimit_app.features.history.figures import PERIODS, Figures
 from ratelimit_app.features.learning.pages import Filling, learnt
 from ratelimit_app.features.shedding.pages import early_refusals_advice
@@ -240,7 +240,7 @@ class RuleAdmin(RuleListAdmin):
             raise PermissionDenied
         row = get_object_or_404(models.Rule, pk=pk)
         try:
-            count = standing.lift_lockouts(row.name, runtime.up_to_date())
+            count = resetting.lift_lockouts(row.name, runtime.up_to_date())
         except ValueError as error:
             self.message_user(request, str(error), messages.ERROR)
         else:

@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 
 from ratelimit_app.callers import lookup, tenants
 from ratelimit_app.conf import in_tests
-from ratelimit_app.features.history import erasing, search, standing, totals
+from ratelimit_app.features.history import erasing, resetting, search, standing, totals
 from ratelimit_app.features.lists import listing
 from ratelimit_app.features.lists.conflicts import described
 from ratelimit_app.models.database import writing
@@ -58,7 +58,7 @@ def _reset(options: Options) -> Iterable[str]:
         raise CommandError(f"There is no rule {rule!r}.")
     chosen = [each for each in standings if (each.rule == rule if rule else not each.is_shared)]
     chosen = [each for each in chosen if not each.is_anothers]
-    yield f"Counters reset for {subject.label}: {standing.reset(chosen, active)}."
+    yield f"Counters reset for {subject.label}: {resetting.reset(chosen, active)}."
     for each in standing.still_refusing(standings, active):
         counter = f"{each.rule} ({each.who})"
         yield f"Still refused by {counter}, whose counter others may share. Reset it with --rule."
