@@ -68,6 +68,7 @@ class ClientPage:
         context = {
             "found": [(each, self._url(each.query)) for each in found],
             "blocked": [each for each in found if _is_blocked(each, runtime)],
+            "searched": "",
         }
         return self.admin.page(request, "search", _("Find a client"), context)
 
@@ -78,9 +79,12 @@ class ClientPage:
         if found := [*exact, *partial][:_MATCHES_LISTED]:
             # The list has a URL of its own, so that Back returns to it.
             return redirect(self._url({"found": [urlencode(s.query, doseq=True) for s in found]}))
-        context = {"searched": text}
-        if by_value := search.of_value(text, runtime):
-            context["value_url"] = self._url(by_value.query)
+        by_value = search.of_value(text, runtime)
+        context = {
+            "found": [],
+            "searched": text,
+            "value_url": by_value and self._url(by_value.query),
+        }
         return self.admin.page(request, "search", _("Find a client"), context)
 
     def _page(
@@ -119,7 +123,7 @@ class ClientPage:
             "grant": QuickOverrideForm(),
             "grants": quotas.grants(),
             "grants_listed": GRANTS_LISTED,
-            **(quotas.forms(last_rule) if quotas else {}),
+            **(quotas.forms(last_rule) if quotas else {"top_up": None, "own_quota": None}),
             "listing": QuickEntryForm(auto_id="listing_%s"),
             **invalid,
         }

@@ -82,6 +82,8 @@ class DashboardAdmin(ConsoleAdmin):
         described = DescribedRequest(method or "GET", *others, *as_typed).tidied()
         context: dict[str, Any] = {
             "described": described,
+            "explanation": None,
+            "error": None,
             "has_other_clients": has_other_clients(),
             "methods": dict.fromkeys(["GET", "POST", "PUT", "PATCH", "DELETE", described.method]),
         }

@@ -82,7 +82,7 @@ class RuleListAdmin(VersionsAdmin):
         return rules.annotate(blocked_today=Coalesce(blocked, 0), **times)  # type: ignore[no-any-return]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = {"notices": list(notices(request)), **(extra_context or {})}
+        context = {"notices": list(notices(request)), "offers": [], **(extra_context or {})}
         if request.method == "GET" and self.has_view_permission(request):
             context["offers"] = [(each, self._may_accept(request, each)) for each in offers()]
         return super().changelist_view(request, context)

@@ -41,6 +41,9 @@ from ratelimit_app.rules.rulefile import write_file
 from ratelimit_app.transfer.difference import rule_difference
 from ratelimit_app.transfer.files import import_file
 
+# Parts of the form's page that are often empty. A site's context processors must not fill them in.
+_OPTIONAL_PARTS = ("companions", "existing", "figures", "filled", "learnt", "locked_out")
+
 
 class LimitInline(TabularInline):
     """The table of limit rows in a rule's form. It uses the rule's permissions."""
@@ -152,6 +155,7 @@ class RuleAdmin(RuleListAdmin):
         form = context["adminform"].form
         formset = context["inline_admin_formsets"][0].formset
         asked = rule_asked_for(request, row)
+        context |= dict.fromkeys(_OPTIONAL_PARTS)
         context["restored"] = version_asked_for(request, row)
         if row or context["restored"]:  # Or else the page after the save would be filled in again.
             kwargs["form_url"] = request.path

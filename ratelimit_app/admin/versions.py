@@ -113,6 +113,7 @@ class VersionsAdmin(EditingAdmin):
         users = {entry.pk: entry.user for entry in entries}
         rows = [(change, users.get(change.logged or 0, change.command)) for change in deleted]
         context = {"deleted": rows, "may_restore": self.has_add_permission(request)}
+        context |= {"notices": [], "tenant": ""}
         template = "admin/ratelimit_app/rule/deleted.html"
         return self.page(request, template, _("Deleted rules"), context)
 

@@ -144,6 +144,8 @@ class EditingAdmin(BaseAdmin):
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
+        # A name that is left out would be filled in by the site's context processors.
+        context |= {VERSION: "", "origin": ""}
         if (row := kwargs.get("obj")) and row.pk:
             stored = type(row).objects.get(pk=row.pk)
             context[VERSION] = version_of(stored)

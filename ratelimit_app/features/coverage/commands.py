@@ -1,6 +1,7 @@
 """`ratelimit coverage`."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 
 from ratelimit_app.features.coverage.report import coverage
@@ -23,6 +24,13 @@ def _coverage(options: Options) -> Iterator[str]:
             ]
         )
         return
+    # Said on each line, the rules that are everywhere and protect nothing would hide the others.
+    times = Counter(str(cover) for row, _ in rows for cover in row.covers if not cover.level)
+    everywhere = [note for note in times if times[note] == len(rows)]
     for row, level in rows:
-        notes = [*map(str, row.covers), *["a login that allows guessing"] * row.allows_guessing]
+        notes = [note for note in map(str, row.covers) if note not in everywhere]
+        if row.allows_guessing:
+            notes.append("a login that allows guessing")
         yield f"{level:<12} {row.route.pattern:<40} {'; '.join(notes)}".rstrip()
+    if everywhere:
+        yield f"On every route: {'; '.join(everywhere)}"

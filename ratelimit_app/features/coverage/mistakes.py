@@ -96,7 +96,8 @@ def admin_login_warning(rule: Rule) -> str:
         return ""
     return _(
         "Rule “%(rule)s” covers the admin’s login, so it can shut you out. If it does, run "
-        "“manage.py ratelimit allow ADDRESS” or “manage.py ratelimit disable %(rule)s”."
+        "“manage.py ratelimit reset” with “--user NAME” or “--ip ADDRESS”, or "
+        "“manage.py ratelimit disable %(rule)s”."
     ) % {"rule": rule.name}
 
 
