@@ -1,10 +1,9 @@
 """`ratelimit coverage`."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 
-from ratelimit_app.features.coverage.report import coverage
+from ratelimit_app.features.coverage.report import Level, Protection, coverage
 from ratelimit_app.process import runtime
 from ratelimit_app.subcommands import AddCommand, Options
 
@@ -24,13 +23,15 @@ def _coverage(options: Options) -> Iterator[str]:
             ]
         )
         return
-    # Said on each line, the rules that are everywhere and protect nothing would hide the others.
-    times = Counter(str(cover) for row, _ in rows for cover in row.covers if not cover.level)
-    everywhere = [note for note in times if times[note] == len(rows)]
     for row, level in rows:
-        notes = [note for note in map(str, row.covers) if note not in everywhere]
+        notes = [str(cover) for cover in row.covers if not _is_background(cover)]
         if row.allows_guessing:
             notes.append("a login that allows guessing")
         yield f"{level:<12} {row.route.pattern:<40} {'; '.join(notes)}".rstrip()
-    if everywhere:
-        yield f"On every route: {'; '.join(everywhere)}"
+    if background := {str(c) for row, _ in rows for c in row.covers if _is_background(c)}:
+        yield f"For the whole site: {'; '.join(sorted(background))}"
+
+
+def _is_background(cover: Protection) -> bool:
+    """A rule for all paths that does not protect the route. On each line, it would hide others."""
+    return "/**" in cover.rule.paths and cover.level is Level.UNPROTECTED

@@ -57,10 +57,10 @@ def test_rules_that_are_off_or_reach_only_a_part(rule):
 
 
 def test_the_command_names_a_guard_of_the_whole_site_once(rule):
-    rule("30/hour", name="guessing", key=["ip"], count=["401"])
+    rule("30/hour", name="guessing", key=["ip"], count=["401"], exclude=["/confirm/"])
     rule("1/day", name="door", paths=["/enter/"])
     *routes, last = command("coverage").splitlines()
-    assert last == "On every route: guessing (only 401)"
+    assert last == "For the whole site: guessing (only 401)"
     assert {line.split()[1] for line in routes if "guessing (" in line or "door" in line} == {
         "/enter/"
     }
