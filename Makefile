@@ -1,6 +1,9 @@
 # Each target sets up what it needs. For another Python or Django:
 #   make test PYTHON=python3.13 VENV=.venv-6.0 PINS='django==6.0.*'
-PYTHON ?= python3
+# A distribution's own Python is built with optimisations, which pyenv's lack, and runs the tests a
+# quarter faster.
+IS_SUITABLE = import ensurepip, sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell /usr/bin/python3 -c '$(IS_SUITABLE)' 2>/dev/null && echo /usr/bin/python3 || echo python3)
 VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
@@ -14,7 +17,7 @@ TWO_TO_A_CORE = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN))) --maxproc
 WITHOUT_DATABASE = tests/features/shedding/test_shedder.py \
 	$(patsubst %,tests/stores/test_%.py,line prefetch properties steps stores timelines)
 
-.PHONY: help install demo demo-traffic test test-fast test-postgresql bench lint messages
+.PHONY: help install demo demo-traffic test test-fast test-postgresql bench lint messages screenshot
 
 help:
 	@echo "make demo             serve the demo shop on loopback (PORT=8000)"
@@ -26,6 +29,7 @@ help:
 	@echo "make bench            measure speed and memory (ARGS='one_limit three_limits' picks cases)"
 	@echo "make lint             check style, types and the direction of imports"
 	@echo "make messages         bring the Chinese catalogue up to date, and compile all catalogues"
+	@echo "make screenshot       take the README's picture of the dashboard again"
 
 install: $(VENV)/has-dev
 
@@ -64,6 +68,10 @@ messages: $(VENV)/has-dev
 	@.ci/install-missing msgfmt
 	cd ratelimit_app && ../$(BIN)/django-admin makemessages -l zh_Hans --no-location --no-obsolete
 	cd ratelimit_app && ../$(BIN)/django-admin compilemessages
+
+screenshot: $(VENV)/has-dev
+	@.ci/install-missing redis chromium
+	$(BIN)/python -m tests.screenshot
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
