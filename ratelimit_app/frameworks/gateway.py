@@ -182,7 +182,7 @@ class Gateway:
         """Count the status of the response that the application has begun."""
         if status in (301, 307, 308) and _only_slash_differs(request.path, location):
             yield from ticket.cancel()  # The client pays when it follows the redirect.
-        elif ticket.states:
+        elif ticket.states or status >= ticket.lowest_counted_status:
             yield from ticket.count(request, status)
         yield from record(self.process, ticket, request.method, self.route)
 

@@ -13,6 +13,7 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from ratelimit_app.request.decision import NO_LIMITS, Decision
 from ratelimit_app.request.events import Credentials, Event
 from ratelimit_app.request.held_slots import HeldSlots
+from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.refusal_cache import RefusalCache
 from ratelimit_app.request.route import Routes
 from ratelimit_app.rules.meters import MICROSECONDS
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Ask = Callable[[Call], Steps[Reply]]
+FindRepeats = Callable[["Ticket", Incoming, Sequence[Rule]], Steps[set[Rule]]]
 Split = Callable[[Sequence[Charge]], tuple[Sequence[Charge], Sequence[Charge]]]
 # If more events waited, they would make Python's garbage collector run and pause the site.
 EVENTS_AT_ONCE = 150
@@ -90,6 +92,8 @@ class Engine:
         self.split_by_suspicion: Split = lambda charges: (charges, ())
         # Asks the store for those rules, and learns from the reply who has failed.
         self.ask_of_suspects: Ask = self.ask_of_stocks
+        # Of the rules that are about to count an outcome, gives those that have counted it before.
+        self.find_repeats: FindRepeats | None = None
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.near_share = 0.9  # A client that has used this share of a limit is near it.
         self.events_at_once = EVENTS_AT_ONCE

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ratelimit_app.request import body_calls
 from ratelimit_app.request.caller import Caller, value_client
 from ratelimit_app.request.incoming import Incoming
-from ratelimit_app.request.statuses import StatusCount
 from ratelimit_app.rules.keys import IP, KeyPart, Need, key_part
 from ratelimit_app.rules.meters import Meter, meters_of
 from ratelimit_app.rules.rule import Rule
@@ -201,8 +200,9 @@ class Routes:
         route = Route(rules, self, is_request)
         for attach in self._features:
             attach(route)
-        if any(rule.statuses for rule in rules):
-            route.after_spending.append(_count_statuses_later)
+        if by_status := [rule for rule in rules if rule.statuses]:
+            lowest = 400 if all(rule.counts_only_failures for rule in by_status) else 0
+            route.after_spending.append(partial(_count_statuses_from, lowest))
         if is_request and any(rule.reads_body for rule in rules):
             route.after_spending.append(body_calls.note_cost)
             if any(rule.reads_body for rule in route.enforced):
@@ -254,5 +254,5 @@ def _identify(ticket: "Ticket", route: Route, request: Incoming) -> Steps[None] 
     return None
 
 
-def _count_statuses_later(ticket: "Ticket", route: Route, request: Incoming) -> None:
-    ticket.state(StatusCount)
+def _count_statuses_from(lowest: int, ticket: "Ticket", route: Route, request: Incoming) -> None:
+    ticket.lowest_counted_status = min(lowest, ticket.lowest_counted_status)

@@ -1,6 +1,5 @@
 """How a feature keeps something for the length of one request."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ratelimit_app.request.incoming import Incoming
@@ -29,13 +28,6 @@ class RequestState:
     def count(self, ticket: "Ticket", request: Incoming, status: int | None) -> Steps[None] | None:
         """The view has ended, with this status or with none. This may be called twice."""
         return None
-
-    def repeats(
-        self, ticket: "Ticket", request: Incoming, rules: Sequence[Rule]
-    ) -> Steps[set[Rule]]:
-        """These rules are about to count the outcome. Returns those that have counted it before."""
-        yield from ()
-        return set()
 
     def recorded(self, ticket: "Ticket") -> None:
         """The outcome is final."""

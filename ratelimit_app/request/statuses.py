@@ -39,8 +39,8 @@ class StatusCount(RequestState):
         rules = [rule for rule in rules if any(map(rule.counts_status, statuses))]
         self._counted.update(rules)
         _take_up_untested(ticket)
-        for state in list(ticket.states.values()):
-            repeats = yield from state.repeats(ticket, request, rules)
+        if ticket.engine.find_repeats:
+            repeats = yield from ticket.engine.find_repeats(ticket, request, rules)
             rules = [rule for rule in rules if rule not in repeats]
         for rule in rules:
             ticket.note_asked(rule, rule.cost)

@@ -12,6 +12,7 @@ from ratelimit_app.request.events import Credentials
 from ratelimit_app.request.incoming import Incoming
 from ratelimit_app.request.route import Route
 from ratelimit_app.request.state import RequestState
+from ratelimit_app.request.statuses import StatusCount
 from ratelimit_app.rules.keys import Need
 from ratelimit_app.rules.meters import MICROSECONDS
 from ratelimit_app.rules.rule import MAX_SYNC_WAIT_SECONDS, Rule
@@ -33,6 +34,7 @@ class Ticket:
     """
 
     turn: Turn | None = None  # Only a `Limiter` has one.
+    lowest_counted_status = 1000  # Above every status, until a rule that counts them is applied.
 
     def __init__(self, engine: "Engine", caller: Caller, op: Op = Op.SPEND) -> None:
         """With any other `op` than SPEND, the counters are only read."""
@@ -238,6 +240,8 @@ class Ticket:
 
     def count(self, request: Incoming, status: int | None) -> Steps[None]:
         """Tell the rules that count outcomes how the view has ended."""
+        if status is not None and status >= self.lowest_counted_status:
+            self.state(StatusCount)
         for state in list(self.states.values()):
             yield from state.count(self, request, status) or ()
 

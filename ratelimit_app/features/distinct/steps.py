@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ratelimit_app.process.base import Process
 from ratelimit_app.process.feature import Feature, SiteFeature
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
@@ -19,6 +20,10 @@ from ratelimit_app.stores.steps import Steps
 class Distinct(Feature):
     """`distinct`: an outcome that repeats an earlier one is not counted again."""
 
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        process.engine.find_repeats = _find_repeats
+
     def attach(self, route: Route) -> None:
         rules = [rule for rule in route.rules if rule.distinct and route.is_request]
         if any(rule.count == FAILED_LOGINS for rule in rules):
@@ -27,8 +32,6 @@ class Distinct(Feature):
             route.add_step(_watch_login)
         if any(key_part(text).kind.reads_body for rule in rules for text in rule.distinct):
             route.after_spending.append(_read_fields)
-        elif rules:
-            route.after_spending.append(_watch)
 
 
 class SiteDistinct(SiteFeature, Distinct):
@@ -103,8 +106,8 @@ def _read(ticket: Ticket, request: Incoming, rule: Rule) -> Steps[Caller]:
     return found
 
 
-def _watch(ticket: Ticket, route: Route, request: Incoming) -> None:
-    ticket.state(Repeats)
+def _find_repeats(ticket: Ticket, request: Incoming, rules: Sequence[Rule]) -> Steps[set[Rule]]:
+    return ticket.state(Repeats).repeats(ticket, request, rules)
 
 
 def _watch_login(ticket: Ticket, route: Route, request: Incoming) -> None:

@@ -146,7 +146,7 @@ class Replay:
         source = RequestValues(_filled(request, hit) if route.steps[Need.VIEW] else request)
         engine.drive(decide(ticket, route, source, ASYNC))
         decision = ticket.decision
-        if ticket.states:
+        if hit.status >= ticket.lowest_counted_status:
             engine.drive(ticket.count(source, hit.status))
         for rule in ticket.rules:  # Without those that `only_with` has skipped.
             result = self.results[rule.name]

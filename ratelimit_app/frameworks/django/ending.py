@@ -37,7 +37,7 @@ def end(
     try:
         if ticket.caller.values and response and csrf.has_failed(visit.request, response):
             yield from csrf.refund_values(ticket)
-        if ticket.states:
+        if ticket.states or (status or 0) >= ticket.lowest_counted_status:
             yield from ticket.count(visit, status)
     finally:
         visit.stage = stages.ANSWERED
