@@ -80,7 +80,7 @@ class ClientPage:
             # The list has a URL of its own, so that Back returns to it.
             return redirect(self._url({"found": [urlencode(s.query, doseq=True) for s in found]}))
         by_value = search.of_value(text, runtime)
-        context = {
+        context: dict[str, Any] = {
             "found": [],
             "searched": text,
             "value_url": by_value and self._url(by_value.query),
