@@ -16,15 +16,16 @@ from typing import Any, Literal, NamedTuple
 from ratelimit_app.process import timing
 from ratelimit_app.process.publication import Digests, Part, Publication, digests_of
 from ratelimit_app.process.site_node import FAULTS as FAULTS
-from ratelimit_app.process.site_node import Script, SiteNode, key_prefix
+from ratelimit_app.process.site_node import SiteNode, key_prefix
 from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.scripts import Script
 
 # Raise it only for a change that older readers would misread: services then keep their last rules.
 VERSION = 2
 MAX_WAITING_BYTES = 64 * 2**20
 FULL = "full"
 LOST = "lost"
-_SCRIPT = Script(__package__, "exchange.lua")
+_SCRIPT = Script.load(__package__, "exchange.lua")
 _MAX_QUESTIONS = 2000
 _BATCHES_AT_ONCE = 500
 _BYTES_AT_ONCE = 2 * 2**20

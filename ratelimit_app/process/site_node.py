@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from hashlib import sha1
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
 import redis
-from redis.exceptions import InvalidResponse, NoScriptError
+from redis.exceptions import InvalidResponse
 
 from ratelimit_app.stores.connections import Command
 from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.scripts import Script
 
 FAULTS = (redis.RedisError, OSError)
 _HASH_TAG = "site"  # It puts all these keys in one slot of a Cluster.
@@ -21,20 +21,11 @@ def key_prefix(store: RedisStore) -> str:
     return f"{store.prefix}{{{_HASH_TAG}}}"
 
 
-class Script:
-    """A Lua file in one of our packages."""
-
-    def __init__(self, package: str, name: str) -> None:
-        self._text = files(package).joinpath(name).read_bytes()
-        self._sha = sha1(self._text, usedforsecurity=False).hexdigest()
-
-    def run(self, store: RedisStore, keys: Sequence[str], *arguments: Any) -> Any:
-        """Return the script's reply, or raise one of `FAULTS`."""
-        rest: Command = (len(keys), *keys, *arguments)
-        try:
-            return _send(store, ("EVALSHA", self._sha, *rest))
-        except NoScriptError:
-            return _send(store, ("EVAL", self._text, *rest))
+def run_script(store: RedisStore, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
+    """Return the script's reply, or raise one of `FAULTS`."""
+    command: Command = ("EVALSHA", script.digest, len(keys), *keys, *arguments)
+    (answer,) = script.run(partial(store.connections.send_for, _HASH_TAG), [command])
+    return _unless_error(answer)
 
 
 class SiteNode:
@@ -45,11 +36,12 @@ class SiteNode:
 
     def send(self, expected: Any, *command: str | bytes | int) -> Any:
         with self._starting_over_on_faults():
-            return _checked(_send(self._store, command), expected, command[0])
+            (answer,) = self._store.connections.send_for(_HASH_TAG, [command])
+            return _checked(_unless_error(answer), expected, command[0])
 
     def run(self, expected: Any, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
         with self._starting_over_on_faults():
-            return _checked(script.run(self._store, keys, *arguments), expected, "EVALSHA")
+            return _checked(run_script(self._store, script, keys, *arguments), expected, "EVALSHA")
 
     def wait_for(self, command: Command, goes_on: Callable[[], bool]) -> Any:
         """Send a command that blocks. None if `goes_on` turns false before the reply."""
@@ -74,8 +66,7 @@ class SiteNode:
             raise
 
 
-def _send(store: RedisStore, command: Command) -> Any:
-    (answer,) = store.connections.send_for(_HASH_TAG, [command])
+def _unless_error(answer: Any) -> Any:
     if isinstance(answer, Exception):
         raise answer
     return answer

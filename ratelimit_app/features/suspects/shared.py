@@ -5,12 +5,13 @@ import threading
 from itertools import chain
 from typing import Any
 
-from ratelimit_app.process.site_node import FAULTS, Script, key_prefix
+from ratelimit_app.process.site_node import FAULTS, key_prefix, run_script
 from ratelimit_app.stores.redis import RedisStore
+from ratelimit_app.stores.scripts import Script
 
 MAX_SHARED = 10_000
 
-_SCRIPT = Script(__package__, "shared.lua")
+_SCRIPT = Script.load(__package__, "shared.lua")
 _KEYS = ("suspects", "suspects-by-end", "suspects-overflow")
 
 
@@ -53,4 +54,4 @@ class SharedSuspects:
     def _run(self, now: int, unsent: dict[str, int]) -> Any:
         keys = [key_prefix(self._redis) + name for name in _KEYS]
         new = chain.from_iterable(unsent.items())
-        return _SCRIPT.run(self._redis, keys, MAX_SHARED, now, self._position, *new)
+        return run_script(self._redis, _SCRIPT, keys, MAX_SHARED, now, self._position, *new)
