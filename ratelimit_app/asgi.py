@@ -16,7 +16,7 @@ from ratelimit_app.frameworks.gateway import (
 from ratelimit_app.frameworks.sockets import Handshake, OnLimit, Socket
 from ratelimit_app.request.decide import ASYNC
 from ratelimit_app.request.ticket import Ticket
-from ratelimit_app.rules.keys import Unclear
+from ratelimit_app.rules.request_data import Unclear
 
 
 class _Request(ServiceRequest):

@@ -24,9 +24,10 @@ from ratelimit_app.frameworks.django.visit import Visit
 from ratelimit_app.process.runtime import current
 from ratelimit_app.request.decide import Terms
 from ratelimit_app.request.decision import Decision
+from ratelimit_app.rules.limits import Algorithm, Limit
 from ratelimit_app.rules.meters import MICROSECONDS
 from ratelimit_app.rules.rates import Period, Rate
-from ratelimit_app.rules.rule import Algorithm, Limit, Rule
+from ratelimit_app.rules.rule import Rule
 
 if TYPE_CHECKING:  # DRF imports its default throttles while it imports its views.
     from rest_framework.request import Request

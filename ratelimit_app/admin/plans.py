@@ -7,7 +7,8 @@ from django.utils.translation import gettext as _
 
 from ratelimit_app.admin_base.sentences import rate_of, tier_in_words
 from ratelimit_app.models import Tier
-from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, Limit, Mode, Rule
+from ratelimit_app.rules.limits import Limit
+from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, Mode, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 
 Ranks = Mapping[str, int]  # Of the site's own tiers, by name.

@@ -7,6 +7,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext, pgettext
 
 from ratelimit_app.rules.keys import GLOBAL, IP, NETWORK, USER, Need
+from ratelimit_app.rules.limits import Algorithm, Limit
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import Period, Rate
 from ratelimit_app.rules.rule import (
@@ -18,8 +19,6 @@ from ratelimit_app.rules.rule import (
     MESSAGES,
     REQUESTS,
     VERIFIED_BROWSER,
-    Algorithm,
-    Limit,
     Mode,
     Rule,
 )

@@ -25,7 +25,8 @@ from ratelimit_app.request.route import Route, Routes
 from ratelimit_app.request.ticket import Ticket
 from ratelimit_app.rules.calendar import UNKNOWN_ANCHOR
 from ratelimit_app.rules.hosts import host_name
-from ratelimit_app.rules.keys import USER, Unclear
+from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.request_data import Unclear
 from ratelimit_app.rules.rule import ANONYMOUS, AUTHENTICATED, BUILT_IN_TIERS, Rule
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.cluster import ClusterConnections

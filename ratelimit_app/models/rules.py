@@ -11,7 +11,8 @@ from ratelimit_app.models.markers import Marker, Watched
 from ratelimit_app.models.names import Renamable, renamed
 from ratelimit_app.models.requirements import NEEDS_JSON
 from ratelimit_app.request.clients import MAX_CLIENT_ID
-from ratelimit_app.rules.rule import REQUESTS, Algorithm, Mode, OnOutage
+from ratelimit_app.rules.limits import Algorithm
+from ratelimit_app.rules.rule import REQUESTS, Mode, OnOutage
 from ratelimit_app.rules.text import MAX_SHOWN
 from ratelimit_app.rules.values import MAX_NAME, MAX_UNIT
 

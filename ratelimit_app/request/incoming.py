@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from ratelimit_app.request.caller import Caller
-from ratelimit_app.rules.keys import KeyPart, RequestData
+from ratelimit_app.rules.keys import KeyPart
+from ratelimit_app.rules.request_data import RequestData
 from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.steps import Steps
 

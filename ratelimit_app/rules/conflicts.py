@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ratelimit_app.rules.keys import key_part
+from ratelimit_app.rules.limits import Algorithm, Limit
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import MAX_LOG_AMOUNT, MAX_WHOLE
 from ratelimit_app.rules.rule import (
@@ -12,8 +13,6 @@ from ratelimit_app.rules.rule import (
     MAX_QUEUE_SECONDS,
     REQUESTS,
     VERIFIED_BROWSER,
-    Algorithm,
-    Limit,
     Rule,
 )
 from ratelimit_app.rules.words import gettext as _

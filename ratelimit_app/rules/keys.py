@@ -16,7 +16,7 @@ from uuid import UUID
 
 from ratelimit_app.rules.patterns import Patterns
 from ratelimit_app.rules.probes import probed_path
-from ratelimit_app.rules.text import digest
+from ratelimit_app.rules.request_data import RequestData, Unclear
 
 # These four describe the caller, so `request.caller.Caller` holds their values.
 IP = "ip"
@@ -48,50 +48,6 @@ class Owner(Enum):
     CREDENTIAL = auto()  # Whoever sends a value that stays the same for all of their requests.
     TARGET = auto()  # Whoever asks for the same thing, such as one view or one account.
     EVERYONE = auto()
-
-
-class Unclear(NamedTuple):
-    """Stands for a value that cannot be read, or that a view could read in several ways."""
-
-    candidates: tuple[object, ...] = ()  # Each of them is charged. With none, the address is.
-    repeats: tuple[object, ...] = ()  # Further values, which only `only_with` looks at.
-
-
-class RequestData:
-    """What a kind can read from a request. Django, the wrappers and logs each give their own."""
-
-    method = ""
-    path = ""
-
-    def header(self, name: str) -> str:
-        """A header's value. It is empty if the request lacks it, and so is that of `query`."""
-        return ""
-
-    def header_value(self, name: str) -> str | Unclear:
-        """The header as a key part."""
-        return self.header(name).strip()
-
-    def query(self, name: str) -> str | Unclear:
-        return ""
-
-    def query_string(self) -> str:
-        """The whole query, in any spelling that is the same for equal queries."""
-        return ""
-
-    def fingerprint(self, text: str) -> str:
-        """A hash of the text. Under Django it is keyed, so nobody else can work it out."""
-        return digest(text)
-
-    def route(self) -> str:
-        return ""
-
-    def kwarg(self, name: str) -> object:
-        """An argument from the URL, or None."""
-        return None
-
-    def field(self, name: str) -> object:
-        """A field of the body, None or `Unclear`. Only a kind with `reads_body` may ask."""
-        return None
 
 
 def field_text(value: object) -> str | None:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from ratelimit_app.rules.calendar import BillingCalendar, day_of, midnight
+from ratelimit_app.rules.limits import Limit
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import (
     MAX_AMOUNT,
@@ -18,7 +19,7 @@ from ratelimit_app.rules.rates import (
     Period,
     Rate,
 )
-from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, REQUESTS, Limit, Mode, Rule
+from ratelimit_app.rules.rule import ANONYMOUS, FAILED_LOGINS, REQUESTS, Mode, Rule
 from ratelimit_app.rules.words import gettext as _
 
 MICROSECONDS = 1_000_000

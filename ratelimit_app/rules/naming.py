@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ratelimit_app.rules.keys import USER
+from ratelimit_app.rules.limits import Limit
 from ratelimit_app.rules.rates import DAY
-from ratelimit_app.rules.rule import REQUESTS, Limit, Mode, Rule
+from ratelimit_app.rules.rule import REQUESTS, Mode, Rule
 from ratelimit_app.rules.text import digest
 
 

@@ -2,10 +2,8 @@
 
 import re
 import zlib
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ratelimit_app.rules.keys import RequestData
+from ratelimit_app.rules.request_data import RequestData
 
 _SAMPLE = 16  # One in this many embedded files keeps its own path.
 _PASSIVE_FILE = re.compile(r"\.(a?png|jpe?g|gif|webp|avif|svg|ico|woff2?|[ot]tf|(js|css)\.map)\Z")
@@ -14,7 +12,7 @@ _LOADABLE = re.compile(r"(?!.*/\.).*(/[^./]*|\.(css|m?js|mp[34]|webm|ogg|vtt))",
 _DESTINATIONS = ("image", "style", "script", "font", "video", "audio", "track")
 
 
-def probed_path(request: "RequestData") -> str | None:
+def probed_path(request: RequestData) -> str | None:
     """The path and query of a GET. Most embedded files share one value.
 
     A scanner can pose as a page that loads files, so a sample of them keep their paths.
@@ -29,7 +27,7 @@ def probed_path(request: "RequestData") -> str | None:
     return url if is_browser or _is_embedded(request) else None
 
 
-def _is_embedded(request: "RequestData") -> bool:
+def _is_embedded(request: RequestData) -> bool:
     path = request.path.lower()
     if _PASSIVE_FILE.search(path):
         return True

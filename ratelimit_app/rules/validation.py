@@ -9,6 +9,7 @@ from typing import Any
 from ratelimit_app.rules import values
 from ratelimit_app.rules.conflicts import Problem, limit_conflicts, rule_conflicts
 from ratelimit_app.rules.keys import EQUALS, GLOBAL, IP, KINDS, NETWORK, ROUTE, USER
+from ratelimit_app.rules.limits import Algorithm, Limit
 from ratelimit_app.rules.rates import MAX_WHOLE, parse_period, parse_rate
 from ratelimit_app.rules.rule import (
     BUILT_IN_TIERS,
@@ -17,8 +18,6 @@ from ratelimit_app.rules.rule import (
     REQUESTS,
     ROW_TIERS,
     VERIFIED_BROWSER,
-    Algorithm,
-    Limit,
     Mode,
     OnOutage,
     Rule,

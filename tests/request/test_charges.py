@@ -8,7 +8,7 @@ from django.http import HttpResponse
 from ratelimit_app.api import Limiter
 from ratelimit_app.process import runtime
 from ratelimit_app.request import held_slots
-from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.rules.rulefile import RuleFileError
 from tests.deployment.sites import redis_caches
 from tests.helpers import NO, OK, passed, stats, statuses, without_middleware

@@ -5,7 +5,7 @@ import heapq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.stores.base import Op, Turn
 from tests.stores.harness import SECOND, Bench, meters
 

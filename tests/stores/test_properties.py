@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.rules.meters import Phase
-from ratelimit_app.rules.rule import Algorithm
 from ratelimit_app.stores.base import NO_ALLOWANCE, Allowance, LedgerTotal, Op
 from tests.stores.harness import SECOND, Bench, meters
 from tests.stores.model import Model, SettlingModel

@@ -14,7 +14,7 @@ from django.core.signals import request_finished
 
 from ratelimit_app.api import Limiter
 from ratelimit_app.process import runtime
-from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.wsgi import RateLimitMiddleware
 from tests.helpers import keep_rules_for_threads, passed, publish, save_what_waits, stats
 from tests.servers import RedisCluster, RedisServer, SentinelServer, free_port, wait_until

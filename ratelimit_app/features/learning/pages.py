@@ -12,8 +12,9 @@ from ratelimit_app.features.learning import suggestions
 from ratelimit_app.features.learning.suggestions import AMOUNTS, Suggestion
 from ratelimit_app.features.learning.traffic import DAYS
 from ratelimit_app.process import runtime
+from ratelimit_app.rules.limits import Algorithm, Limit
 from ratelimit_app.rules.rates import UNLIMITED, Rate, parse_rate
-from ratelimit_app.rules.rule import AUTHENTICATED, Algorithm, Limit, Rule
+from ratelimit_app.rules.rule import AUTHENTICATED, Rule
 
 _BAR = 10  # Its width in the chart, which is 100 high.
 _FEWEST_BARS = 7

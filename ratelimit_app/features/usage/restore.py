@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from ratelimit_app.features.usage.ledger import Account, Customer, Ledger
 from ratelimit_app.request.decision import Decision
 from ratelimit_app.rules.calendar import THE_FIRST, UNKNOWN_ANCHOR, BillingCalendar, Month, day_of
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.rules.meters import MICROSECONDS, Meter
 from ratelimit_app.rules.naming import Naming
 from ratelimit_app.rules.rates import MAX_AMOUNT
-from ratelimit_app.rules.rule import Algorithm, Rule
+from ratelimit_app.rules.rule import Rule
 from ratelimit_app.stores.base import (
     NEEDS_RESTORE,
     NO_ALLOWANCE,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from django.utils.datastructures import MultiValueDict
 
 from ratelimit_app.frameworks.django.large_bodies import MAX_ITEMS, PastBounds, Path
-from ratelimit_app.rules.keys import RequestData, Unclear
+from ratelimit_app.rules.request_data import RequestData, Unclear
 
 MAX_CALLS = 100
 Body = Mapping[str, object]

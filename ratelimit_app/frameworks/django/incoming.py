@@ -18,7 +18,7 @@ from ratelimit_app.frameworks.django.large_bodies import PastBounds
 from ratelimit_app.process.site import Runtime
 from ratelimit_app.request.caller import Caller
 from ratelimit_app.request.incoming import Incoming
-from ratelimit_app.rules.keys import RequestData, Unclear
+from ratelimit_app.rules.request_data import RequestData, Unclear
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.steps import Steps
 

@@ -9,7 +9,7 @@ from django.test import RequestFactory
 
 from ratelimit_app import api
 from ratelimit_app.api import Limiter, RateLimited
-from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.rules.rulefile import RuleFileError
 from tests.features.usage.views import NINJA_STREAMS
 from tests.helpers import NO, OK, stats

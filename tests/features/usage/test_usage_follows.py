@@ -11,7 +11,7 @@ from ratelimit_app.features.history.saving import follow_renames
 from ratelimit_app.features.usage import carry_over
 from ratelimit_app.models import Count, Marker, Record, Rule, Tier
 from ratelimit_app.process import runtime
-from ratelimit_app.rules.rule import Algorithm
+from ratelimit_app.rules.limits import Algorithm
 from ratelimit_app.rules.text import digest
 from ratelimit_app.stores.base import Call, Op
 from ratelimit_app.wsgi import RateLimitMiddleware
