@@ -20,7 +20,9 @@ def warnings_for_rule(rule: Rule, ranks: Ranks, only: str = "") -> Iterator[str]
         return
     # A tier with a negative rank is there to hold its members back.
     order = {ANONYMOUS: -0.6, AUTHENTICATED: -0.5, **ranks}
-    for high in order.keys() & {only} if only else order:
+    for high in order:
+        if only and high != only:
+            continue
         lower = sorted((low for low in order if order[low] < order[high]), key=order.__getitem__)
         if high == ANONYMOUS:
             # A tier by address with no rows gets the anonymous ones. Under a challenge, all

@@ -275,7 +275,8 @@ def in_portions(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
         size += len(parcel.body)
         if size >= _BYTES_AT_ONCE or len(portion) >= _BATCHES_AT_ONCE:
             yield portion
-            portion, size = [], 0
+            portion = []
+            size = 0
     if portion:
         yield portion
 

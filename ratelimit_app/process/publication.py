@@ -18,7 +18,9 @@ logger = logging.getLogger("ratelimit_app")
 
 # The parts of a publication. Any other part is one of the rulebook's lists. Add none: a process of
 # release 0.3 fails if a part that it has seen is missing from the next publication.
-RULES, SETTINGS, CALLERS = "rules", "settings", "callers"
+RULES = "rules"
+SETTINGS = "settings"
+CALLERS = "callers"
 QUOTA_WARNINGS = "quota_warnings"  # A setting, which requests find among the rulebook's lists.
 DEFAULT_WARNINGS = (0.9, 1.0)
 Digests = dict[str, str]  # By the name of a part.

@@ -124,7 +124,8 @@ class Runtime(Process, Directory):
             self.keeper.publish(0 if self.has_threads else timing.LAST_SAVE_SECONDS)
 
     def is_newer(self, published: Digests) -> bool:
-        has_changed, self._published = published != self._published, published
+        has_changed = published != self._published
+        self._published = published
         return super().is_newer(published) and (has_changed or not self._has_just_read)
 
     def settings_for(self, publication: Publication) -> PublishedSettings:
@@ -208,7 +209,8 @@ class Runtime(Process, Directory):
         assert self.exchange
         if self.has_threads:
             return super().wait_for_answer(question_id)
-        answer, deadline = None, time.monotonic() + timing.PATIENCE_SECONDS
+        answer = None
+        deadline = time.monotonic() + timing.PATIENCE_SECONDS
         while answer is None and time.monotonic() < deadline:
             self.keeper.stand_in()
             answer = self.exchange.answer_to(question_id, timing.ANSWER_POLL_SECONDS)

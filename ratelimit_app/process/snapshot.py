@@ -123,7 +123,8 @@ def _rules() -> Any:
         ranks = dict(tiers.values_list("name", "rank"))
         rules = stored_rules()
         counted_as = {"rules": _counted_as(models.Rule), "tiers": _counted_as(models.Tier)}
-        before, marker = marker, _markers().get(Marker.RULES)
+        before = marker
+        marker = _markers().get(Marker.RULES)
         if marker == before:
             break
     return {"rules": rules, "ranks": ranks, "counted_as": counted_as}

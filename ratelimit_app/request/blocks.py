@@ -9,7 +9,10 @@ from ratelimit_app.rules.keys import USER
 from ratelimit_app.rules.text import printable
 from ratelimit_app.stores.base import Reading
 
-BLOCKED, WOULD_BLOCK, LOCKED_OUT, NEAR = "blocked", "would_block", "locked_out", "near"
+BLOCKED = "blocked"
+WOULD_BLOCK = "would_block"
+LOCKED_OUT = "locked_out"
+NEAR = "near"
 
 
 class Block(NamedTuple):

@@ -21,7 +21,8 @@ class Terms(NamedTuple):
     now: int | None = None  # In place of the store's clock.
 
 
-SYNC, ASYNC = Terms(), Terms(max_wait=MAX_QUEUE_SECONDS)
+SYNC = Terms()
+ASYNC = Terms(max_wait=MAX_QUEUE_SECONDS)
 
 
 def decide(

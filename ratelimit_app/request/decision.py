@@ -255,7 +255,8 @@ def _tightest(readings: Iterable[Reading]) -> Reading | None:
         if left > 0 and not reading.meter.counts_requests:
             left += _BEYOND_ANY_AMOUNT  # Nobody knows how many requests that is.
         if tightest is None or left < least or (left == least and reading.wait > tightest.wait):
-            tightest, least = reading, left
+            tightest = reading
+            least = left
     return tightest
 
 

@@ -15,7 +15,8 @@ def difference(kind: str, old: Data | None, new: Data | None) -> list[str]:
     if old and new and kind == "rule":  # Show a field's default where it is the old or new value.
         usual = {f.name: f.get_default() for f in models.Rule._meta.fields if f.name in old | new}
         usual = {name: value for name, value in usual.items() if value is not None}
-        old, new = usual | old, usual | new
+        old = usual | old
+        new = usual | new
     before, after = (
         rulefile.write_table(f"{kind}s", _in_order(data)).splitlines()[1:] if data else []
         for data in (old, new)

@@ -91,5 +91,7 @@ def merge(everything: list[Versions]) -> tuple[list[Versions], list[str]]:
 
 
 def _tiers_of(rule: Data | None, tiers: Mapping[str, Versions]) -> list[Versions]:
-    named = dict.fromkeys(row.get("tier") for row in (rule["limits"] if rule else ()))
+    if not rule:
+        return []
+    named = dict.fromkeys(row.get("tier") for row in rule["limits"])
     return [tiers[name] for name in named if name in tiers]

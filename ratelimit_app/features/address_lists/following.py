@@ -100,7 +100,8 @@ class AddressLists(Feature):
 
     def ask_redis(self, command: str, *arguments: str | bytes | int) -> object:
         """Run a command on the networks' key. None if Redis cannot be asked."""
-        exchange, store = self.process.exchange, self.process.engine.store
+        exchange = self.process.exchange
+        store = self.process.engine.store
         if exchange and exchange.site and isinstance(store, SharedStore) and not store.fault:
             key = f"{self._prefix}{{site}}{exchange.site}:address-lists"
             with suppress(*FAULTS):

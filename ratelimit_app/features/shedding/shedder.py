@@ -9,7 +9,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from statistics import median_high
 
-from ratelimit_app.features.shedding.symptoms import LATE_SECONDS, OverloadDetector, Symptom, Window
+from ratelimit_app.features.shedding.symptoms import (
+    LATE_SECONDS,
+    LoadWindow,
+    OverloadDetector,
+    Symptom,
+)
 from ratelimit_app.features.shedding.usual_times import UsualTimes
 
 _WINDOW_SECONDS = 0.1
@@ -53,8 +58,8 @@ class Shedder:
         self._in_flight: set[weakref.ref[RequestInFlight]] = set()
         # Not yet summed up: each request, when it ended, and how many were in flight then.
         self._served: list[tuple[RequestInFlight, float, int]] = []
-        self._window = Window(clock(), cpu_clock())
-        self._windows: deque[Window] = deque(maxlen=_WINDOWS_REMEMBERED)
+        self._window = LoadWindow(clock(), cpu_clock())
+        self._windows: deque[LoadWindow] = deque(maxlen=_WINDOWS_REMEMBERED)
         self._detector = OverloadDetector()
         self._times = UsualTimes()
         self._usual = 0.0  # The mean usual time of recent requests.
@@ -156,7 +161,7 @@ class Shedder:
         window.seconds = seconds
         self._look_at_those_in_flight(window)
         self._windows.append(window)
-        self._window = Window(now, cpu)
+        self._window = LoadWindow(now, cpu)
 
         since = now - _WINDOWS_REMEMBERED * max(_WINDOW_SECONDS, self._usual)
         recent = [each for each in self._windows if each.end > since]
@@ -171,7 +176,7 @@ class Shedder:
         if symptom := self._detector.sees(list(self._windows), seconds_each, long_wait):
             self._begin(symptom)
 
-    def _sum_up_served(self, window: Window) -> None:
+    def _sum_up_served(self, window: LoadWindow) -> None:
         is_calm = self.symptom is None
         is_busy = self._is_busy
         usual_times: dict[str, float] = {}
@@ -193,7 +198,7 @@ class Shedder:
         window.served += len(self._served)
         self._served.clear()
 
-    def _look_at_those_in_flight(self, window: Window) -> None:
+    def _look_at_those_in_flight(self, window: LoadWindow) -> None:
         """Count the late requests in flight. In an unfair queue, the served ones are never late."""
         ages = []
         for request in filter(None, [reference() for reference in self._in_flight.copy()]):
@@ -202,7 +207,7 @@ class Shedder:
         window.in_flight = len(ages)
         window.median_age = median_high(ages or [0.0])
 
-    def _measure(self, windows: list[Window]) -> float:
+    def _measure(self, windows: list[LoadWindow]) -> float:
         """Update the usual time and the width. Returns the requests served in a second."""
         if served := sum(each.served for each in windows):
             self._usual = sum(each.work for each in windows) / served
@@ -221,7 +226,7 @@ class Shedder:
         self._last_relief = evidence[-1]
         self._weigh_demand(evidence, self._measure(evidence))
 
-    def _weigh_demand(self, windows: list[Window], rate: float) -> None:
+    def _weigh_demand(self, windows: list[LoadWindow], rate: float) -> None:
         """End the overload, or find the highest level that does not fit with those above it."""
         self._capacity = max(self._capacity, rate)
         lateness = Counter[Hashable]()
@@ -253,7 +258,7 @@ class Shedder:
             if requests > _FITS * rate * sent_in:
                 break
 
-    def _stop_if_in_vain(self, windows: list[Window]) -> None:
+    def _stop_if_in_vain(self, windows: list[LoadWindow]) -> None:
         """End the overload if shedding does not help, because the work itself has become slower."""
         last = windows[-1]
         served = sum(each.served for each in windows)
@@ -273,7 +278,7 @@ class Shedder:
             self._times = UsualTimes()
 
 
-def _width_in(windows: list[Window]) -> float:
+def _width_in(windows: list[LoadWindow]) -> float:
     return max(1.0, sum(each.work for each in windows) / sum(each.seconds for each in windows))
 
 

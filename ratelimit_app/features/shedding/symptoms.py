@@ -26,7 +26,7 @@ class Symptom(StrEnum):
 
 
 @dataclass(slots=True)
-class Window:
+class LoadWindow:
     """What arrived, and what was served, in a short stretch of time."""
 
     start: float
@@ -78,7 +78,7 @@ class _Surplus:
 class _Queue:
     """A run of windows in which requests were late. A few on time do not end it."""
 
-    def __init__(self, windows: Sequence[Window], patience: float) -> None:
+    def __init__(self, windows: Sequence[LoadWindow], patience: float) -> None:
         self.last = windows[-1]
         self._patience = patience
         # How much longer the wait is than if the queue had been draining. A pause leaves a long
@@ -88,7 +88,7 @@ class _Queue:
         answered = sum(each.served + each.shed for each in earlier)
         self._rate_before = answered / sum(each.seconds for each in earlier)
 
-    def _extend(self, window: Window, rise: float) -> None:
+    def _extend(self, window: LoadWindow, rise: float) -> None:
         self._excess = max(0.0, self._excess + rise + _DRAINING * (window.end - self.last.end))
         self.last = window
 
@@ -99,7 +99,7 @@ class _WorkerQueue(_Queue):
     _fewer_served = 0.0  # Than at the rate before the queue began.
     _held_up = 0.0  # The highest median age of the requests in flight while fewer were served.
 
-    def add(self, window: Window) -> None:
+    def add(self, window: LoadWindow) -> None:
         # No wait grows faster than time passes, so a larger step is one request's bad luck.
         self._extend(window, min(window.wait - self.last.wait, window.end - self.last.end))
         self._fewer_served += self._rate_before * window.seconds - window.served
@@ -121,7 +121,7 @@ class _Pile(_Queue):
     But then no more of them arrive than before, and their number settles.
     """
 
-    def __init__(self, windows: Sequence[Window], patience: float) -> None:
+    def __init__(self, windows: Sequence[LoadWindow], patience: float) -> None:
         super().__init__(windows, patience)
         self._surge = _Surplus()  # Arrivals beyond twice the rate before.
         self._growth = _Surplus()  # Of the number in flight, after it should have settled.
@@ -130,10 +130,10 @@ class _Pile(_Queue):
         for window in windows[len(windows) // 2 : -1]:
             self._count_arrivals(window)
 
-    def add(self, window: Window, seconds_each: float) -> None:
+    def add(self, window: LoadWindow, seconds_each: float) -> None:
         self._extend(window, (window.in_flight - self.last.in_flight) * seconds_each)
 
-    def follow(self, window: Window) -> None:
+    def follow(self, window: LoadWindow) -> None:
         """Count the arrivals and the growth. Call it for every window, late or not."""
         self._count_arrivals(window)
         if 2 * window.served_late > window.served:
@@ -149,7 +149,7 @@ class _Pile(_Queue):
         )
         return self._excess > self._patience and is_queue
 
-    def _count_arrivals(self, window: Window) -> None:
+    def _count_arrivals(self, window: LoadWindow) -> None:
         expected = self._rate_before * window.seconds
         self._surge.add(window.arrived - 2 * expected, window.arrived)
         self._rate_before += (window.served - expected) / max(window.seconds, _USUAL_AFTER_SECONDS)
@@ -163,7 +163,7 @@ class OverloadDetector:
         self._pile: _Pile | None = None
 
     def sees(
-        self, windows: Sequence[Window], seconds_each: float, long_wait: float
+        self, windows: Sequence[LoadWindow], seconds_each: float, long_wait: float
     ) -> Symptom | None:
         """Look at the last window. Each request in flight adds `seconds_each` to a wait."""
         window = windows[-1]

@@ -67,11 +67,13 @@ class Suspects(Feature):
         """Divide the charges into those that the store must test, and those that are skipped."""
         assert self._shared
         now = self._engine.now()
-        own, shared = self._own, self._shared.until
+        own = self._own
+        shared = self._shared.until
         knows_all = now > self._shared.incomplete_until and now > self._own_incomplete_until
         if not knows_all or self._is_cut_off():
             return charges, ()
-        tested, untested = [], []
+        tested = []
+        untested = []
         for charge in charges:
             meter, client = charge
             suspect = meter.suspects + client

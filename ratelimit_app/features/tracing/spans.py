@@ -28,11 +28,14 @@ class Tracing(SiteFeature):
             return
         decision = ticket.decision
         if decision.blocked_by:
-            outcome, rules = BLOCKED, decision.blocked_by
+            outcome = BLOCKED
+            rules = decision.blocked_by
         elif decision.shadowed_by:
-            outcome, rules = WOULD_BLOCK, decision.shadowed_by
+            outcome = WOULD_BLOCK
+            rules = decision.shadowed_by
         else:
-            outcome, rules = "allowed", tuple(rule.name for rule in ticket.rules)
+            outcome = "allowed"
+            rules = tuple(rule.name for rule in ticket.rules)
         said = {"outcome": outcome, "rule": ",".join(rules), "tier": tier_of_request(ticket.caller)}
         span.set_attributes({f"ratelimit.{name}": value for name, value in said.items() if value})
 

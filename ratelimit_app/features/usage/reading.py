@@ -51,7 +51,8 @@ class Span(NamedTuple):
         cls, period: str | None = None, since: date | None = None, until: date | None = None
     ) -> "Span":
         """The span that a user has asked for. Raises ValueError if it contradicts itself."""
-        since, until = _as_day(since), _as_day(until)
+        since = _as_day(since)
+        until = _as_day(until)
         if period and (since or until):
             raise ValueError("Give either a period or dates.")
         if since and until and since > until:
