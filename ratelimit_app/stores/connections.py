@@ -260,7 +260,8 @@ def _is_turned_away(error: BaseException) -> bool:
     if not isinstance(error, redis.ConnectionError):
         return False
     # Redis's message is often lost as it closes the socket, and under TLS it sends none.
-    if isinstance(error.__context__, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError):
+    closed = BrokenPipeError | ConnectionResetError | ssl.SSLEOFError | ssl.SSLZeroReturnError
+    if isinstance(error.__context__, closed):
         return True
     return "max number of clients" in str(error) or "closed by server" in str(error)
 
