@@ -10,7 +10,7 @@ BIN = $(VENV)/bin
 # The tests start many processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = --numprocesses auto --dist loadfile
-# The tests on real servers mostly wait, so two run on each core, and they go before most others.
+# The tests on real servers mostly wait, so two run on each core. conftest.py sets their order.
 TWO_TO_A_CORE = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN))) --maxprocesses 12 \
 	--dist loadfile --no-loadscope-reorder
 # These use no database, so another one would only repeat them.

@@ -31,6 +31,18 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Mix the files on real servers, which mostly wait, with the others, which keep a core busy."""
+    files = dict.fromkeys(item.path for item in items)
+    waiting = [file for file in files if file.parent.name in ("deployment", "stacks")]
+    busy = [file for file in files if file not in waiting]
+    # The long ones start early, so that the run does not end with one of them alone.
+    place = {file: 0.7 * n / len(waiting) for n, file in enumerate(reversed(waiting))}
+    place |= {file: n / len(busy) for n, file in enumerate(busy)}
+    items.sort(key=lambda item: place[item.path])
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each garbage collection walks all the libraries and tests again.
 

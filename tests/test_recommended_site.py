@@ -1,19 +1,32 @@
 """Round trips to Redis on the site that the docs recommend: every preset, as the admin saves it."""
 
+from types import SimpleNamespace
+
 import pytest
 from django.contrib.auth import hashers
 
 from ratelimit_app.admin.presets import PRESETS
 from ratelimit_app.models import Rule
+from ratelimit_app.transfer import files
 from tests.helpers import NO, OK, basic, decisions_in, save_preset, statuses
 
 BROWSER = {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0"}
 
 
+@pytest.fixture(scope="module")
+def saved():
+    """The presets as a rule file, once the first test has saved them in the slow admin."""
+    return SimpleNamespace(text="")
+
+
 @pytest.fixture(autouse=True, params=["as saved", "enforced"])
-def _presets(request, on_redis, admin_client):
-    for name in PRESETS:
-        save_preset(admin_client, name)
+def _presets(request, on_redis, admin_client, load, saved):
+    if saved.text:
+        load(saved.text)
+    else:
+        for name in PRESETS:
+            save_preset(admin_client, name)
+        saved.text = files.export()
     enforced = (
         Rule.objects.all() if request.param == "enforced" else Rule.objects.filter(name="api")
     )
