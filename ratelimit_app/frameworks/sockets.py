@@ -74,9 +74,8 @@ class Socket:
         self._handshake = handshake
         self._on_limit = on_limit
         self._ticket = Ticket(process.engine, handshake.unidentified())
-        self._publication: object = (
-            None  # The rules from which the route and the caller were found.
-        )
+        # The rules from which the route and the caller were found.
+        self._publication: object = None
         self._route = process.engine.routes.of(())
         self._caller = self._ticket.caller
         self._caller_ends = 0.0

@@ -29,7 +29,7 @@ def run_script(store: RedisStore, script: Script, keys: Sequence[str], *argument
 
 
 class SiteNode:
-    """Checks the type of each reply. After a fault it drops the store's connections, and raises."""
+    """Sends commands and checks their replies. A fault drops the connections, and is raised."""
 
     def __init__(self, store: RedisStore) -> None:
         self._store = store
