@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each garbage collection walks all the libraries and tests again.
+    gc.set_threshold(20_000)  # Collecting less often saves about 4% of the CPU.
 
 
 @pytest.fixture(scope="session")
