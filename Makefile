@@ -10,8 +10,9 @@ BIN = $(VENV)/bin
 # The tests start many processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = --numprocesses auto --dist loadfile
-# The tests on real servers mostly wait, so two run on each core. conftest.py sets their order.
-TWO_TO_A_CORE = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN))) --maxprocesses 12 \
+# The tests on real servers mostly wait, so two run on each core, and one more.
+# conftest.py sets their order.
+OVERSUBSCRIBED = --numprocesses $$((2 * $$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 12 \
 	--dist loadfile --no-loadscope-reorder
 # These use no database, so another one would only repeat them.
 WITHOUT_DATABASE = tests/features/shedding/test_shedder.py \
@@ -41,7 +42,7 @@ demo-traffic: $(VENV)/has-demo
 
 test: $(VENV)/has-dev
 	@.ci/install-missing redis sentinel nginx postgresql pgbouncer chromium curl openssl msgfmt
-	$(BIN)/python -m pytest $(TWO_TO_A_CORE) $(ARGS)
+	$(BIN)/python -m pytest $(OVERSUBSCRIBED) $(ARGS)
 
 # Sentinel, TLS and Cluster are slow to start, and `make test` has them.
 test-fast: $(VENV)/has-dev
