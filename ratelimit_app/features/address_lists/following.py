@@ -14,6 +14,7 @@ from ratelimit_app.features.address_lists.table import matches
 from ratelimit_app.process.base import Process
 from ratelimit_app.process.exchange import FAULTS, Exchange
 from ratelimit_app.process.feature import Feature
+from ratelimit_app.process.site_node import key_prefix
 from ratelimit_app.request.caller import Address
 from ratelimit_app.rules.rulebook import Rulebook
 from ratelimit_app.stores.shared import SharedStore
@@ -57,7 +58,7 @@ class AddressLists(Feature):
         self.published: Mapping[str, Any] = {}  # The `version` and the `lists`, if there are any.
         store = process.engine.store
         # A site's tests change the store's prefix. Our key keeps the first, as the exchange's do.
-        self._prefix = store.redis.prefix if isinstance(store, SharedStore) else ""
+        self._prefix = key_prefix(store.redis) if isinstance(store, SharedStore) else ""
 
     def holding(self, address: Address, now: float) -> list[AddressMatch]:
         """The lists in force that hold this address."""
@@ -103,7 +104,7 @@ class AddressLists(Feature):
         exchange = self.process.exchange
         store = self.process.engine.store
         if exchange and exchange.site and isinstance(store, SharedStore) and not store.fault:
-            key = f"{self._prefix}{{site}}{exchange.site}:address-lists"
+            key = f"{self._prefix}{exchange.site}:address-lists"
             with suppress(*FAULTS):
                 return store.redis.connections.send_for("site", [(command, key, *arguments)])[0]
         return None

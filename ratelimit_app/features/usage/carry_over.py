@@ -20,6 +20,7 @@ from ratelimit_app.frameworks.code.given_keys import variants_of
 from ratelimit_app.models.markers import Marker
 from ratelimit_app.process.exchange import FAULTS
 from ratelimit_app.process.site import Runtime
+from ratelimit_app.process.site_node import key_prefix
 from ratelimit_app.request.route import Route
 from ratelimit_app.rules.meters import MICROSECONDS, MeterKind
 from ratelimit_app.rules.rates import MAX_SECONDS
@@ -139,7 +140,7 @@ class CarryOver:
         with self._checking:
             if name in self._checked:
                 return
-            sweep = _Sweep(self._redis, f"{self._redis.prefix}{{site}}moved:{name}", stamp, moves)
+            sweep = _Sweep(self._redis, f"{key_prefix(self._redis)}moved:{name}", stamp, moves)
             with suppress(*FAULTS):  # The job tries again.
                 if self._process.in_tests:
                     sweep.run()
